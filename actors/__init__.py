@@ -1,0 +1,1 @@
+"""Actors, their addresses, mailboxes and timers, and the durable kinds."""

@@ -1,0 +1,45 @@
+"""What can go wrong between a sender and an actor."""
+
+from typing import Literal, TypeAlias
+
+from regrow.storage.errors import RegrowError
+
+Limit: TypeAlias = Literal["time", "block", "cpu", "fuel", "memory", "files"]
+
+
+class ActorCrashed(RegrowError):
+    """The actor crashed before it answered. `__cause__` is what the handler raised."""
+
+
+class ActorStopped(RegrowError):
+    """The actor has ended, or is draining its mailbox to stop."""
+
+
+class MailboxFull(RegrowError):
+    """A `tell` found no room. `send` and `ask` wait for room instead."""
+
+
+class Deadlock(RegrowError):
+    """This wait would close a cycle of actors that wait for each other."""
+
+
+class NotFound(RegrowError):
+    """No actor, run or resource goes by that name."""
+
+
+class Conflict(RegrowError):
+    """A name or run id is taken, or the run's status forbids this."""
+
+
+class ResourceExhausted(RegrowError):
+    """A need can never fit its capacity, or a quota or limit is used up."""
+
+
+class BudgetExceeded(RegrowError):
+    """A message or an attempt went over the part of its `Budget` that `limit` names."""
+
+    limit: Limit
+
+    def __init__(self, message: str = "", limit: Limit = "time") -> None:
+        super().__init__(message)
+        self.limit = limit

@@ -1,0 +1,1 @@
+"""The scheduler, the watchdog, isolation, metrics, and the Runtime that assembles them."""

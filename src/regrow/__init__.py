@@ -1,0 +1,1 @@
+"""Supervised actors and durable workflows inside an asyncio service."""

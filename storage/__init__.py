@@ -1,0 +1,1 @@
+"""The store: its protocol, SQLite and PostgreSQL, group commit, the codec and migrations."""

@@ -1,0 +1,29 @@
+"""The root of regrow's errors, and those that the lowest layer raises."""
+
+
+class Rejected(Exception):
+    """Subclass it for an expected refusal: it reaches the caller, crashes nothing, is not retried."""
+
+
+class RegrowError(Exception):
+    """The base of every error that regrow raises."""
+
+
+class DefinitionError(RegrowError):
+    """An actor, step, workflow or option is declared or used in a way that cannot work."""
+
+
+class EncodingError(RegrowError):
+    """A value cannot be stored as its annotation says, or a stored one no longer fits it."""
+
+
+class StoreError(RegrowError):
+    """The store cannot be used. After a write it means "not confirmed": it may still land."""
+
+
+class StoreUnavailable(StoreError):
+    """Locked, full or unreachable for now: the same call is worth repeating."""
+
+
+class Fenced(StoreError):
+    """Another process has taken over this one's shards, so it may commit nothing more."""

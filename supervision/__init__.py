@@ -1,0 +1,1 @@
+"""Child specs, restart strategies, limits and back-off."""

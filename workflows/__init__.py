@@ -1,0 +1,1 @@
+"""Steps, the journal and replay, graphs, undo, admission and schedules."""

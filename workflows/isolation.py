@@ -1,0 +1,46 @@
+"""What a step needs from whoever can run it away from the event loop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from regrow.actors.policies import Limits
+
+
+@dataclass(slots=True)
+class Usage:
+    """What an attempt used. `None` where it was not measured."""
+
+    wall: float = 0.0
+    cpu: float | None = None
+    fuel: int | None = None
+    peak_memory: int | None = None
+    spent: dict[str, float] = field(default_factory=dict)  # by `ctx.spend`
+
+
+@dataclass(slots=True)
+class Job:
+    """One attempt of a step, to be run in a thread, a process, a Wasm instance or an executor."""
+
+    isolation: str  # "thread", "process", "wasm", or an executor's name
+    step: str
+    function: Callable[..., Any]  # as written; its module may hold a Step under the same name
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    limits: Limits
+    key: str
+    attempt: int
+    log_fields: dict[str, object]
+    usage: Usage  # filled in by the isolator, whichever way the attempt ends
+
+
+class Isolator(Protocol):
+    def check(self, isolation: str, step: str, function: Callable[..., Any]) -> None:
+        """Raise `DefinitionError` if `function` can never run that way."""
+
+    async def run(self, job: Job) -> object:
+        """Return the function's result, or raise its error or `BudgetExceeded`.
+
+        It enforces all of `job.limits`, `time` included, counted from when a worker takes the job.
+        Cancelling it stops the work as far as that isolation can.
+        """
