@@ -3,6 +3,6 @@
 from typing import Any
 
 from regrow.storage.table import Table
-from regrow.storage.tables import actors
+from regrow.storage.tables import actors, runs
 
-TABLES: tuple[Table[Any], ...] = (*actors.TABLES,)
+TABLES: tuple[Table[Any], ...] = (*actors.TABLES, *runs.TABLES)
