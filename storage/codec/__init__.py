@@ -1,0 +1,29 @@
+"""Values to checksummed msgpack, by their annotations.
+
+A value comes back equal and of its annotated type, or is refused when it is written.
+"""
+
+from regrow.storage.codec.custom import Custom
+from regrow.storage.codec.failures import ForeignError, decode_error, describe_error, encode_error
+from regrow.storage.codec.registry import Codecs
+from regrow.storage.codec.shape import MAX_BYTES, MAX_DEPTH
+from regrow.storage.codec.signature import Signature
+from regrow.storage.codec.values import Codec
+from regrow.storage.codec.wire import pack, plain, readable, unpack
+
+__all__ = [
+    "MAX_BYTES",
+    "MAX_DEPTH",
+    "Codec",
+    "Codecs",
+    "Custom",
+    "ForeignError",
+    "Signature",
+    "decode_error",
+    "describe_error",
+    "encode_error",
+    "pack",
+    "plain",
+    "readable",
+    "unpack",
+]

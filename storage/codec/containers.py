@@ -1,0 +1,321 @@
+"""The shapes of lists, tuples, sets, deques and dicts, and of values with no annotation."""
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+from regrow.storage.codec.shape import (
+    EVERY_KIND,
+    SCALARS,
+    Misfit,
+    Room,
+    Shape,
+    brief,
+    described,
+    spend,
+)
+
+
+class Plain(Shape):
+    """Exactly lists, dicts and scalars: anything else would come back as one of those."""
+
+    name = "Any"
+    types = EVERY_KIND
+    natural = True
+
+    def __init__(self, lists: tuple[type, ...] = (list,)) -> None:
+        self._lists = lists
+
+    def pack(self, value: Any, depth: int, room: Room) -> Any:
+        kind = type(value)
+        if kind in SCALARS:
+            if kind is str or kind is bytes:
+                spend(room, len(value))
+            return value
+        if kind is dict:
+            spend(room, 2 * len(value), depth + 1)
+            packed = {}
+            for key, item in value.items():
+                try:
+                    packed[PLAIN_KEY.pack(key, depth, room)] = self.pack(item, depth + 1, room)
+                except Misfit as misfit:
+                    misfit.at(f"[{brief(key)}]")
+                    raise
+            return packed
+        if kind in self._lists:
+            spend(room, len(value), depth + 1)
+            if len(value) > 8 and set(map(type, value)) <= _NUMBERS:
+                return list(value)
+            return _pack_each(self, value, depth + 1, room)
+        raise Misfit(
+            f"is {described(value)}, but with no annotation, or Any, only plain lists, dicts, str,"
+            " bytes, numbers, bool and None come back as they were. Annotate it with its type"
+        )
+
+    def unpack(self, data: Any, loose: bool) -> Any:
+        return self.pack(data, 0, [2**62]) if loose else data
+
+
+class _PlainKey(Plain):
+    types = kinds = SCALARS
+
+    def pack(self, value: Any, depth: int, room: Room) -> Any:
+        kind = type(value)
+        if kind is str or kind is bytes:
+            spend(room, len(value))
+        elif kind not in SCALARS:
+            raise Misfit(f"has {described(value)} as its key. Annotate the dict with its key type")
+        return value
+
+
+_NUMBERS = SCALARS - {str, bytes}
+PLAIN = Plain()
+PLAIN_KEY = _PlainKey()
+
+
+def _all_verbatim(shape: Shape, items: Collection[Any]) -> bool:
+    """Checks a whole collection of scalars without leaving C."""
+    return shape.verbatim is not None and {shape.verbatim}.issuperset(map(type, items))
+
+
+def _spend_on_text(shape: Shape, items: Iterable[Any], room: Room) -> None:
+    if shape.verbatim is str or shape.verbatim is bytes:
+        spend(room, sum(map(len, items)))
+
+
+def _pack_each(shape: Shape, items: Collection[Any], depth: int, room: Room) -> list[Any]:
+    if _all_verbatim(shape, items):
+        _spend_on_text(shape, items, room)
+        return list(items)
+    packed: list[Any] = []
+    pack = shape.pack
+    try:
+        for item in items:
+            packed.append(pack(item, depth, room))
+    except Misfit as misfit:
+        misfit.at(f"[{len(packed)}]")
+        raise
+    return packed
+
+
+def _unpack_each(shape: Shape, items: Collection[Any], loose: bool) -> list[Any]:
+    if _all_verbatim(shape, items):
+        return list(items)
+    values: list[Any] = []
+    unpack = shape.unpack
+    try:
+        for item in items:
+            values.append(unpack(item, loose))
+    except Misfit as misfit:
+        misfit.at(f"[{len(values)}]")
+        raise
+    return values
+
+
+_LOOSE_LISTS = (tuple, set, frozenset, deque)
+
+
+class Items(Shape):
+    """A list, tuple, set or frozenset with one type of item."""
+
+    kinds = frozenset({list})
+
+    def __init__(self, cls: type, item: Shape) -> None:
+        self.name = f"{cls.__name__}[{item.name}{', ...' if cls is tuple else ''}]"
+        self.types = frozenset({cls})
+        self.natural = cls is list
+        self._cls, self._item = cls, item
+
+    def pack(self, value: Any, depth: int, room: Room) -> Any:
+        if type(value) is not self._cls:
+            raise self.refuse(value)
+        spend(room, len(value), depth + 1)
+        packed = _pack_each(self._item, value, depth + 1, room)
+        if self._cls is set or self._cls is frozenset:
+            # The same set then gives the same bytes, so that unchanged state is not written.
+            packed.sort(key=None if self._item.verbatim in (int, str, bytes) else _any_order)
+        return packed
+
+    def unpack(self, data: Any, loose: bool) -> Any:
+        if type(data) is not list and not (loose and type(data) in _LOOSE_LISTS):
+            return self.otherwise(data, loose)
+        values = _unpack_each(self._item, data, loose)
+        try:
+            return values if self._cls is list else self._cls(values)
+        except TypeError as error:
+            raise Misfit(f"does not fit {self.name}: {error}") from None
+
+
+def _any_order(data: object) -> str:
+    try:
+        return repr(data)
+    except ValueError:  # an int too long to print
+        return ""
+
+
+class Deque(Items):
+    """A list, or with a bound `{"maxlen": 5, "items": [...]}`."""
+
+    kinds = frozenset({list, dict})
+
+    def __init__(self, item: Shape) -> None:
+        super().__init__(deque, item)
+
+    def pack(self, value: Any, depth: int, room: Room) -> Any:
+        items = super().pack(value, depth, room)
+        return items if value.maxlen is None else {"maxlen": value.maxlen, "items": items}
+
+    def unpack(self, data: Any, loose: bool) -> Any:
+        if type(data) is deque:
+            return deque(super().unpack(data, loose), data.maxlen)
+        if type(data) is dict and data.keys() == {"maxlen", "items"}:
+            items, bound = super().unpack(data["items"], loose), data["maxlen"]
+            if type(bound) is not int or not len(items) <= bound < 2**63:
+                raise Misfit(f"has {len(items)} items and a maxlen of {brief(bound)}")
+            return deque(items, bound)
+        return super().unpack(data, loose)
+
+
+class Row(Shape):
+    """A tuple with a type for each place."""
+
+    types = frozenset({tuple})
+    kinds = frozenset({list})
+
+    def __init__(self, places: Sequence[Shape]) -> None:
+        self.name = f"tuple[{', '.join(place.name for place in places) or '()'}]"
+        self._places = places
+
+    def pack(self, value: Any, depth: int, room: Room) -> Any:
+        if type(value) is not tuple:
+            raise self.refuse(value)
+        spend(room, len(value), depth + 1)
+        self._check_length(value)
+        packed: list[Any] = []
+        try:
+            for place, item in zip(self._places, value, strict=True):
+                packed.append(place.pack(item, depth + 1, room))
+        except Misfit as misfit:
+            misfit.at(f"[{len(packed)}]")
+            raise
+        return packed
+
+    def unpack(self, data: Any, loose: bool) -> Any:
+        if type(data) is not list and type(data) is not tuple:
+            return self.otherwise(data, loose)
+        self._check_length(data)
+        values: list[Any] = []
+        try:
+            for place, item in zip(self._places, data, strict=True):
+                values.append(place.unpack(item, loose))
+        except Misfit as misfit:
+            misfit.at(f"[{len(values)}]")
+            raise
+        return tuple(values)
+
+    def _check_length(self, items: Sequence[Any]) -> None:
+        if len(items) != len(self._places):
+            raise Misfit(f"has {len(items)} items, but {self.name} has {len(self._places)}")
+
+
+class Dict(Shape):
+    """A dict, OrderedDict, Counter or defaultdict: a map, or pairs where its keys have parts."""
+
+    def __init__(self, cls: type, key: Shape, item: Shape) -> None:
+        self.name = f"{cls.__name__}[{key.name}, {item.name}]"
+        self.types = frozenset({cls})
+        self._cls, self._key, self._item = cls, PLAIN_KEY if key is PLAIN else key, item
+
+    @cached_property
+    def _is_map(self) -> bool:
+        return self._key.settled().kinds <= SCALARS
+
+    @property
+    def kinds(self) -> frozenset[type]:  # type: ignore[override]
+        return frozenset({dict if self._is_map else list})
+
+    @property
+    def natural(self) -> bool:  # type: ignore[override]
+        return self._cls is dict and self._is_map
+
+    @cached_property
+    def _factory(self) -> type | None:
+        """What a defaultdict comes back with: the class of its values."""
+        types = self._item.settled().types or ()
+        return next(iter(types)) if len(types) == 1 else None
+
+    def pack(self, value: Any, depth: int, room: Room) -> Any:
+        if type(value) is not self._cls:
+            raise self.refuse(value)
+        if self._cls is defaultdict and value.default_factory is not self._factory:
+            raise Misfit(
+                f"has a default_factory that {self.name} would not bring back. Use the class of"
+                " its values as the factory, or a plain dict"
+            )
+        depth += 1
+        spend(room, 2 * len(value), depth)
+        keys, items = self._key, self._item
+        if _all_verbatim(keys, value) and _all_verbatim(items, value.values()):
+            _spend_on_text(keys, value, room)
+            _spend_on_text(items, value.values(), room)
+            return dict(value)
+        pairs = []
+        for key, item in value.items():
+            in_key = True
+            try:
+                packed_key = keys.pack(key, depth, room)
+                in_key = False
+                pairs.append([packed_key, items.pack(item, depth, room)])
+            except Misfit as misfit:
+                misfit.at(f"[key {brief(key)}]" if in_key else f"[{brief(key)}]")
+                raise
+        return self._whole(dict(pairs), pairs) if self._is_map else pairs
+
+    def unpack(self, data: Any, loose: bool) -> Any:
+        keys, items = self._key, self._item
+        pairs: Iterable[Any]
+        if isinstance(data, dict):
+            if _all_verbatim(keys, data) and _all_verbatim(items, data.values()):
+                return self._build(dict(data))
+            pairs = data.items()
+        elif type(data) is list and (loose or not self._is_map) and all(map(_is_pair, data)):
+            pairs = data
+        else:
+            return self.otherwise(data, loose)
+        values = {}
+        for key, item in pairs:
+            try:
+                values[self._unpack_key(key, loose)] = items.unpack(item, loose)
+            except Misfit as misfit:
+                misfit.at(f"[{brief(key)}]")
+                raise
+            except TypeError as error:
+                raise Misfit(f"does not fit {self.name}: {error}") from error
+        return self._build(self._whole(values, data))
+
+    def _unpack_key(self, key: Any, loose: bool) -> Any:
+        try:
+            return self._key.unpack(key, loose)
+        except Misfit as misfit:
+            if not loose or type(key) is not str:
+                raise
+            try:  # JSON has only text for keys
+                return self._key.unpack(json.loads(key), loose)
+            except ValueError:
+                raise misfit from None
+
+    def _whole(self, merged: dict[Any, Any], given: Collection[Any]) -> dict[Any, Any]:
+        if len(merged) != len(given):
+            raise Misfit(f"has keys that become one and the same as {self._key.name}")
+        return merged
+
+    def _build(self, values: dict[Any, Any]) -> Any:
+        if self._cls is defaultdict:
+            return defaultdict(self._factory, values)
+        return values if self._cls is dict else self._cls(values)
+
+
+def _is_pair(data: object) -> bool:
+    return isinstance(data, list | tuple) and len(data) == 2

@@ -1,0 +1,141 @@
+"""A shape is one compiled annotation: it turns a value into plain data, and that back again.
+
+msgspec's encoder checks nothing, and its typed decoder drops the fields that it does not know. So
+shapes do the checking both ways, and msgspec reads and writes the bytes.
+"""
+
+import reprlib
+from typing import Any, TypeAlias
+
+MAX_BYTES = 16 * 1024 * 1024
+# Each level takes up to four Python frames, and the caller needs some of the usual 1,000 too.
+MAX_DEPTH = 100
+
+TAG = "$type"
+"""The key that says which member of a union a value is, where its data alone would not."""
+
+NoneType = type(None)
+SCALARS: frozenset[type] = frozenset({NoneType, bool, int, float, str, bytes})
+EVERY_KIND = SCALARS | {list, dict}
+
+Room: TypeAlias = list[int]
+"""One number: the bytes left. Counting down while packing stops a huge value before it is built."""
+
+
+class Misfit(Exception):
+    """A value or its data does not fit. The path is filled in as the error travels outwards."""
+
+    def __init__(self, problem: str, *path: str) -> None:
+        self.problem = problem
+        self.steps = list(reversed(path))
+
+    def at(self, step: str) -> "Misfit":
+        self.steps.append(step)
+        return self
+
+    @property
+    def path(self) -> str:
+        steps = self.steps[::-1]
+        if len(steps) > 12:
+            steps[8:-3] = ["…"]
+        return "".join(steps).removeprefix(".")
+
+
+class OverLimit(Misfit):
+    """Too large or too deep, which no other member of a union would mend."""
+
+
+def too_large(size: int, exact: bool = False) -> OverLimit:
+    return OverLimit(
+        f"brings the size to {'' if exact else 'at least '}{size:,} bytes, over the limit of 16 MiB"
+        f" ({MAX_BYTES:,} bytes). Keep large data elsewhere, and store its name"
+    )
+
+
+def too_deep() -> OverLimit:
+    return OverLimit(f"is nested over {MAX_DEPTH} levels deep, or contains itself. Flatten it")
+
+
+def spend(room: Room, size: int, depth: int = 0) -> None:
+    room[0] -= size
+    if room[0] < 0:
+        raise too_large(MAX_BYTES - room[0])
+    if depth > MAX_DEPTH:
+        raise too_deep()
+
+
+def brief(value: object) -> str:
+    """A short repr that cannot fail."""
+    try:
+        return reprlib.repr(value)
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def described(value: object) -> str:
+    if value is None:
+        return "None"
+    # Types only: errors reach logs, and the value may be a secret.
+    name = type(value).__name__
+    return f"{'an' if name[:1] in 'aeioAEIO' else 'a'} {name}"
+
+
+class Shape:
+    name: str
+    """The annotation in words, which is also the tag inside a union."""
+
+    types: frozenset[type] | None = None
+    """The exact classes of the values that fit, if they are known."""
+
+    kinds: frozenset[type] = EVERY_KIND
+    """The classes of the data that it writes."""
+
+    natural = False
+    """Whether the data is of the value's own class, so that it needs no tag in a union."""
+
+    verbatim: type | None = None
+    """A class whose instances are their own data. Containers skip the call for those."""
+
+    def pack(self, value: Any, depth: int, room: Room) -> Any:
+        raise NotImplementedError
+
+    def unpack(self, data: Any, loose: bool) -> Any:
+        """`loose` also takes what JSON makes of the data, and values that are already typed."""
+        raise NotImplementedError
+
+    def settled(self) -> "Shape":
+        return self
+
+    def refuse(self, value: object) -> Misfit:
+        given = type(value)
+        problem = f"is {described(value)}, but its annotation is {self.name}. "
+        if any(issubclass(given, known) for known in self.types or ()):
+            return Misfit(
+                f"{problem}A subclass would come back as its base: convert the value, or name"
+                f" {given.__name__} in the annotation"
+            )
+        if given.__name__ == self.name:
+            return Misfit(f"{problem}Those are two classes of one name: define it only once")
+        return Misfit(f"{problem}Change the value or the annotation")
+
+    def otherwise(self, data: Any, loose: bool) -> Any:
+        """The last resort of `unpack`: a `migrate` may return a value that is already typed."""
+        if loose and type(data) not in EVERY_KIND and type(data) in (self.types or ()):
+            return self.unpack(self.pack(data, 0, [MAX_BYTES]), False)
+        raise Misfit(f"is {described(data)}, which does not fit {self.name}")
+
+
+class Unstorable(Shape):
+    """Refuses at the first value, so that `Socket | None` works for as long as it is None."""
+
+    kinds = frozenset()
+
+    def __init__(self, name: str, why: str) -> None:
+        self.name = name
+        self.problem = f"is annotated as {name}, {why}"
+
+    def pack(self, value: Any, depth: int, room: Room) -> Any:
+        raise Misfit(self.problem)
+
+    def unpack(self, data: Any, loose: bool) -> Any:
+        raise Misfit(self.problem)

@@ -1,0 +1,189 @@
+"""The codec of a function's arguments, which are stored by parameter name."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from inspect import Parameter
+from typing import Any, TypeAlias, get_args, get_origin
+
+from regrow.storage.codec.compiler import Compiler
+from regrow.storage.codec.containers import Dict, Items
+from regrow.storage.codec.fingerprint import fingerprint
+from regrow.storage.codec.scalars import Exact
+from regrow.storage.codec.scope import Scope, signature_of
+from regrow.storage.codec.shape import Misfit, OverLimit, Room, Shape, brief
+from regrow.storage.codec.values import Codec
+
+Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class _Arguments(Shape):
+    """A dict by parameter name of the arguments that were given. Defaults are not stored."""
+
+    def __init__(self, name: str, parameters: list[Parameter], shapes: dict[str, Shape]) -> None:
+        self.name, self._shapes = name, shapes
+        self.defaults = {
+            one.name: one.default for one in parameters if one.default is not one.empty
+        }
+        self.required = {
+            one.name for one in parameters if one.default is one.empty and one.kind not in _VARIADIC
+        }
+
+    def pack(self, value: Any, depth: int, room: Room) -> Any:
+        data = {}
+        for name, item in value.items():
+            try:
+                data[name] = self._shapes[name].pack(item, 0, room)
+            except Misfit as misfit:
+                # A default need not fit, as in `limit: int = None`, since leaving it out says it.
+                if isinstance(misfit, OverLimit) or item is not self.defaults.get(name, self):
+                    misfit.at(name)
+                    raise
+        return data
+
+    def unpack(self, data: Any, loose: bool) -> Any:
+        if type(data) is not dict:
+            return self.otherwise(data, loose)
+        values = {}
+        for name, item in data.items():
+            if (shape := self._shapes.get(name)) is None:
+                raise Misfit(f"has an argument {brief(name)} that {self.name} does not take")
+            try:
+                values[name] = shape.unpack(item, loose)
+            except Misfit as misfit:
+                if not loose or item is not self.defaults.get(name, self):
+                    misfit.at(name)
+                    raise
+        if len(values) < len(self._shapes) and (missing := self.required - values.keys()):
+            raise Misfit(f"lacks the argument {min(missing)!r}, which {self.name} requires")
+        return values
+
+
+class Signature:
+    """Stores the calls of one function. `result` is the codec of what it returns."""
+
+    result: Codec
+
+    def __init__(self, function: Callable[..., Any], skip: int, compiler: Compiler) -> None:
+        whole = signature_of(function)
+        listed = list(whole.parameters.values())
+        parameters = [
+            one for at, one in enumerate(listed) if at >= skip or one.kind not in _POSITIONAL
+        ]
+        scope = Scope(_written_as(function))
+        name = f"{getattr(function, '__name__', type(function).__name__)}()"
+        shapes = {one.name: _shape_of(one, compiler, scope) for one in parameters}
+        self.result = Codec(compiler.shape(whole.return_annotation, scope))
+        self._arguments = _Arguments(name, parameters, shapes)
+        self._codec = Codec(self._arguments)
+        self._custom_data = compiler.custom_data
+        self._signature = whole.replace(parameters=parameters)
+        self._parameters = parameters
+        self._positions = [one.name for one in parameters if one.kind in _POSITIONAL]
+        self._keywords = {
+            one.name for one in parameters if one.kind not in (*_VARIADIC, one.POSITIONAL_ONLY)
+        }
+        self._all_positional = len(self._positions) == len(parameters)
+
+    def encode(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> bytes:
+        """A sealed blob of the call. One that does not bind is a `TypeError`."""
+        return self._codec.encode(self._bind(args, kwargs, what), what)
+
+    def decode(self, blob: bytes, what: str) -> Call:
+        """The `(args, kwargs)` to call the function with."""
+        return self._call(self._codec.decode(blob, what))
+
+    def from_plain(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> Call:
+        """The `(args, kwargs)` that plain or JSON-shaped arguments describe."""
+        return self._call(self._codec.from_plain(self._bind(args, kwargs, what), what))
+
+    def fingerprint(self, blob: bytes) -> Hashable:
+        """Equal for two blobs when their arguments are equal as they decode today."""
+        try:
+            values = self._codec.decode(blob, "The call")
+            marks = {name: fingerprint(item, self._custom_data) for name, item in values.items()}
+            return frozenset(marks.items() - self._default_marks)
+        except Exception:
+            return "undecodable", bytes(blob)
+
+    @functools.cached_property
+    def _default_marks(self) -> set[tuple[str, Hashable]]:
+        marks = set()
+        for name, default in self._arguments.defaults.items():
+            try:
+                marks.add((name, fingerprint(default, self._custom_data)))
+            except Exception:  # it cannot be stored, so no stored argument is equal to it
+                continue
+        return marks
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> dict[str, Any]:
+        # inspect's own binding takes longer than all the rest, so it gets only the unusual calls.
+        named = dict(zip(self._positions, args, strict=False))
+        if not kwargs and self._all_positional and len(args) == len(self._positions):
+            return named
+        named.update(kwargs)
+        if (
+            len(named) == len(args) + len(kwargs)
+            and kwargs.keys() <= self._keywords
+            and named.keys() >= self._arguments.required
+        ):
+            return {one.name: named[one.name] for one in self._parameters if one.name in named}
+        try:
+            return self._signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise TypeError(f"{what}: {self._arguments.name} {error}") from None
+
+    def _call(self, values: dict[str, Any]) -> Call:
+        if self._all_positional and list(values) == self._positions:
+            return tuple(values.values()), {}
+        # A gap must be filled with its default where an argument after it cannot go by keyword.
+        last = max(
+            (
+                at
+                for at, one in enumerate(self._parameters)
+                if one.kind in (one.POSITIONAL_ONLY, one.VAR_POSITIONAL) and one.name in values
+            ),
+            default=-1,
+        )
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
+        for at, one in enumerate(self._parameters):
+            if one.kind is one.VAR_POSITIONAL:
+                args += values.get(one.name, ())
+            elif one.kind is one.VAR_KEYWORD:
+                kwargs.update(values.get(one.name, {}))
+            elif one.kind in _POSITIONAL and (
+                at <= last or (at == len(args) and one.name in values)
+            ):
+                args.append(values.get(one.name, one.default))
+            elif one.name in values:
+                kwargs[one.name] = values[one.name]
+        return tuple(args), kwargs
+
+
+def _shape_of(parameter: Parameter, compiler: Compiler, scope: Scope) -> Shape:
+    annotation = parameter.annotation
+    if parameter.kind in _VARIADIC:
+        if isinstance(annotation, str) and "Unpack[" in annotation:
+            annotation = scope.evaluate(annotation)
+        if getattr(get_origin(annotation), "_name", None) == "Unpack":
+            return compiler.shape(get_args(annotation)[0], scope)
+    shape = compiler.shape(annotation, scope)
+    if parameter.kind is parameter.VAR_POSITIONAL:
+        return Items(tuple, shape)
+    return Dict(dict, Exact(str), shape) if parameter.kind is parameter.VAR_KEYWORD else shape
+
+
+def _written_as(function: Any) -> Any:
+    """The function whose source holds the annotations."""
+    function = inspect.unwrap(function)
+    if isinstance(function, functools.partial):
+        return _written_as(function.func)
+    if inspect.ismethod(function):
+        return _written_as(function.__func__)
+    if isinstance(function, type):
+        return function
+    return function if inspect.isroutine(function) else _written_as(type(function).__call__)

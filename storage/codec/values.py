@@ -1,0 +1,55 @@
+"""The codec of one annotation."""
+
+from typing import Any
+
+from regrow.storage.codec import wire
+from regrow.storage.codec.shape import MAX_BYTES, Misfit, Shape, too_deep, too_large
+from regrow.storage.errors import EncodingError
+
+
+def explain(error: Misfit | RecursionError, what: str, verdict: str) -> EncodingError:
+    misfit = error if isinstance(error, Misfit) else too_deep()
+    subject = f"`{misfit.path}`" if misfit.steps else "it"
+    explained = EncodingError(f"{what} {verdict}: {subject} {misfit.problem.rstrip('.')}.")
+    explained.__cause__, explained.__suppress_context__ = error.__cause__, True
+    return explained
+
+
+class Codec:
+    """Stores values of one annotation. `what` names the value in an `EncodingError`."""
+
+    __slots__ = ("_shape",)
+
+    def __init__(self, shape: Shape) -> None:
+        self._shape = shape
+
+    def encode(self, value: Any, what: str) -> bytes:
+        """A sealed blob that decodes to an equal value of the annotated type."""
+        try:
+            blob = wire.pack(self._shape.pack(value, 0, [MAX_BYTES]))
+            if len(blob) > MAX_BYTES:
+                raise too_large(len(blob), exact=True)
+        except (Misfit, RecursionError) as error:
+            raise explain(error, what, "cannot be stored")  # noqa: B904
+        return blob
+
+    def decode(self, blob: bytes, what: str) -> Any:
+        """The stored value. It is an error if the annotation has no place for a part of it."""
+        try:
+            return self._shape.unpack(wire.plain(blob, what), False)
+        except (Misfit, RecursionError) as error:
+            raise explain(error, what, "no longer fits as it was stored")  # noqa: B904
+
+    def from_plain(self, data: Any, what: str) -> Any:
+        """The value that plain or JSON-shaped data describes."""
+        try:
+            return self._shape.unpack(data, True)
+        except (Misfit, RecursionError) as error:
+            raise explain(error, what, "does not fit")  # noqa: B904
+
+    def to_plain(self, value: Any) -> Any:
+        """`value` as data that strict JSON can hold, and that `from_plain` reads."""
+        try:
+            return wire.jsonable(self._shape.pack(value, 0, [MAX_BYTES]))
+        except (Misfit, RecursionError) as error:
+            raise explain(error, "The value", "cannot be stored")  # noqa: B904

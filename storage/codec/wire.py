@@ -1,0 +1,133 @@
+"""Plain data to sealed msgpack and back, with no annotation involved."""
+
+import base64
+import functools
+import json
+import math
+from typing import Any
+
+import msgspec
+from msgspec.msgpack import Decoder, Encoder, Ext
+
+from regrow.storage.codec.seal import seal, unseal
+from regrow.storage.errors import EncodingError
+
+# Extension codes for the two plain values that msgpack has no form for.
+_BIG_INT = 1
+_LOOSE_TEXT = 2  # a str with a lone surrogate, as an undecodable file name has
+
+_LONGEST_DECIMAL_BITS = 2_000  # Python may be set to refuse printing an int of over 640 digits
+
+
+class _Extended:
+    """Stands for an `Ext`, which cannot be a dict's key."""
+
+    def __init__(self, code: int, data: bytes) -> None:
+        self.ext = Ext(code, data)
+
+
+def _write_extension(value: object) -> Ext:
+    if isinstance(value, _Extended):
+        return value.ext
+    raise TypeError(f"a {type(value).__name__} is not plain data")
+
+
+def _read_extension(code: int, data: memoryview) -> object:
+    if code == _BIG_INT:
+        return int.from_bytes(data, "big", signed=True)
+    if code == _LOOSE_TEXT:
+        return bytes(data).decode("utf-8", "surrogatepass")
+    raise ValueError(f"unknown extension {code}")
+
+
+def _extend(data: Any) -> Any:
+    kind = type(data)
+    if kind is int and not -(2**63) <= data < 2**64:
+        return _Extended(_BIG_INT, data.to_bytes(data.bit_length() // 8 + 1, "big", signed=True))
+    if kind is str:
+        try:
+            data.encode()
+        except UnicodeEncodeError:
+            return _Extended(_LOOSE_TEXT, data.encode("utf-8", "surrogatepass"))
+    elif kind is list or kind is tuple:
+        return [_extend(item) for item in data]
+    elif kind is dict:
+        return {_extend(key): _extend(item) for key, item in data.items()}
+    elif isinstance(data, msgspec.Struct):
+        return _extend(msgspec.to_builtins(data, builtin_types=(bytes, bytearray, memoryview)))
+    return data
+
+
+_encode = Encoder(enc_hook=_write_extension).encode
+_decode = Decoder(ext_hook=_read_extension).decode
+
+
+@functools.lru_cache(maxsize=256)
+def _decoder(type: Any) -> Decoder[Any]:
+    return Decoder(type, ext_hook=_read_extension)
+
+
+def pack(data: object) -> bytes:
+    """Seal plain data or a Struct without checking it: for regrow's own records."""
+    try:
+        try:
+            return seal(_encode(data))
+        except (OverflowError, UnicodeEncodeError):
+            return seal(_encode(_extend(data)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise EncodingError(f"A {type(data).__name__} cannot be stored: {error}.") from error
+
+
+def unpack(blob: bytes, what: str, type: Any = Any) -> Any:
+    """What `pack` was given, as msgspec decodes it to `type`."""
+    if type is Any:
+        return plain(blob, what)
+    try:
+        try:
+            return _decoder(type).decode(unseal(blob, what))
+        except msgspec.ValidationError:  # msgspec takes no extension for a typed int or str
+            return msgspec.convert(plain(blob, what), type)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise EncodingError(f"{what} cannot be read: {error}.") from error
+
+
+def plain(blob: bytes, what: str) -> Any:
+    """A stored value as lists, dicts and scalars, which takes none of its classes."""
+    try:
+        return _decode(unseal(blob, what))
+    except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
+        raise EncodingError(f"{what} cannot be read: {error}.") from error
+
+
+def readable(blob: bytes) -> Any:
+    """A stored value as strict JSON can show it, or a sentence on why not. Never raises."""
+    try:
+        return jsonable(plain(blob, "The value"))
+    except Exception as error:
+        return f"<{error}>"
+
+
+def jsonable(data: Any) -> Any:
+    """Plain data with bytes as base64, and with keys, NaN and the infinities as text."""
+    if data is None or isinstance(data, bool):
+        return data
+    if isinstance(data, str):
+        return data.encode("utf-8", "backslashreplace").decode()
+    if isinstance(data, int):
+        return data if data.bit_length() <= _LONGEST_DECIMAL_BITS else hex(data)
+    if isinstance(data, float):
+        return data if math.isfinite(data) else json.dumps(data)
+    if isinstance(data, bytes):
+        return base64.b64encode(data).decode()
+    if isinstance(data, list | tuple):
+        return [jsonable(item) for item in data]
+    if isinstance(data, dict):
+        shown = {_key_text(key): jsonable(item) for key, item in data.items()}
+        # 1 and "1" are one key in JSON, and neither may hide the other.
+        return shown if len(shown) == len(data) else jsonable(list(data.items()))
+    return str(data)
+
+
+def _key_text(key: object) -> str:
+    shown = jsonable(key)
+    return shown if isinstance(shown, str) else json.dumps(shown)
