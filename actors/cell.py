@@ -1,0 +1,418 @@
+"""One actor behind its address: each instance's start, messages, crash and stop."""
+
+import asyncio
+import contextvars
+import functools
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from regrow.actors.actor import Actor, is_message, lacking
+from regrow.actors.context import Context, current
+from regrow.actors.errors import ActorCrashed, ActorStopped, BudgetExceeded
+from regrow.actors.flight import Flight
+from regrow.actors.latch import Latch, passed
+from regrow.actors.log import logger
+from regrow.actors.mailbox import Mailboxed, Message, Notice
+from regrow.actors.node import (
+    DOWN,
+    ENDED,
+    NO_NAMES,
+    RUNNING,
+    STARTING,
+    STOPPING,
+    Killed,
+    Node,
+    Parent,
+)
+from regrow.actors.settings import UNKNOWN, Options, Settings
+from regrow.actors.waits import Wait, fail_hopeless
+from regrow.storage.errors import DefinitionError, Rejected
+
+if TYPE_CHECKING:
+    from regrow.actors.system import System
+
+
+def class_behind(factory: object) -> type[Actor] | None:
+    while isinstance(factory, functools.partial):
+        factory = factory.func
+    return factory if isinstance(factory, type) and issubclass(factory, Actor) else None
+
+
+class Cell(Mailboxed):
+    """The scheduler drives it through `next`, `call`, `suspended` and `settle`."""
+
+    __slots__ = ("factory", "actor", "ctx", "context", "message", "fuel", "special")
+
+    flight: Flight | None = None
+    fault: BaseException | None = None  # what the running message is being ended with
+    leaving = False  # it goes down after this message, or once drained if `draining`
+    draining = False
+    waits: dict[Wait, None] | None = None  # what it waits for
+    awaited: dict[Wait, None] | None = None  # who waits for it
+    _hook: Message | None = None
+    _hook_done: Latch | None = None
+    _starting: Latch | None = None
+
+    def __init__(
+        self,
+        system: "System",
+        parent: Parent,
+        name: str,
+        factory: Callable[[], Actor],
+        options: Options,
+    ) -> None:
+        Node.__init__(self, system, parent, name, options)
+        self.scheduler = system.scheduler
+        self.factory = factory
+        self.first = self.queue = self.keeper = None
+        self.message: Message | None = None  # the one being handled
+        self.actor: Any = None
+        self.ctx: Context[Any] | None = None
+        self.context = system.variables
+        self.idle, self.parked, self.attention = False, True, True
+        self.special = False  # its messages go through `call`
+        kind = class_behind(factory)
+        self._settle_on(UNKNOWN if kind is None else kind._regrow_settings)
+
+    def _settle_on(self, declared: Settings) -> None:
+        settings = self.settings = self.options.over(declared)
+        self.names = NO_NAMES if settings.kind is None or settings.durable else settings.names
+        self.fuel = self.scheduler.fuel * settings.weight
+        self.room = 0 if self.closed or self.line else settings.capacity
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+    def spend(self, resource: str, amount: float) -> None:
+        raise DefinitionError(f"spend() counts against a run's quota, and {self.path} is no step.")
+
+    def receiver(self) -> type | None:
+        return self.settings.kind
+
+    def route(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> "Cell":
+        return self
+
+    def child(self, name: str) -> Node | None:
+        nursery = self.ctx and self.ctx._owned and self.ctx._owned.nursery
+        return nursery.child(name) if nursery else None
+
+    def children(self) -> Iterable[Node]:
+        nursery = self.ctx and self.ctx._owned and self.ctx._owned.nursery
+        return nursery.children() if nursery else ()
+
+    # Starting
+
+    def start(self) -> Latch | None:
+        self.attempt += 1
+        if self.closed:
+            self.stop_requested = False
+            self.reopen()
+        self.context = self.system.variables.copy()
+        try:
+            self.context.run(self._build)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            self._report(error, "__init__")
+            return Latch.opened(error)
+        if self.keeper is None and not self.settings.starts:
+            self._run()
+            return None
+        self.phase = STARTING
+        starting = self._starting = Latch()
+        if self.keeper is None:
+            self.begin()
+        else:
+            self.keeper.load()
+        return starting
+
+    def _build(self) -> None:
+        ctx: Context[Any] = Context(self)
+        current.set(ctx)
+        actor: object = self.factory()
+        if not isinstance(actor, Actor):
+            raise DefinitionError(f"The factory of {self.path} returned {actor!r}, not an Actor.")
+        if (kind := type(actor)) is not self.settings.kind:
+            self._settle_on(kind._regrow_settings)
+            for message in self.take_out(lambda each: not is_message(kind, each[0])):
+                self.dismiss(message, lacking(kind, message[0]))
+            self.admit()
+        if self.settings.durable and self.keeper is None:
+            self.system.directory._residents(self.path).adopt(self)
+        ctx._guarded = self.keeper is not None
+        actor._regrow_ctx = self.ctx = ctx
+        self.actor = actor
+
+    def begin(self, *, dormant: bool = False) -> None:
+        """Run `on_start`. A durable actor's keeper calls this once the state is loaded."""
+        if self.settings.starts and not dormant:
+            self._call_hook("on_start").then(self._started)
+        else:
+            self._started(None)
+
+    def _started(self, error: BaseException | None) -> None:
+        if error is not None:
+            self._crash(error, "on_start")
+            return
+        starting, self._starting = self._starting, None
+        self._run()
+        assert starting is not None
+        starting.open()
+
+    def _run(self) -> None:
+        self.phase = RUNNING
+        if self.trouble is not None:
+            self.trouble = None
+        if self.parked and not self.queued and self._plain():
+            self.parked = self.attention = False
+            self.idle = True
+        else:
+            self.poke()
+        if self.attempt > 1:
+            self.emit("restarted")
+        elif self.system.events.routine:
+            self.emit("started")
+
+    def _plain(self) -> bool:
+        return not (self.leaving or self.closed or self.held or self.line or self.keeper)
+
+    def _call_hook(self, name: str, *args: object) -> Latch:
+        self._hook, self._hook_done = (name, args, None, None), Latch()
+        self.poke()
+        return self._hook_done
+
+    # Messages
+
+    def next(self) -> Message | None:
+        """The message to run now. With `None` the turn is over, and all is arranged."""
+        if self.phase is RUNNING and self.leaving and not (self.draining and self.queued):
+            self._go_down(None)
+        if self.ctx is not None and current.get() is not self.ctx:
+            self.scheduler.ready.append(self)  # restarted within this turn, in another context
+            return None
+        if (message := self._hook) is not None:
+            self._hook = None
+            return message
+        if self.phase is not RUNNING or self.held is not None:
+            self.parked = True
+            return None
+        message = self.queue[0] if self.queue else self.first
+        if self.keeper is not None and not self.keeper.may_run(message):
+            self.parked = True
+            self.keeper.prepare(message)
+            return None
+        if self.queue:
+            self.queue.popleft()
+        self.first = None
+        if self.line is not None:
+            self.admit()
+        self.attention = not self._plain()
+        if message is None:
+            self.queue = None
+            self.idle, self.parked = not self.attention, self.attention
+        return message
+
+    def call(self, message: Message) -> Awaitable[Any]:
+        """Begin the handler, for an actor that is `special`."""
+        name, args, kwargs, _ = message
+        if self.keeper is not None:
+            args, kwargs = self.keeper.begin(message)
+        handler: Callable[..., Awaitable[Any]] = getattr(self.actor, name)
+        return handler(*args, **kwargs) if kwargs else handler(*args)
+
+    def suspended(self, task: asyncio.Task[Any], spent: float) -> None:
+        """The handler waits for something, and `task` stays with it to the end of the message."""
+        self.attention = True
+        self.flight = Flight(self, task, spent)
+        if self.fault is not None:
+            self.flight.cancel()
+
+    def settle(self, message: Message, result: object, error: BaseException | None) -> bool:
+        """The handler has ended. True if its carrier must now end too."""
+        if self.message is not message or self.system.loop.is_closed():
+            return True  # it was abandoned
+        self.message = None
+        self.attention = True
+        flight, fault = self.flight, self.fault
+        if flight is not None:
+            self.flight = None
+            flight.land()
+        if fault is not None:
+            self.fault = None
+            if error is not None and error is not fault and fault.__cause__ is None:
+                fault.__cause__ = error  # its traceback shows where the handler was
+            error = fault
+        if self.keeper is not None:
+            error = self.keeper.finish(message, result, error, fault is not None)
+        elif self.phase is RUNNING:
+            self.answer(message, result, error)
+        if self.phase is not RUNNING:
+            if (done := self._hook_done) is not None and message[0] in ("on_start", "on_stop"):
+                self._hook_done = None
+                done.open(error)
+        elif error is not None and not isinstance(error, Rejected):
+            self._crash(error, message[0])
+        if flight is None:
+            return False
+        self.parked = True
+        self.poke()
+        return True
+
+    def answer(self, message: Message, result: object, error: BaseException | None) -> None:
+        name, _, _, receipt = message
+        if receipt is not None and not receipt.done():
+            if error is None:
+                receipt.set_result(result)
+            else:
+                receipt.set_exception(self.for_asker(name, error))
+        elif isinstance(error, Rejected):
+            log = logger("regrow.actors", actor=self.path, **self.labels)
+            log.info("a message that nobody waits for was rejected", message=name, error=error)
+
+    def for_asker(self, name: str, error: BaseException) -> BaseException:
+        if isinstance(error, Rejected) or (
+            isinstance(error, BudgetExceeded) and error.__traceback__ is None  # not passed through
+        ):
+            return error
+        if isinstance(error, Killed) and self.overdue and self.closed:
+            reply: Exception = ActorStopped(f"{self.path} was stopped while it handled {name}.")
+        else:
+            reply = ActorCrashed(f"{self.path} crashed while it handled {name}: {error!r}")
+        reply.__cause__ = error
+        return reply
+
+    # Going down
+
+    def interrupt(self, error: BaseException) -> None:
+        if self.message is not None:
+            if self.fault is None:
+                self.fault, self.attention = error, True
+                if self.flight is not None:
+                    self.flight.cancel()
+        elif self.phase is RUNNING or self.phase is STARTING:
+            self._hook = self._hook_done = None
+            self._crash(error, None)
+
+    def abandon(self) -> None:
+        """Go on without a handler that has outlived its cancellation."""
+        assert self.message is not None and self.ctx is not None
+        self.ctx._abandon()
+        self.emit("abandoned", self.message[0])
+        self.settle(self.message, None, None)
+
+    def hold(self, restart: object) -> None:
+        self.held = restart
+        self.poke()
+        if restart is not None:
+            self.system.clock.call_soon(lambda: fail_hopeless(self))
+
+    def stop(self) -> Latch | None:
+        if self.phase is ENDED:
+            return None
+        self.stop_requested = True
+        if self.phase is not DOWN:
+            return self._wind_down(True)
+        if self.options.restart == "permanent":
+            self.stop_requested = False
+            return None
+        assert self.parent is not None
+        self.parent.exited(self, self.error)
+        return None
+
+    def leave(self) -> None:
+        """Stop normally, after the current message."""
+        self.stop_requested = True
+        if self.options.restart != "permanent":
+            self.close()
+        self.draining = False
+        self.leaving = True
+        self.poke()
+
+    def _wind_down(self, drain: bool) -> Latch | None:
+        if drain:
+            self.close()
+        if self.phase is not STOPPING:
+            self.draining = drain and (self.draining or not self.leaving) and self.held is None
+            self.leaving = True
+            if self.phase is STARTING or self.message or (self.draining and self.queued):
+                self.poke()
+            else:
+                attempt = self.attempt
+                self._go_down(None)
+                if self.phase is not STOPPING or self.attempt != attempt:
+                    return None
+        return self._until_down()
+
+    def rush(self) -> None:
+        if self.phase is DOWN or self.phase is ENDED:
+            return
+        self.overdue = True
+        if self.ctx is not None and self.ctx._owned is not None:
+            self.ctx._owned.rush()
+        self.interrupt(Killed(f"{self.path} outlasted its shutdown time, and was killed."))
+
+    def _report(self, error: BaseException, during: str | None) -> None:
+        if isinstance(error, BudgetExceeded) and error.__traceback__ is None:
+            self.emit("budget_exceeded", during, error)
+        self.emit("crashed", during, error)
+
+    def _crash(self, error: BaseException, during: str | None) -> None:
+        self._report(error, during)
+        self._go_down(error)
+
+    def _go_down(self, error: BaseException | None) -> None:
+        assert self.ctx is not None
+        stops = self.phase is RUNNING and self.settings.stops
+        stops = stops and (self.keeper is None or self.keeper.loaded)
+        self.phase, self.attention = STOPPING, True
+        if self.idle:
+            self.idle, self.parked = False, True
+        if self.ctx._owned is None and not stops:
+            self._gone(error)
+            return
+        if self.ctx._owned is not None:
+            self.ctx._owned.silence()
+        fail_hopeless(self)
+        self.system.task(self._tear_down(self.ctx, error, stops))
+        if self.options.shutdown != 0:  # with no time to give, a crash still gets its on_stop
+            self._until_down()
+
+    async def _tear_down(self, ctx: Context[Any], error: BaseException | None, stops: bool) -> None:
+        if ctx._owned is not None:
+            await ctx._owned.stop_work()
+        if stops and not self.overdue:
+            failure = await passed(self._call_hook("on_stop", error))
+            if failure is not None:
+                self._report(failure, "on_stop")
+        if ctx._owned is not None:
+            await ctx._owned.release()
+        self._gone(error)
+
+    def _gone(self, error: BaseException | None) -> None:
+        assert self.ctx is not None
+        if self.ctx._owned is not None:
+            self.take_out(lambda message: isinstance(message[3], Notice))
+        if self.keeper is not None:
+            self.keeper.unloaded()
+        self.actor = self.ctx = None
+        self.context = contextvars.Context()
+        if self.leaving:
+            self.leaving = self.draining = False
+        if (starting := self._starting) is not None:
+            self._starting = None
+        self._reach_down(error, starting)
+
+    def end(self, error: BaseException | None) -> None:
+        self.close()
+        if self.keeper is not None:
+            self.keeper.ended()
+        if self.queued:
+            self.phase = ENDED
+            for message in self.take_out(lambda _: True):
+                self.dismiss(message, self.stopped())
+        super().end(error)
+
+    def revive(self) -> None:
+        super().revive()
+        self.reopen()

@@ -1,0 +1,231 @@
+"""One instance's view of the runtime."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
+
+from regrow.actors.actor import Actor, message_name
+from regrow.actors.ambient import current as current
+from regrow.actors.ambient import current_transaction, recorder
+from regrow.actors.clock import Cancellable
+from regrow.actors.directory import Directory
+from regrow.actors.errors import ActorStopped, NotFound
+from regrow.actors.log import logger
+from regrow.actors.node import RUNNING, STARTING, Nursery, failed_start
+from regrow.actors.owned import Background, Owned, Ticker, Watch
+from regrow.actors.ref import Handler, Ref, wait_until
+from regrow.actors.settings import SPAWNED, ActorOptions, Options
+from regrow.actors.units import Duration, positive_seconds, seconds
+from regrow.actors.units import amount as as_amount
+from regrow.storage.errors import DefinitionError
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
+    from regrow.actors.cell import Cell
+
+_A = TypeVar("_A", bound=Actor)
+_A_co = TypeVar("_A_co", covariant=True)
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class Context(Directory, Generic[_A_co]):
+    """An actor's `self.ctx`. Children, timers, tasks and resources end with the instance."""
+
+    __slots__ = ("_cell", "_attempt", "_owned", "_guarded", "_abandoned", "_log")
+
+    def __init__(self, cell: "Cell") -> None:
+        self._cell = cell
+        self._attempt = cell.attempt
+        self._owned: Owned | None = None
+        self._guarded = False  # what it sends needs a closer look: it is durable, or abandoned
+        self._abandoned = False
+        self._log: FilteringBoundLogger | None = None
+
+    @property
+    def me(self) -> Ref[_A_co]:
+        """This actor's own address."""
+        keeper = self._cell.keeper
+        return keeper.ref if keeper is not None and self._cell.role == "entity" else Ref(self._cell)
+
+    @property
+    def key(self) -> str:
+        """An entity's key, a child's name, or a step call's idempotency key."""
+        return self._cell.key
+
+    @property
+    def attempt(self) -> int:
+        """1, and one more after each restart."""
+        return self._attempt
+
+    @property
+    def log(self) -> "FilteringBoundLogger":
+        """A structlog logger that adds this actor's path, and a step's run id."""
+        if self._log is None:
+            self._log = logger("regrow.actors", actor=self._cell.path, **self._cell.labels)
+        return self._log
+
+    def resource(self, kind: Callable[..., _T]) -> _T:
+        """The object given to `Runtime(resources=...)` under this class or Protocol."""
+        try:
+            return cast(_T, self._cell.system.resources[kind])
+        except KeyError:
+            name = getattr(kind, "__name__", repr(kind))
+            raise NotFound(
+                f"There is no resource {name}. Pass Runtime(resources={{{name}: ...}})."
+            ) from None
+
+    async def enter(self, manager: AbstractAsyncContextManager[_T]) -> _T:
+        """Enter `manager` now, and leave it after `on_stop`."""
+        return await self._own().enter(manager)
+
+    async def spawn(
+        self, factory: Callable[[], _A], name: str | None = None, **options: Unpack[ActorOptions]
+    ) -> Ref[_A]:
+        """Start a child, and return once its `on_start` has. It restarts after a crash."""
+        owned = self._own()
+        if owned.nursery is None:
+            owned.nursery = self._cell.system.make_nursery(self._cell)
+        return await spawn(owned.nursery, factory, name, options)
+
+    def task(self, main: Callable[[], Awaitable[object]]) -> Cancellable:
+        """Run `main()` beside the mailbox. If it raises, the actor crashes."""
+        if not callable(main):
+            if asyncio.iscoroutine(main):  # type: ignore[unreachable,unused-ignore]
+                main.close()
+            raise TypeError("ctx.task takes a function: ctx.task(self._poll), not its coroutine.")
+        return Background(self._own(), main)
+
+    async def save(self) -> None:
+        """In a durable actor: commit the state and the mail so far, in the middle of a handler."""
+        self._check_not_abandoned()
+        keeper = self._cell.keeper
+        if keeper is None:
+            raise DefinitionError(f"save() needs a DurableActor, and {self._cell.path} is not one.")
+        if self._cell.ctx is not self:
+            raise ActorStopped(f"This instance of {self._cell.path} has been replaced.")
+        await keeper.save()
+
+    def watch(self, other: Ref[Actor]) -> None:
+        """Have `on_exit` called when `other` has ended for good, even if it already has."""
+        owned = self._own()
+        if other not in owned.watched:
+            Watch(owned, other)
+
+    def after(
+        self,
+        delay: Duration,
+        message: Handler[_A_co, _P, object],
+        /,
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> Cancellable:
+        """Send this actor `message` after `delay`. A durable handler's timer is stored."""
+        return self._arm(seconds(delay, "The delay"), None, message, args, kwargs)
+
+    def every(
+        self,
+        period: Duration,
+        message: Handler[_A_co, _P, object],
+        /,
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> Cancellable:
+        """Send this actor `message` once each `period`. Ticks that pile up count as one."""
+        every = positive_seconds(period, "The period")
+        return self._arm(every, every, message, args, kwargs)
+
+    def spend(self, resource: str, amount: float) -> None:
+        """In a step: count `amount` of `resource` against the run's quota."""
+        self._check_not_abandoned()
+        self._cell.spend(resource, as_amount(amount, f"The amount of {resource!r}"))
+
+    def stop(self) -> None:
+        """Stop normally, after this message."""
+        if self._live():
+            self._cell.leave()
+
+    def _arm(
+        self,
+        delay: float,
+        period: float | None,
+        message: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Cancellable:
+        cell = self._cell
+        name = message_name(message, cell.receiver())
+        if cell.keeper is not None and cell.keeper.stores_timers():
+            return cell.keeper.ref._arm(delay, period, message, args, kwargs, current_transaction())
+        return Ticker(self._own(), (name, args, kwargs or None, None), delay, period)
+
+    def _home(self) -> Directory:
+        return self._cell.system.directory
+
+    def _live(self) -> bool:
+        cell = self._cell
+        return cell.ctx is self and (cell.phase is RUNNING or cell.phase is STARTING)
+
+    def _own(self) -> Owned:
+        cell = self._cell
+        self._check_not_abandoned()
+        cell.system.check_loop("An actor's ctx")
+        if cell.ctx is not self:
+            raise ActorStopped(f"This instance of {cell.path} has stopped, and can own nothing.")
+        if self._owned is None:
+            self._owned = Owned(self)
+        return self._owned
+
+    def _abandon(self) -> None:
+        self._guarded = self._abandoned = True
+
+    def _check_not_abandoned(self) -> None:
+        if self._abandoned:
+            raise ActorStopped(
+                f"This code of {self._cell.path} outlived its cancellation and was abandoned."
+                " It can no longer send or write."
+            )
+
+
+async def spawn(
+    nursery: Nursery, factory: Callable[[], _A], name: str | None, given: ActorOptions
+) -> Ref[_A]:
+    options = SPAWNED
+    if given:
+        options = Options.parse(name or "A spawned actor", given, ActorOptions, "transient")
+    cell, starting = nursery.spawn(factory, name, options)
+    if starting is not None:
+        try:
+            error = await wait_until(cell, starting)
+        except BaseException:
+            cell.stop()  # nobody will ever hold its Ref
+            cell.rush()
+            raise
+        if error is not None:
+            raise error if isinstance(error, DefinitionError) else failed_start(cell, error)
+    return Ref(cell)
+
+
+def context() -> Context[Actor]:
+    """The `Context` of the running actor or step."""
+    ctx = current.get()
+    if ctx is None or recorder.get() is not None:
+        raise DefinitionError(
+            "context() works only inside an actor, a Service, or a step that a workflow called."
+        )
+    return ctx
+
+
+async def cooperate() -> None:
+    """Yield if the slice is spent; nearly free if not. Call it inside long loops."""
+    ctx = current.get()
+    cell = getattr(ctx, "_cell", None)
+    if cell is None:
+        await asyncio.sleep(0)
+    elif (
+        cell.system.clock.ticks() > cell.scheduler.deadline
+        and asyncio._get_running_loop() is cell.system.loop
+    ):
+        await cell.scheduler.pause()

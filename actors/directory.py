@@ -1,0 +1,76 @@
+"""What a Runtime, a Context and a Flow can all look up."""
+
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from regrow.actors.actor import Actor, DurableActor
+from regrow.actors.errors import NotFound
+from regrow.actors.node import Node
+from regrow.actors.ref import Ref
+from regrow.actors.units import suggestion
+from regrow.storage.errors import DefinitionError
+
+if TYPE_CHECKING:
+    from regrow.actors.durable.residents import Residents
+    from regrow.actors.system import System
+    from regrow.workflows.definitions import Workflow
+    from regrow.workflows.run import Run
+
+_A = TypeVar("_A")
+_D = TypeVar("_D", bound=DurableActor[Any])
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class Directory:
+    """The `Runtime` is the real one. Others pass each call on to it."""
+
+    __slots__ = ()
+
+    def _home(self) -> "Directory":
+        raise NotImplementedError
+
+    def _open_system(self) -> "System":
+        return self._home()._open_system()
+
+    def _residents(self, wanted_by: str) -> "Residents":
+        residents = self._open_system().residents
+        if residents is None:
+            raise DefinitionError(
+                f'{wanted_by} is durable, and this runtime has no store. Pass store="app.db"'
+                ' to Runtime, or store=":memory:" in a test.'
+            )
+        return residents
+
+    def ref(self, kind: type[_A], path: str) -> Ref[_A]:
+        """The actor or pool at `path`, such as `/supervisor/child`. Raises `NotFound`."""
+        node = find(self._open_system(), path)
+        actual = None if kind is Actor else node.receiver()
+        if actual and not getattr(kind, "_is_protocol", False) and not issubclass(actual, kind):
+            raise TypeError(f"{node.path} is a {actual.__name__}, not a {kind.__name__}.")
+        return Ref(node)
+
+    def entity(self, kind: type[_D], key: str) -> Ref[_D]:
+        """The durable actor of class `kind` under `key`. It loads on its first message."""
+        return self._home().entity(kind, key)
+
+    def run(self, workflow: "Workflow[_P, _R]", id: str | None = None) -> "Run[_P, _R]":
+        """A handle on the run `id` of `workflow`, or on a new one. Making it touches nothing."""
+        return self._home().run(workflow, id)
+
+
+def walk(root: Node) -> list[Node]:
+    """Every node below `root`, parents first."""
+    found: list[Node] = []
+    waiting = list(root.children())[::-1]
+    while waiting:
+        found.append(node := waiting.pop())
+        waiting += list(node.children())[::-1]
+    return found
+
+
+def find(system: "System", path: str) -> Node:
+    node = system.find(path)
+    if node is None:
+        near = suggestion(path, (each.path for each in walk(system.root)[:1000]))
+        raise NotFound(f"Nothing lives at {path!r}.{near}")
+    return node

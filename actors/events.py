@@ -1,0 +1,123 @@
+"""The one stream of life-cycle events, which logs, metrics, alerts and users subscribe to."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Literal, TypeAlias, get_args
+
+from regrow.actors.clock import Cancellable, Clock
+from regrow.actors.log import logger
+
+KEPT_DEAD_LETTERS = 1_000
+
+EventKind: TypeAlias = Literal[
+    "started",
+    "crashed",
+    "restarted",
+    "stopped",
+    "gave_up",
+    "budget_exceeded",
+    "abandoned",
+    "dead_letter",
+]
+EVENT_KINDS: tuple[EventKind, ...] = get_args(EventKind)
+
+
+@dataclass(frozen=True, slots=True)
+class ActorEvent:
+    """Something that happened to the actor or supervisor at `path`.
+
+    A `budget_exceeded` is followed by its `crashed`. `stopped` means ended for good.
+    """
+
+    kind: EventKind
+    path: str
+    time: datetime
+    message: str | None = None  # the name of the message or hook concerned
+    error: BaseException | None = None
+    reason: str | None = None  # of a dead letter
+    labels: Mapping[str, object] = field(default_factory=dict)  # such as a step's `run`
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetter:
+    """A message that was accepted and could not be handled. Only a stored one has an `id`."""
+
+    path: str
+    message: str
+    args: tuple[object, ...]
+    kwargs: Mapping[str, object]
+    reason: str
+    time: datetime
+    id: str | None = None
+
+
+Subscriber: TypeAlias = Callable[[ActorEvent], object]
+
+
+class Events:
+    """Subscribers are called at once, in the middle of regrow's own work, so they only take note."""
+
+    def __init__(self) -> None:
+        self.clock: Clock | None = None
+        self.dead_letters: deque[DeadLetter] = deque(maxlen=KEPT_DEAD_LETTERS)
+        self.routine = False  # someone wants starts and stops, which are too many to make unasked
+        self._subscribers: dict[_Subscription, None] = {}
+
+    def subscribe(self, call: Subscriber, kinds: Iterable[EventKind] = EVENT_KINDS) -> Cancellable:
+        subscription = _Subscription(self, call, frozenset(kinds))
+        self._replace({**self._subscribers, subscription: None})
+        return subscription
+
+    def _replace(self, subscribers: "dict[_Subscription, None]") -> None:
+        self._subscribers = subscribers
+        self.routine = any(each.kinds & {"started", "stopped"} for each in subscribers)
+
+    def now(self) -> datetime:
+        assert self.clock is not None
+        return datetime.fromtimestamp(self.clock.wall(), UTC)
+
+    def emit(
+        self,
+        kind: EventKind,
+        path: str,
+        *,
+        message: str | None = None,
+        error: BaseException | None = None,
+        reason: str | None = None,
+        labels: Mapping[str, object] | None = None,
+    ) -> None:
+        event = None
+        for subscription in self._subscribers:
+            if kind in subscription.kinds:
+                event = event or ActorEvent(
+                    kind, path, self.now(), message, error, reason, labels or {}
+                )
+                try:
+                    subscription.call(event)
+                except Exception:
+                    logger("regrow").exception("an event subscriber failed", event_kind=kind)
+
+    def bury(
+        self,
+        path: str,
+        message: str,
+        args: tuple[object, ...],
+        kwargs: Mapping[str, object] | None,
+        reason: str,
+        id: str | None = None,
+    ) -> None:
+        letter = DeadLetter(path, message, args, kwargs or {}, reason, self.now(), id)
+        self.dead_letters.append(letter)
+        self.emit("dead_letter", path, message=message, reason=reason)
+
+
+@dataclass(eq=False, slots=True)
+class _Subscription:
+    events: Events
+    call: Subscriber
+    kinds: frozenset[EventKind]
+
+    def cancel(self) -> None:
+        self.events._replace({each: None for each in self.events._subscribers if each is not self})

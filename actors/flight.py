@@ -1,0 +1,42 @@
+"""A handler that has suspended: the Task that stays with it, its time limit, and its end.
+
+asyncio cannot kill a Task. One that outlives its cancellation is abandoned instead.
+"""
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+from regrow.actors.clock import Cancellable
+from regrow.actors.errors import BudgetExceeded
+
+if TYPE_CHECKING:
+    from regrow.actors.cell import Cell
+
+GRACE = 1.0  # seconds that cancelled code has to finish in
+
+
+class Flight:
+    __slots__ = ("cell", "task", "_timer")
+
+    def __init__(self, cell: "Cell", task: asyncio.Task[Any], spent: float) -> None:
+        self.cell = cell
+        self.task = task
+        self._timer: Cancellable | None = None
+        if (limit := cell.settings.limits.time) is not None:
+            self._timer = cell.system.clock.call_later(max(limit - spent, 0.0), self._expire)
+
+    def _expire(self) -> None:
+        cell = self.cell
+        assert cell.message is not None
+        text = f"{cell.path} ran {cell.message[0]} past its time budget"
+        cell.interrupt(BudgetExceeded(f"{text} of {cell.settings.limits.time:g} s.", "time"))
+
+    def cancel(self) -> None:
+        self.land()
+        self.task.cancel()
+        self._timer = self.cell.system.clock.call_later(GRACE, self.cell.abandon)
+
+    def land(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None

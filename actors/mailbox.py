@@ -1,0 +1,252 @@
+"""An actor's queue of messages, its limit, and the senders who wait for room in it."""
+
+import asyncio
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from regrow.actors.errors import ActorCrashed, ActorStopped, MailboxFull
+from regrow.actors.node import ENDED, RUNNING, Node
+from regrow.actors.settings import Settings
+
+if TYPE_CHECKING:
+    from regrow.actors.durable.keeper import Keeper
+    from regrow.actors.system import Scheduler
+
+PATIENCE = 30.0  # how long an ask waits for an actor that cannot restart
+
+
+class Receipt(Protocol):
+    """Where a message's outcome goes. An asker's Future is one."""
+
+    def done(self) -> bool: ...
+    def set_result(self, result: Any, /) -> None: ...
+    def set_exception(self, error: BaseException, /) -> None: ...
+
+
+class Notice:
+    """The receipt of a tick or an exit notice, which is meant for one instance alone."""
+
+    __slots__ = ()
+
+    def done(self) -> bool:
+        return False
+
+    def set_result(self, result: object, /) -> None:
+        pass
+
+    def set_exception(self, error: BaseException, /) -> None:
+        pass
+
+
+# The name and not the function, so that the collector can stop tracking most of these tuples.
+Message: TypeAlias = tuple[str, tuple[Any, ...], dict[str, Any] | None, Receipt | None]
+
+
+class Mailboxed(Node):
+    """The fast paths of `Ref` and of the scheduler read and write these slots directly.
+
+    A lone message waits in `first`, and only a second one makes a `queue`. An actor is `idle` (open
+    for business, with nothing to do), `parked` (unable to go on until poked), or else it is waiting
+    for its turn or having it. While `attention` is set, every message takes the slow path.
+    """
+
+    __slots__ = ("scheduler", "settings", "first", "queue", "room", "idle", "parked", "attention", "keeper")
+
+    scheduler: "Scheduler"
+    settings: Settings
+    first: Message | None
+    queue: deque[Message] | None
+    room: int  # the capacity, or 0 while it is closed or senders stand in line
+    idle: bool
+    parked: bool
+    attention: bool
+    keeper: "Keeper | None"  # of a durable actor
+    closed = False
+    trouble: BaseException | None = None  # why it cannot restart
+    line: OrderedDict[asyncio.Future[Any], Message] | None = None
+
+    @property
+    def queued(self) -> int:
+        return len(self.queue) if self.queue is not None else int(self.first is not None)
+
+    def mail(self) -> deque[Message]:
+        queue = self.queue
+        if queue is None:
+            queue = self.queue = deque()
+            if self.first is not None:
+                queue.append(self.first)
+                self.first = None
+        return queue
+
+    def poke(self) -> None:
+        """Something has changed: have the scheduler look at this actor."""
+        self.attention = True
+        if self.idle or self.parked:
+            self.idle = self.parked = False
+            scheduler = self.scheduler
+            scheduler.ready.append(self)
+            if scheduler.asleep:
+                scheduler.wake()
+
+    def accept(self, message: Message) -> None:
+        """Queue `message`, which needs no room."""
+        if self.first is None and self.queue is None:
+            self.first = message
+        else:
+            self.mail().append(message)
+        if self.idle:
+            self.idle = False
+            scheduler = self.scheduler
+            scheduler.ready.append(self)
+            if scheduler.asleep:
+                scheduler.wake()
+        elif self.parked and self.phase is RUNNING:
+            self.poke()
+        elif self.trouble is not None:
+            self._lose_patience_with(message)
+
+    def has_room(self) -> bool:
+        if self.closed:
+            raise self.stopped()
+        return self.queued < self.room
+
+    def stopped(self) -> ActorStopped:
+        error = ActorStopped(f"{self.path} {'has ended' if self.phase is ENDED else 'is stopping'}.")
+        error.__cause__ = self.error
+        return error
+
+    def tell(self, message: Message) -> None:
+        if self.has_room() or self.overflow(message):
+            self.accept(message)
+
+    def overflow(self, message: Message) -> bool:
+        """Apply the policy to a `tell` that found no room. True if it has room now."""
+        policy = self.settings.overflow
+        if policy == "raise":
+            raise MailboxFull(
+                f"The mailbox of {self.path} holds its {self.settings.capacity} messages."
+                " Use send() to wait for room, or give it a larger Mailbox."
+            )
+        if policy == "drop_old":
+            for position, oldest in enumerate(queue := self.mail()):
+                if not isinstance(oldest[3], Notice):
+                    del queue[position]
+                    self.dismiss(oldest, MailboxFull(f"{self.path} dropped it for a newer one."))
+                    return True
+        self.dismiss(message, MailboxFull(f"The mailbox of {self.path} was full."))
+        return False
+
+    def dismiss(self, message: Message, error: BaseException) -> None:
+        """`message` will not be handled: refuse it to its sender, or make it a dead letter."""
+        name, args, kwargs, receipt = message
+        if receipt is None or receipt.done():
+            self.system.events.bury(self.path, name, args, kwargs, str(error))
+        else:
+            receipt.set_exception(error)
+
+    def stand_in_line(self, future: asyncio.Future[Any], message: Message) -> None:
+        """Queue `message` once there is room. `future` is its reply, or else is resolved then."""
+        if self.line is None:
+            self.line = OrderedDict()
+        self.line[future] = message
+        self.room = 0
+        self.attention = True
+        future.add_done_callback(self._leave_line, context=self.system.clock.context)
+        if self.trouble is not None:
+            self._lose_patience_with(message)
+
+    def _leave_line(self, future: asyncio.Future[Any]) -> None:
+        if self.line is not None and self.line.pop(future, None) is not None:
+            self.admit()
+
+    def admit(self) -> None:
+        """Let in those who wait for room, first come first served."""
+        line, capacity = self.line, self.settings.capacity
+        while line and self.queued < capacity:
+            future, message = line.popitem(last=False)
+            if not future.done():
+                self.accept(message)
+                if future is not message[3]:
+                    future.set_result(None)
+                if self.keeper is not None:
+                    self.keeper.admitted(message)
+        if not line:
+            self.line = None
+            self.room = 0 if self.closed else capacity
+
+    def holds(self, message: Message) -> bool:
+        """Whether `message` is queued, or in line."""
+        waiting = (*(self.queue or (self.first,)), *(self.line or {}).values())
+        return any(each is message for each in waiting)
+
+    def withdraw(self, message: Message) -> bool:
+        """Take `message` back, unless its handler has begun."""
+        for position, each in enumerate(queue := self.mail()):
+            if each is message:
+                del queue[position]
+                break
+        else:
+            line = self.line or {}
+            future = next((future for future, each in line.items() if each is message), None)
+            if future is None:
+                return False
+            del line[future]
+        self._after_removal()
+        return True
+
+    def take_out(self, wanted: Callable[[Message], bool]) -> list[Message]:
+        """Remove the queued messages that are `wanted`, and return them in order."""
+        taken: list[Message] = []
+        if self.queued:
+            kept: deque[Message] = deque()
+            for message in self.mail():
+                (taken if wanted(message) else kept).append(message)
+            self.queue = kept
+            self._after_removal()
+        return taken
+
+    def _after_removal(self) -> None:
+        self.attention = True  # the fast path counts on finding the message that woke it
+        if not self.queue:
+            self.queue = None
+        if self.line is not None:
+            self.admit()
+
+    def close(self) -> None:
+        """Take no more mail. Those who wait for room are refused."""
+        self.closed = True
+        self.room = 0
+        self.attention = True
+        if self.idle:
+            self.idle, self.parked = False, True
+        if (line := self.line) is not None:
+            self.line = None
+            for future in line:
+                if not future.done():
+                    future.set_exception(self.stopped())
+
+    def reopen(self) -> None:
+        self.closed = False
+        self.room = 0 if self.line else self.settings.capacity
+
+    def struggle(self, error: BaseException) -> None:
+        already, self.trouble = self.trouble is not None, error
+        if not already:
+            for message in (*self.mail(), *(self.line or {}).values()):
+                self._lose_patience_with(message)
+
+    def _lose_patience_with(self, message: Message) -> None:
+        receipt = message[3]
+        future = getattr(receipt, "future", receipt)  # a durable actor's receipt wraps the Future
+        if not isinstance(future, asyncio.Future):
+            return
+
+        def give_up() -> None:
+            if self.trouble is not None and not future.done() and self.withdraw(message):
+                error = ActorCrashed(f"{self.path} has been unable to restart: {self.trouble!r}")
+                error.__cause__ = self.trouble
+                future.set_exception(error)
+
+        timer = self.system.clock.call_later(PATIENCE, give_up)
+        future.add_done_callback(lambda _: timer.cancel())

@@ -1,0 +1,217 @@
+"""A place in the tree: what actors, supervisors and pools have in common."""
+
+import asyncio
+import enum
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+
+from regrow.actors.clock import Cancellable
+from regrow.actors.errors import ActorCrashed
+from regrow.actors.events import EventKind
+from regrow.actors.latch import Latch
+from regrow.actors.settings import Options
+
+if TYPE_CHECKING:
+    from regrow.actors.actor import Actor
+    from regrow.actors.cell import Cell
+    from regrow.actors.system import System
+
+Role: TypeAlias = Literal["supervisor", "actor", "service", "entity", "run", "step"]
+NO_NAMES: dict[object, str] = {}  # never filled: it sends every message down the slow path
+
+
+class Phase(enum.Enum):
+    DOWN = "down"  # no instance, yet or for now; mail waits
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    ENDED = "ended"  # for good
+
+
+DOWN, STARTING, RUNNING, STOPPING, ENDED = Phase
+
+
+class Killed(ActorCrashed):
+    """The cause of a crash that came from outside: `kill()`, or the end of a `shutdown` time."""
+
+
+class Parent(Protocol):
+    @property
+    def path(self) -> str: ...
+
+    def exited(self, child: "Node", error: BaseException | None) -> None:
+        """`child` went down unasked. Start it again or end it, now or later."""
+
+
+class Node:
+    """Its parent moves it along: `start`, `halt` (or it exits by itself), then `start` or `end`.
+
+    What few nodes ever use is a class-level default, which costs an idle actor nothing.
+    """
+
+    __slots__ = ("system", "parent", "name", "options", "phase", "attempt", "names", "loop", "__dict__")
+
+    role: Role = "actor"
+    labels: Mapping[str, object] = {}  # for its log lines and events
+    error: BaseException | None = None  # why it last went down
+    held: object = None  # the restart that it is part of; it takes no message meanwhile
+    ordered = False  # its parent asked it to go down, and needs no notice
+    stop_requested = False
+    overdue = False  # it has outlasted its shutdown
+    _down: Latch | None = None
+    _ended: Latch | None = None
+    _grace: Cancellable | None = None
+
+    def __init__(self, system: "System", parent: Parent | None, name: str, options: Options):
+        self.system = system
+        self.parent = parent
+        self.name = name
+        self.options = options
+        self.phase = DOWN
+        self.attempt = 0
+        # A Ref takes its fast path only for messages in `names`, sent from `loop`.
+        self.names = NO_NAMES
+        self.loop: asyncio.AbstractEventLoop | None = system.loop
+
+    @property
+    def path(self) -> str:
+        return f"{self.parent.path if self.parent else ''}/{self.name}"
+
+    @property
+    def queued(self) -> int:
+        return 0
+
+    def start(self) -> Latch | None:
+        """Bring it up from DOWN. A failure is the latch's outcome, and leaves it DOWN."""
+        raise NotImplementedError
+
+    def halt(self, final: bool) -> Latch | None:
+        """Bring it DOWN within its `shutdown`: drained if `final`, else keeping its mail."""
+        if self.phase is DOWN or self.phase is ENDED:
+            return None
+        self.ordered = True
+        return self._wind_down(final)
+
+    def stop(self) -> Latch | None:
+        """As `Ref.stop`: it drains and exits, and its parent decides what follows."""
+        raise NotImplementedError
+
+    def kill(self) -> None:
+        self.interrupt(Killed(f"{self.path} was killed."))
+
+    def interrupt(self, error: BaseException) -> None:
+        """Crash it now, with `error`."""
+        raise NotImplementedError
+
+    def rush(self) -> None:
+        """Its time to stop is up: kill it and all below it."""
+        raise NotImplementedError
+
+    def hold(self, restart: object) -> None:
+        """Make it part of `restart`, or with `None` release it."""
+        self.held = restart
+
+    def struggle(self, error: BaseException) -> None:
+        """Its restart is delayed or has failed, so asks must not wait for ever."""
+
+    def end(self, error: BaseException | None) -> None:
+        """From DOWN: it is over for good."""
+        self.phase = ENDED
+        if error is not None or self.error is not None:
+            self.error = error
+        if self.system.events.routine:
+            self.emit("stopped", error=error)
+        if (ended := self._ended) is not None:
+            self._ended = None
+            ended.open(error)
+
+    def revive(self) -> None:
+        """From ENDED back to DOWN: a declared child that is wanted again keeps its `Ref`."""
+        self.phase = DOWN
+        self.stop_requested = False
+
+    def ended(self) -> Latch:
+        if self.phase is ENDED:
+            return Latch.opened(self.error)
+        if self._ended is None:
+            self._ended = Latch()
+        return self._ended
+
+    def child(self, name: str) -> "Node | None":
+        return None
+
+    def children(self) -> "Iterable[Node]":
+        return ()
+
+    def receiver(self) -> type | None:
+        """The class whose messages it takes, if that is known yet."""
+        raise TypeError(f"{self.path} is a supervisor, and takes no messages.")
+
+    def route(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> "Cell":
+        """The actor that a message sent to this address goes to."""
+        raise NotImplementedError
+
+    def holding_up(self, child: "Node") -> "Node | None":
+        """The actor whose start `child` must wait for."""
+        return None
+
+    def emit(
+        self, kind: EventKind, message: str | None = None, error: BaseException | None = None
+    ) -> None:
+        self.system.events.emit(kind, self.path, message=message, error=error, labels=self.labels)
+
+    def _wind_down(self, drain: bool) -> Latch | None:
+        raise NotImplementedError
+
+    def _until_down(self) -> Latch:
+        """Start the `shutdown` time running, once."""
+        down = self._down
+        if down is None:
+            down = self._down = Latch()
+            if (shutdown := self.options.shutdown) == 0:
+                self.rush()
+            elif shutdown is not None:
+                self._grace = self.system.clock.call_later(shutdown, self.rush)
+        return down
+
+    def _reach_down(self, error: BaseException | None, starting: Latch | None) -> None:
+        """Tell whoever should know. `starting` is the latch of a start that has thereby failed."""
+        self.phase = DOWN
+        down, ordered = self._down, self.ordered
+        if error is not None or self.error is not None:
+            self.error = error
+        if down is not None:
+            if self._grace is not None:
+                self._grace.cancel()
+            self._down = self._grace = None
+        if ordered or self.overdue:
+            self.ordered = self.overdue = False
+        if starting is not None:
+            starting.open(error or Killed(f"{self.path} was stopped while it started."))
+        elif not ordered and self.parent is not None:
+            self.parent.exited(self, error)
+        if down is not None:
+            down.open(error)
+
+
+class Nursery(Node):
+    """A node that actors can be spawned under."""
+
+    def spawn(
+        self, factory: "Callable[[], Actor]", name: str | None, options: Options
+    ) -> "tuple[Cell, Latch | None]":
+        """Start a child. If that fails, nothing is left of it."""
+        raise NotImplementedError
+
+
+def failed_start(node: Node, error: BaseException) -> BaseException:
+    """What the caller of a first start is given. It names the actor that failed, however deep."""
+    if isinstance(error, FailedStart):
+        return error
+    failure = FailedStart(f"{node.path} failed to start: {error!r}")
+    failure.__cause__ = error
+    return failure
+
+
+class FailedStart(ActorCrashed):
+    pass

@@ -1,0 +1,225 @@
+"""What one instance of an actor owns, and how all of it ends when the instance does."""
+
+import asyncio
+import contextvars
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from regrow.actors.actor import Exit
+from regrow.actors.ambient import beside
+from regrow.actors.clock import Cancellable
+from regrow.actors.flight import GRACE
+from regrow.actors.latch import Latch, Outcome, passed
+from regrow.actors.mailbox import Message, Notice
+from regrow.actors.node import Nursery
+
+if TYPE_CHECKING:
+    from regrow.actors.context import Context
+    from regrow.actors.ref import Ref
+
+_T = TypeVar("_T")
+
+
+class Owned:
+    """Made on demand: most actors own nothing."""
+
+    def __init__(self, ctx: "Context[Any]") -> None:
+        self.ctx = ctx
+        self.cell = ctx._cell
+        self.nursery: Nursery | None = None
+        self.timers: dict[Cancellable, None] = {}  # watches too
+        self.watched: dict[Ref[Any], None] = {}
+        self.tasks: dict[Background, None] = {}
+        self.entered: list[_Entered] = []
+        self._out_of_time = Latch()
+
+    def silence(self) -> None:
+        for timer in list(self.timers):
+            timer.cancel()
+
+    async def stop_work(self) -> None:
+        """Stop its children, and then its tasks."""
+        if (nursery := self.nursery) is not None:
+            await passed(nursery.halt(True))
+            self.nursery = None
+        tasks = list(self.tasks)
+        for each in tasks:
+            each.cancel()
+        await self._outwait([each.task for each in tasks], "task")
+
+    async def release(self) -> None:
+        """End what `on_stop` began, and leave what was entered, last first."""
+        self.silence()
+        await self.stop_work()
+        while self.entered:
+            entered = self.entered.pop()
+            entered.leave.open()
+            await self._outwait([entered.task], "enter")
+
+    def rush(self) -> None:
+        if self.nursery is not None:
+            self.nursery.rush()
+        self._out_of_time.open()
+
+    async def _outwait(self, tasks: list[asyncio.Task[None]], what: str) -> None:
+        """Wait for `tasks` until the shutdown time is up, cancel them, and then give up on them."""
+        if not tasks:
+            return
+        together = asyncio.gather(*tasks, return_exceptions=True)
+        out_of_time = self._out_of_time.future()
+        await asyncio.wait([together, out_of_time], return_when=asyncio.FIRST_COMPLETED)
+        out_of_time.cancel()
+        if together.done():
+            return
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait([together], timeout=GRACE)
+        if not together.done():
+            self.ctx._abandon()
+            self.cell.emit("abandoned", what)
+
+    def crash(self, error: BaseException, during: str) -> None:
+        """Something that the instance owns has failed."""
+        if self.ctx._live():
+            self.cell.interrupt(error)
+        else:
+            self.cell.emit("crashed", during, error)
+
+    def variables(self) -> contextvars.Context:
+        variables = contextvars.copy_context()
+        variables.run(beside.set, True)
+        return variables
+
+    async def enter(self, manager: AbstractAsyncContextManager[_T]) -> _T:
+        value: asyncio.Future[_T] = self.cell.system.loop.create_future()
+        entered = _Entered(self, manager, value)
+        self.entered.append(entered)
+        try:
+            return await value
+        except BaseException:
+            if value.cancelled():
+                entered.task.cancel()
+            raise
+
+
+class Ticker(Notice):
+    """A timer in memory. It has at most one tick in the mailbox, so ticks coalesce."""
+
+    __slots__ = ("_owned", "_message", "_period", "_due", "_timer", "_queued")
+
+    def __init__(self, owned: Owned, call: Message, delay: float, period: float | None) -> None:
+        self._owned = owned
+        self._message: Message = (call[0], call[1], call[2], self)
+        self._period = period
+        self._queued = False
+        clock = owned.cell.system.clock
+        self._due = clock.monotonic() + delay
+        self._timer = clock.call_later(delay, self._fire)
+        owned.timers[self] = None
+
+    def _fire(self) -> None:
+        cell = self._owned.cell
+        if not self._queued and not cell.closed:
+            self._queued = True
+            cell.accept(self._message)
+        if self._period is not None:
+            now = cell.system.clock.monotonic()
+            self._due += self._period * max(1, 1 + (now - self._due) // self._period)
+            self._timer = cell.system.clock.call_later(self._due - now, self._fire)
+
+    def set_result(self, result: object, /) -> None:
+        self._queued = False
+        if self._period is None:
+            self._owned.timers.pop(self, None)
+
+    def set_exception(self, error: BaseException, /) -> None:
+        self.set_result(None)
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+        self._owned.timers.pop(self, None)
+        if self._queued:
+            self._queued = False
+            self._owned.cell.withdraw(self._message)
+
+
+class Watch(Notice):
+    __slots__ = ("_owned", "_other", "_ended")
+
+    def __init__(self, owned: Owned, other: "Ref[Any]") -> None:
+        self._owned = owned
+        self._other = other
+        self._ended = other._ended()
+        owned.timers[self] = owned.watched[other] = None
+        self._ended.then(self._notify)
+
+    def _notify(self, error: Outcome) -> None:
+        self.cancel()
+        self._owned.cell.accept(("on_exit", (Exit(self._other.path, error),), None, self))
+
+    def cancel(self) -> None:
+        self._ended.forget(self._notify)
+        self._owned.timers.pop(self, None)
+        self._owned.watched.pop(self._other, None)
+
+
+class Background:
+    """A `ctx.task`."""
+
+    def __init__(self, owned: Owned, main: Callable[[], Awaitable[object]]) -> None:
+        self._owned = owned
+        self._cancelled = False
+        self.task = owned.cell.system.task(self._run(main), owned.variables())
+        owned.tasks[self] = None
+        self.task.add_done_callback(lambda _: owned.tasks.pop(self))
+
+    async def _run(self, main: Callable[[], Awaitable[object]]) -> None:
+        try:
+            await main()
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            if not (self._cancelled and isinstance(error, asyncio.CancelledError)):
+                self._owned.crash(error, "task")
+
+    def cancel(self) -> None:
+        if not self._cancelled:
+            self._cancelled = True
+            self.task.cancel()
+
+
+class _Entered:
+    """One Task enters and leaves the manager, since anyio keys its scopes by Task."""
+
+    def __init__(
+        self, owned: Owned, manager: AbstractAsyncContextManager[_T], value: asyncio.Future[_T]
+    ) -> None:
+        self.leave = Latch()
+        self.task = owned.cell.system.task(self._hold(owned, manager, value), owned.variables())
+
+    async def _hold(
+        self, owned: Owned, manager: AbstractAsyncContextManager[_T], value: asyncio.Future[_T]
+    ) -> None:
+        try:
+            async with manager as entered:
+                if value.cancelled():
+                    return
+                value.set_result(entered)
+                await self.leave
+                # A task group would wait for ever for tasks that were meant to last as long as
+                # the actor did.
+                if (scope := getattr(entered, "cancel_scope", None)) is not None:
+                    scope.cancel()
+                elif isinstance(entered, asyncio.TaskGroup):
+                    entered._abort()  # type: ignore[attr-defined]
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            if not value.done():
+                value.set_exception(error)
+            elif not isinstance(error, asyncio.CancelledError):
+                owned.crash(error, "enter")
+        finally:
+            if self in owned.entered:
+                owned.entered.remove(self)

@@ -1,0 +1,250 @@
+"""An actor's address, and the three ways to send it a message."""
+
+import asyncio
+from asyncio import _get_running_loop
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar
+
+from regrow.actors.actor import Exit, message_name
+from regrow.actors.ambient import beside, current, current_transaction, recorder
+from regrow.actors.errors import ActorStopped, Deadlock, MailboxFull
+from regrow.actors.latch import Latch
+from regrow.actors.mailbox import Mailboxed, Message
+from regrow.actors.node import NO_NAMES, Node
+from regrow.actors.waits import Wait
+from regrow.storage.errors import DefinitionError
+
+if TYPE_CHECKING:
+    from regrow.actors.cell import Cell
+    from regrow.actors.durable.address import DurableRef
+
+_A_co = TypeVar("_A_co", covariant=True)
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_T = TypeVar("_T")
+Handler: TypeAlias = Callable[Concatenate[_T, _P], Awaitable[_R]]
+
+_sender = current.get
+
+
+class Ref(Generic[_A_co]):
+    """An actor's address. It stays valid across restarts, and compares by address.
+
+    Messages from one sender arrive in order. Sending to an actor that has ended, or is draining to
+    stop, raises `ActorStopped`.
+    """
+
+    __slots__ = ("_node",)
+
+    def __init__(self, node: Node) -> None:
+        self._node: Any = node  # the fast paths are taken only when it is a Cell
+
+    @property
+    def path(self) -> str:
+        """Such as `/supervisor/child`."""
+        node: Node = self._node
+        return node.path
+
+    def __repr__(self) -> str:
+        return f"Ref({self.path!r})"
+
+    def _address(self) -> tuple[object, str]:
+        return self._node.system.directory, self.path
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ref) and self._address() == other._address()
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    # `tell` and `ask` spell out the common case, since each call saved is a tenth of a message.
+
+    def tell(
+        self, message: Handler[_A_co, _P, object], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> None:
+        """Queue a message without waiting. A full mailbox acts by its `overflow` policy."""
+        cell, sender = self._node, _sender()
+        try:
+            name = cell.names[message]
+        except (KeyError, TypeError):
+            return self._tell(message, args, kwargs)
+        if _get_running_loop() is not cell.loop or (sender is not None and sender._guarded):
+            return self._tell(message, args, kwargs)
+        if cell.idle:
+            cell.idle = False
+            cell.first = (name, args, kwargs or None, None)
+            scheduler = cell.scheduler
+            scheduler.ready.append(cell)
+            if scheduler.asleep:
+                scheduler.wake()
+        elif (queue := cell.queue) and len(queue) < cell.room:
+            queue.append((name, args, kwargs or None, None))
+        else:
+            cell.tell((name, args, kwargs or None, None))
+
+    async def send(
+        self, message: Handler[_A_co, _P, object], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> None:
+        """Queue a message, waiting for room. To a durable actor it returns once it is stored."""
+        if (body := recorder.get()) is not None:
+            return await body.send(self, message, args, kwargs)
+        cell, name = self._resolve(message, args, kwargs)
+        if cell.keeper is not None:
+            return await cell.keeper.ref.send(message, *args, **kwargs)
+        envelope = (name, args, kwargs or None, None)
+        if (transaction := current_transaction()) is not None:
+            transaction.after_commit(lambda: _tell_or_bury(cell, envelope))
+        elif cell.has_room():
+            cell.accept(envelope)
+            if cell.system.clock.ticks() > cell.scheduler.deadline:
+                await cell.scheduler.pause()
+        else:
+            admitted = cell.system.loop.create_future()
+            cell.stand_in_line(admitted, envelope)
+            await wait_for(cell, admitted, envelope)
+
+    async def ask(
+        self, message: Handler[_A_co, _P, _R], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> _R:
+        """Send a message, waiting for room, and return its handler's result.
+
+        Raises the handler's `Rejected`, or `ActorCrashed`, `BudgetExceeded`, `ActorStopped` or
+        `Deadlock`. Cancelling the caller never cancels the handler.
+        """
+        cell, sender, loop = self._node, _sender(), _get_running_loop()
+        try:
+            name = cell.names[message]
+        except (KeyError, TypeError):
+            name = None
+        if name is None or loop is not cell.loop or (sender is not None and sender._guarded):
+            if (body := recorder.get()) is not None:
+                return await body.ask(self, message, args, kwargs)  # type: ignore[no-any-return]
+            cell, name = self._resolve(message, args, kwargs)
+            if cell.keeper is not None:
+                return await cell.keeper.ref.ask(message, *args, **kwargs)  # type: ignore[no-any-return]
+        reply: asyncio.Future[_R] = loop.create_future()
+        envelope = (name, args, kwargs or None, reply)
+        if cell.idle:
+            cell.idle = False
+            cell.first = envelope
+            scheduler = cell.scheduler
+            scheduler.ready.append(cell)
+            if scheduler.asleep:
+                scheduler.wake()
+        elif cell.has_room():
+            cell.accept(envelope)
+        else:
+            cell.stand_in_line(reply, envelope)
+        if sender is None or beside.get():
+            return await reply
+        with Wait(sender._cell, cell, reply, envelope):
+            return await reply
+
+    def once(self, key: str) -> Self:
+        """For a durable actor: a repeat under the same `key` gets the first reply or `Rejected`."""
+        if (durable := self._durable()) is None:
+            raise DefinitionError(f"once() needs a DurableActor, and {self.path} is not one.")
+        return durable.once(key)  # type: ignore[return-value]
+
+    async def stop(self) -> None:
+        """Stop it after the messages already queued, and return once `on_stop` has.
+
+        A permanent child is then restarted. From the actor's own handler it returns at once.
+        """
+        if (body := recorder.get()) is not None:
+            return await body.stop(self)
+        node = self._checked()
+        down = node.stop()
+        if down is not None and not _is_within(node):
+            await wait_until(node, down)
+
+    def kill(self) -> None:
+        """Crash it now, as a fault would. Its supervisor decides what follows."""
+        if (body := recorder.get()) is not None:
+            return body.kill(self)
+        self._checked().kill()
+
+    async def wait(self) -> Exit:
+        """Wait until it has ended for good."""
+        if (body := recorder.get()) is not None:
+            return await body.wait(self)
+        node = self._checked()
+        if _is_within(node) and not beside.get():
+            raise Deadlock(f"{node.path} cannot end while its own handler waits for that.")
+        return Exit(node.path, await wait_until(node, node.ended()))
+
+    def _ended(self) -> Latch:
+        return self._checked().ended()
+
+    def _durable(self) -> "DurableRef[Any] | None":
+        keeper = getattr(self._node, "keeper", None)
+        return None if keeper is None else keeper.ref  # type: ignore[no-any-return]
+
+    def _checked(self) -> Node:
+        node: Node = self._node
+        if _get_running_loop() is not node.system.loop:
+            node.system.check_loop(repr(self))
+        if (sender := _sender()) is not None and sender._guarded:
+            sender._check_not_abandoned()
+        return node
+
+    def _resolve(
+        self, message: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> "tuple[Cell, str]":
+        node = self._checked()
+        name = node.names.get(message) if callable(message) else None
+        if name is None:
+            name = message_name(message, node.receiver())
+            if node.names is not NO_NAMES and not hasattr(message, "__self__"):
+                node.names[message] = name
+        return node.route(args, kwargs), name
+
+    def _tell(self, message: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (body := recorder.get()) is not None:
+            return body.tell(self, message, args, kwargs)
+        cell, name = self._resolve(message, args, kwargs)
+        envelope = (name, args, kwargs or None, None)
+        if cell.keeper is not None:
+            cell.keeper.ref.tell(message, *args, **kwargs)
+        elif (transaction := current_transaction()) is not None:
+            transaction.after_commit(lambda: _tell_or_bury(cell, envelope))
+        else:
+            cell.tell(envelope)
+
+
+def _tell_or_bury(cell: "Cell", message: Message) -> None:
+    """For mail that was held until a commit, when its sender can no longer be refused."""
+    try:
+        cell.tell(message)
+    except (ActorStopped, MailboxFull) as error:
+        cell.dismiss(message, error)
+
+
+def _is_within(ancestor: Node) -> bool:
+    """Whether the caller is part of `ancestor`, which therefore cannot stop before it returns."""
+    sender = _sender()
+    node: object = sender._cell if sender is not None and sender._cell.ctx is sender else None
+    while isinstance(node, Node) and node is not ancestor:
+        node = node.parent
+    return node is ancestor
+
+
+async def wait_for(target: "Cell", future: asyncio.Future[_T], message: Message | None) -> _T:
+    """Await `future`, which only `target` can resolve."""
+    sender = _sender()
+    if sender is None or beside.get():
+        return await future
+    with Wait(sender._cell, target, future, message):
+        return await future
+
+
+async def wait_until(node: Any, latch: Latch) -> BaseException | None:
+    if isinstance(node, Mailboxed):
+        return await wait_for(node, latch.future(), None)  # type: ignore[arg-type]
+    return await latch

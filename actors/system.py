@@ -1,0 +1,98 @@
+"""What all the actors of one open runtime share, and what they need from the layers above."""
+
+import asyncio
+import contextvars
+import os
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from random import Random
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from regrow.actors.clock import Clock
+from regrow.actors.deadlock import Deadlocks
+from regrow.actors.errors import ActorStopped
+from regrow.actors.events import Events
+from regrow.storage.errors import DefinitionError
+
+if TYPE_CHECKING:
+    from regrow.actors.cell import Cell
+    from regrow.actors.directory import Directory
+    from regrow.actors.durable.residents import Residents
+    from regrow.actors.node import Node, Nursery
+
+_T = TypeVar("_T")
+
+
+class Scheduler(Protocol):
+    ready: deque[Any]  # the cells that wait for a turn
+    asleep: bool  # whoever adds to `ready` must call `wake`
+    fuel: int
+    deadline: float  # the end of the current slice, in `Clock.ticks`
+
+    def wake(self) -> None: ...
+
+    def pause(self) -> Awaitable[None]:
+        """Let others run, and come back with a fresh slice."""
+
+
+class System:
+    # Set by the runtime as it assembles itself.
+    scheduler: Scheduler
+    root: "Nursery"
+    directory: "Directory"
+    make_nursery: "Callable[[Cell], Nursery]"
+
+    def __init__(
+        self,
+        clock: Clock,
+        random: Random,
+        events: Events,
+        resources: Mapping[Any, object],
+        simulated: bool = False,
+    ) -> None:
+        self.loop = clock.loop
+        self.clock = clock
+        self.random = random
+        self.events = events
+        self.resources = resources
+        self.simulated = simulated
+        self.variables = clock.context.copy()  # as they were when the runtime started
+        self.deadlocks = Deadlocks(clock)
+        self.residents: Residents | None = None  # the durable actors, if there is a store
+        self.tasks: dict[asyncio.Task[Any], None] = {}
+        self.closing = False
+        self.closed = False
+        self._process = os.getpid()
+
+    def task(
+        self, work: Coroutine[Any, Any, _T], context: contextvars.Context | None = None
+    ) -> asyncio.Task[_T]:
+        """A Task that belongs to no actor, and does not outlive the runtime."""
+        # Not `create_task`: a host's eager task factory would run it in the middle of our caller.
+        task = asyncio.Task(work, loop=self.loop, context=context or self.variables.copy())
+        self.tasks[task] = None
+        task.add_done_callback(self.tasks.pop, context=self.clock.context)
+        return task
+
+    def find(self, path: str) -> "Node | None":
+        node: Node | None = self.root
+        for name in path.split("/"):
+            if name and node is not None:
+                node = node.child(name)
+        return node
+
+    def check_loop(self, what: str) -> None:
+        """Refuse a call from another thread, event loop or process."""
+        if asyncio._get_running_loop() is self.loop:
+            return
+        if self.closed:
+            raise ActorStopped(f"{what} belongs to a runtime that has been closed.")
+        if os.getpid() != self._process:
+            raise DefinitionError(
+                f"{what} belongs to a runtime that was opened before this process was forked."
+                " Open a Runtime in each process, after the fork."
+            )
+        raise DefinitionError(
+            f"{what} was used outside the thread and event loop of its runtime."
+            " From there, go through runtime.portal()."
+        )
