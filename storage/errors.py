@@ -2,7 +2,7 @@
 
 
 class Rejected(Exception):
-    """Subclass it for an expected refusal: it reaches the caller, crashes nothing, is not retried."""
+    """The base of expected refusals: one reaches the caller, crashes nothing, is not retried."""
 
 
 class RegrowError(Exception):
@@ -27,3 +27,7 @@ class StoreUnavailable(StoreError):
 
 class Fenced(StoreError):
     """Another process has taken over this one's shards, so it may commit nothing more."""
+
+
+class BatchRefused(StoreError):
+    """A batch holds a value that its column cannot take, so repeating it is of no use."""

@@ -1,9 +1,23 @@
 """How a table is declared, and how its rows are asked for, in terms that every database shares."""
 
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from functools import cached_property
+from typing import (
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    TypeAlias,
+    TypeVar,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
+
+from regrow.storage.errors import DefinitionError, EncodingError
 
 SHARDS = 256
 
@@ -16,6 +30,53 @@ Condition: TypeAlias = tuple[str, Operator, Any]  # "=" and "!=" take None as we
 def shard_of(kind: str, key: str) -> int:
     """Part of the store's format. What follows a `~` is left out, so a child joins its parent."""
     return zlib.crc32(f"{kind}/{key.partition('~')[0]}".encode()) % SHARDS
+
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+def check_text(value: str, what: str, limit: int = 1024) -> str:
+    """Return `value` if every database can index it, in `limit` bytes. Else `EncodingError`."""
+    if not isinstance(value, str):
+        raise EncodingError(f"{what} must be a str, not {type(value).__name__}.")
+    if found := _UNSTORABLE.search(value):
+        raise EncodingError(
+            f"{what} {value[:40]!r} holds the character {found[0]!r}, which a database cannot "
+            "keep in text. Remove or escape it."
+        )
+    if (size := len(value.encode())) > limit:
+        raise EncodingError(
+            f"{what} {value[:40]!r}... is {size:,} bytes long, and the limit is {limit:,}. "
+            "Use a shorter one, such as its hash."
+        )
+    return value
+
+
+def storable(value: Any) -> Any:
+    """`value`, with any NUL or lone surrogate in text spelled as its backslash escape."""
+    if isinstance(value, str):
+        return _UNSTORABLE.sub(lambda found: ascii(found[0])[1:-1], value)
+    return value
+
+
+class Column(NamedTuple):
+    name: str
+    type: type
+    nullable: bool
+
+
+def _column(table: str, name: str, annotation: Any) -> Column:
+    options = get_args(annotation)
+    nullable = type(None) in options
+    if nullable and len(options) == 2:
+        annotation = next(option for option in options if option is not type(None))
+    if get_origin(annotation) is Literal:
+        annotation = type(get_args(annotation)[0])
+    if annotation not in (str, int, float, bytes):
+        raise DefinitionError(
+            f"Column {table}.{name} is {annotation!r}. Make it str, int, float or bytes."
+        )
+    return Column(name, annotation, nullable)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +92,23 @@ class Table(Generic[Row]):
     key: int = 1
     indexes: tuple[tuple[str, ...], ...] = ()
     serial: bool = False  # the database numbers the first column, in the order of `append`
+
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        hints = get_type_hints(self.row)
+        return {name: _column(self.name, name, hint) for name, hint in hints.items()}
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.columns)
+
+    @cached_property
+    def blobs(self) -> tuple[int, ...]:
+        """The positions of the `bytes` columns."""
+        return tuple(i for i, column in enumerate(self.columns.values()) if column.type is bytes)
+
+    def make(self, values: Sequence[Any]) -> Row:
+        return tuple.__new__(self.row, values)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,269 @@
+"""Which shards this process owns, as processes come and go. The database settles every race."""
+
+import asyncio
+from collections.abc import Coroutine, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+from regrow.storage.errors import Fenced, StoreError
+from regrow.storage.patience import log
+from regrow.storage.store import Member, Notice, Store
+from regrow.storage.table import SHARDS
+from regrow.storage.writer import Writer
+
+# Death sends no notice, so it is looked for often enough to take over within a second. A process
+# that is alone looks only in case a notice was lost.
+LOOK_SECONDS = 0.2
+LOOK_ALONE_SECONDS = 1.0
+LOOK_UNSURE_SECONDS = 0.05
+LEAVE_SECONDS = 2.0  # after that the others find out as they would after a crash
+RETRY_SECONDS = 1.0
+
+
+class Listener(Protocol):
+    """`acquire` and `release` run one at a time. `poll` runs beside them, but not beside itself."""
+
+    async def acquire(self, shards: frozenset[int]) -> None:
+        """These are now ours, and already in `Ownership.shards`: take up their work."""
+
+    async def release(self, shards: frozenset[int]) -> None:
+        """These have left `Ownership.shards`: hand over their last writes."""
+
+    def lose(self) -> None:
+        """All shards and unconfirmed writes are gone: drop what is in memory, and write nothing."""
+
+    async def poll(self) -> None:
+        """There may be something new in the inbox."""
+
+
+def plan(members: Sequence[Member], epoch: int) -> tuple[list[int], list[int]]:
+    """The shards that member `epoch` should claim, and those it should free, to have its share."""
+    owners = [member for member in members if not member.client]
+    rank = next((i for i, member in enumerate(owners) if member.epoch == epoch), None)
+    if rank is None:
+        return [], []
+    share = SHARDS // len(owners) + (rank < SHARDS % len(owners))
+    mine = sorted(owners[rank].shards)
+    unowned = sorted(set(range(SHARDS)).difference(*(member.shards for member in owners)))
+    return unowned[: max(0, share - len(mine))], mine[share:]
+
+
+class Ownership:
+    def __init__(self, store: Store, writer: Writer, listener: Listener, *, client: bool) -> None:
+        self.epoch = 0
+        self.shards: set[int] = set()
+        self.alone = True  # no other member, not even a client
+        self._store = store
+        self._writer = writer
+        self._listener = listener
+        self._client = client
+        self._joined = False
+        self._frozen = False
+        self._unsure = False
+        self._look_now = asyncio.Event()
+        self._balance_now = asyncio.Event()
+        self._poll_now = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def start(self) -> None:
+        """Join, and acquire the shards that are free now. Others follow as they are given up."""
+        dropped: list[StoreError | None] = []
+
+        def note_drop() -> None:
+            dropped.append(self._writer.failure)
+            self._writer.resume()
+
+        self._writer.on_fenced = note_drop
+        self._store.listen(self._heard)
+        try:
+            await self._join(patient=False)
+            while self._unsure:  # most likely our own predecessor, killed a moment ago
+                await asyncio.sleep(LOOK_UNSURE_SECONDS)
+                await self._look(patient=False)
+            self._spawn(self._look_for_ever())
+            await self._balance(patient=False)
+            if dropped:
+                raise StoreError(f"Taking up the work in {self._store.name} failed. {dropped[0]}")
+        except BaseException:
+            await self.stop()
+            raise
+        self._writer.on_fenced = self._lost
+        self._spawn(self._balance_for_ever())
+        self._spawn(self._poll_for_ever())
+
+    def freeze(self) -> None:
+        """Neither take nor give up any more shards, for a shutdown has begun."""
+        self._frozen = True
+
+    async def stop(self) -> None:
+        """Leave, so that the others take over at once."""
+        self.freeze()
+        self._store.listen(None)
+        self._writer.on_fenced = None
+        self._joined = False
+        self.shards.clear()
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+        if self.epoch:
+            try:
+                async with asyncio.timeout(LEAVE_SECONDS):
+                    await self._store.leave()
+            except (StoreError, TimeoutError) as error:
+                log.debug("Could not sign off from %s: %r", self._store.name, error)
+
+    def abort(self) -> None:
+        """Stop without a word to the store, as in a crash."""
+        self._store.listen(None)
+        self._joined = False
+        for task in self._tasks:
+            task.cancel()
+
+    def valid(self) -> bool:
+        """False while another process may be taking over, so that no new work should start."""
+        return self._joined and self._store.valid()
+
+    async def members(self) -> list[Member]:
+        """The live members, oldest first."""
+        members = await self._writer.persist(self._store.members)
+        return [member for member in members if member.liveness != "dead"]
+
+    def _heard(self, notice: Notice) -> None:
+        (self._poll_now if notice == "mail" else self._look_now).set()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work, name="regrow-ownership")
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _join(self, *, patient: bool) -> None:
+        join = partial(self._store.join, client=self._client)
+        self.epoch = await self._writer.persist(join, patient=patient)
+        self._writer.resume()
+        self._joined = True
+        await self._look(patient=patient)
+
+    async def _look(self, *, patient: bool = True) -> list[Member]:
+        """Read the members, and evict the dead."""
+        tried: list[int] = []
+        while True:
+            members = await self._writer.persist(self._store.members, patient=patient)
+            if all(member.epoch != self.epoch for member in members):
+                raise Fenced(
+                    f"This process (epoch {self.epoch}) was taken for dead by another member of "
+                    f"{self._store.name}."
+                )
+            dead = [m.epoch for m in members if m.liveness == "dead" and m.epoch != self.epoch]
+            if not dead or dead == tried:  # the store declined: leave it to the next look
+                break
+            tried = dead
+            await self._writer.persist(partial(self._store.evict, dead), patient=patient)
+        self.alone = len(members) == 1
+        self._unsure = any(m.liveness == "unsure" and m.epoch != self.epoch for m in members)
+        if any(plan(members, self.epoch)):
+            self._balance_now.set()
+        return members
+
+    async def _balance(self, *, patient: bool = True) -> None:
+        persist = partial(self._writer.persist, patient=patient)
+        while not self._frozen:
+            members = await self._look(patient=patient)
+            if self._frozen:
+                return
+            wanted, spare = plan(members, self.epoch)
+            mine = next(member.shards for member in members if member.epoch == self.epoch)
+            if wanted:
+                await persist(partial(self._store.claim, wanted))
+            elif spare:
+                if leaving := frozenset(self.shards.intersection(spare)):
+                    self.shards -= leaving
+                    await self._listener.release(leaving)
+                    confirmed = asyncio.Event()
+                    self._writer.after(confirmed.set)
+                    await confirmed.wait()
+                await persist(partial(self._store.free, spare))
+            elif gained := mine - self.shards:
+                self.shards |= gained
+                await self._listener.acquire(gained)
+                self._poll_now.set()
+                return
+            else:
+                return
+
+    async def _look_for_ever(self) -> None:
+        loop = asyncio.get_running_loop()
+
+        def tick() -> None:
+            self._look_now.set()
+            self._poll_now.set()
+
+        while True:
+            pause = LOOK_ALONE_SECONDS if self.alone else LOOK_SECONDS
+            pause = LOOK_UNSURE_SECONDS if self._unsure else pause
+            timer = loop.call_later(pause, tick) if self._store.polled else None
+            try:
+                await self._look_now.wait()
+            finally:
+                if timer is not None:
+                    timer.cancel()
+            self._look_now.clear()
+            try:
+                await self._look()
+            except Fenced as error:
+                self._writer.fence(error)
+            except StoreError as error:
+                log.warning("Cannot read the store's members. %s", error)
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def _balance_for_ever(self) -> None:
+        while True:
+            await self._balance_now.wait()
+            self._balance_now.clear()
+            try:
+                await self._balance()
+            except Fenced as error:
+                self._writer.fence(error)
+            except Exception as error:
+                # Shards that are half taken up or half given away are put right by a new start.
+                log.exception("Moving shards failed.")
+                await asyncio.sleep(RETRY_SECONDS)
+                self._writer.fence(StoreError(f"Moving shards failed: {error!r}"))
+
+    async def _poll_for_ever(self) -> None:
+        while True:
+            await self._poll_now.wait()
+            self._poll_now.clear()
+            try:
+                await self._listener.poll()
+            except StoreError as error:  # the writer reports an outage
+                log.debug("Reading the inbox failed: %s", error)
+            except Exception:
+                log.exception("Reading the inbox failed.")
+
+    def _lost(self) -> None:
+        cause = self._writer.failure
+        log.warning("%s It drops its work in memory, and takes it up from the store.", cause)
+        self._joined = False
+        self.shards.clear()
+        interrupted = set(self._tasks)
+        for task in interrupted:
+            task.cancel()
+        # Any other cause than a fence may come straight back, and must not make us spin.
+        self._spawn(self._rejoin(interrupted, 0 if isinstance(cause, Fenced) else RETRY_SECONDS))
+        self._listener.lose()
+
+    async def _rejoin(self, interrupted: set[asyncio.Task[None]], pause: float) -> None:
+        if interrupted:
+            await asyncio.wait(interrupted)
+        while not self._joined:
+            await asyncio.sleep(pause)
+            try:
+                await self._join(patient=True)
+            except StoreError as error:
+                log.warning("Cannot join the store again. %s", error)
+                self._look_now.set()
+                pause = RETRY_SECONDS
+        self._spawn(self._look_for_ever())
+        self._spawn(self._balance_for_ever())
+        self._spawn(self._poll_for_ever())

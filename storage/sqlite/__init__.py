@@ -1,0 +1,1 @@
+"""The SQLite store: in a file, in memory, or inline for simulations."""

@@ -1,0 +1,228 @@
+"""Everything that is done on one SQLite connection. These calls block."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from regrow.storage.batch import Batch, Changes, escape
+from regrow.storage.errors import BatchRefused, Fenced
+from regrow.storage.sql import SQLITE, SWEEP
+from regrow.storage.sqlite import statements
+from regrow.storage.sqlite.errors import code_of
+from regrow.storage.store import Member
+from regrow.storage.table import Key, Query, Row, Table
+
+LOCK_WAIT_SECONDS = 1.0  # then the caller hears of it, and may try again or give up
+WAL_LIMIT_BYTES = 16 << 20
+COMPACT_PAGES = 512  # a few milliseconds of holding the write lock
+HEAVY_ROW_BYTES = 8192
+
+
+class Database:
+    def __init__(self, connection: sqlite3.Connection, name: str, wal: str | None = None) -> None:
+        self.connection = connection
+        self.name = name
+        self._wal = wal
+        self._unchecked_bytes = 0
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def insist(self, sql: str) -> None:
+        """Run a statement that needs a lock.
+
+        SQLite's own wait backs off to 100 ms, and so starves beside a process that writes
+        without pause.
+        """
+        deadline, pause = time.monotonic() + LOCK_WAIT_SECONDS, 0.0002
+        while True:
+            try:
+                self.connection.execute(sql)
+                return
+            except sqlite3.OperationalError as error:
+                if code_of(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+            time.sleep(pause)
+            pause = min(pause * 1.1, 0.005)
+
+    def begin(self) -> None:
+        self.insist("BEGIN IMMEDIATE")
+
+    def finish(self) -> None:
+        self.insist("COMMIT")
+
+    def roll_back(self) -> None:
+        if self.connection.in_transaction:  # some errors have rolled it back already
+            self.connection.execute("ROLLBACK")
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        self.begin()
+        try:
+            yield self.connection
+            self.finish()
+        finally:
+            self.roll_back()
+
+    def value(self, sql: str) -> Any:
+        return self.connection.execute(sql).fetchall()[0][0]
+
+    def commit(self, batch: Batch, epoch: int) -> None:
+        if batch.receipt:
+            return
+        # A cached statement keeps a copy of what was last bound to it, so large values all go
+        # through the one for a single row.
+        most = 1 if batch.size > batch.rows * HEAVY_ROW_BYTES else statements.MOST_ROWS
+        try:
+            try:
+                self._apply(batch.changes.values(), epoch, most)
+            except UnicodeEncodeError:
+                self._apply(batch.escaped(), epoch, most)
+        except (
+            OverflowError,
+            sqlite3.DataError,
+            sqlite3.IntegrityError,
+            sqlite3.InterfaceError,
+            sqlite3.ProgrammingError,
+        ) as error:
+            raise BatchRefused(f"The store {self.name} refused a value: {error}.") from error
+        batch.receipt = 1
+        self._bound_wal(batch.size + batch.rows * 4096)
+
+    def _apply(self, changed: Iterable[Changes], epoch: int, most: int) -> None:
+        self.begin()
+        try:
+            self._fence(epoch)
+            statements.write(self.connection, changed, most)
+            self.finish()
+        finally:
+            self.roll_back()
+
+    def _fence(self, epoch: int) -> None:
+        sql = "SELECT 1 FROM members WHERE epoch = ?"
+        if epoch and not self.connection.execute(sql, (epoch,)).fetchall():
+            raise Fenced(f"This process (epoch {epoch}) is no longer a member of {self.name}.")
+
+    def _bound_wal(self, written: int) -> None:
+        """SQLite restarts its log only at a moment with no reader, so make one if none came."""
+        self._unchecked_bytes += written
+        if self._wal is None or self._unchecked_bytes < WAL_LIMIT_BYTES // 4:
+            return
+        self._unchecked_bytes = 0
+        with suppress(OSError, sqlite3.Error):  # the commit stands, whatever happens here
+            if os.stat(self._wal).st_size > WAL_LIMIT_BYTES:
+                self._empty_wal()
+
+    def _empty_wal(self) -> None:
+        self.value("PRAGMA busy_timeout = 20")
+        try:
+            self.value("PRAGMA wal_checkpoint(TRUNCATE)")
+        finally:
+            self.value("PRAGMA busy_timeout = 0")
+
+    def get(self, table: Table[Row], keys: Sequence[Key]) -> list[Row | None]:
+        try:
+            return statements.read(self.connection, table, keys) if keys else []
+        except UnicodeEncodeError:
+            return statements.read(self.connection, table, [escape(key) for key in keys])
+
+    def select(self, query: Query[Row]) -> list[Row]:
+        rows = self.connection.execute(*SQLITE.select(query)).fetchall()
+        return list(map(query.table.make, rows))
+
+    def count(self, query: Query[Any], by: Sequence[str]) -> dict[Key, int]:
+        rows = self.connection.execute(*SQLITE.count(query, by)).fetchall()
+        return {row[:-1]: row[-1] for row in rows}
+
+    def join(self, host: str, client: bool, former: int, appear: Callable[[int], None]) -> int:
+        with self.transaction() as connection:
+            self._remove([former])
+            epoch = connection.execute(
+                "INSERT INTO members VALUES (NULL, ?, ?, ?, 0, 0, 0)", (os.getpid(), host, client)
+            ).lastrowid
+            assert epoch is not None
+            appear(epoch)  # before anyone can see the row and take its owner for dead
+        return epoch
+
+    def remove(self, epochs: Collection[int]) -> None:
+        with self.transaction():
+            self._remove(epochs)
+
+    def _remove(self, epochs: Collection[int]) -> None:
+        self.connection.executemany("DELETE FROM members WHERE epoch = ?", [(e,) for e in epochs])
+        for sql in SWEEP:
+            self.connection.execute(sql)
+
+    def members(self, alive: Callable[[int], bool]) -> list[Member]:
+        rows = self.connection.execute(
+            "SELECT pid, host, epoch, client, "
+            "(SELECT group_concat(shard) FROM owners WHERE owners.epoch = members.epoch) "
+            "FROM members ORDER BY epoch"
+        ).fetchall()
+        return [
+            Member(
+                pid,
+                host,
+                epoch,
+                frozenset(map(int, shards.split(",")) if shards else ()),
+                bool(client),
+                "alive" if alive(epoch) else "dead",
+            )
+            for pid, host, epoch, client, shards in rows
+        ]
+
+    def claim(self, shards: Collection[int], epoch: int) -> None:
+        rows = ",".join(f"({shard:d}, {epoch:d})" for shard in shards)
+        with self.transaction() as connection:
+            self._fence(epoch)
+            if rows:
+                connection.execute(f"INSERT OR IGNORE INTO owners VALUES {rows}")
+
+    def free(self, shards: Collection[int], epoch: int) -> None:
+        numbers = ",".join(f"{shard:d}" for shard in shards)
+        with self.transaction() as connection:
+            connection.execute(
+                f"DELETE FROM owners WHERE epoch = ? AND shard IN ({numbers})", (epoch,)
+            )
+
+    def begin_reading(self) -> None:
+        self.connection.execute("BEGIN")
+        self.serials()  # the first read fixes the view
+
+    def serials(self) -> dict[str, int]:
+        return dict(self.connection.execute("SELECT name, seq FROM sqlite_sequence").fetchall())
+
+    def add(self, table: Table[Row], rows: Sequence[Row]) -> None:
+        batch = Batch()
+        for row in rows:
+            batch.put(table, row)
+        statements.write(self.connection, batch.changes.values(), statements.MOST_ROWS)
+
+    def advance(self, serials: Mapping[str, int]) -> None:
+        reached = self.serials()
+        for name, number in serials.items():
+            if number > reached.get(name, 0):
+                self.connection.execute("DELETE FROM sqlite_sequence WHERE name = ?", (name,))
+                self.connection.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", (name, number))
+
+    def check(self) -> list[str]:
+        found = self.connection.execute("PRAGMA integrity_check").fetchall()
+        return [text for (text,) in found if text != "ok"]
+
+    def compact(self) -> bool:
+        before = self.value("PRAGMA freelist_count")
+        if not before:
+            return False
+        self.value(f"PRAGMA busy_timeout = {LOCK_WAIT_SECONDS * 1000:.0f}")
+        try:
+            # execute() would step it once, which frees one page.
+            self.connection.executescript(f"PRAGMA incremental_vacuum({COMPACT_PAGES})")
+        finally:
+            self.value("PRAGMA busy_timeout = 0")
+        if 0 < self.value("PRAGMA freelist_count") < before:
+            return True
+        self._empty_wal()  # the file shrinks at a checkpoint
+        return False

@@ -1,0 +1,177 @@
+"""How the members of a SQLite store tell that another is alive, and wake it.
+
+Each holds a lock on a file of its own, which the system drops when the process dies, and listens
+on a named pipe. Both are in a folder beside the store, which the last one to leave removes.
+"""
+
+import asyncio
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from regrow.storage.store import Notice
+
+_BYTES: dict[Notice, bytes] = {"mail": b"i", "members": b"m"}
+
+
+class Presence(Protocol):
+    def appear(self, epoch: int) -> None: ...
+    def listen(self, callback: Callable[[Notice], None]) -> None: ...
+    def vanish(self) -> None: ...
+    def alive(self, epoch: int) -> bool: ...
+    def forget(self, epoch: int) -> None: ...
+    def ring(self, notice: Notice) -> None: ...
+
+
+class SharedPresence:
+    """For members on one event loop, which need only share a dictionary."""
+
+    def __init__(self, present: dict[int, Callable[[Notice], None] | None]) -> None:
+        self._present = present
+        self._epoch = 0
+
+    def appear(self, epoch: int) -> None:
+        self._epoch = epoch
+        self._present[epoch] = None
+
+    def listen(self, callback: Callable[[Notice], None]) -> None:
+        self._present[self._epoch] = callback
+
+    def vanish(self) -> None:
+        self.forget(self._epoch)
+
+    def alive(self, epoch: int) -> bool:
+        return epoch in self._present
+
+    def forget(self, epoch: int) -> None:
+        self._present.pop(epoch, None)
+
+    def ring(self, notice: Notice) -> None:
+        for callback in list(self._present.values()):
+            if callback:
+                callback(notice)
+
+
+_held: set[int] = set()
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _lock(descriptor: int, *, shared: bool) -> bool:
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        except PermissionError:
+            return False
+        return True
+
+    def _make_pipe(path: Path) -> int | None:
+        return None
+
+else:
+    import fcntl
+
+    def _lock(descriptor: int, *, shared: bool) -> bool:
+        # Unlike fcntl's locks, flock tells two runtimes in one process apart.
+        try:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def _make_pipe(path: Path) -> int | None:
+        try:
+            path.unlink(missing_ok=True)
+            os.mkfifo(path)
+            return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        except OSError:  # a file system without pipes: polling does the work
+            return None
+
+    def _drop_inherited_locks() -> None:
+        """Or a forked child would keep its dead parent looking alive."""
+        while _held:
+            os.close(_held.pop())
+
+    os.register_at_fork(after_in_child=_drop_inherited_locks)
+
+
+class FilePresence:
+    def __init__(self, store: Path) -> None:
+        self._folder = Path(f"{store}-members")
+        self._epoch = 0
+        self._lock: int | None = None
+        self._pipe: int | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def appear(self, epoch: int) -> None:
+        path = self._folder / f"{epoch}.lock"
+        while self._lock is None:
+            with suppress(FileExistsError):
+                self._folder.mkdir()
+            try:
+                self._lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            except FileNotFoundError:  # the last member has just left, and removed the folder
+                if self._folder.is_symlink():
+                    raise
+        self._epoch = epoch
+        _held.add(self._lock)
+        if not _lock(self._lock, shared=False):
+            os.close(self._lock)
+            _held.discard(self._lock)
+            self._lock = None
+            raise OSError(f"{path} is held by a process that has an earlier store of this name")
+        self._pipe = _make_pipe(self._folder / f"{epoch}.pipe")
+
+    def listen(self, callback: Callable[[Notice], None]) -> None:
+        def heard(pipe: int) -> None:
+            with suppress(BlockingIOError):
+                received = os.read(pipe, 65536)
+                for notice, byte in _BYTES.items():
+                    if byte in received:
+                        callback(notice)
+
+        if self._pipe is not None:
+            self._loop = asyncio.get_running_loop()
+            self._loop.add_reader(self._pipe, heard, self._pipe)
+
+    def vanish(self) -> None:
+        if self._pipe is not None:
+            if self._loop is not None:
+                self._loop.remove_reader(self._pipe)
+            os.close(self._pipe)
+        if self._lock in _held:
+            _held.remove(self._lock)
+            os.close(self._lock)
+            self.forget(self._epoch)
+        self._lock = self._pipe = self._loop = None
+
+    def alive(self, epoch: int) -> bool:
+        try:
+            descriptor = os.open(self._folder / f"{epoch}.lock", os.O_RDONLY)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)  # in doubt, take nothing from it
+        try:
+            return not _lock(descriptor, shared=True)
+        finally:
+            os.close(descriptor)
+
+    def forget(self, epoch: int) -> None:
+        with suppress(OSError):
+            (self._folder / f"{epoch}.pipe").unlink(missing_ok=True)
+            (self._folder / f"{epoch}.lock").unlink(missing_ok=True)
+            self._folder.rmdir()
+
+    def ring(self, notice: Notice) -> None:
+        """Wake every member. A ring that is lost only leaves the news to the next poll."""
+        with suppress(OSError):
+            for name in os.listdir(self._folder):
+                if name.endswith(".pipe"):
+                    with suppress(OSError):
+                        # Opened for reading too, so that a dead listener causes no SIGPIPE.
+                        pipe = os.open(f"{self._folder}/{name}", os.O_RDWR | os.O_NONBLOCK)
+                        try:
+                            os.write(pipe, _BYTES[notice])
+                        finally:
+                            os.close(pipe)

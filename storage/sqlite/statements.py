@@ -1,0 +1,105 @@
+"""Many rows in few statements.
+
+Each statement gives up the GIL and must win it back from a busy event loop, which costs more
+than the work itself. So rows travel as one VALUES list, padded to one of a few lengths so that
+the compiled statement can be used again.
+"""
+
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain
+from typing import Any, TypeAlias
+
+from regrow.storage.batch import Changes
+from regrow.storage.sql import assignments, listed, on_conflict, quoted, same_key
+from regrow.storage.table import Key, Row, Table
+
+MOST_ROWS = 512  # beyond this, a statement's memory grows and its speed does not
+
+Shape: TypeAlias = Callable[[Table[Any], Any, str], str]
+
+
+def _put(table: Table[Any], _: None, rows: str) -> str:
+    # OR ROLLBACK spares SQLite a journal for undoing the statement alone.
+    return f"INSERT OR ROLLBACK INTO {quoted(table.name)} {rows} {on_conflict(table)}"
+
+
+def _append(table: Table[Any], _: None, rows: str) -> str:
+    return f"INSERT OR ROLLBACK INTO {quoted(table.name)} ({listed(table.names[1:])}) {rows}"
+
+
+def _update(table: Table[Any], names: tuple[str, ...], rows: str) -> str:
+    return (
+        f"UPDATE OR ROLLBACK {quoted(table.name)} AS t SET {assignments(table, names)} "
+        f"FROM ({rows}) AS v WHERE {same_key(table, table.key)}"
+    )
+
+
+def _matching(table: Table[Any], length: int, rows: str) -> str:
+    # CROSS JOIN fixes the order, so that the table is searched by its key and never scanned.
+    return f"FROM ({rows}) AS v CROSS JOIN {quoted(table.name)} AS t ON {same_key(table, length)}"
+
+
+def _delete(table: Table[Any], length: int, rows: str) -> str:
+    found = f"SELECT t.rowid {_matching(table, length, rows)}"
+    return f"DELETE FROM {quoted(table.name)} WHERE rowid IN ({found})"
+
+
+def _get(table: Table[Any], _: None, rows: str) -> str:
+    columns = ", ".join(f"t.{quoted(name)}" for name in table.names)
+    return f"SELECT {columns} {_matching(table, table.key, rows)}"
+
+
+@lru_cache(maxsize=512)
+def _sql(shape: Shape, table: Table[Any], detail: Any, width: int, count: int, pad: bool) -> str:
+    rows = "VALUES " + ",".join([f"({','.join('?' * width)})"] * count)
+    return shape(table, detail, f"SELECT * FROM ({rows}) WHERE true LIMIT ?" if pad else rows)
+
+
+def _statements(
+    shape: Shape, table: Table[Any], detail: Any, rows: Sequence[Key], most: int
+) -> Iterator[tuple[str, Sequence[Any]]]:
+    width = len(rows[0])
+    if len(rows) == 1:
+        yield _sql(shape, table, detail, width, 1, False), rows[0]
+        return
+    while most * width >= 32766:  # the limit on variables in a default build
+        most //= 2
+    for start in range(0, len(rows), most):
+        part = rows[start : start + most]
+        values = list(chain.from_iterable(part))
+        step = 1 << max(0, len(part).bit_length() - 3)
+        padding = -len(part) % step
+        if padding:
+            values += [0] * (padding * width)
+            values.append(len(part))
+        yield _sql(shape, table, detail, width, len(part) + padding, padding > 0), values
+
+
+def write(connection: sqlite3.Connection, changed: Iterable[Changes], most: int) -> None:
+    """Apply changes inside a transaction, at `most` rows to a statement."""
+    for changes in changed:
+        work: list[tuple[Shape, Any, Sequence[Key]]] = []
+        if changes.rows or changes.ranges:
+            work += [(_delete, len(keys[0]), keys) for keys in changes.deletions()]
+            work.append((_put, None, changes.puts()))
+        if changes.patches:
+            work += [(_update, names, rows) for names, rows in changes.updates().items()]
+        if changes.appended:
+            work.append((_append, None, [row[1:] for row in changes.appended]))
+        for shape, detail, rows in work:
+            if rows:
+                for sql, values in _statements(shape, changes.table, detail, rows, most):
+                    connection.execute(sql, values)
+
+
+def read(
+    connection: sqlite3.Connection, table: Table[Row], keys: Sequence[Key]
+) -> list[Row | None]:
+    found = {
+        row[: table.key]: table.make(row)
+        for sql, values in _statements(_get, table, None, keys, MOST_ROWS)
+        for row in connection.execute(sql, values).fetchall()
+    }
+    return [found.get(key) for key in keys]

@@ -1,0 +1,199 @@
+"""The Store protocol on SQLite, wherever its connections run."""
+
+import socket
+import sqlite3
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, Protocol, TypeVar
+
+from regrow.storage.batch import Batch
+from regrow.storage.errors import StoreError
+from regrow.storage.sqlite.database import Database
+from regrow.storage.sqlite.errors import explain
+from regrow.storage.sqlite.presence import Presence
+from regrow.storage.store import Loader, Member, Notice, Snapshot
+from regrow.storage.table import Key, Query, Row, Table, storable
+from regrow.storage.tables.actors import INBOX
+
+T = TypeVar("T")
+
+
+class Runner(Protocol):
+    """A connection, and the place where calls on it run, one at a time."""
+
+    def run(self, job: Callable[[Database], T]) -> Awaitable[T]: ...
+    async def end(self) -> None: ...
+
+
+class SQLiteStore(ABC):
+    polled = False
+
+    def __init__(self, name: str, presence: Presence) -> None:
+        self.name = name
+        self._presence = presence
+        self._writing: Runner | None = None
+        self._reading: Runner | None = None
+        self._epoch = 0  # kept after leaving, so that a late commit is fenced
+        self._callback: Callable[[Notice], None] | None = None
+
+    @abstractmethod
+    async def _connect(self) -> None:
+        """Set `_writing` and `_reading`, which may be the same."""
+
+    @abstractmethod
+    async def _connect_aside(self) -> Runner:
+        """One more connection, for a long read."""
+
+    async def open(self) -> None:
+        if self._reading is not None:
+            return
+        self._epoch = 0
+        try:
+            await self._connect()
+        except BaseException as error:
+            await self.close()
+            if isinstance(error, sqlite3.Error | OSError):
+                raise explain(self.name, error) from error
+            raise
+
+    async def close(self) -> None:
+        reading, writing = self._reading, self._writing
+        self._reading = self._writing = None
+        try:
+            try:
+                if reading is not None and reading is not writing:
+                    await reading.end()
+            finally:
+                if writing is not None:
+                    await writing.end()
+        finally:
+            self._presence.vanish()
+            if self._epoch:
+                self._presence.ring("members")
+
+    async def _run(self, runner: Runner | None, job: Callable[[Database], T]) -> T:
+        if runner is None:
+            raise StoreError(f"The store {self.name} is not open.")
+        try:
+            return await runner.run(job)
+        except (sqlite3.Error, OSError, OverflowError) as error:
+            raise explain(self.name, error) from error
+
+    async def commit(self, batch: Batch) -> None:
+        epoch = self._epoch
+        await self._run(self._writing, lambda database: database.commit(batch, epoch))
+        if batch.appends_to(INBOX):
+            self._presence.ring("mail")
+
+    async def get(self, table: Table[Row], keys: Sequence[Key]) -> list[Row | None]:
+        return await self._run(self._reading, lambda database: database.get(table, keys))
+
+    async def select(self, query: Query[Row]) -> list[Row]:
+        return await self._run(self._reading, lambda database: database.select(query))
+
+    async def count(self, query: Query[Any], by: Sequence[str] = ()) -> dict[Key, int]:
+        return await self._run(self._reading, lambda database: database.count(query, by))
+
+    async def join(self, *, client: bool) -> int:
+        host, former, presence = storable(socket.gethostname()), self._epoch, self._presence
+        presence.vanish()
+        try:
+            self._epoch = await self._run(
+                self._writing, lambda database: database.join(host, client, former, presence.appear)
+            )
+        except StoreError:
+            presence.vanish()
+            raise
+        presence.ring("members")
+        presence.listen(self._heard)
+        return self._epoch
+
+    async def leave(self) -> None:
+        epoch = self._epoch
+        try:
+            await self._run(self._writing, lambda database: database.remove([epoch]))
+        finally:
+            self._presence.vanish()
+            self._presence.ring("members")
+
+    def valid(self) -> bool:
+        return True
+
+    def listen(self, callback: Callable[[Notice], None] | None) -> None:
+        self._callback = callback
+
+    def _heard(self, notice: Notice) -> None:
+        if self._callback is not None:
+            self._callback(notice)
+
+    async def members(self) -> list[Member]:
+        return await self._run(
+            self._reading, lambda database: database.members(self._presence.alive)
+        )
+
+    async def evict(self, epochs: Collection[int]) -> None:
+        await self._run(self._writing, lambda database: database.remove(epochs))
+        self._presence.ring("members")
+        for epoch in epochs:
+            self._presence.forget(epoch)
+
+    async def claim(self, shards: Collection[int]) -> None:
+        epoch = self._epoch
+        await self._run(self._writing, lambda database: database.claim(shards, epoch))
+
+    async def free(self, shards: Collection[int]) -> None:
+        epoch = self._epoch
+        await self._run(self._writing, lambda database: database.free(shards, epoch))
+        self._presence.ring("members")
+
+    @asynccontextmanager
+    async def _aside(self) -> AsyncIterator[Runner]:
+        try:
+            runner = await self._connect_aside()
+        except (sqlite3.Error, OSError) as error:
+            raise explain(self.name, error) from error
+        try:
+            yield runner
+        finally:
+            await runner.end()
+
+    @asynccontextmanager
+    async def snapshot(self) -> AsyncIterator[Snapshot]:
+        async with self._aside() as runner:
+            await self._run(runner, Database.begin_reading)
+            yield _Transaction(self, runner)
+
+    @asynccontextmanager
+    async def load(self) -> AsyncIterator[Loader]:
+        try:
+            await self._run(self._writing, Database.begin)
+            yield _Transaction(self, self._writing)
+            await self._run(self._writing, Database.finish)
+        finally:
+            await self._run(self._writing, Database.roll_back)
+
+    async def check(self) -> list[str]:
+        async with self._aside() as runner:
+            return await self._run(runner, Database.check)
+
+    async def compact(self) -> bool:
+        return await self._run(self._writing, Database.compact)
+
+
+class _Transaction:
+    def __init__(self, store: SQLiteStore, runner: Runner | None) -> None:
+        self._run = store._run
+        self._runner = runner
+
+    async def select(self, query: Query[Row]) -> list[Row]:
+        return await self._run(self._runner, lambda database: database.select(query))
+
+    async def serials(self) -> dict[str, int]:
+        return await self._run(self._runner, Database.serials)
+
+    async def add(self, table: Table[Row], rows: Sequence[Row]) -> None:
+        await self._run(self._runner, lambda database: database.add(table, rows))
+
+    async def advance(self, serials: Mapping[str, int]) -> None:
+        await self._run(self._runner, lambda database: database.advance(serials))

@@ -1,0 +1,29 @@
+"""Which processes have the store open, and which of them owns each shard.
+
+These belong to the running processes and not to the data, so a backup or a copy leaves them out.
+"""
+
+from typing import NamedTuple
+
+from regrow.storage.table import Table
+
+
+class MemberRow(NamedTuple):
+    epoch: int
+    pid: int
+    host: str
+    client: int
+    batch: int  # PostgreSQL: the last batch applied
+    renewed: float  # PostgreSQL: the lease, by the database's clock
+    expires: float
+
+
+class OwnerRow(NamedTuple):
+    shard: int
+    epoch: int
+
+
+MEMBERS = Table("members", MemberRow, serial=True)
+OWNERS = Table("owners", OwnerRow)
+
+TABLES = (MEMBERS, OWNERS)
