@@ -1,0 +1,1 @@
+"""Stopping Python code that does not stop by itself."""

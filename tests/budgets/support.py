@@ -1,0 +1,42 @@
+import asyncio
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from regrow.actors.errors import BudgetExceeded
+from regrow.actors.policies import Budget, Limits
+from regrow.workflows.isolation import Job, Usage
+
+ROOT = Path(__file__).parents[2]
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+
+
+def job(isolation, function, *args, **budget):
+    limits = Limits.of(Budget(**budget))
+    return Job(
+        isolation, function.__name__, function, args, {}, limits, "k", 2, {"run": "r"}, Usage()
+    )
+
+
+async def overrun(awaitable):
+    """The limit that ends `awaitable`."""
+    with pytest.raises(BudgetExceeded) as caught:
+        await awaitable
+    return caught.value.limit
+
+
+async def until(condition):
+    give_up = time.monotonic() + 60
+    while not (value := condition()):
+        assert time.monotonic() < give_up
+        await asyncio.sleep(0.005)
+    return value
+
+
+def running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
+    except OSError:
+        return False
