@@ -36,6 +36,8 @@ class Patience:
         """Repeat `call` for as long as it raises `through`."""
         loop, token, pause = asyncio.get_running_loop(), object(), FIRST_PAUSE_SECONDS
 
+        timer: asyncio.TimerHandle
+
         def overdue() -> None:
             nonlocal timer
             if token not in self._failures:

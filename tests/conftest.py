@@ -1,5 +1,7 @@
 import pytest
 
+from tests.postgres import postgres_cluster, postgres_url  # noqa: F401
+
 
 @pytest.fixture(params=["stock", "uvloop"])
 def anyio_backend(request):

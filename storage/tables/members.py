@@ -3,7 +3,7 @@
 These belong to the running processes and not to the data, so a backup or a copy leaves them out.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from regrow.storage.table import Table
 
@@ -26,4 +26,4 @@ class OwnerRow(NamedTuple):
 MEMBERS = Table("members", MemberRow, serial=True)
 OWNERS = Table("owners", OwnerRow)
 
-TABLES = (MEMBERS, OWNERS)
+TABLES: tuple[Table[Any], ...] = (MEMBERS, OWNERS)

@@ -1,0 +1,107 @@
+"""A whole batch as one statement.
+
+It costs one round trip, and no lock is ever held while the server waits for this process, which
+may be paused or cut off.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from regrow.storage.batch import Changes
+from regrow.storage.postgres.address import Address
+from regrow.storage.sql import POSTGRES, assignments, listed, on_conflict, quoted, same_key
+from regrow.storage.table import Key, Table
+from regrow.storage.tables.actors import INBOX
+
+# A plan is kept, and may have been made when a table was empty. These settings and the LATERAL
+# joins below leave the planner no choice but to look each row up by its key.
+BY_KEY = (
+    "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off;"
+    "SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off;"
+)
+
+# Each takes the writer, this batch's receipt, and the last receipt confirmed. A server that has
+# lost a confirmed batch, in a crash or a failover, fails the test on the last.
+MEMBER_FENCE = "UPDATE members SET batch = $2 WHERE epoch = $1 AND batch < $2 AND batch >= $3"
+GUEST_FENCE = (
+    "INSERT INTO receipts AS r (writer, batch) VALUES ($1, $2) ON CONFLICT (writer) "
+    "DO UPDATE SET batch = $2 WHERE r.batch < $2 AND r.batch >= $3"
+)
+
+_PASSED = "EXISTS (SELECT FROM fence)"
+
+
+def _rows(table: Table[Any], names: Sequence[str], rows: Sequence[Key], values: list[Any]) -> str:
+    """`rows` as the relation `v`, sent as one array for each column."""
+    arrays = ", ".join(
+        f"${number}::{POSTGRES.types[table.columns[name].type].partition(' COLLATE')[0]}[]"
+        for number, name in enumerate(names, len(values) + 1)
+    )
+    values.extend(zip(*rows, strict=True))
+    return f"unnest({arrays}) AS v({', '.join(f'column{n + 1}' for n in range(len(names)))})"
+
+
+def _lookup(table: Table[Any], length: int, columns: str) -> str:
+    return (
+        f"LATERAL (SELECT {columns} FROM {quoted(table.name)} AS t "
+        f"WHERE {same_key(table, length)} OFFSET 0) AS found"
+    )
+
+
+def _parts(changes: Changes, values: list[Any]) -> Iterable[str]:
+    table = changes.table
+    name, key = quoted(table.name), table.names[: table.key]
+    puts = changes.puts()
+    for keys in changes.deletions():
+        length = len(keys[0])
+        sql = (
+            f"DELETE FROM {name} WHERE {_PASSED} AND ctid = ANY(ARRAY(SELECT found.ctid FROM "
+            f"{_rows(table, key[:length], keys, values)}, {_lookup(table, length, 'ctid')}))"
+        )
+        # The parts of a statement have no order, so a range must spare what is put back in it.
+        if length < table.key and (
+            spared := [row[: table.key] for row in puts if row[:length] in changes.ranges[length]]
+        ):
+            sql += (
+                f" AND ({listed(key)}) NOT IN (SELECT * FROM {_rows(table, key, spared, values)})"
+            )
+        yield sql
+    if puts:
+        yield (
+            f"INSERT INTO {name} ({listed(table.names)}) SELECT * FROM "
+            f"{_rows(table, table.names, puts, values)} WHERE {_PASSED} {on_conflict(table)}"
+        )
+    for names, rows in changes.updates().items():
+        yield (
+            f"UPDATE {name} AS target SET {assignments(table, names)} FROM "
+            f"{_rows(table, (*key, *names), rows, values)}, {_lookup(table, table.key, 'ctid')} "
+            f"WHERE {_PASSED} AND target.ctid = found.ctid"
+        )
+    if changes.appended:
+        rows = [row[1:] for row in changes.appended]
+        yield (
+            f"INSERT INTO {name} ({listed(table.names[1:])}) SELECT * FROM "
+            f"{_rows(table, table.names[1:], rows, values)} WHERE {_PASSED}"
+        )
+
+
+def commit(address: Address, fence: str, changed: Iterable[Changes], values: list[Any]) -> str:
+    """A statement that gives a row if the fence let it through. It adds its values to `values`."""
+    # In a fixed order, so that there are few different statements to plan.
+    changed = sorted(changed, key=lambda changes: changes.table.name)
+    appended = [changes.table for changes in changed if changes.appended]
+    parts = [part for changes in changed for part in _parts(changes, values)]
+    # Appenders take turns, so that numbers become visible in order and a reader skips none.
+    turn = f"pg_advisory_xact_lock({address.key}, 0)::text" if appended else "1"
+    notice = f", pg_notify('{address.channel}', 'mail')::text" if INBOX in appended else ""
+    return (
+        f"WITH fence AS ({fence} RETURNING {turn})"
+        + "".join(f", part{number} AS ({part})" for number, part in enumerate(parts))
+        + f" SELECT true{notice} FROM fence"
+    )
+
+
+def get(table: Table[Any], keys: Sequence[Key]) -> tuple[str, list[Any]]:
+    values: list[Any] = []
+    wanted = _rows(table, table.names[: table.key], keys, values)
+    return f"SELECT found.* FROM {wanted}, {_lookup(table, table.key, listed(table.names))}", values
