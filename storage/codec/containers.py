@@ -126,7 +126,8 @@ class Items(Shape):
         self.name = f"{cls.__name__}[{item.name}{', ...' if cls is tuple else ''}]"
         self.types = frozenset({cls})
         self.natural = cls is list
-        self._cls, self._item = cls, item
+        self._cls: Any = cls
+        self._item = item
 
     def pack(self, value: Any, depth: int, room: Room) -> Any:
         if type(value) is not self._cls:
@@ -226,7 +227,8 @@ class Dict(Shape):
     def __init__(self, cls: type, key: Shape, item: Shape) -> None:
         self.name = f"{cls.__name__}[{key.name}, {item.name}]"
         self.types = frozenset({cls})
-        self._cls, self._key, self._item = cls, PLAIN_KEY if key is PLAIN else key, item
+        self._cls: Any = cls
+        self._key, self._item = PLAIN_KEY if key is PLAIN else key, item
 
     @cached_property
     def _is_map(self) -> bool:

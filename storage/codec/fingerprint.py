@@ -13,15 +13,15 @@ _NAN = object()
 _THEMSELVES = frozenset({type(None), bool, int, str, bytes})
 
 
-def fingerprint(value: Any, foreign: Callable[[Any], Any] = lambda value: None) -> Hashable:
+def fingerprint(value: Any, foreign: Callable[[Any], Any] = lambda value: None) -> Any:
     """`foreign` gives plain data for the instances of custom classes, and None for others."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls in _THEMSELVES or isinstance(value, enum.Enum):
-        return value  # type: ignore[no-any-return]
+        return value
     if cls is float or cls is complex:
-        return value if value == value else _NAN  # type: ignore[no-any-return]
+        return value if value == value else _NAN
     if cls is Decimal:
-        return _NAN if value.is_nan() else value  # type: ignore[no-any-return]
+        return _NAN if value.is_nan() else value
     if cls is list or cls is tuple or cls is deque:
         return cls, tuple([fingerprint(item, foreign) for item in value])
     if cls is set or cls is frozenset:

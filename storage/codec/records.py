@@ -42,7 +42,7 @@ class Record(Shape):
     runs_hooks = False
     """Whether building an instance runs the user's code, which may refuse or change it."""
 
-    read: Callable[[Any, str, Any], Any] = staticmethod(getattr)
+    read: Any = staticmethod(getattr)
 
     def __init__(self, cls: Any, name: str, declarations: Declarations) -> None:
         self.cls, self.name, self.types = cls, name, frozenset({cls})
@@ -64,8 +64,10 @@ class Record(Shape):
             if isinstance(getattr(self.cls, name, None), cached_property):
                 continue
             made = getattr(back, name, _ABSENT)
-            if made is _ABSENT or (type(item).__eq__ is not object.__eq__ and _differ(made, item)):
-                raise Misfit(f"is no field of {self.name}, so it would be lost. Declare it", name)
+            comparable = any("__eq__" in vars(cls) for cls in type(item).__mro__[:-1])
+            if made is _ABSENT or (comparable and _differ(made, item)):
+                problem = f"is no field of {self.name}, so it would be lost. Declare it"
+                raise Misfit(problem, f".{name}")
         for name in self._names if back is not None else ():
             if _differ(getattr(back, name, None), getattr(value, name, None)):
                 raise Misfit(f"is changed by {self.name} each time that it is built", f".{name}")
@@ -79,7 +81,7 @@ class Record(Shape):
         return frozenset(field.name for field in self.fields)
 
     @cached_property
-    def _plan(self) -> list[tuple[str, str, type | None, Shape]]:
+    def _plan(self) -> list[tuple[str, str, Any, Shape]]:
         return [(name, key, shape.verbatim, shape) for name, key, shape, _ in self.fields]
 
     @cached_property

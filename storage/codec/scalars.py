@@ -27,7 +27,7 @@ class Exact(Shape):
         self.verbatim = cls
 
     def pack(self, value: Any, depth: int, room: Room) -> Any:
-        cls = self.verbatim
+        cls: Any = self.verbatim
         if type(value) is cls:
             if cls is str or cls is bytes:
                 spend(room, len(value))
@@ -37,7 +37,7 @@ class Exact(Shape):
         raise self.refuse(value)
 
     def unpack(self, data: Any, loose: bool) -> Any:
-        cls = self.verbatim
+        cls: Any = self.verbatim
         if type(data) is cls:
             return data
         if cls is float and type(data) is int:
