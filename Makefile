@@ -1,0 +1,45 @@
+# Each target sets up what it needs in .venv. Choose the interpreter with PYTHON=python3.13, and
+# pass arguments on with ARGS, as in: make test ARGS="tests/storage -x"
+
+VENV_PYTHON := .venv/bin/python
+# The tests mostly wait, so more workers than cores pay off.
+WORKERS ?= 4
+
+.PHONY: help demo test lint format bench bench-peers soak base dev
+
+help:
+	@echo "make demo         a supervised workflow that survives kill -9"
+	@echo "make test         the test suite"
+	@echo "make lint         ruff, mypy --strict and the order of the layers"
+	@echo "make format       format the code, and mend what ruff can"
+	@echo "make bench        the benchmarks"
+	@echo "make bench-peers  the benchmarks, beside other libraries"
+	@echo "make soak         a long run under simulated faults"
+
+demo: base
+	.venv/bin/regrow demo $(ARGS)
+
+test: dev
+	$(VENV_PYTHON) -m pytest -n $(WORKERS) --dist worksteal -ra $(ARGS)
+
+lint: dev
+	$(VENV_PYTHON) -m ruff check
+	$(VENV_PYTHON) -m ruff format --check
+	$(VENV_PYTHON) -m mypy --strict
+	$(VENV_PYTHON) .ci/layers.py
+
+format: dev
+	$(VENV_PYTHON) -m ruff check --fix-only
+	$(VENV_PYTHON) -m ruff format
+
+bench: dev
+	$(VENV_PYTHON) -m benchmarks $(ARGS)
+
+bench-peers: dev
+	$(VENV_PYTHON) -m benchmarks --peers $(ARGS)
+
+soak: dev
+	$(VENV_PYTHON) -m tests.simulation.soak $(ARGS)
+
+base dev:
+	@PYTHON="$(PYTHON)" sh .ci/setup $@
