@@ -2,9 +2,10 @@
 
 import asyncio
 import os
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import TypeAlias
+from typing import Any, TypeAlias, cast
 
 import asyncpg
 
@@ -30,6 +31,22 @@ _ERRORS = (
     OverflowError,
     ValueError,
 )
+
+
+_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
+
+
+def _drop_inherited_sockets() -> None:
+    """Or a forked child would keep its dead parent's sessions, and their locks, alive."""
+    for link in _links:
+        if link.connected:
+            with suppress(OSError, AttributeError), open(os.devnull, "rb") as nothing:
+                # The number stays taken, since the inherited transport still refers to it.
+                os.dup2(nothing.fileno(), link.descriptor, inheritable=False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_inherited_sockets)
 
 
 def _class_of(error: BaseException) -> str:
@@ -72,6 +89,11 @@ class Link:
         self._closed = False
         self._pid = os.getpid()
         self.users = 0
+        _links.add(self)
+
+    @property
+    def descriptor(self) -> int:
+        return int(cast(Any, self._connection)._transport.get_extra_info("socket").fileno())
 
     @property
     def connected(self) -> bool:

@@ -50,8 +50,10 @@ class Membership:
         return time.monotonic() < self._valid_until and self._link.connected
 
     async def close(self) -> None:
-        await self._stop_keeping()
-        await self._link.close()
+        try:
+            await self._stop_keeping()
+        finally:
+            await self._link.close()
 
     async def join(self, client: bool) -> int:
         await self._stop_keeping()

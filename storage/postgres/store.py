@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 from regrow.storage import tables
@@ -70,16 +70,14 @@ class PostgresStore:
 
     async def close(self) -> None:
         self._open = False
-        try:
+        async with AsyncExitStack() as stack:  # so that a cancellation skips none of them
+            for part in (self._membership, self._writing, self._getting, *self._querying):
+                stack.push_async_callback(part.close)
             if self._was_guest and self._writing.connected and not self._writing.users:
                 with suppress(StoreError):
                     async with self._writing.use(CLOSE_SECONDS) as connection:
                         sql = "DELETE FROM receipts WHERE writer = $1"
                         await connection.execute(sql, self._guest)
-        finally:
-            for link in (self._writing, self._getting, *self._querying):
-                await link.close()
-            await self._membership.close()
 
     async def commit(self, batch: Batch) -> None:
         if self._read_only:

@@ -51,8 +51,17 @@ def _get(table: Table[Any], _: None, rows: str) -> str:
     return f"SELECT {columns} {_matching(table, table.key, rows)}"
 
 
+def _update_one(table: Table[Any], names: tuple[str, ...]) -> str:
+    """Spares a lone commit the temporary table that UPDATE ... FROM makes."""
+    terms = [f"{quoted(name)} = ?{n}" for n, name in enumerate(table.names[: table.key] + names, 1)]
+    key, changed = " AND ".join(terms[: table.key]), ", ".join(terms[table.key :])
+    return f"UPDATE {quoted(table.name)} SET {changed} WHERE {key}"
+
+
 @lru_cache(maxsize=512)
 def _sql(shape: Shape, table: Table[Any], detail: Any, width: int, count: int, pad: bool) -> str:
+    if shape is _update and count == 1:
+        return _update_one(table, detail)
     rows = "VALUES " + ",".join([f"({','.join('?' * width)})"] * count)
     return shape(table, detail, f"SELECT * FROM ({rows}) WHERE true LIMIT ?" if pad else rows)
 
