@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 
 from regrow.storage.codec.fingerprint import fingerprint
-from regrow.storage.codec.shape import TAG, Misfit, Room, Shape, brief, spend
+from regrow.storage.codec.shape import MAX_DEPTH, TAG, Misfit, Room, Shape, brief, spend, too_deep
 
 
 class Field(NamedTuple):
@@ -100,7 +100,8 @@ class Record(Shape):
         data = {} if self.tag is None else dict([self.tag])
         read, size = self.read, self._key_bytes
         depth += 1
-        spend(room, 0, depth)
+        if depth > MAX_DEPTH:
+            raise too_deep()
         for name, key, verbatim, shape in self._plan:
             item = read(value, name, _ABSENT)
             if type(item) is verbatim:
@@ -179,7 +180,7 @@ class Record(Shape):
 
 
 def _differ(one: object, other: object) -> bool:
-    return fingerprint(one) != fingerprint(other)
+    return bool(fingerprint(one) != fingerprint(other))
 
 
 def _copy(data: Any) -> Any:

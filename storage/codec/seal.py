@@ -4,6 +4,8 @@ from zlib import crc32
 
 from regrow.storage.errors import EncodingError
 
+_BINARY = (bytes, bytearray, memoryview)
+
 
 def seal(payload: bytes) -> bytes:
     """`payload` behind its CRC-32, which takes four bytes, big-endian."""
@@ -12,7 +14,7 @@ def seal(payload: bytes) -> bytes:
 
 def unseal(blob: bytes, what: str) -> bytes:
     """The payload of a sealed `blob`. `what` names it in the error if it is damaged."""
-    if isinstance(blob, bytes | bytearray | memoryview):  # SQLite lets a column hold any type
+    if isinstance(blob, _BINARY):  # SQLite lets a column hold any type
         payload = blob[4:]
         if crc32(payload).to_bytes(4, "big") == blob[:4]:
             return payload

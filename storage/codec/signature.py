@@ -86,7 +86,6 @@ class Signature:
         self._keywords = {
             one.name for one in parameters if one.kind not in (*_VARIADIC, one.POSITIONAL_ONLY)
         }
-        self._all_positional = len(self._positions) == len(parameters)
 
     def encode(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> bytes:
         """A sealed blob of the call. One that does not bind is a `TypeError`."""
@@ -105,7 +104,7 @@ class Signature:
         try:
             values = self._codec.decode(blob, "The call")
             marks = {name: fingerprint(item, self._custom_data) for name, item in values.items()}
-            return frozenset(marks.items() - self._default_marks)
+            return frozenset(marks.items()) - self._default_marks
         except Exception:
             return "undecodable", bytes(blob)
 
@@ -122,7 +121,7 @@ class Signature:
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> dict[str, Any]:
         # inspect's own binding takes longer than all the rest, so it gets only the unusual calls.
         named = dict(zip(self._positions, args, strict=False))
-        if not kwargs and self._all_positional and len(args) == len(self._positions):
+        if not kwargs and len(args) == len(named) and named.keys() >= self._arguments.required:
             return named
         named.update(kwargs)
         if (
@@ -137,7 +136,7 @@ class Signature:
             raise TypeError(f"{what}: {self._arguments.name} {error}") from None
 
     def _call(self, values: dict[str, Any]) -> Call:
-        if self._all_positional and list(values) == self._positions:
+        if list(values) == self._positions[: len(values)]:
             return tuple(values.values()), {}
         # A gap must be filled with its default where an argument after it cannot go by keyword.
         last = max(
