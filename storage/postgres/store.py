@@ -71,8 +71,9 @@ class PostgresStore:
     async def close(self) -> None:
         self._open = False
         async with AsyncExitStack() as stack:  # so that a cancellation skips none of them
-            for part in (self._membership, self._writing, self._getting, *self._querying):
-                stack.push_async_callback(part.close)
+            stack.push_async_callback(self._membership.close)
+            for link in (self._writing, self._getting, *self._querying):
+                stack.push_async_callback(link.close)
             if self._was_guest and self._writing.connected and not self._writing.users:
                 with suppress(StoreError):
                     async with self._writing.use(CLOSE_SECONDS) as connection:

@@ -1,15 +1,20 @@
 """SQLite stores whose connections run on aiosqlite's threads."""
 
 import os
+import sqlite3
+import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 import aiosqlite
 
 from regrow.storage.errors import StoreError
+from regrow.storage.patience import PATIENCE_SECONDS
 from regrow.storage.sqlite.connecting import open_for_reading, open_for_writing, open_in_memory
 from regrow.storage.sqlite.database import Database
+from regrow.storage.sqlite.errors import code_of
 from regrow.storage.sqlite.presence import FilePresence, SharedPresence
 from regrow.storage.sqlite.store import Runner, SQLiteStore
 from regrow.storage.store import Sync
@@ -19,6 +24,8 @@ T = TypeVar("T")
 
 class _Thread(aiosqlite.Connection):
     """Runs a whole transaction in one hop, so that a cancellation cannot cut it in half."""
+
+    _pid: int
 
     @classmethod
     async def start(cls, connect: Callable[[], Database]) -> Self:
@@ -32,8 +39,6 @@ class _Thread(aiosqlite.Connection):
             self._thread.join()
             raise
         return self
-
-    _pid: int
 
     def run(self, job: Callable[[Database], T]) -> Awaitable[T]:
         if self._pid != os.getpid():
@@ -65,9 +70,16 @@ class FileStore(SQLiteStore):
         if self._read_only:
             self._writing = self._reading = await self._connect_aside()
             return
-        self._writing = await _Thread.start(
-            lambda: open_for_writing(self.path, self.name, sync=self._sync, create=self._create)
+        connect = partial(
+            open_for_writing, self.path, self.name, sync=self._sync, create=self._create
         )
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while self._writing is None:
+            try:
+                self._writing = await _Thread.start(connect)
+            except sqlite3.OperationalError as error:  # another process may be migrating it
+                if code_of(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
         self._reading = await self._connect_aside()
 
     async def _connect_aside(self) -> Runner:

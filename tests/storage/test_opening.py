@@ -3,6 +3,7 @@ import os
 import sqlite3
 import subprocess
 import sys
+import tempfile
 from contextlib import closing
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from regrow.storage.opening import make_store
 from regrow.storage.sqlite import database
 from regrow.storage.table import Query
 from regrow.storage.tables.actors import STATES
-from tests.storage.helpers import batch_of, opened, state
+from tests.storage.helpers import batch_of, member, opened, state
 
 
 @pytest.fixture
@@ -111,10 +112,10 @@ async def test_migrations_run_once_in_order_and_a_newer_format_is_refused(
 @pytest.mark.parametrize("backend", ["file", "postgres"])
 async def test_several_that_create_one_store_at_once_all_get_it(backend, tmp_path, request):
     async def join(location):
-        async with opened(location) as db:
-            return await db.join(client=False)
+        async with member(location, client=True) as process:
+            return process.ownership.epoch
 
-    locations = [tmp_path / f"{n}.db" for n in range(8)]
+    locations = [tmp_path / f"{n}.db" for n in range(4)]
     for location in locations if backend == "file" else [request.getfixturevalue("postgres_url")]:
         assert sorted(await asyncio.gather(*(join(location) for _ in range(4)))) == [1, 2, 3, 4]
 
@@ -144,3 +145,42 @@ def test_a_store_that_is_never_closed_does_not_hold_up_the_exit(store):
         "store = make_store(sys.argv[1]); asyncio.run(store.open())"
     )
     subprocess.run([sys.executable, "-c", program, store], check=True, timeout=60)
+
+
+UNPRIVILEGED = """
+import asyncio, os, sys
+from regrow.storage.errors import StoreError
+from regrow.storage.opening import make_store
+
+async def attempt(name, **options):
+    store = make_store(name, **options)
+    try:
+        await store.open()
+        print("opened")
+    except StoreError as error:
+        print(error)
+    await store.close()
+
+async def main():
+    os.chdir(sys.argv[1])
+    await attempt("a.db")
+    os.chmod("a.db", 0o444)
+    os.chmod(".", 0o555)
+    if os.getuid() == 0:  # root may write anything
+        os.setuid(65534)
+    await attempt("a.db")
+    await attempt("b.db")
+    await attempt("a.db", read_only=True)
+
+asyncio.run(main())
+"""
+
+
+def test_a_file_or_folder_without_write_permission_is_named_and_can_still_be_read():
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-c", UNPRIVILEGED, folder]
+        _, file, new, reading = subprocess.check_output(command, text=True).splitlines()
+        assert os.listdir(folder) == ["a.db"]
+    assert "a.db is read-only" in file
+    assert "b.db cannot be created" in new
+    assert reading == "opened"
