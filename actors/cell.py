@@ -79,6 +79,8 @@ class Cell(Mailboxed):
         self.names = NO_NAMES if settings.kind is None or settings.durable else settings.names
         self.fuel = self.scheduler.fuel * settings.weight
         self.room = 0 if self.closed or self.line else settings.capacity
+        if settings.limits.cpu is not None or settings.limits.fuel is not None:
+            self.special = True
 
     @property
     def key(self) -> str:
@@ -138,7 +140,7 @@ class Cell(Mailboxed):
             for message in self.take_out(lambda each: not is_message(kind, each[0])):
                 self.dismiss(message, lacking(kind, message[0]))
             self.admit()
-        if self.settings.durable and self.keeper is None:
+        if self.settings.durable:
             self.system.directory._residents(self.path).adopt(self)
         ctx._guarded = self.keeper is not None
         actor._regrow_ctx = self.ctx = ctx
@@ -219,7 +221,12 @@ class Cell(Mailboxed):
         if self.keeper is not None:
             args, kwargs = self.keeper.begin(message)
         handler: Callable[..., Awaitable[Any]] = getattr(self.actor, name)
-        return handler(*args, **kwargs) if kwargs else handler(*args)
+        work = handler(*args, **kwargs) if kwargs else handler(*args)
+        limits = self.settings.limits
+        return work if limits.cpu is None and limits.fuel is None else self.system.meter(self, work)
+
+    def burnt(self, fuel: int) -> None:
+        """The running message has used this much fuel so far."""
 
     def suspended(self, task: asyncio.Task[Any], spent: float) -> None:
         """The handler waits for something, and `task` stays with it to the end of the message."""
@@ -342,7 +349,7 @@ class Cell(Mailboxed):
                 self._go_down(None)
                 if self.phase is not STOPPING or self.attempt != attempt:
                     return None
-        return self._until_down()
+        return self.until_down()
 
     def rush(self) -> None:
         if self.phase is DOWN or self.phase is ENDED:
@@ -376,7 +383,7 @@ class Cell(Mailboxed):
         fail_hopeless(self)
         self.system.task(self._tear_down(self.ctx, error, stops))
         if self.options.shutdown != 0:  # with no time to give, a crash still gets its on_stop
-            self._until_down()
+            self.until_down()
 
     async def _tear_down(self, ctx: Context[Any], error: BaseException | None, stops: bool) -> None:
         if ctx._owned is not None:

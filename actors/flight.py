@@ -16,18 +16,24 @@ GRACE = 1.0  # seconds that cancelled code has to finish in
 
 
 class Flight:
-    __slots__ = ("cell", "task", "_timer")
+    __slots__ = ("cell", "task", "began", "_timer")
 
     def __init__(self, cell: "Cell", task: asyncio.Task[Any], spent: float) -> None:
         self.cell = cell
         self.task = task
+        self.began = cell.system.clock.monotonic() - spent
         self._timer: Cancellable | None = None
         if (limit := cell.settings.limits.time) is not None:
             self._timer = cell.system.clock.call_later(max(limit - spent, 0.0), self._expire)
 
     def _expire(self) -> None:
         cell = self.cell
-        assert cell.message is not None
+        assert cell.message is not None and cell.settings.limits.time is not None
+        if pause := cell.system.stood_still(self.began):
+            clock = cell.system.clock
+            if (left := self.began + pause + cell.settings.limits.time - clock.monotonic()) > 0:
+                self._timer = clock.call_later(left, self._expire)
+                return
         text = f"{cell.path} ran {cell.message[0]} past its time budget"
         cell.interrupt(BudgetExceeded(f"{text} of {cell.settings.limits.time:g} s.", "time"))
 

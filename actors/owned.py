@@ -10,6 +10,7 @@ from regrow.actors.actor import Exit
 from regrow.actors.ambient import beside
 from regrow.actors.clock import Cancellable
 from regrow.actors.flight import GRACE
+from regrow.actors.interrupt import Interrupt
 from regrow.actors.latch import Latch, Outcome, passed
 from regrow.actors.mailbox import Message, Notice
 from regrow.actors.node import Nursery
@@ -81,6 +82,9 @@ class Owned:
 
     def crash(self, error: BaseException, during: str) -> None:
         """Something that the instance owns has failed."""
+        if isinstance(error, Interrupt) and error.overrun is not None:
+            error.overrun.__cause__ = error  # the watchdog makes that the crash
+            return
         if self.ctx._live():
             self.cell.interrupt(error)
         else:

@@ -60,6 +60,10 @@ class System:
         self.deadlocks = Deadlocks(clock)
         self.residents: Residents | None = None  # the durable actors, if there is a store
         self.tasks: dict[asyncio.Task[Any], None] = {}
+        # The watchdog replaces these. One holds a handler to its `cpu` and `fuel`, and the other
+        # gives the seconds for which the process has been suspended since a monotonic time.
+        self.meter: Callable[[Cell, Awaitable[Any]], Awaitable[Any]] = lambda _, work: work
+        self.stood_still: Callable[[float], float] = lambda _: 0.0
         self.closing = False
         self.closed = False
         self._process = os.getpid()
@@ -70,9 +74,12 @@ class System:
         """A Task that belongs to no actor, and does not outlive the runtime."""
         # Not `create_task`: a host's eager task factory would run it in the middle of our caller.
         task = asyncio.Task(work, loop=self.loop, context=context or self.variables.copy())
+        self.adopt(task)
+        return task
+
+    def adopt(self, task: asyncio.Task[Any]) -> None:
         self.tasks[task] = None
         task.add_done_callback(self.tasks.pop, context=self.clock.context)
-        return task
 
     def find(self, path: str) -> "Node | None":
         node: Node | None = self.root
@@ -87,12 +94,15 @@ class System:
             return
         if self.closed:
             raise ActorStopped(f"{what} belongs to a runtime that has been closed.")
+        self.check_process(what)
+        raise DefinitionError(
+            f"{what} was used outside the thread and event loop of its runtime."
+            " From there, go through runtime.portal()."
+        )
+
+    def check_process(self, what: str) -> None:
         if os.getpid() != self._process:
             raise DefinitionError(
                 f"{what} belongs to a runtime that was opened before this process was forked."
                 " Open a Runtime in each process, after the fork."
             )
-        raise DefinitionError(
-            f"{what} was used outside the thread and event loop of its runtime."
-            " From there, go through runtime.portal()."
-        )

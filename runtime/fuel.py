@@ -5,21 +5,23 @@ number depends on timing and on what ran before.
 """
 
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from regrow.actors.interrupt import Interrupt
 from regrow.runtime.watchdog.safety import (
     ASYNC,
     ENTRY,
     Afterwards,
-    Interrupt,
     at_landing,
     is_debugger,
     is_line,
     is_machinery,
     trace_silent_loops,
 )
+from regrow.runtime.watchdog.trap import Trap
 
 
 class Fuel:
@@ -28,7 +30,7 @@ class Fuel:
     Past `limit` it calls `on_empty` and raises `Interrupt`, at every loop and call from then on.
     """
 
-    __slots__ = ("limit", "used", "_on_empty", "_previous", "_active", "_tracer")
+    __slots__ = ("limit", "used", "_on_empty", "_previous", "_active", "_tracer", "_trap")
 
     def __init__(self, limit: int, on_empty: Callable[[], object] = lambda: None) -> None:
         self.limit = limit
@@ -37,6 +39,7 @@ class Fuel:
         self._previous: Any = None
         self._active = False
         self._tracer = self._line
+        self._trap: Trap | None = None
 
     @property
     def empty(self) -> bool:
@@ -51,6 +54,9 @@ class Fuel:
     def __exit__(self, *exc_info: object) -> None:
         if self._active:
             self._active = False
+            if self._trap is not None:
+                self._trap.disarm()
+                self._trap = None
             tracer = sys.gettrace()
             if tracer is None or not is_debugger(tracer):  # `breakpoint()` may have taken over
                 sys.settrace(self._previous)
@@ -70,10 +76,21 @@ class Fuel:
     def _line(self, frame: FrameType, event: str, arg: object) -> None:
         if (event == "line" or is_line(frame, event)) and self._active:
             self.used += 1
-            if self.used > self.limit and at_landing(frame, entries=True):
-                self._on_empty()
-                frame.f_trace = Afterwards(lambda: self._resume(frame))
-                raise Interrupt(f"out of fuel after {self.limit:,} lines")
+            if self.used > self.limit:
+                self._stop(frame)
+
+    def _stop(self, frame: FrameType) -> None:
+        if sys.version_info >= (3, 12):
+            # There, an error raised for a loop on one line can skip the enclosing `with`'s exit.
+            self._trap = self._trap or Trap(threading.get_ident(), self._claim, eager=True)
+            self._trap.arm(frame)
+        elif at_landing(frame, entries=True):
+            frame.f_trace = Afterwards(lambda: self._resume(frame))
+            raise self._claim()
+
+    def _claim(self) -> Interrupt:
+        self._on_empty()
+        return Interrupt(f"out of fuel after {self.limit:,} lines")
 
     def _resume(self, frame: FrameType) -> None:
         frame.f_trace = self._tracer

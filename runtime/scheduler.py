@@ -18,6 +18,7 @@ from typing import Any
 
 from regrow.actors.ambient import current
 from regrow.actors.cell import Cell
+from regrow.actors.flight import Flight
 from regrow.actors.policies import Scheduling
 from regrow.actors.system import System
 from regrow.actors.units import seconds
@@ -45,6 +46,9 @@ class Scheduler:
         self.began = 0.0  # when the running message did, in `Clock.ticks`
         self.carrier: _Carrier | None = None  # the one that serves the queue
         self.staying: dict[_Carrier, Cell] = {}  # those that stay with a suspended handler
+        # For the watchdog: whose turn `carrier` is taking, and which suspended handler runs now.
+        self.serving: Callable[[], Cell | None] = lambda: None
+        self.resumed: Flight | None = None
         self.writing: Callable[[], bool] = bool  # whether a commit is under way
         self._system = system
         self._slice = seconds(scheduling.slice, "slice")
@@ -82,6 +86,8 @@ class Scheduler:
         turns = self._turns()
         step = turns.send
         step(None)
+        cell: Any = None
+        self.serving = lambda: cell  # a closure's variable costs no more to set than a local one
         while True:
             holders = getrefcount(carrier)
             self.began = now = ticks()
@@ -168,6 +174,7 @@ class Scheduler:
         self._relieve(carrier)
         self.staying[carrier] = cell
         cell.suspended(carrier, ticks() - resumed)
+        flight = cell.flight
         try:
             while True:
                 if waiting is None and ticks() - resumed > allowance:  # a busy `sleep(0)`
@@ -182,15 +189,18 @@ class Scheduler:
                     thrown = error
                 if carrier.dropped or isinstance(thrown, GeneratorExit):
                     return
-                resumed = ticks()
+                self.began = resumed = ticks()
+                self.resumed = flight
                 self.deadline = max(self.deadline, resumed + allowance)
                 if thrown is None:
                     waiting = context.run(turns.send, None)
                 else:
                     waiting = context.run(turns.throw, thrown)
+                self.resumed = None
         except StopIteration:
             return
         finally:
+            self.resumed = None
             del self.staying[carrier]
 
     async def pause(self) -> None:

@@ -12,10 +12,11 @@ from contextlib import nullcontext
 from typing import Any
 
 from regrow.actors.errors import Limit, ResourceExhausted
+from regrow.actors.interrupt import Interrupt, enter
 from regrow.runtime.fuel import Fuel
 from regrow.runtime.isolation.waiting import settle_from_thread, supervise, wait
 from regrow.runtime.watchdog.clocks import thread_cpu_clock
-from regrow.runtime.watchdog.safety import Interrupt, debugging, enter, exceeded
+from regrow.runtime.watchdog.safety import debugging, exceeded
 from regrow.runtime.watchdog.trap import Trap, enrol, top_frame
 from regrow.workflows.isolation import Job
 

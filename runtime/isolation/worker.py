@@ -20,12 +20,12 @@ from typing import Any
 
 from regrow.actors.ambient import current
 from regrow.actors.errors import Limit
+from regrow.actors.interrupt import enter
 from regrow.actors.policies import Limits
 from regrow.runtime.fuel import Fuel
 from regrow.runtime.isolation import confinement, wire
 from regrow.runtime.isolation.functions import Address, Script, resolve
 from regrow.runtime.isolation.remote import RemoteContext
-from regrow.runtime.watchdog.safety import enter
 from regrow.storage.errors import Rejected
 
 _MOST_INTERRUPTS = 100  # a step that swallows this many is not going to stop

@@ -1,8 +1,13 @@
-"""Reading one thread's clocks from another."""
+"""Telling the time that a thread took from the time that it was denied."""
 
+import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
+
+_SLACK = 0.05  # a thread that wakes no later than this has only met the usual delays
 
 
 def thread_cpu_clock() -> Callable[[], float]:
@@ -19,3 +24,76 @@ def thread_cpu_clock() -> Callable[[], float]:
             return 0.0
 
     return read
+
+
+class Standstills:
+    """When the whole process stood still, as shown by a thread that overslept with no CPU used.
+
+    One thread calls `expect` before each sleep. Any thread may call `since`.
+    """
+
+    def __init__(self) -> None:
+        self._past: deque[tuple[float, float]] = deque(maxlen=256)  # from, to
+        self._expected = (float("inf"), 0.0)  # when it should wake, and the CPU time before
+
+    def expect(self, sleep: float) -> None:
+        if (pause := self._present()) is not None:
+            self._past.append(pause)
+        self._expected = time.monotonic() + sleep, time.process_time()
+
+    def since(self, moment: float) -> float:
+        """For how many seconds it has stood still since `moment`, by `time.monotonic`."""
+        # The loop may wake before the sleeper does, so the pause may not be on record yet.
+        pauses = dict(filter(None, [self._present(), *self._past.copy()]))
+        return sum(max(end - max(start, moment), 0.0) for start, end in pauses.items())
+
+    def _present(self) -> tuple[float, float] | None:
+        due, cpu = self._expected
+        now = time.monotonic()
+        if now - due < _SLACK or now - due - (time.process_time() - cpu) < _SLACK:
+            return None
+        return due, now
+
+
+class Reading(NamedTuple):
+    at: float
+    cpu: float
+    process_cpu: float
+    queued: float  # seconds spent waiting for a processor
+    runnable: bool
+
+
+class ThreadClock:
+    """Reads the thread that made it. Only Linux tells of the wait for a processor."""
+
+    def __init__(self) -> None:
+        self.cpu = thread_cpu_clock()
+        self._folder = f"/proc/self/task/{threading.get_native_id()}"
+
+    def read(self) -> Reading:
+        try:
+            queued = int(self._file("schedstat").split()[1]) / 1e9
+            runnable = self._file("stat").rpartition(b")")[2].split()[0] == b"R"
+        except (OSError, IndexError, ValueError):
+            queued, runnable = 0.0, False
+        return Reading(time.monotonic(), self.cpu(), time.process_time(), queued, runnable)
+
+    def _file(self, name: str) -> bytes:
+        descriptor = os.open(f"{self._folder}/{name}", os.O_RDONLY)
+        try:
+            return os.read(descriptor, 1024)
+        finally:
+            os.close(descriptor)
+
+
+def own_time(before: Reading, after: Reading, stood_still: float) -> float:
+    """How much of the time between two readings the thread spent computing or blocked in a call."""
+    passed = max(after.at - before.at - stood_still, 0.0)
+    ran = after.cpu - before.cpu
+    if after.runnable:  # its present wait for a processor is not in `queued` yet
+        return ran
+    if ran == 0:  # a thread that waits for the GIL wakes now and then, and this one did not
+        return passed
+    others = after.process_cpu - before.process_cpu - ran  # they may have had the GIL meanwhile
+    # The last term keeps a loop of short sleeps from hiding behind busy neighbours for ever.
+    return max(ran, passed - (after.queued - before.queued) - others, passed / 20)

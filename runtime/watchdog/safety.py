@@ -7,30 +7,24 @@ or enter a function, so those two are the only landing places, and only in the u
 
 import dis
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
 from itertools import pairwise
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 from regrow.actors.errors import BudgetExceeded, Limit
+from regrow.actors.interrupt import enter
 from regrow.actors.policies import Limits
 
-_R = TypeVar("_R")
-
-_NEVER = frozenset({"logging", "structlog", "importlib", "_frozen_importlib", "zipimport"}) | {
-    "_frozen_importlib_external",
-    "coverage",
-}
+_IMPORT = {"importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"}
+_NEVER = _IMPORT | {"logging", "structlog", "coverage"}
 _MACHINERY = _NEVER | {"regrow", "asyncio", "anyio", "uvloop"}
 _CLEANUP = frozenset({"__exit__", "__aexit__", "__del__", "release", "close", "aclose"})
 _DEBUGGERS = ("bdb", "pdb", "ipdb", "pudb", "pydevd", "_pydevd", "debugpy")
+ENTRY = enter.__code__
 ASYNC = CO_COROUTINE | CO_ASYNC_GENERATOR
-
-
-class Interrupt(BaseException):
-    """Raised in code that is over its budget. `except Exception` does not catch it."""
 
 
 def exceeded(who: str, limit: Limit, limits: Limits) -> BudgetExceeded:
@@ -48,14 +42,6 @@ def exceeded(who: str, limit: Limit, limits: Limits) -> BudgetExceeded:
         f" Raise Budget({limit}=...) if it needs more.",
         limit,
     )
-
-
-def enter(function: Callable[..., _R], args: Sequence[Any], kwargs: Mapping[str, Any]) -> _R:
-    """Call plain user code. This frame marks the place down to which an interrupt may unwind."""
-    return function(*args, **kwargs)
-
-
-ENTRY = enter.__code__
 
 
 def _package(frame: FrameType) -> str:

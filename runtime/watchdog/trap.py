@@ -5,6 +5,7 @@
 decision and the raise are one step. Nothing is traced until a trap is armed.
 """
 
+import gc
 import struct
 import sys
 import threading
@@ -13,9 +14,9 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from regrow.actors.interrupt import Interrupt
 from regrow.runtime.watchdog.safety import (
     Afterwards,
-    Interrupt,
     at_landing,
     debugging,
     is_line,
@@ -27,6 +28,7 @@ from regrow.runtime.watchdog.safety import (
 # Seconds after which a trap that has met no loop settles for a less tidy place.
 _ENTRIES_AFTER = 0.03
 _INSIST_AFTER = 1.0
+_RESPITE = 0.05  # for `finally` blocks to run in, before the next interrupt
 
 
 def frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -36,23 +38,35 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def top_frame(thread: int) -> FrameType | None:
-    return sys._current_frames().get(thread)
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames().get(thread)
+    gc.disable()  # Python 3.11 may collect in there, under a lock that a finalizer can need
+    try:
+        return sys._current_frames().get(thread)
+    finally:
+        gc.enable()
 
 
 class Trap:
     """Interrupts one thread. `claim` runs there, and returns what to raise or `None` for not now.
 
-    Call `arm` every few milliseconds until the code has ended, and then `disarm`.
+    Call `arm` every few milliseconds until the code has ended, and then `disarm`. An
+    `eager` trap does not hold out for a loop, so it lands at the same place every time.
     """
 
-    def __init__(self, thread: int, claim: Callable[[], Interrupt | None]) -> None:
+    def __init__(
+        self, thread: int, claim: Callable[[], Interrupt | None], eager: bool = False
+    ) -> None:
         self.thread = thread
         self.live = True
         self._claim = claim
+        self._eager = eager
         self._since = time.monotonic()
 
-    def arm(self) -> None:
-        frame = top_frame(self.thread)
+    def arm(self, frame: FrameType | None = None) -> None:
+        if time.monotonic() < self._since:
+            return
+        frame = frame or top_frame(self.thread)
         if self.live and frame is not None and not debugging(frame):
             _hooks.arm(self, frame)
 
@@ -61,14 +75,19 @@ class Trap:
         _hooks.disarm(self)
 
     def at_line(self, frame: FrameType) -> Interrupt | None:
-        if not at_landing(frame, time.monotonic() - self._since > _ENTRIES_AFTER):
-            return None
-        return self.in_call(frame)
+        return self.in_call(frame) if at_landing(frame, self._eager or self.overdue()) else None
+
+    def overdue(self) -> bool:
+        return time.monotonic() - self._since > _ENTRIES_AFTER
 
     def in_call(self, frame: FrameType) -> Interrupt | None:
-        if not self.live or not may_unwind(frame, time.monotonic() - self._since > _INSIST_AFTER):
+        waited = time.monotonic() - self._since
+        if not self.live or waited < 0 or not may_unwind(frame, waited > _INSIST_AFTER):
             return None
-        return self._claim()
+        interrupt = self._claim()
+        if interrupt is not None and not self._eager:
+            self._since = time.monotonic() + _RESPITE
+        return interrupt
 
 
 if sys.version_info >= (3, 12):
@@ -82,7 +101,7 @@ if sys.version_info >= (3, 12):
             self._tool: int | None = None
 
         def arm(self, trap: Trap, top: FrameType) -> None:
-            monitoring, events = sys.monitoring, sys.monitoring.events
+            monitoring, each = sys.monitoring, sys.monitoring.events.INSTRUCTION
             with self._lock:
                 if not trap.live:
                     return
@@ -92,14 +111,12 @@ if sys.version_info >= (3, 12):
                         return
                     self._tool = free[0]
                     monitoring.use_tool_id(self._tool, "regrow")
-                    monitoring.register_callback(self._tool, events.LINE, self._event)
-                    monitoring.register_callback(self._tool, events.JUMP, self._event)
+                    monitoring.register_callback(self._tool, each, self._event)
                 codes = self._traps.setdefault(trap, set())
                 for frame in frames(top):
                     if not is_machinery(frame):
                         codes.add(frame.f_code)
-                        wanted = events.LINE | events.JUMP
-                        monitoring.set_local_events(self._tool, frame.f_code, wanted)
+                        monitoring.set_local_events(self._tool, frame.f_code, each)
 
         def disarm(self, trap: Trap) -> None:
             with self._lock:
@@ -116,7 +133,7 @@ if sys.version_info >= (3, 12):
             thread = threading.get_ident()
             for trap in list(self._traps):
                 if trap.thread == thread and (interrupt := trap.at_line(sys._getframe(1))):
-                    self.disarm(trap)  # so that clean-up code runs in peace until the next `arm`
+                    self.disarm(trap)
                     raise interrupt
 
 else:

@@ -1,0 +1,73 @@
+"""Finding out, from another thread and at no cost to the scheduler, who has the event loop."""
+
+import asyncio
+import gc
+from contextvars import Context
+from typing import Any, NamedTuple
+
+from regrow.actors.ambient import current
+from regrow.actors.cell import Cell
+from regrow.actors.flight import Flight
+from regrow.actors.mailbox import Message
+from regrow.actors.system import System
+from regrow.runtime.scheduler import Scheduler
+
+
+class Holder(NamedTuple):
+    """An actor's code, in one stretch between two yields."""
+
+    cell: Cell
+    stretch: object  # differs from one stretch to the next
+    message: Message | None = None  # if it is the handler of the actor's present message
+    flight: Flight | None = None  # if that handler has suspended before
+    instance: object = None  # the actor's `Context`, if it is a task that the actor started
+
+    def same(self, other: "Holder | None") -> bool:
+        return other is not None and self.cell is other.cell and self.stretch == other.stretch
+
+
+class Holders:
+    def __init__(self, system: System, scheduler: Scheduler) -> None:
+        self._system = system
+        self._scheduler = scheduler
+        self._passes = 0
+        self._counting = False
+
+    def find(self) -> Holder | None:
+        scheduler = self._scheduler
+        began, flight, carrier = scheduler.began, scheduler.resumed, scheduler.carrier
+        if flight is not None:
+            cell = flight.cell
+            holder = Holder(cell, began, cell.message if cell.flight is flight else None, flight)
+        elif carrier is not None and getattr(carrier.get_coro(), "cr_running", False):
+            if (serving := scheduler.serving()) is None:
+                return None
+            holder = Holder(serving, began, serving.message)
+        else:
+            return self._task()
+        return holder if scheduler.began is began else None
+
+    def _task(self) -> Holder | None:
+        passes, task = self._passes, asyncio.current_task(self._system.loop)
+        ctx = None if task is None else _variables(task).get(current)
+        if ctx is None or ctx._cell.system is not self._system:
+            return None
+        return Holder(ctx._cell, (task, passes), instance=ctx)
+
+    def count_next_pass(self) -> None:
+        """A task runs once in a pass of the loop, so it has yielded if the loop has gone round."""
+        if not self._counting:
+            self._counting = True
+            self._system.loop.call_soon_threadsafe(self._count, context=self._system.clock.context)
+
+    def _count(self) -> None:
+        self._passes += 1
+        self._counting = False
+
+
+def _variables(task: "asyncio.Task[Any]") -> Context:
+    if get_context := getattr(task, "get_context", None):
+        found = [get_context()]
+    else:  # Python 3.11 shows a task's context only to the garbage collector
+        found = [getattr(task, "_context", None), *gc.get_referents(task)]
+    return next((each for each in found if isinstance(each, Context)), Context())

@@ -1,0 +1,57 @@
+"""The `cpu` and `fuel` of one message. Only a handler that has such a limit is run through this."""
+
+import time
+import types
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import nullcontext
+from typing import Any
+
+from regrow.actors.cell import Cell
+from regrow.actors.errors import Limit
+from regrow.runtime.fuel import Fuel
+from regrow.runtime.watchdog.safety import exceeded
+
+
+class Meters:
+    def __init__(self, cpu_clock: Callable[[], float], simulated: bool) -> None:
+        # The reading of `cpu_clock` at which the running handler's `cpu` runs out, if it has one.
+        self.cpu_runs_out: float | None = None
+        self._cpu_clock = cpu_clock
+        self._simulated = simulated  # real CPU time would make a simulation unrepeatable
+
+    @types.coroutine
+    def run(self, cell: Cell, handler: Awaitable[Any]) -> Generator[Any, Any, Any]:
+        """Await `handler`, counting only the stretches in which it runs."""
+        limits, message = cell.settings.limits, cell.message
+        assert message is not None
+        cpu_left = None if self._simulated else limits.cpu
+        fuel = None if limits.fuel is None else Fuel(limits.fuel)
+        steps: Any = handler if hasattr(handler, "send") else handler.__await__()
+        resume, value = steps.send, None
+        while True:
+            began = time.thread_time()
+            if cpu_left is not None:
+                self.cpu_runs_out = self._cpu_clock() + cpu_left
+            try:
+                with fuel or nullcontext():
+                    waiting = resume(value)
+            except StopIteration as stop:
+                return stop.value
+            finally:
+                self.cpu_runs_out = None
+                over: Limit | None = None
+                if cpu_left is not None and (cpu_left := cpu_left - time.thread_time() + began) < 0:
+                    over = "cpu"
+                if cell.message is message:
+                    if fuel is not None:
+                        cell.burnt(fuel.used)
+                        over = "fuel" if fuel.empty else over
+                    if over is not None:
+                        cell.interrupt(exceeded(f"{cell.path} ({message[0]})", over, limits))
+            try:
+                resume, value = steps.send, (yield waiting)
+            except GeneratorExit:
+                steps.close()
+                raise
+            except BaseException as error:
+                resume, value = steps.throw, error
