@@ -43,6 +43,12 @@ class Notice:
 Message: TypeAlias = tuple[str, tuple[Any, ...], dict[str, Any] | None, Receipt | None]
 
 
+def reply_of(message: Message) -> asyncio.Future[Any] | None:
+    """The Future of the asker, which a durable actor's receipt wraps."""
+    future = getattr(message[3], "future", message[3])
+    return future if isinstance(future, asyncio.Future) else None
+
+
 class Mailboxed(Node):
     """The fast paths of `Ref` and of the scheduler read and write these slots directly.
 
@@ -51,7 +57,17 @@ class Mailboxed(Node):
     for its turn or having it. While `attention` is set, every message takes the slow path.
     """
 
-    __slots__ = ("scheduler", "settings", "first", "queue", "room", "idle", "parked", "attention", "keeper")
+    __slots__ = (
+        "scheduler",
+        "settings",
+        "first",
+        "queue",
+        "room",
+        "idle",
+        "parked",
+        "attention",
+        "keeper",
+    )
 
     scheduler: "Scheduler"
     settings: Settings
@@ -112,7 +128,9 @@ class Mailboxed(Node):
         return self.queued < self.room
 
     def stopped(self) -> ActorStopped:
-        error = ActorStopped(f"{self.path} {'has ended' if self.phase is ENDED else 'is stopping'}.")
+        error = ActorStopped(
+            f"{self.path} {'has ended' if self.phase is ENDED else 'is stopping'}."
+        )
         error.__cause__ = self.error
         return error
 
@@ -167,7 +185,7 @@ class Mailboxed(Node):
             future, message = line.popitem(last=False)
             if not future.done():
                 self.accept(message)
-                if future is not message[3]:
+                if future is not reply_of(message):
                     future.set_result(None)
                 if self.keeper is not None:
                     self.keeper.admitted(message)
@@ -237,9 +255,7 @@ class Mailboxed(Node):
                 self._lose_patience_with(message)
 
     def _lose_patience_with(self, message: Message) -> None:
-        receipt = message[3]
-        future = getattr(receipt, "future", receipt)  # a durable actor's receipt wraps the Future
-        if not isinstance(future, asyncio.Future):
+        if (future := reply_of(message)) is None:
             return
 
         def give_up() -> None:

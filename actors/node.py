@@ -49,7 +49,17 @@ class Node:
     What few nodes ever use is a class-level default, which costs an idle actor nothing.
     """
 
-    __slots__ = ("system", "parent", "name", "options", "phase", "attempt", "names", "loop", "__dict__")
+    __slots__ = (
+        "system",
+        "parent",
+        "name",
+        "options",
+        "phase",
+        "attempt",
+        "names",
+        "loop",
+        "__dict__",
+    )
 
     role: Role = "actor"
     labels: Mapping[str, object] = {}  # for its log lines and events
@@ -163,7 +173,7 @@ class Node:
     def _wind_down(self, drain: bool) -> Latch | None:
         raise NotImplementedError
 
-    def _until_down(self) -> Latch:
+    def until_down(self) -> Latch:
         """Start the `shutdown` time running, once."""
         down = self._down
         if down is None:

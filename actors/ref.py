@@ -161,7 +161,7 @@ class Ref(Generic[_A_co]):
             return await body.stop(self)
         node = self._checked()
         down = node.stop()
-        if down is not None and not _is_within(node):
+        if down is not None and not is_within(node):
             await wait_until(node, down)
 
     def kill(self) -> None:
@@ -175,7 +175,7 @@ class Ref(Generic[_A_co]):
         if (body := recorder.get()) is not None:
             return await body.wait(self)
         node = self._checked()
-        if _is_within(node) and not beside.get():
+        if is_within(node) and not beside.get():
             raise Deadlock(f"{node.path} cannot end while its own handler waits for that.")
         return Exit(node.path, await wait_until(node, node.ended()))
 
@@ -226,7 +226,7 @@ def _tell_or_bury(cell: "Cell", message: Message) -> None:
         cell.dismiss(message, error)
 
 
-def _is_within(ancestor: Node) -> bool:
+def is_within(ancestor: Node) -> bool:
     """Whether the caller is part of `ancestor`, which therefore cannot stop before it returns."""
     sender = _sender()
     node: object = sender._cell if sender is not None and sender._cell.ctx is sender else None

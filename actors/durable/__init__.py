@@ -1,0 +1,1 @@
+"""Actors whose state, mail and timers are in the store."""

@@ -1,0 +1,260 @@
+"""The address of a durable actor, which holds whether or not it is in memory, or in this process."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+
+from regrow.actors.actor import Exit, is_message, lacking, message_name
+from regrow.actors.ambient import current, current_transaction, recorder
+from regrow.actors.directory import Directory, find
+from regrow.actors.durable.parcel import Parcel
+from regrow.actors.durable.porter import STOP
+from regrow.actors.durable.post import path_of
+from regrow.actors.durable.transaction import Transaction
+from regrow.actors.errors import MailboxFull
+from regrow.actors.latch import Latch
+from regrow.actors.mailbox import Message
+from regrow.actors.ref import Handler, Ref, is_within, wait_for
+from regrow.storage.codec import Signature, pack
+from regrow.storage.table import check_text
+from regrow.storage.tables.actors import Letter
+
+if TYPE_CHECKING:
+    from regrow.actors.durable.residents import Residents
+
+_A_co = TypeVar("_A_co", covariant=True)
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class DurableRef(Ref[_A_co]):
+    """`kind` is an entity class's name in the store, or "/" where `key` is a path."""
+
+    __slots__ = ("_home", "_kind", "_key", "_class", "_once")
+
+    def __init__(
+        self,
+        home: Directory,
+        kind: str,
+        key: str,
+        actor_class: type | None,
+        once: str | None = None,
+    ) -> None:
+        self._home = home
+        self._kind = kind
+        self._key = key
+        self._class = actor_class  # None if it was read from the store and has no code here
+        self._once = once
+
+    @property
+    def path(self) -> str:
+        return path_of(self._kind, self._key)
+
+    def _address(self) -> tuple[object, str]:
+        return (self._home if self._kind == "/" else self._kind), self.path
+
+    def _durable(self) -> Self:
+        return self
+
+    def once(self, key: str) -> Self:
+        once = check_text(key, "The once key", 512)
+        return type(self)(self._home, self._kind, self._key, self._class, once)
+
+    def tell(
+        self, message: Handler[_A_co, _P, object], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> None:
+        if (body := recorder.get()) is not None:
+            return body.tell(self, message, args, kwargs)
+        residents = self._residents()
+        post, letter = residents.post, self._letter(message, args, kwargs)
+        if (transaction := current_transaction()) is not None:
+            return transaction.post(letter)
+        if post.writer.crowded and post.writer.failure is not None:
+            raise MailboxFull(f"No more mail can wait for the store. {post.writer.failure}")
+        if (cell := residents.cell_for(letter)) is None:
+            return post.send(letter)
+        parcel = Parcel(post, letter)
+        envelope = (letter.message, (), None, parcel)
+        if cell.has_room() or cell.overflow(envelope):
+            post.store(parcel)
+            cell.accept(envelope)
+
+    async def send(
+        self, message: Handler[_A_co, _P, object], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> None:
+        if (body := recorder.get()) is not None:
+            return await body.send(self, message, args, kwargs)
+        residents = self._residents()
+        post, letter = residents.post, self._letter(message, args, kwargs)
+        if (transaction := current_transaction()) is not None:
+            return transaction.post(letter)
+        while post.writer.crowded:
+            await post.writer.committed()
+        parcel = Parcel(post, letter)
+        envelope = (letter.message, (), None, parcel)
+        if (cell := residents.cell_for(letter)) is None:
+            post.send(letter)
+        elif cell.has_room():
+            post.store(parcel)
+            cell.accept(envelope)
+        else:
+            admitted = post.system.loop.create_future()
+            post.writer.watch(admitted)
+            cell.stand_in_line(admitted, envelope)
+            await wait_for(cell, admitted, envelope)
+        await post.writer.committed()
+
+    async def ask(
+        self, message: Handler[_A_co, _P, _R], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> _R:
+        if (body := recorder.get()) is not None:
+            return await body.ask(self, message, args, kwargs)  # type: ignore[no-any-return]
+        blob = await self._request(self._letter(message, args, kwargs))
+        assert blob is not None
+        codec = self._signature(message).result
+        return codec.decode(blob, f"The reply of {self.path}")  # type: ignore[no-any-return]
+
+    async def _request(self, letter: Letter) -> bytes | None:
+        residents = self._residents()
+        post = residents.post
+        while post.writer.crowded:
+            await post.writer.committed()
+        if (cell := residents.cell_for(letter)) is None:
+            return await post.request(letter)
+        room = cell.has_room()
+        parcel = post.open_request(letter)
+        assert parcel.future is not None
+        envelope = (letter.message, (), None, parcel)
+        if room:
+            cell.accept(envelope)
+        else:
+            cell.stand_in_line(parcel.future, envelope)
+        return await wait_for(cell, parcel.future, envelope)
+
+    async def _order(self, order: str) -> None:
+        """Have the keeper stop or delete it, after the messages already queued."""
+        residents = self._residents()
+        letter = residents.post.letter(self._kind, self._key, order, pack(None))
+        cell = residents.entities.cells.get((self._kind, self._key))
+        if (transaction := current_transaction()) is not None:
+            transaction.post(letter)
+        elif cell is not None and is_within(cell):
+            residents.post.send(letter)
+        else:
+            await self._request(letter)
+
+    async def stop(self) -> None:
+        if (body := recorder.get()) is not None:
+            return await body.stop(self)
+        await (self._in_tree().stop() if self._kind == "/" else self._order(STOP))
+
+    def kill(self) -> None:
+        if (body := recorder.get()) is not None:
+            return body.kill(self)
+        if self._kind == "/":
+            self._in_tree().kill()
+        elif (cell := self._residents().entities.cells.get((self._kind, self._key))) is not None:
+            cell.kill()
+
+    async def wait(self) -> Exit:
+        if (body := recorder.get()) is not None:
+            return await body.wait(self)
+        return Exit(self.path, await self._ended())
+
+    def _ended(self) -> Latch:
+        if self._kind == "/":
+            return self._in_tree()._ended()
+        return self._residents().entities.ended(self._kind, self._key)
+
+    def _in_tree(self) -> Ref[Any]:
+        return Ref(find(self._home._open_system(), self._key))
+
+    def _residents(self) -> "Residents":
+        residents = self._home._residents(self._kind)
+        if asyncio._get_running_loop() is not residents.system.loop and recorder.get() is None:
+            residents.system.check_loop(repr(self))
+        if (sender := current.get()) is not None and sender._guarded:
+            sender._check_not_abandoned()
+        return residents
+
+    def _signature(self, message: Any) -> Signature:
+        """The receiver's own annotations count, where this process has its class."""
+        if self._class is not None:
+            message = getattr(self._class, message if type(message) is str else message.__name__)
+        codecs = self._home._residents(self._kind).codecs
+        return codecs.signature(getattr(message, "__func__", message), 1)
+
+    def _letter(self, message: Any, args: Any, kwargs: Any, **envelope: Any) -> Letter:
+        post, kind = self._residents().post, self._class
+        names = {} if kind is None else kind._regrow_settings.names  # type: ignore[attr-defined]
+        if (name := names.get(message) if callable(message) else None) is None:
+            name = message_name(message, kind)
+            if not hasattr(message, "__self__"):
+                names[message] = name
+        blob = self._signature(message).encode(args, kwargs, f"The call of {name} on {self.path}")
+        return post.letter(self._kind, self._key, name, blob, once=self._once, **envelope)
+
+    def _decode(self, letter: Letter) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        assert self._class is not None
+        if not is_message(self._class, letter.message):
+            raise lacking(self._class, letter.message)
+        what = f"The call of {letter.message} on {self.path}"
+        return self._signature(letter.message).decode(letter.arguments, what)
+
+    def _encode_result(self, letter: Letter, result: object) -> bytes:
+        what = f"The reply of {self.path} to {letter.message}"
+        return self._signature(letter.message).result.encode(result, what)
+
+    def _arm(
+        self,
+        delay: float,
+        period: float | None,
+        message: Any,
+        args: Any,
+        kwargs: Any,
+        transaction: Transaction | None,
+    ) -> "StoredTimer":
+        post = self._residents().post
+        due = post.system.clock.wall() + delay
+        letter = self._letter(message, args, kwargs, due=due, period=period)
+        (post.send if transaction is None else transaction.post)(letter)
+        return StoredTimer(self, letter.id)
+
+    async def _forward(self, message: Message) -> None:
+        """Send on a message that was queued before its receiver was known to be durable."""
+        name, args, kwargs, receipt = message
+        try:
+            call = self.send if receipt is None else self.ask
+            result = await call(getattr(self._class, name), *args, **(kwargs or {}))
+        except Exception as error:
+            find(self._home._open_system(), self._key).dismiss(message, error)  # type: ignore[attr-defined]
+        else:
+            if receipt is not None and not receipt.done():
+                receipt.set_result(result)
+
+
+class StoredTimer:
+    """It can be kept in a durable actor's state, in a field annotated `Cancellable`."""
+
+    __slots__ = ("owner", "id")
+
+    def __init__(self, owner: DurableRef[Any], id: str) -> None:
+        self.owner = owner
+        self.id = id
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StoredTimer) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def cancel(self) -> None:
+        owner = self.owner
+        post = owner._residents().post
+
+        def drop() -> None:
+            post.cancel(owner._kind, owner._key, self.id)
+
+        if (transaction := current_transaction()) is None:
+            drop()
+        else:
+            transaction.write(drop)

@@ -1,0 +1,84 @@
+"""Reading and tidying what durable actors have stored: keys, dead letters and `once` replies."""
+
+from datetime import UTC, datetime
+
+from regrow.actors.durable.post import Post, path_of
+from regrow.actors.durable.residents import Residents
+from regrow.actors.errors import NotFound
+from regrow.actors.events import DeadLetter
+from regrow.actors.units import whole
+from regrow.storage.codec import readable
+from regrow.storage.errors import DefinitionError
+from regrow.storage.table import SHARDS, Condition, Query
+from regrow.storage.tables.actors import DEAD_LETTERS, INBOX, ONCE, STATES, DeadLetterRow
+from regrow.storage.writer import Writer
+
+LARGEST_PAGE = 10_000
+_PRUNED_AT_ONCE = 500
+_REPLY_LIFETIME = 86_400.0  # of one whose asker's process has gone
+
+
+def check_page(limit: int) -> int:
+    if whole(limit, "The limit") > LARGEST_PAGE:
+        raise DefinitionError(f"A page holds at most {LARGEST_PAGE:,}. Use `after` for the next.")
+    return limit
+
+
+async def keys(writer: Writer, kind: str, after: str | None, limit: int) -> list[str]:
+    where: list[Condition] = [("kind", "=", kind)]
+    if after is not None:
+        where.append(("key", ">", after))
+    query = Query(STATES, where, ("key",), limit=check_page(limit), without=("state",))
+    return [row.key for row in await writer.select(query)]
+
+
+def dead_letter(row: DeadLetterRow) -> DeadLetter:
+    shown = readable(row.arguments)
+    kwargs = shown if isinstance(shown, dict) else {"arguments": shown}
+    time = datetime.fromtimestamp(row.created, UTC)
+    return DeadLetter(path_of(row.kind, row.key), row.message, (), kwargs, row.reason, time, row.id)
+
+
+async def dead_letters(writer: Writer, after: DeadLetter | None, limit: int) -> list[DeadLetter]:
+    place = None
+    if after is not None:
+        row = await writer.get(DEAD_LETTERS, after.id)
+        place = (row.created if row else after.time.timestamp() - 1e-6, after.id)
+    query = Query(DEAD_LETTERS, (), ("created", "id"), after=place, limit=check_page(limit))
+    return [dead_letter(row) for row in await writer.select(query)]
+
+
+async def redeliver(residents: Residents, id: str) -> None:
+    post: Post = residents.post
+    row = None
+    if id not in residents.redelivering:
+        residents.redelivering.add(id)
+        try:
+            row = await post.writer.get(DEAD_LETTERS, id)
+        finally:
+            residents.redelivering.discard(id)
+    if row is None:
+        raise NotFound(f"There is no stored dead letter {id!r}. It may have been delivered again.")
+    post.writer.delete(DEAD_LETTERS, id)
+    post.send(post.letter(row.kind, row.key, row.message, row.arguments))
+    await post.writer.committed()
+
+
+async def prune(writer: Writer, before: float, shards: list[int] | None = None) -> int:
+    """Delete a batch of what is older than `before`, and return how many rows that was."""
+    old: list[Condition] = [("created", "<", before)]
+    if shards is not None:
+        old.append(("shard", "in", shards))
+    replies = await writer.select(Query(ONCE, old, limit=_PRUNED_AT_ONCE, without=("answer",)))
+    for reply in replies:
+        writer.delete(ONCE, reply.kind, reply.key, reply.once)
+    dead = await writer.select(
+        Query(DEAD_LETTERS, old, limit=_PRUNED_AT_ONCE, without=("arguments",))
+    )
+    for letter in dead:
+        writer.delete(DEAD_LETTERS, letter.id)
+    unread: list[Condition] = [("shard", ">=", SHARDS), ("sent", "<", before - _REPLY_LIFETIME)]
+    orphans = await writer.select(Query(INBOX, unread, limit=_PRUNED_AT_ONCE, without=("letter",)))
+    for orphan in orphans:
+        writer.delete(INBOX, orphan.number)
+    return len(replies) + len(dead) + len(orphans)

@@ -1,0 +1,230 @@
+"""Durable actors found by class and key: loaded by their first message, and unloaded when idle."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from regrow.actors.actor import DurableActor
+from regrow.actors.cell import Cell
+from regrow.actors.clock import Cancellable
+from regrow.actors.durable.keeper import Keeper
+from regrow.actors.durable.parcel import Parcel
+from regrow.actors.latch import Latch, Outcome, passed
+from regrow.actors.node import DOWN, RUNNING, Node, failed_start
+from regrow.actors.policies import Backoff, next_delay
+from regrow.actors.settings import Options
+
+if TYPE_CHECKING:
+    from regrow.actors.durable.residents import Residents
+
+_OPTIONS = Options("permanent")
+_DRAINING = Options("permanent", None)  # at shutdown, the runtime's own time limit applies
+_BACKOFF = Backoff()
+
+
+class EntityCell(Cell):
+    __slots__ = ()
+    role = "entity"
+    keeper: Keeper
+    parent: "Family"
+    failures = 0  # starts that have failed in a row
+
+
+class Family:
+    """The parent of the loaded entities of one class."""
+
+    def __init__(self, entities: "Entities", actor_class: type[DurableActor[Any]]) -> None:
+        self.entities = entities
+        self.actor_class = actor_class
+        self.path = f"/{actor_class._regrow_stored.name}"
+        self.resting: OrderedDict[Any, float] = OrderedDict()  # since when, longest first
+        self.timer: Cancellable | None = None
+
+    def exited(self, child: Node, error: BaseException | None) -> None:
+        assert isinstance(child, EntityCell)
+        self.entities.went_down(child, error)
+
+    def rest(self, cell: Cell) -> None:
+        """Ticks that `on_start` armed do not count as use, so they leave the time as it is."""
+        if cell not in self.resting:
+            self.resting[cell] = cell.system.clock.monotonic()
+            if self.timer is None:
+                self._arm()
+            self.entities.trim_soon()
+
+    def _arm(self) -> None:
+        clock = self.entities.system.clock
+        due = next(iter(self.resting.values())) + self.actor_class._regrow_stored.idle
+        self.timer = clock.call_later(max(0.0, due - clock.monotonic()), self._sweep)
+
+    def _sweep(self) -> None:
+        self.timer = None
+        latest = self.entities.system.clock.monotonic() - self.actor_class._regrow_stored.idle
+        for _ in range(200):  # then the host's loop gets a pass
+            if not self.resting or next(iter(self.resting.values())) > latest + 1e-9:
+                break
+            self.entities.unload(next(iter(self.resting)))
+        if self.resting and self.timer is None:
+            self._arm()
+
+
+class Entities:
+    def __init__(
+        self, residents: "Residents", classes: Mapping[str, type[DurableActor[Any]]], most: int
+    ) -> None:
+        self.residents = residents
+        self.system = residents.system
+        self.post = residents.post
+        self.families = {name: Family(self, each) for name, each in classes.items()}
+        self.cells: dict[tuple[str, str], EntityCell] = {}
+        self.closed = False
+        self._most = most
+        self._trimming = False
+        self._endings: dict[tuple[str, str], Latch] = {}
+
+    def cell(self, kind: str, key: str) -> EntityCell:
+        """The entity's cell, about to be given a message."""
+        if (cell := self.cells.get((kind, key))) is not None:
+            cell.parent.resting.pop(cell, None)
+            return cell
+        family = self.families[kind]
+        cell = EntityCell(self.system, family, key, family.actor_class, _OPTIONS)
+        Keeper(cell, self.residents, kind, key).on_rest = family.rest
+        if self.closed:
+            cell.close()
+        else:
+            self.cells[kind, key] = cell
+            self._start(cell)
+        return cell
+
+    def deliver(self, parcel: Parcel) -> None:
+        if self.closed:
+            self.post.hand_back(parcel)
+        else:
+            self.cell(parcel.letter.kind, parcel.letter.key).keeper.deliver(parcel)
+
+    def ended(self, kind: str, key: str) -> Latch:
+        """Opens when the entity is stopped or deleted, or the runtime closes."""
+        if self.closed:
+            return Latch.opened(None)
+        return self._endings.setdefault((kind, key), Latch())
+
+    def _start(self, cell: EntityCell) -> None:
+        if cell.phase is DOWN and self._is_listed(cell):
+            starting = cell.start()
+            assert starting is not None
+            starting.then(lambda error: self._started(cell, error))
+
+    def _started(self, cell: EntityCell, error: Outcome) -> None:
+        if error is None:
+            if cell.failures:
+                cell.failures = 0
+        else:
+            # Not at once: the message that it is loaded for may not be in the mailbox yet.
+            self.system.clock.call_soon(lambda: self._failed_to_start(cell, error))
+
+    def _failed_to_start(self, cell: EntityCell, error: BaseException) -> None:
+        if cell.phase is not DOWN or not self._is_listed(cell):
+            return
+        cell.failures += 1
+        if cell.failures == cell.attempt:  # it has never run: tell those who woke it
+            for message in cell.take_out(lambda each: getattr(each[3], "future", None) is not None):
+                cell.dismiss(message, failed_start(cell, error))
+        if not cell.queued or self.closed:
+            self._forget(cell)
+            return
+        cell.struggle(error)
+        delay = next_delay(_BACKOFF, cell.failures, self.system.random)
+        self.system.clock.call_later(delay, lambda: self._start(cell))
+
+    def went_down(self, cell: EntityCell, error: BaseException | None) -> None:
+        if error is not None and not self.closed:
+            self._start(cell)
+            return
+        if (ended := self._endings.pop((cell.keeper.kind, cell.name), None)) is not None:
+            ended.open(error)
+        self._unloaded(cell)
+
+    def unload(self, cell: EntityCell) -> None:
+        cell.parent.resting.pop(cell, None)
+        if cell.phase is not RUNNING:
+            return
+        if (down := cell.halt(False)) is None:
+            self._unloaded(cell)
+        else:
+            down.then(lambda _: self._unloaded(cell))
+
+    def _unloaded(self, cell: EntityCell) -> None:
+        if cell.queued and not self.closed and self._is_listed(cell):  # mail raced the unloading
+            cell.attempt, cell.stop_requested = 0, False
+            self._start(cell)
+        else:
+            self._forget(cell)
+
+    def _is_listed(self, cell: EntityCell) -> bool:
+        return self.cells.get((cell.keeper.kind, cell.name)) is cell
+
+    def _unlist(self, cell: EntityCell) -> None:
+        cell.parent.resting.pop(cell, None)
+        cell.keeper.on_rest = None
+        if self._is_listed(cell):
+            del self.cells[cell.keeper.kind, cell.name]
+
+    def _forget(self, cell: EntityCell) -> None:
+        self._unlist(cell)
+        for parcel in cell.keeper.evict_mail():
+            self.post.hand_back(parcel)
+        if cell.phase is DOWN:
+            cell.end(None)
+
+    def trim_soon(self) -> None:
+        if len(self.cells) > self._most and not self._trimming:
+            self._trimming = True
+            self.system.clock.call_soon(self._trim)
+
+    def _trim(self) -> None:
+        """Busy entities are never unloaded: they may wait for the very one that needs the room."""
+        self._trimming = False
+        for _ in range(len(self.cells) - self._most):
+            resting = [family.resting for family in self.families.values() if family.resting]
+            if not resting:
+                return
+            self.unload(next(iter(min(resting, key=lambda each: next(iter(each.values()))))))
+
+    async def acquire(self, shards: frozenset[int]) -> None:
+        pass  # their mail and timers wake those that have any
+
+    async def release(self, shards: frozenset[int]) -> None:
+        leaving = [cell for cell in self.cells.values() if cell.keeper.shard in shards]
+        for cell in leaving:
+            self._unlist(cell)
+        await self._stop(leaving, drain=False)
+
+    def abort(self) -> None:
+        for cell in list(self.cells.values()):
+            self._unlist(cell)
+            cell.keeper.loaded = False
+            cell.keeper.evict_mail()
+            cell.halt(False)
+            cell.rush()
+
+    def busy(self) -> bool:
+        return any(
+            (cell.queued or cell.message) and cell.trouble is None for cell in self.cells.values()
+        )
+
+    async def close(self) -> None:
+        self.closed = True
+        for cell in self.cells.values():
+            cell.options = _DRAINING
+        await self._stop(list(self.cells.values()), drain=True)
+        for family in self.families.values():
+            if family.timer is not None:
+                family.timer.cancel()
+        for ended in self._endings.values():
+            ended.open()
+
+    async def _stop(self, cells: Iterable[EntityCell], *, drain: bool) -> None:
+        for cell, down in [(cell, cell.halt(drain)) for cell in cells]:
+            await passed(down)
+            self._forget(cell)

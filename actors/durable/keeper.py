@@ -1,0 +1,246 @@
+"""Makes each message of one durable actor a transaction."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from regrow.actors.ambient import beside
+from regrow.actors.durable.address import DurableRef
+from regrow.actors.durable.memory import Memory
+from regrow.actors.durable.parcel import Answer, Parcel
+from regrow.actors.durable.porter import Porter
+from regrow.actors.durable.post import PROCESS
+from regrow.actors.durable.transaction import Transaction
+from regrow.actors.errors import ActorStopped, BudgetExceeded
+from regrow.actors.log import logger
+from regrow.actors.mailbox import Message
+from regrow.actors.node import RUNNING, STARTING, Killed
+from regrow.storage.codec import encode_error, pack, unpack
+from regrow.storage.errors import DefinitionError, EncodingError, Rejected, StoreError
+from regrow.storage.table import shard_of
+from regrow.storage.tables.actors import MAIL, ONCE, OnceRow
+
+if TYPE_CHECKING:
+    from regrow.actors.cell import Cell
+    from regrow.actors.durable.residents import Residents
+
+_MOST_CUTS = 5
+
+
+class Keeper:
+    """Its cell calls `load`, then for each message `may_run`, `begin` and `finish`."""
+
+    __slots__ = (
+        *("cell", "residents", "post", "kind", "key", "shard", "ref", "memory"),
+        *("loaded", "unfit", "transaction", "on_rest", "on_end", "waiting"),
+    )
+
+    def __init__(self, cell: "Cell", residents: "Residents", kind: str, key: str) -> None:
+        actor_class: Any = cell.settings.kind
+        self.cell = cell
+        self.residents = residents
+        self.post = residents.post
+        self.kind = kind
+        self.key = key
+        self.shard = shard_of(kind, key)
+        self.ref: DurableRef[Any] = DurableRef(cell.system.directory, kind, key, actor_class)
+        memory: type[Memory] = getattr(actor_class, "_regrow_memory", Memory)
+        self.memory = memory(self.post, residents.codecs, actor_class, kind, key)
+        self.loaded = False  # else its shard is elsewhere, or its state is `unfit`
+        self.unfit: EncodingError | None = None
+        self.transaction: Transaction | None = None
+        self.on_rest: Callable[[Cell], None] | None = None  # its mailbox has run empty
+        self.on_end: Callable[[Keeper], None] | None = None
+        self.waiting: asyncio.Task[None] | None = None  # for the store, outside any budget
+        cell.keeper, cell.special = self, True
+
+    def load(self) -> None:
+        self.waiting = self.cell.system.task(self._load())
+
+    async def _load(self) -> None:
+        cell = self.cell
+        self.unfit = None
+        try:
+            if self.post.client:
+                await self.residents.stop_being_a_client()
+            if self.post.owns(self.shard):
+                await self.memory.load(cell.actor)
+                self.loaded = True
+        except EncodingError as error:
+            self.unfit = error
+            logger("regrow.actors", actor=cell.path).error("parked", reason=str(error))
+        except Exception as error:
+            self.waiting = None
+            cell.interrupt(error)
+            return
+        self.waiting = None
+        cell.begin(dormant=not self.loaded)
+
+    def unloaded(self) -> None:
+        self.loaded, self.transaction = False, None
+        if self.waiting is not None:
+            self.waiting.cancel()
+            self.waiting = None
+
+    def ended(self) -> None:
+        if self.on_end is not None:
+            self.on_end(self)
+
+    def stores_timers(self) -> bool:
+        return self.cell.phase is not STARTING
+
+    # The mailbox
+
+    def deliver(self, parcel: Parcel) -> None:
+        self.cell.accept((parcel.letter.message, (), None, parcel))
+
+    def admitted(self, message: Message) -> None:
+        """A `send` that waited for room has it."""
+        parcel = message[3]
+        if isinstance(parcel, Parcel) and parcel.future is None:
+            self.post.store(parcel)
+
+    def evict_mail(self) -> list[Parcel]:
+        """Empty the mailbox, and the line, of parcels."""
+        cell, parcels = self.cell, []
+        while taken := cell.take_out(lambda message: isinstance(message[3], Parcel)):
+            parcels += [message[3] for message in taken if isinstance(message[3], Parcel)]
+        return parcels
+
+    def may_run(self, message: Message | None) -> bool:
+        if message is None:
+            if self.on_rest is not None:
+                self.on_rest(self.cell)
+            return True
+        post, parcel = self.post, message[3]
+        if not self.loaded or post.writer.crowded or self.waiting or not post.active():
+            return False
+        if not isinstance(parcel, Parcel):
+            return True
+        if parcel.needs > post.writer.confirmed:
+            return False
+        if parcel.call is None and not (parcel.suspect or parcel.void or parcel.letter.once):
+            try:
+                parcel.call = self.ref._decode(parcel.letter)
+            except (EncodingError, TypeError):
+                return False
+        return parcel.call is not None
+
+    def prepare(self, message: Message | None) -> None:
+        """`message` may not run yet. Have the cell poked when that may have changed."""
+        assert message is not None
+        if self.waiting is None:
+            Porter(self, message).attend()
+
+    # The transaction
+
+    def begin(self, message: Message) -> tuple[tuple[Any, ...], dict[str, Any] | None]:
+        parcel = message[3]
+        if isinstance(parcel, Parcel):
+            assert parcel.call is not None
+            self.transaction = Transaction(self.post, parcel.letter)
+            call, parcel.call = parcel.call, None  # the handler may change its arguments
+            return call
+        self.transaction = Transaction(self.post, None)
+        return message[1], message[2]
+
+    async def save(self) -> None:
+        cell = self.cell
+        if cell.fault is not None or not self.loaded:
+            raise ActorStopped(f"{cell.path} is being stopped, and can save nothing more.")
+        if self.transaction is not None and beside.get():
+            raise DefinitionError(
+                "ctx.save() in a ctx.task would commit half of the message that is running."
+                " Tell the actor a message that makes the change."
+            )
+        self.memory.write(cell.actor)
+        if self.transaction is not None:
+            self.transaction.hand_over()
+        await self.post.writer.committed()
+
+    def finish(
+        self, message: Message, result: object, error: BaseException | None, faulted: bool
+    ) -> BaseException | None:
+        """Commit or roll back. Returns the error that crashes the actor, or a `Rejected`."""
+        cell, parcel = self.cell, message[3]
+        transaction, self.transaction = self.transaction, None
+        if not self.loaded or transaction is None:  # its shard was lost under it
+            return error
+        if not isinstance(parcel, Parcel):
+            return self._finish_unstored(message, transaction, result, error)
+        if error is None:
+            try:
+                wanted = parcel.awaited or parcel.letter.once
+                value = self.ref._encode_result(parcel.letter, result) if wanted else None
+                self.memory.write(cell.actor)
+            except EncodingError as refusal:
+                self.memory.roll_back(cell.actor)
+                self._fail(parcel, refusal, refusal)
+                return None
+            self._settle(parcel, value, None)
+            transaction.hand_over()
+            return None
+        self.memory.roll_back(cell.actor)
+        if isinstance(error, Rejected):
+            if not parcel.awaited:
+                cell.answer((message[0], (), None, None), None, error)
+            self._settle(parcel, None, error)
+        elif parcel.stored and self._was_cut_off(parcel, error, faulted):
+            if parcel.letter.deliveries and not parcel.void:
+                self.post.writer.update(MAIL, (parcel.letter.id,), deliveries=0)
+            cell.mail().appendleft(message)
+        elif parcel.stored and cell.system.closing and isinstance(error, ActorStopped):
+            self.post.hand_back(parcel)  # what it needed has shut down before it
+        else:
+            self._fail(parcel, error, cell.for_asker(message[0], error))
+        return error
+
+    def _was_cut_off(self, parcel: Parcel, error: BaseException, faulted: bool) -> bool:
+        if isinstance(error, Killed):
+            return faulted
+        parcel.cuts += 1
+        bystander = faulted and not isinstance(error, BudgetExceeded)
+        return (bystander or isinstance(error, StoreError)) and parcel.cuts < _MOST_CUTS
+
+    def _finish_unstored(
+        self,
+        message: Message,
+        transaction: Transaction,
+        result: object,
+        error: BaseException | None,
+    ) -> BaseException | None:
+        """A hook, a tick, an exit notice, or mail that came before it was known to be durable."""
+        cell = self.cell
+        if error is None:
+            try:
+                self.memory.write(cell.actor)
+                transaction.hand_over()
+            except EncodingError as refusal:
+                error = refusal
+        if error is not None:
+            self.memory.roll_back(cell.actor)
+        if cell.phase is RUNNING:
+            if error is None and isinstance(message[3], asyncio.Future):
+                self.post.writer.watch(message[3])
+                self.post.writer.after(lambda: cell.answer(message, result, None))
+            else:
+                cell.answer(message, result, error)
+        return error
+
+    def _settle(self, parcel: Parcel, value: bytes | None, refusal: Rejected | None) -> None:
+        letter = parcel.letter
+        if letter.once is not None:
+            answer = pack(Answer(None, value, None if refusal is None else encode_error(refusal)))
+            now = self.cell.system.clock.wall()
+            row = OnceRow(self.kind, self.key, letter.once, self.shard, letter.message, answer, now)
+            self.post.writer.put(ONCE, row)
+        self.post.settle(parcel, value, refusal)
+
+    def _fail(self, parcel: Parcel, error: BaseException, reply: BaseException) -> None:
+        """A caller's own ask is answered with the error. Stored mail is kept, as a dead letter."""
+        reply_to = parcel.letter.reply_to
+        asked = parcel.awaited and (reply_to is None or unpack(reply_to, "A letter")[0] == PROCESS)
+        if asked:
+            self.post.settle(parcel, None, reply)
+        else:
+            self.post.bury(parcel, f"Its handler failed: {error!r}", reply)

@@ -1,0 +1,76 @@
+"""A letter in memory, on its way to a handler, and the answer that goes back."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any, Protocol
+
+import msgspec
+
+from regrow.storage.tables.actors import Letter
+
+if TYPE_CHECKING:
+    from regrow.actors.durable.post import Post
+
+REPLY = "reply"  # the message of a letter whose arguments are an `Answer`
+
+
+class Answer(msgspec.Struct, array_like=True):
+    token: Any  # from the `reply_to` of the letter that it answers
+    value: bytes | None = None
+    error: bytes | None = None
+
+
+class Parcel:
+    """It is also the receipt of the message that carries it through a mailbox."""
+
+    __slots__ = ("post", "letter", "future", "stored", "needs", "suspect", "void", "cuts", "call")
+
+    def __init__(
+        self, post: "Post", letter: Letter, future: asyncio.Future[bytes | None] | None = None
+    ) -> None:
+        self.post = post
+        self.letter = letter
+        self.future = future  # of an asker in this process
+        self.stored = False  # it has a row in the mail table
+        self.needs = 0  # the batch that must be confirmed before a handler may see it
+        self.suspect = False  # found at a start: the process may have died under it
+        self.void = False  # a timer that was cancelled or replaced after it fired
+        self.cuts = 0  # times that a fault beside its handler has cut that off
+        self.call: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # once it may be handled
+
+    @property
+    def awaited(self) -> bool:
+        """Whether anybody is there to be given its outcome."""
+        future = self.future
+        return self.letter.reply_to is not None or (future is not None and not future.done())
+
+    def done(self) -> bool:
+        return False
+
+    def set_result(self, value: bytes | None, /) -> None:
+        self.post.settle(self, value)
+
+    def set_exception(self, error: BaseException, /) -> None:
+        if self.awaited:
+            self.post.settle(self, None, error)
+        else:
+            self.post.bury(self, str(error))
+
+
+class Recipient(Protocol):
+    """Whoever handles the letters of one kind of address."""
+
+    def deliver(self, parcel: Parcel) -> None:
+        """Take `parcel`, and in the end `settle`, `bury` or `hand_back` it.
+
+        It may not be committed yet. Nothing outside the store may learn of it until the writer has
+        confirmed `parcel.needs`.
+        """
+
+    async def acquire(self, shards: frozenset[int]) -> None:
+        """Take up the work of these shards. Their mail follows."""
+
+    async def release(self, shards: frozenset[int]) -> None:
+        """Finish what is running in these shards, forget them, and hand back their parcels."""
+
+    def abort(self) -> None:
+        """Drop everything, and write nothing. `acquire` may follow."""

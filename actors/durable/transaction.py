@@ -1,0 +1,49 @@
+"""What a durable handler has done so far, held back until its message commits."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from regrow.actors.errors import ResourceExhausted
+from regrow.storage.tables.actors import Letter
+
+if TYPE_CHECKING:
+    from regrow.actors.durable.post import Post
+
+MOST_EFFECTS = 100_000
+
+
+class Transaction:
+    __slots__ = ("_post", "_cause", "_effects", "_derived")
+
+    def __init__(self, post: "Post", cause: Letter | None) -> None:
+        self._post = post
+        self._cause = cause
+        self._effects: list[Callable[[], object]] = []
+        self._derived = 0
+
+    def write(self, effect: Callable[[], object]) -> None:
+        """Call `effect` as the message is handed to the writer, so that its writes join it."""
+        if len(self._effects) >= MOST_EFFECTS:
+            raise ResourceExhausted(
+                f"One message may send {MOST_EFFECTS:,} others. Call ctx.save() between batches."
+            )
+        self._effects.append(effect)
+
+    def post(self, letter: Letter) -> None:
+        self.write(partial(self._post.send, letter))
+
+    def after_commit(self, effect: Callable[[], object]) -> None:
+        self.write(partial(self._post.writer.after, effect))
+
+    def derive_id(self) -> str:
+        """A new id, which is the same if this message is delivered again."""
+        self._derived += 1
+        cause = self._cause = self._cause or self._post.letter("", "", "", b"")
+        tick = f"-{cause.due:.3f}" if cause.period else ""
+        return f"{cause.id}{tick}-{self._derived}"
+
+    def hand_over(self) -> None:
+        effects, self._effects = self._effects, []
+        for effect in effects:
+            effect()

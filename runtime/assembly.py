@@ -1,0 +1,156 @@
+"""The parts of one open runtime, and the order in which they start and stop."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Protocol
+
+from regrow.actors.ambient import beside, current
+from regrow.actors.directory import Directory
+from regrow.actors.durable import archive
+from regrow.actors.durable.residents import Residents
+from regrow.actors.errors import ActorStopped
+from regrow.actors.events import Events
+from regrow.actors.flight import GRACE
+from regrow.actors.latch import passed
+from regrow.actors.node import Node
+from regrow.actors.system import System
+from regrow.runtime.environment import Environment
+from regrow.runtime.housekeeping import Pruner, tidy_for_ever
+from regrow.runtime.plan import Plan
+from regrow.runtime.reporting import Reporter
+from regrow.runtime.scheduler import Scheduler
+from regrow.storage.errors import DefinitionError
+from regrow.storage.writer import Writer
+from regrow.supervision.tree import Brood, Root
+
+_QUIET_POLL = 0.002
+
+
+class Part(Protocol):
+    """Work that lives outside the supervision tree, and uses what is in it: runs, for one."""
+
+    def nodes(self) -> list[Node]:
+        """Its live actors, parents first."""
+
+    async def stop(self) -> None:
+        """Start nothing more, and wait for what is running. The tree is still up."""
+
+    def rush(self) -> None:
+        """The shutdown time is over: make `stop` return."""
+
+
+class Assembly:
+    def __init__(self, plan: Plan, directory: Directory, events: Events) -> None:
+        loop = asyncio.get_running_loop()
+        self.plan = plan
+        self.environment = environment = Environment.of(loop)
+        events.clock = clock = environment.clock(loop)
+        for variable, default in ((current, None), (beside, False)):  # it may open within an actor
+            clock.context.run(variable.set, default)  # type: ignore[arg-type]
+        system = System(clock, environment.random(), events, plan.resources, environment.simulated)
+        self.system = system
+        self.scheduler = Scheduler(system, plan.scheduling, environment.ready_queue())
+        system.scheduler, system.directory, system.make_nursery = self.scheduler, directory, Brood
+        system.root = self.root = Root(system, plan.children)
+        self.parts: list[Part] = []  # they stop in reverse order
+        self.pruners: list[Pruner] = []
+        self.cleanup = AsyncExitStack()  # runs after the last actor has stopped
+        self._rushed = False
+
+    async def open(self) -> None:
+        system, plan = self.system, self.plan
+        self.cleanup.callback(Reporter(system.events, system.clock).close)
+        # The watchdog, which needs only `self.system` and `self.scheduler`, starts here.
+        if plan.store is not None:
+            await self._open_store()
+        if (error := await passed(self.root.start())) is not None:
+            cause = error.__cause__
+            raise cause if isinstance(cause, DefinitionError) else error
+
+    async def _open_store(self) -> None:
+        system, plan = self.system, self.plan
+        assert plan.store is not None
+        store = self.environment.store(plan.store, plan.sync)
+        self.cleanup.push_async_callback(store.close)
+        await store.open()
+        writer = Writer(store)
+        writer.start()
+        self.cleanup.push_async_callback(writer.close)
+        self.scheduler.writing = lambda: writer.busy
+        residents = Residents(
+            system, writer, plan.entities, most_entities=plan.max_entities, client=plan.client
+        )
+        system.residents = residents
+        self.cleanup.push_async_callback(self._leave_store, residents)
+        self.pruners.append(partial(archive.prune, writer))
+        # The workflow engine registers with `residents.post`, `parts` and `pruners` here.
+        await residents.post.ownership.start()
+        if plan.keep is not None:
+            system.task(tidy_for_ever(residents.post, plan.keep, self.pruners))
+
+    async def _leave_store(self, residents: Residents) -> None:
+        post = residents.post
+        try:
+            if post.writer.busy:
+                await post.writer.committed()
+        except BaseException:
+            post.writer.abort()  # it has been waited for once
+            raise
+        finally:
+            post.refuse_requests(ActorStopped("The runtime was closed before the answer came."))
+            await post.ownership.stop()
+
+    def rush(self) -> None:
+        """Kill whatever has not stopped yet."""
+        self._rushed = True
+        for part in self.parts:
+            part.rush()
+        self.root.rush()
+        if (residents := self.system.residents) is not None:
+            for cell in list(residents.entities.cells.values()):
+                cell.rush()
+
+    async def close(self) -> None:
+        system = self.system
+        system.closing = True
+        timer = system.clock.call_later(self.plan.shutdown, self.rush)
+        try:
+            await self._stop_actors()
+        finally:
+            timer.cancel()
+            system.closed = True
+            try:
+                await self._end_tasks()
+            finally:
+                await self.cleanup.aclose()
+
+    async def _stop_actors(self) -> None:
+        residents = self.system.residents
+        if residents is not None:
+            residents.post.ownership.freeze()
+        for part in reversed(self.parts):
+            await part.stop()
+        if residents is not None:
+            # Entities and the tree may each need the other, so entities drain before it and after.
+            residents.post.sealed = True
+            residents.post.timers.clear()
+            while residents.entities.busy() and not self._rushed:
+                await self.system.clock.sleep(_QUIET_POLL)
+            if residents.writer.busy and residents.writer.failure is None and not self._rushed:
+                await residents.writer.committed()  # that releases their mail for plain actors
+        await passed(self.root.halt(True))
+        self.root.end(None)
+        if residents is not None:
+            if self._rushed:
+                self.system.clock.call_soon(self.rush)
+            await residents.entities.close()
+
+    async def _end_tasks(self) -> None:
+        """Only housekeeping, and code that was abandoned, can still be running."""
+        self.system.deadlocks.close()
+        tasks = [task for task in self.system.tasks if task is not asyncio.current_task()]
+        for task in tasks:
+            task.cancel()
+        if tasks := [*tasks, *self.scheduler.close()]:
+            await asyncio.wait(tasks, timeout=GRACE)

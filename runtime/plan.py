@@ -1,0 +1,75 @@
+"""A runtime's arguments, checked."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any, Literal
+
+from regrow.actors.actor import DurableActor
+from regrow.actors.cell import class_behind
+from regrow.actors.durable.memory import state_type
+from regrow.actors.policies import Scheduling
+from regrow.storage.errors import DefinitionError
+from regrow.supervision.specs import Child, Pool, Spec, Supervisor
+
+
+@dataclass(frozen=True)
+class Plan:
+    children: Sequence[Spec]
+    store: str | PathLike[str] | None
+    workflows: Sequence[Any]
+    entities: Mapping[str, type[DurableActor[Any]]]
+    resources: Mapping[Any, object]
+    capacity: Mapping[str, float]
+    executors: Mapping[str, Executor]
+    scheduling: Scheduling
+    sync: Literal["full", "normal"]
+    keep: float | None
+    shutdown: float
+    max_entities: int
+
+    def __post_init__(self) -> None:
+        if self.store is None and not self.client:
+            raise DefinitionError(
+                'Workflows and durable actors need a store. Pass store="app.db" to Runtime, or'
+                ' store=":memory:" in a test.'
+            )
+
+    @property
+    def client(self) -> bool:
+        """It has no durable work of its own, so it takes no shards."""
+        return not (self.workflows or self.entities or _any_durable(self.children))
+
+
+def _any_durable(children: Iterable[Spec]) -> bool:
+    for child in children:
+        if isinstance(child, Supervisor) and _any_durable(child._children):
+            return True
+        kind = class_behind(child._factory) if isinstance(child, Child | Pool) else None
+        if kind is not None and issubclass(kind, DurableActor):
+            return True
+    return False
+
+
+def check_entity_class(kind: object) -> str:
+    """Its name in the store."""
+    if not isinstance(kind, type) or not issubclass(kind, DurableActor):
+        raise DefinitionError(f"{kind!r} cannot be an entity. Give a subclass of DurableActor.")
+    name: str = kind._regrow_stored.name
+    return name
+
+
+def entities_by_name(
+    classes: Iterable[type[DurableActor[Any]]],
+) -> dict[str, type[DurableActor[Any]]]:
+    found: dict[str, type[DurableActor[Any]]] = {}
+    for kind in classes:
+        name = check_entity_class(kind)
+        state_type(kind)
+        if found.setdefault(name, kind) is not kind:
+            raise DefinitionError(
+                f"Two entity classes are stored as {name!r}. Give one its own name:"
+                f' `class {kind.__name__}(DurableActor[...], name="...")`.'
+            )
+    return found

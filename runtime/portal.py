@@ -1,0 +1,82 @@
+"""A door into a runtime for threads and sync code."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
+
+from regrow.actors.ref import Handler, Ref
+from regrow.storage.errors import DefinitionError
+
+if TYPE_CHECKING:
+    from regrow.runtime.runtime import Runtime
+
+_A = TypeVar("_A")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class Portal:
+    """Lets Django, Flask, a script or any thread use a runtime. Each call blocks until it is done.
+
+    For a runtime that is open on some event loop, just call it from another thread. In a program
+    with no event loop, `with runtime.portal() as portal:` opens the runtime on a thread of its own.
+    """
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._opened = ExitStack()
+
+    def __enter__(self) -> Self:
+        assembly = self._runtime._assembly
+        if assembly is None or assembly.system.closed:
+            from anyio.from_thread import start_blocking_portal
+
+            options = {"use_uvloop": find_spec("uvloop") is not None}
+            with ExitStack() as stack:
+                portal = stack.enter_context(start_blocking_portal("asyncio", options))
+                stack.enter_context(portal.wrap_async_context_manager(self._runtime))
+                self._opened = stack.pop_all()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._opened.close()
+
+    def call(
+        self, function: Callable[_P, Awaitable[_R]], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> _R:
+        """Await any async call on the runtime's loop: `portal.call(run.start, order)`."""
+        system = self._runtime._open_system()
+        system.check_process("The runtime")
+        if asyncio._get_running_loop() is system.loop:
+            raise DefinitionError(
+                "A portal would block the runtime's own event loop here. Await the call instead."
+            )
+
+        async def call() -> _R:
+            if (task := asyncio.current_task()) is not None and not system.closed:
+                system.adopt(task)  # so that closing the runtime cannot leave this thread waiting
+            return await function(*args, **kwargs)
+
+        future = asyncio.run_coroutine_threadsafe(call(), system.loop)
+        try:
+            return future.result()
+        except BaseException:
+            if future.cancelled():
+                self._runtime._open_system()
+            future.cancel()
+            raise
+
+    def ask(
+        self, ref: Ref[_A], message: Handler[_A, _P, _R], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> _R:
+        """As `ref.ask`."""
+        return self.call(partial(ref.ask, message), *args, **kwargs)
+
+    def send(
+        self, ref: Ref[_A], message: Handler[_A, _P, object], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> None:
+        """As `ref.send`."""
+        self.call(partial(ref.send, message), *args, **kwargs)

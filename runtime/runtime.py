@@ -1,0 +1,275 @@
+"""The Runtime: what a service embeds."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from os import PathLike
+from typing import Any, Literal, Self, TypeVar, Unpack
+
+import anyio
+
+from regrow.actors.actor import Actor, DurableActor
+from regrow.actors.clock import Cancellable
+from regrow.actors.context import spawn
+from regrow.actors.directory import Directory, find, walk
+from regrow.actors.durable import archive
+from regrow.actors.durable.address import DurableRef
+from regrow.actors.durable.porter import DELETE
+from regrow.actors.durable.residents import Residents
+from regrow.actors.errors import ActorStopped
+from regrow.actors.events import EVENT_KINDS, ActorEvent, DeadLetter, EventKind, Events
+from regrow.actors.node import ENDED, Node, Role
+from regrow.actors.policies import Scheduling
+from regrow.actors.ref import Ref
+from regrow.actors.settings import ActorOptions
+from regrow.actors.system import System
+from regrow.actors.units import Amount, Duration, amounts, check_choice, check_type, seconds, whole
+from regrow.runtime.assembly import Assembly
+from regrow.runtime.plan import Plan, check_entity_class, entities_by_name
+from regrow.runtime.portal import Portal
+from regrow.storage.errors import DefinitionError
+from regrow.storage.table import check_text
+from regrow.supervision.handle import SupervisorRef
+from regrow.supervision.specs import Child, Pool, Service, Supervisor, check_children
+from regrow.supervision.supervisor import Supervision
+
+_A = TypeVar("_A", bound=Actor)
+_D = TypeVar("_D", bound=DurableActor[Any])
+
+
+@dataclass(frozen=True)
+class ActorInfo:
+    """One live actor, as `Runtime.actors` found it. A pool is listed as a supervisor."""
+
+    path: str
+    kind: Role
+    restarts: int
+    queued: int
+    ref: Ref[Actor]
+
+
+class Runtime(Directory):
+    """Runs `children`, entities and workflows for as long as its `async with` block lasts.
+
+    `store` is a SQLite file, a `postgresql://` URL or `":memory:"`. `resources` are what
+    `ctx.resource` finds, and `capacity` is what steps may hold at once. `keep` is how long
+    finished runs, `once` keys and stored dead letters last. Leaving the block gives running steps
+    and queued mail up to `shutdown`. Past `max_entities`, idle entities leave memory early.
+    """
+
+    def __init__(
+        self,
+        *children: Child | Service | Supervisor | Pool,
+        store: str | PathLike[str] | None = None,
+        workflows: Sequence[Any] = (),
+        entities: Sequence[type[DurableActor[Any]]] = (),
+        resources: Mapping[type[Any], object] | None = None,
+        capacity: Mapping[str, Amount] | None = None,
+        executors: Mapping[str, Executor] | None = None,
+        scheduling: Scheduling = Scheduling(),  # noqa: B008
+        sync: Literal["full", "normal"] = "full",
+        keep: Duration | None = timedelta(days=30),
+        shutdown: Duration = 20.0,
+        max_entities: int = 20_000,
+    ) -> None:
+        check_choice(sync, "sync", ("full", "normal"))
+        check_type(scheduling, "scheduling", Scheduling)
+        self._plan = Plan(
+            children=check_children(children, "The runtime"),
+            store=store,
+            workflows=tuple(workflows),
+            entities=entities_by_name(entities),
+            resources=dict(resources or {}),
+            capacity=amounts(capacity, "capacity"),
+            executors=dict(executors or {}),
+            scheduling=scheduling,
+            sync=sync,
+            keep=None if keep is None else seconds(keep, "keep"),
+            shutdown=seconds(shutdown, "shutdown"),
+            max_entities=whole(max_entities, "max_entities"),
+        )
+        self._events = Events()
+        self._assembly: Assembly | None = None
+
+    # Its life
+
+    async def __aenter__(self) -> Self:
+        if self._assembly is not None and not self._assembly.system.closed:
+            raise DefinitionError("This runtime is open already. Enter it once, and share it.")
+        self._assembly = assembly = Assembly(self._plan, self, self._events)
+        try:
+            await assembly.open()
+        except BaseException as error:
+            await _close(assembly, at_once=not isinstance(error, Exception))
+            raise
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        assert self._assembly is not None
+        if not isinstance(exc_info[1] if exc_info else None, GeneratorExit):  # the loop is gone
+            await _close(self._assembly, at_once=False)
+
+    def lifespan(self, app: object) -> AbstractAsyncContextManager[None]:
+        """For ASGI frameworks: `FastAPI(lifespan=runtime.lifespan)`."""
+
+        @asynccontextmanager
+        async def lifespan() -> AsyncIterator[None]:
+            async with self:
+                yield
+
+        return lifespan()
+
+    def portal(self) -> Portal:
+        """A door for other threads and for sync code. See `Portal`."""
+        return Portal(self)
+
+    # Actors
+
+    async def spawn(
+        self, factory: Callable[[], _A], name: str | None = None, **options: Unpack[ActorOptions]
+    ) -> Ref[_A]:
+        """Start an actor at `/name`, and return once its `on_start` has. A crash restarts it."""
+        system = self._open_system()
+        system.check_loop("The runtime")
+        return await spawn(system.root, factory, name, options)
+
+    def supervisor(self, path: str) -> SupervisorRef:
+        """The supervisor or pool at `path`. `"/"` is the runtime's own."""
+        node = find(self._open_system(), path)
+        if not isinstance(node, Supervision):
+            raise DefinitionError(f"{path} is an actor, not a supervisor. Look it up with ref().")
+        return SupervisorRef(node)
+
+    def actors(self) -> list[ActorInfo]:
+        """Every live actor and supervisor in this process, parents first."""
+        assembly = self._assembly
+        if assembly is None or assembly.system.closed:
+            return []
+        nodes = walk(assembly.root)
+        if (residents := assembly.system.residents) is not None:
+            for cell in list(residents.entities.cells.values()):
+                nodes += [cell, *walk(cell)]
+        for part in assembly.parts:
+            nodes += part.nodes()
+        return [_describe(node) for node in nodes if node.phase is not ENDED]
+
+    def subscribe(
+        self, listener: Callable[[ActorEvent], object], kinds: Iterable[EventKind] = EVENT_KINDS
+    ) -> Cancellable:
+        """Call `listener`, a plain function, on the event loop soon after each event, in order."""
+        wanted = list(kinds)
+        for kind in wanted:
+            check_choice(kind, "The kind of event", EVENT_KINDS)
+        if inspect.iscoroutinefunction(listener):
+            raise DefinitionError(
+                "A listener is a plain function. To do async work, have it tell an actor:"
+                " runtime.subscribe(lambda event: ref.tell(Auditor.note, event))"
+            )
+
+        def later(event: ActorEvent) -> None:
+            assert self._events.clock is not None
+            self._events.clock.call_soon(lambda: listener(event))
+
+        return self._events.subscribe(later, wanted)
+
+    def dead_letters(self) -> list[DeadLetter]:
+        """The latest 1,000 messages that this process could not handle, oldest first."""
+        return list(self._events.dead_letters)
+
+    # Durable actors
+
+    def entity(self, kind: type[_D], key: str) -> Ref[_D]:
+        """The durable actor of class `kind` under `key`. It loads on its first message."""
+        name, plan = check_entity_class(kind), self._plan
+        registered = plan.entities.get(name)
+        if registered is None and (not plan.client or plan.store in (None, ":memory:")):
+            raise DefinitionError(
+                f"This runtime does not know the entity {kind.__name__}."
+                f" Pass Runtime(store=..., entities=[{kind.__name__}])."
+            )
+        return DurableRef(self, name, check_text(key, "An entity's key", 512), registered or kind)
+
+    async def keys(
+        self, kind: type[DurableActor[Any]], *, after: str | None = None, limit: int = 1_000
+    ) -> list[str]:
+        """A page of the keys of `kind` that have stored state, in order, from beyond `after`."""
+        return await archive.keys(self._stored().writer, check_entity_class(kind), after, limit)
+
+    async def delete(self, kind: type[DurableActor[Any]], key: str) -> None:
+        """Delete an entity's state, timers and `once` keys, after the messages already queued."""
+        entity = self.entity(kind, key)
+        assert isinstance(entity, DurableRef)
+        await entity._order(DELETE)
+
+    async def stored_dead_letters(
+        self, *, after: DeadLetter | None = None, limit: int = 1_000
+    ) -> list[DeadLetter]:
+        """A page of the store's dead letters, oldest first. Their arguments are plain `kwargs`."""
+        return await archive.dead_letters(self._stored().writer, after, limit)
+
+    async def redeliver(self, letter: DeadLetter | str) -> None:
+        """Send a stored dead letter, or the one with this id, to its actor again."""
+        id = letter if isinstance(letter, str) else letter.id
+        if id is None:
+            raise DefinitionError("Only a stored dead letter can be delivered again.")
+        await archive.redeliver(self._stored(), id)
+
+    async def backup(self, path: str | PathLike[str]) -> None:
+        """Copy the store as it is now into a new SQLite file, without pausing any work."""
+        from regrow.storage.maintenance import backup
+
+        writer = self._stored().writer
+        await writer.committed()
+        await backup(writer.store, path)
+
+    async def verify(self) -> list[str]:
+        """Read every checksum in the store, and describe each problem. A sound one has none."""
+        from regrow.storage.maintenance import verify
+
+        return [str(problem) for problem in await verify(self._stored().writer.store)]
+
+    def _stored(self) -> Residents:
+        residents = self._residents("This call")
+        residents.system.check_loop("The runtime")
+        return residents
+
+    def _home(self) -> Directory:
+        return self
+
+    def _open_system(self) -> System:
+        if self._assembly is None:
+            raise DefinitionError("This runtime is not open yet. Use it in `async with runtime:`.")
+        if self._assembly.system.closed:
+            raise ActorStopped("This runtime has been closed.")
+        return self._assembly.system
+
+
+def _describe(node: Node) -> ActorInfo:
+    keeper = getattr(node, "keeper", None)
+    ref: Ref[Actor] = keeper.ref if keeper and node.role == "entity" else Ref(node)
+    return ActorInfo(node.path, node.role, max(node.attempt - 1, 0), node.queued, ref)
+
+
+async def _close(assembly: Assembly, *, at_once: bool) -> None:
+    """Close in full, even in a cancelled scope. Being cancelled meanwhile only hurries it."""
+    system = assembly.system
+    closing = asyncio.Task(assembly.close(), loop=system.loop, context=system.variables.copy())
+    cancelled: asyncio.CancelledError | None = None
+    with anyio.CancelScope(shield=True):
+        while not closing.done():
+            if at_once or cancelled is not None:
+                system.clock.call_soon(assembly.rush)
+            try:
+                await asyncio.wait([closing])
+            except asyncio.CancelledError as error:
+                if cancelled is not None and system.residents is not None:
+                    system.residents.writer.abort()  # asked twice: do not wait for the store
+                cancelled = error
+    if cancelled is not None:
+        closing.cancelled() or closing.exception()
+        raise cancelled
+    closing.result()

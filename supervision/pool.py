@@ -1,0 +1,127 @@
+"""Workers behind one address, and the choice among them."""
+
+import hashlib
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from regrow.actors.cell import Cell
+from regrow.actors.latch import Latch, passed
+from regrow.actors.mailbox import Message, Notice
+from regrow.actors.node import RUNNING, Node, Parent, failed_start
+from regrow.actors.system import System
+from regrow.supervision.policy import UNLIMITED
+from regrow.supervision.specs import Pool
+from regrow.supervision.supervisor import Supervision
+
+
+def jump_hash(key: Hashable, buckets: int) -> int:
+    """Lamping and Veach's consistent hash: one more bucket moves only its own share of keys."""
+    # `hash` agrees with `==`, but for text it differs from one process to the next.
+    stable = repr(key if isinstance(key, str | bytes) else hash(key)).encode()
+    state = int.from_bytes(hashlib.blake2b(stable, digest_size=8).digest())
+    bucket, candidate = -1, 0
+    while candidate < buckets:
+        bucket = candidate
+        state = (state * 2862933555777941757 + 1) % 2**64
+        candidate = int((bucket + 1) * (2**31 / ((state >> 33) + 1)))
+    return bucket
+
+
+def _load(worker: Cell) -> tuple[bool, int]:
+    waiting = worker.queued + len(worker.line or ()) + (worker.message is not None)
+    return worker.trouble is not None or worker.closed, waiting
+
+
+class PoolNode(Supervision):
+    stops_together = True
+
+    def __init__(self, system: System, parent: Parent, spec: Pool) -> None:
+        super().__init__(system, parent, spec.name, spec._options, UNLIMITED)
+        self._spec = spec
+        self._made = 0
+        self._turn = 0
+        self._resizing: Latch | None = None
+        self.workers = [self._worker() for _ in range(spec._size)]
+        self.declare(self.workers)
+
+    def _worker(self) -> Cell:
+        self._made += 1
+        spec = self._spec
+        return Cell(self.system, self, str(self._made), spec._factory, spec._worker)
+
+    def receiver(self) -> type | None:
+        return self.workers[0].receiver()
+
+    @property
+    def queued(self) -> int:
+        return sum(worker.queued for worker in self.workers)
+
+    def route(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Cell:
+        workers, spec = self.workers, self._spec
+        if spec._route == "hash":
+            return workers[jump_hash(self._key(args, kwargs), len(workers))]
+        self._turn = turn = (self._turn + 1) % len(workers)
+        worker = workers[turn - 1]
+        if worker.idle or (spec._route == "round_robin" and not _load(worker)[0]):
+            return worker
+        return min(workers[turn - 1 :] + workers[: turn - 1], key=_load)
+
+    def _key(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Hashable:
+        if self._spec._key is not None:
+            return self._spec._key(*args, **kwargs)
+        if not args:
+            raise TypeError(
+                f"{self.path} routes by a message's first positional argument, and this one has"
+                " none. Pass one, or give the Pool a key= function."
+            )
+        key: Hashable = args[0]
+        return key
+
+    def failed(self, child: Node, error: BaseException | None, *, on_message: bool) -> None:
+        super().failed(child, error, on_message=on_message)
+        healthy = any(worker.phase is RUNNING for worker in self.workers)
+        if isinstance(child, Cell) and child.trouble and healthy and self._spec._route != "hash":
+            self._share_out(child)
+
+    def _share_out(self, worker: Cell) -> None:
+        """Pass on the mail of a worker that cannot restart, or that is gone."""
+
+        def movable(message: Message) -> bool:
+            return not isinstance(message[3], Notice) and worker.keeper is None
+
+        for message in worker.take_out(movable):
+            heir = self.route(message[1], message[2] or {})
+            heir.accept(message)
+
+    def retire(self, child: Node, error: BaseException | None, *, forget: bool = False) -> None:
+        if isinstance(child, Cell) and child not in self.workers and self.phase is RUNNING:
+            self._share_out(child)
+        super().retire(child, error, forget=forget)
+
+    async def resize(self, size: int) -> None:
+        while self._resizing is not None:
+            await self._resizing
+        self.check_open()
+        self._resizing = resizing = Latch()
+        try:
+            await self._grow(size)
+            leaving = self.workers[size:]
+            del self.workers[size:]
+            for down in [self.dismiss(worker, forget=True) for worker in leaving]:
+                await passed(down)
+        finally:
+            self._resizing = None
+            resizing.open()
+
+    async def _grow(self, size: int) -> None:
+        while len(self.workers) < size:
+            worker = self._worker()
+            self.members[worker.name] = worker
+            try:
+                if (error := await passed(worker.start())) is not None:
+                    raise failed_start(worker, error)
+                self.check_open()
+            except BaseException:
+                self.dismiss(worker, forget=True)
+                raise
+            self.workers.append(worker)

@@ -1,0 +1,96 @@
+"""One restart under way: of a single child, or of the group that its failure takes with it."""
+
+from typing import TYPE_CHECKING
+
+from regrow.actors.latch import passed
+from regrow.actors.node import DOWN, ENDED, Node
+from regrow.actors.policies import next_delay
+from regrow.supervision.policy import backoff_for, to_restart
+
+if TYPE_CHECKING:
+    from regrow.supervision.supervisor import Supervision
+
+
+class Restart:
+    """It runs in its own Task, so its supervisor answers requests and can be stopped meanwhile.
+
+    `key` is the child if that restarts alone, and the supervisor if its children restart in groups.
+    """
+
+    def __init__(self, supervisor: "Supervision", key: Node) -> None:
+        self.supervisor = supervisor
+        self.key = key
+        self.owed: dict[Node, None] = {}  # stopping or down, and to be started by this restart
+        self._failed: dict[Node, BaseException | None] = {}
+        self._on_message = True
+        self.task = supervisor.system.task(self._run())
+
+    def add(self, child: Node, error: BaseException | None, *, on_message: bool) -> None:
+        self._failed[child] = error
+        self._on_message &= on_message
+
+    async def _run(self) -> None:
+        supervisor = self.supervisor
+        if self.key is supervisor:
+            await passed(supervisor.starting)
+        while self._failed:
+            cause = next(filter(None, self._failed.values()), None)
+            group = self._plan()
+            await self._stop(group)
+            await self._back_off(group, cause)
+            await self._start(group)
+        del supervisor.restarts[self.key]
+
+    def _plan(self) -> list[Node]:
+        supervisor, failed = self.supervisor, self._failed
+        self._failed = {}
+        group = [self.key]
+        if self.key is supervisor:
+            children = list(supervisor.members.values())
+            due = [n for n, each in enumerate(children) if each in failed or each in self.owed]
+            group = list(to_restart(supervisor.policy.strategy, children, due[0])) if due else []
+        self.owed = {child: None for child in group if child.phase is not ENDED}
+        return list(self.owed)
+
+    async def _stop(self, group: list[Node]) -> None:
+        if len(group) == 1 and group[0].phase is DOWN:
+            return
+        outer = self.supervisor.held
+        for child in group:
+            child.hold(outer or self)
+        for child in reversed(group):
+            await passed(child.halt(False))
+            if child.options.restart == "temporary":
+                self.supervisor.retire(child, None)
+        for child in group:
+            child.hold(self.supervisor.held)
+
+    async def _back_off(self, group: list[Node], cause: BaseException | None) -> None:
+        supervisor, system = self.supervisor, self.supervisor.system
+        backoff = backoff_for(supervisor.policy, on_message=self._on_message)
+        self._on_message = True
+        if backoff is None:
+            return
+        failures, since = supervisor.streaks.get(self.key, (0, 0.0))
+        if system.clock.monotonic() - since > supervisor.policy.within:
+            failures = 0  # it has been up for long enough to be forgiven
+        for child in group:
+            child.struggle(cause or RuntimeError(f"{child.path} is waiting to be restarted."))
+        with supervisor.window.paused():
+            await system.clock.sleep(next_delay(backoff, failures + 1, system.random))
+        if self.key.phase is not ENDED:
+            supervisor.streaks[self.key] = failures + 1, system.clock.monotonic()
+
+    async def _start(self, group: list[Node]) -> None:
+        supervisor = self.supervisor
+        for child in group:
+            if self._failed:
+                return  # one that was started has failed already: plan again
+            error = None
+            if child.phase is DOWN:
+                error = await supervisor.start_child(child, self.owed)
+            del self.owed[child]
+            if error is not None:
+                child.struggle(error)
+                supervisor.failed(child, error, on_message=False)
+                return

@@ -1,0 +1,301 @@
+"""A live supervisor: it starts its children, hears of their exits, and stops them."""
+
+import asyncio
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import chain
+from typing import Any
+
+from regrow.actors.actor import Actor
+from regrow.actors.cell import Cell
+from regrow.actors.errors import ActorCrashed, ActorStopped, Conflict
+from regrow.actors.latch import Latch, Outcome, passed
+from regrow.actors.node import (
+    DOWN,
+    ENDED,
+    RUNNING,
+    STARTING,
+    STOPPING,
+    Node,
+    Nursery,
+    Parent,
+    failed_start,
+)
+from regrow.actors.settings import Options, check_name
+from regrow.actors.system import System
+from regrow.supervision.policy import Policy, RestartWindow, wants_restart
+from regrow.supervision.restart import Restart
+from regrow.supervision.specs import check_factory
+
+
+class Supervision(Nursery):
+    """`members` start in order and stop in reverse. Those `spawned` stop all at once.
+
+    A member that has ended, other than a temporary one, stays listed so that it can start again.
+    """
+
+    role = "supervisor"
+    stops_together = False
+
+    def __init__(
+        self, system: System, parent: Parent | None, name: str, options: Options, policy: Policy
+    ) -> None:
+        super().__init__(system, parent, name, options)
+        self.policy = policy
+        self.declared: Sequence[Node] = ()  # what it has after each start
+        self.members: dict[str, Node] = {}
+        self.spawned: dict[str, Node] = {}
+        self.restarts: dict[Node, Restart] = {}
+        self.streaks: dict[Node, tuple[int, float]] = {}  # back-offs in a row, and the last's end
+        self.window = RestartWindow(policy, system.clock.monotonic)
+        self.starting: Latch | None = None
+        self._starter: asyncio.Task[None] | None = None
+        self._in_order: dict[Node, Collection[Node]] = {}  # who is starting, and who comes after
+        self._final = False  # its children are stopping for good
+        self._unnamed = 0
+
+    def declare(self, children: Sequence[Node]) -> None:
+        self.declared = children
+        self.members = {child.name: child for child in children}
+
+    def child(self, name: str) -> Node | None:
+        return self.members.get(name) or self.spawned.get(name)
+
+    def children(self) -> Iterable[Node]:
+        return chain(self.members.values(), self.spawned.values())
+
+    def holding_up(self, child: Node) -> Node | None:
+        if self.phase is DOWN:
+            return self.parent.holding_up(self) if isinstance(self.parent, Node) else None
+        node = next((each for each, rest in self._in_order.items() if child in rest), None)
+        while isinstance(node, Supervision):
+            node = next(iter(node._in_order), None)
+        return node
+
+    # Starting
+
+    def start(self) -> Latch | None:
+        self.attempt += 1
+        self.revive()
+        self.window = RestartWindow(self.policy, self.system.clock.monotonic)
+        self.phase, self._final = STARTING, False
+        self.starting = starting = Latch()
+        self._starter = self.system.task(self._start_all())
+        return starting
+
+    def revive(self) -> None:
+        super().revive()
+        self.declare(self.declared)
+        for child in self.declared:
+            if child.phase is ENDED or child.phase is DOWN:
+                child.revive()
+
+    async def _start_all(self) -> None:
+        waiting = dict.fromkeys(self.members.values())
+        for child in list(waiting):
+            error = await self.start_child(child, waiting) if child.phase is DOWN else None
+            del waiting[child]
+            if error is not None:
+                self._starter = None
+                self._go_down(failed_start(child, error), final=False)
+                return
+        starting, self.starting, self._starter = self.starting, None, None
+        self.phase = RUNNING
+        self.emit("restarted" if self.attempt > 1 else "started")
+        assert starting is not None
+        starting.open()
+
+    async def start_child(self, child: Node, after_it: Collection[Node]) -> Outcome:
+        self._in_order[child] = after_it
+        try:
+            error = await passed(child.start())
+        finally:
+            del self._in_order[child]
+        return None if child.phase is ENDED else error
+
+    def check_open(self, name: str | None = None) -> None:
+        if self.phase is not RUNNING and self.phase is not STARTING:
+            raise ActorStopped(f"{self.path or 'The runtime'} has stopped, or is stopping.")
+        if name is not None and self.child(name) is not None:
+            raise Conflict(f"The name {self.path}/{name} is taken. Stop or remove that one first.")
+
+    def spawn(
+        self, factory: Callable[[], Actor], name: str | None, options: Options
+    ) -> tuple[Cell, Latch | None]:
+        if self.phase is not RUNNING:
+            self.check_open()
+        if not isinstance(factory, type):
+            check_factory(factory, name or "a spawned actor")
+        if name is None:
+            self._unnamed += 1
+            name = f"${self._unnamed}"
+        else:
+            check_name(name, "A spawned actor")
+            self.check_open(name)
+        cell = self.spawned[name] = Cell(self.system, self, name, factory, options)
+        if (starting := cell.start()) is not None:
+            starting.then(lambda error: None if error is None else self.retire(cell, error))
+        return cell, starting
+
+    # Exits
+
+    def exited(self, child: Node, error: BaseException | None) -> None:
+        if self.phase is STOPPING or self.phase is DOWN:
+            if self._final or not self._is_declared(child) or not self._wants(child, error):
+                self.retire(child, error)
+            return
+        restart = self.restarts.get(self._restart_key(child))
+        if restart is not None and child in restart.owed and child.held is not None:
+            if not self._wants(child, error):  # else it only saved the restart from stopping it
+                self.retire(child, error)
+            return
+        self.failed(child, error, on_message=child.role == "actor" and error is not None)
+
+    def _wants(self, child: Node, error: BaseException | None) -> bool:
+        return wants_restart(
+            child.options.restart, crashed=error is not None, told_to_stop=child.stop_requested
+        )
+
+    def failed(self, child: Node, error: BaseException | None, *, on_message: bool) -> None:
+        if not self._wants(child, error):
+            self.retire(child, error)
+            if child.options.significant and self._is_done():
+                self.stop()
+            return
+        on_message = on_message or (child.role == "actor" and child.stop_requested)
+        child.revive()
+        if not self.window.allows_another():
+            self._give_up(child, error)
+            return
+        key = self._restart_key(child)
+        restart = self.restarts.get(key) or self.restarts.setdefault(key, Restart(self, key))
+        restart.add(child, error, on_message=on_message)
+
+    def _restart_key(self, child: Node) -> Node:
+        return child if self.policy.strategy == "one_for_one" else self
+
+    def _is_declared(self, child: Node) -> bool:
+        return self.members.get(child.name) is child and child in self.declared
+
+    def _is_done(self) -> bool:
+        if self.policy.stop_when == "all":
+            return all(each.phase is ENDED for each in self.children() if each.options.significant)
+        return self.policy.stop_when == "any"
+
+    def retire(self, child: Node, error: BaseException | None, *, forget: bool = False) -> None:
+        """End `child`, which is down, for good."""
+        name = child.name
+        if self.spawned.get(name) is child:
+            del self.spawned[name]
+        elif self.members.get(name) is child and (forget or child.options.restart == "temporary"):
+            del self.members[name]
+        if self.streaks:
+            self.streaks.pop(child, None)
+        if self.restarts and (restart := self.restarts.pop(child, None)) is not None:
+            restart.task.cancel()
+        if child.phase is DOWN:
+            child.end(error)
+
+    def dismiss(self, child: Node, *, forget: bool = False) -> Latch | None:
+        """Drain `child`, and then end it."""
+        down = child.halt(True)
+        if down is None:
+            self.retire(child, None, forget=forget)
+        else:
+            down.then(lambda error: self.retire(child, error, forget=forget))
+        return down
+
+    def _give_up(self, child: Node, cause: BaseException | None) -> None:
+        policy = self.policy
+        error = ActorCrashed(
+            f"{self.path} gave up on {child.path}, after {policy.max_restarts} restarts within"
+            f" {policy.within:g} s. The last exit: {'a clean stop' if cause is None else repr(cause)}"
+        )
+        error.__cause__ = cause
+        self.emit("gave_up", error=error)
+        self._go_down(error, final=False)
+
+    # Stopping
+
+    def hold(self, restart: object) -> None:
+        self.held = restart
+        for child in self.children():
+            child.hold(restart)
+
+    def struggle(self, error: BaseException) -> None:
+        for child in self.children():
+            if child.phase is DOWN:
+                child.struggle(error)
+
+    def stop(self) -> Latch | None:
+        if self.phase is ENDED or (self.phase is DOWN and self.options.restart == "permanent"):
+            return None
+        self.stop_requested = True
+        if self.phase is not DOWN:
+            return self._wind_down(True)
+        assert self.parent is not None
+        self.parent.exited(self, self.error)
+        return None
+
+    def interrupt(self, error: BaseException) -> None:
+        if self.phase is RUNNING or self.phase is STARTING:
+            self.emit("crashed", error=error)
+            self._go_down(error, final=False)
+            for child in reversed(list(self.children())):
+                child.kill()
+
+    def rush(self) -> None:
+        if self.phase is not DOWN and self.phase is not ENDED:
+            self.overdue = True
+            self._go_down(None, final=False)
+            for child in reversed(list(self.children())):
+                child.rush()
+
+    def _wind_down(self, drain: bool) -> Latch | None:
+        self._go_down(None, final=drain)
+        return self.until_down()
+
+    def _go_down(self, error: BaseException | None, *, final: bool) -> None:
+        if self.phase is STOPPING:
+            self._final |= final
+            return
+        self.phase, self._final = STOPPING, final
+        for task in (self._starter, *(restart.task for restart in self.restarts.values())):
+            if task is not None:
+                task.cancel()
+        self._starter = None
+        self.restarts.clear()
+        self.streaks.clear()
+        if self.held is None:
+            self.hold(None if final else self)
+        self.system.task(self._stop_all(error))
+        self.until_down()
+
+    async def _stop_all(self, error: BaseException | None) -> None:
+        if self._final:  # nobody must wait for those that will not come back
+            for child in list(self.children()):
+                if child.phase is DOWN:
+                    self.retire(child, child.error)
+        together = list(self.children() if self.stops_together else self.spawned.values())
+        for down in [self._stop_child(child) for child in together]:
+            await passed(down)
+        for child in reversed(list(self.members.values())):
+            await passed(self._stop_child(child))
+        if self.held is self:
+            self.hold(None)
+        starting, self.starting = self.starting, None
+        self._reach_down(error, starting)
+
+    def _stop_child(self, child: Node) -> Latch | None:
+        if not self._is_declared(child):
+            return self.dismiss(child, forget=True)
+        if self._final and not (self.stop_requested and self.options.restart == "permanent"):
+            return self.dismiss(child)
+        return child.halt(self._final)
+
+    def end(self, error: BaseException | None) -> None:
+        for child in reversed(list(self.children())):
+            self.retire(child, error)
+        super().end(error)
+
+    def route(self, args: Any, kwargs: Any) -> Cell:
+        raise TypeError(f"{self.path} is a supervisor, and takes no messages.")

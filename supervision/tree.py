@@ -1,0 +1,66 @@
+"""Builds live nodes from declarations. Every address exists before anything starts."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from regrow.actors.cell import Cell
+from regrow.actors.errors import ResourceExhausted
+from regrow.actors.node import RUNNING, Node, Parent
+from regrow.actors.settings import Options
+from regrow.actors.system import System
+from regrow.supervision.policy import UNLIMITED
+from regrow.supervision.pool import PoolNode
+from regrow.supervision.service import ServiceActor
+from regrow.supervision.specs import Child, Pool, Service, Spec
+from regrow.supervision.supervisor import Supervision
+
+DEEPEST = 100  # levels of actors below actors; stopping them recurses
+_UNHURRIED = Options("temporary", None)
+
+
+class Root(Supervision):
+    def __init__(self, system: System, children: Sequence[Spec]) -> None:
+        super().__init__(system, None, "", _UNHURRIED, UNLIMITED)
+        self.declare([build(self, child) for child in children])
+
+    @property
+    def path(self) -> str:
+        return ""
+
+    def emit(self, *_: object, **__: object) -> None:
+        pass  # it is the runtime, which is no actor
+
+
+class Brood(Root):
+    """The children that one instance of an actor has spawned. They appear directly below it."""
+
+    def __init__(self, owner: Cell) -> None:
+        super().__init__(owner.system, ())
+        self.parent: Parent = owner
+        self.phase = RUNNING
+        above = owner.parent
+        self.depth: int = above.depth + 1 if isinstance(above, Brood) else 1
+        if self.depth > DEEPEST:
+            raise ResourceExhausted(
+                f"Actors may be nested {DEEPEST} deep, and {owner.path} is at that limit."
+                " Spawn from an actor higher up."
+            )
+
+    @property
+    def path(self) -> str:
+        return self.parent.path
+
+
+def build(parent: Supervision, spec: Spec) -> Node:
+    system = parent.system
+    if isinstance(spec, Child):
+        return Cell(system, parent, spec.name, spec._factory, spec._options)
+    if isinstance(spec, Service):
+        service = Cell(system, parent, spec.name, partial(ServiceActor, spec._main), spec._options)
+        service.role = "service"
+        return service
+    if isinstance(spec, Pool):
+        return PoolNode(system, parent, spec)
+    supervisor = Supervision(system, parent, spec.name, spec._options, spec._policy)
+    supervisor.declare([build(supervisor, child) for child in spec._children])
+    return supervisor
