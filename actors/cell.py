@@ -10,6 +10,7 @@ from regrow.actors.actor import Actor, is_message, lacking
 from regrow.actors.context import Context, current
 from regrow.actors.errors import ActorCrashed, ActorStopped, BudgetExceeded
 from regrow.actors.flight import Flight
+from regrow.actors.interrupt import Interrupt, enter
 from regrow.actors.latch import Latch, passed
 from regrow.actors.log import logger
 from regrow.actors.mailbox import Mailboxed, Message, Notice
@@ -116,6 +117,8 @@ class Cell(Mailboxed):
         except KeyboardInterrupt:
             raise
         except BaseException as error:
+            if isinstance(error, Interrupt) and error.overrun is not None:
+                error.overrun.__cause__, error = error, error.overrun
             self._report(error, "__init__")
             return Latch.opened(error)
         if self.keeper is None and not self.settings.starts:
@@ -132,7 +135,11 @@ class Cell(Mailboxed):
     def _build(self) -> None:
         ctx: Context[Any] = Context(self)
         current.set(ctx)
-        actor: object = self.factory()
+        self.system.building = self
+        try:
+            actor: object = enter(self.factory, (), {})
+        finally:
+            self.system.building = None
         if not isinstance(actor, Actor):
             raise DefinitionError(f"The factory of {self.path} returned {actor!r}, not an Actor.")
         if (kind := type(actor)) is not self.settings.kind:

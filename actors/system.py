@@ -64,6 +64,7 @@ class System:
         # gives the seconds for which the process has been suspended since a monotonic time.
         self.meter: Callable[[Cell, Awaitable[Any]], Awaitable[Any]] = lambda _, work: work
         self.stood_still: Callable[[float], float] = lambda _: 0.0
+        self.building: Cell | None = None  # whose factory is running
         self.closing = False
         self.closed = False
         self._process = os.getpid()

@@ -20,6 +20,7 @@ from regrow.runtime.housekeeping import Pruner, tidy_for_ever
 from regrow.runtime.plan import Plan
 from regrow.runtime.reporting import Reporter
 from regrow.runtime.scheduler import Scheduler
+from regrow.runtime.watchdog.watchdog import Watchdog
 from regrow.storage.errors import DefinitionError
 from regrow.storage.writer import Writer
 from regrow.supervision.tree import Brood, Root
@@ -61,7 +62,9 @@ class Assembly:
     async def open(self) -> None:
         system, plan = self.system, self.plan
         self.cleanup.callback(Reporter(system.events, system.clock).close)
-        # The watchdog, which needs only `self.system` and `self.scheduler`, starts here.
+        watchdog = Watchdog(system, self.scheduler)
+        self.cleanup.callback(watchdog.stop)
+        watchdog.start()
         if plan.store is not None:
             await self._open_store()
         if (error := await passed(self.root.start())) is not None:

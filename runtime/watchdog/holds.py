@@ -23,7 +23,12 @@ class Holder(NamedTuple):
     instance: object = None  # the actor's `Context`, if it is a task that the actor started
 
     def same(self, other: "Holder | None") -> bool:
-        return other is not None and self.cell is other.cell and self.stretch == other.stretch
+        return (
+            other is not None
+            and self.cell is other.cell
+            and self.stretch == other.stretch
+            and self.message is other.message
+        )
 
 
 class Holders:
@@ -43,6 +48,8 @@ class Holders:
             if (serving := scheduler.serving()) is None:
                 return None
             holder = Holder(serving, began, serving.message)
+        elif (building := self._system.building) is not None:
+            return Holder(building, building.attempt)
         else:
             return self._task()
         return holder if scheduler.began is began else None

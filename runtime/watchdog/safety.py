@@ -19,8 +19,7 @@ from regrow.actors.interrupt import enter
 from regrow.actors.policies import Limits
 
 _IMPORT = {"importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"}
-_NEVER = _IMPORT | {"logging", "structlog", "coverage"}
-_MACHINERY = _NEVER | {"regrow", "asyncio", "anyio", "uvloop"}
+_MACHINERY = _IMPORT | {"logging", "structlog", "coverage", "regrow", "asyncio", "anyio", "uvloop"}
 _CLEANUP = frozenset({"__exit__", "__aexit__", "__del__", "release", "close", "aclose"})
 _DEBUGGERS = ("bdb", "pdb", "ipdb", "pudb", "pydevd", "_pydevd", "debugpy")
 ENTRY = enter.__code__
@@ -52,24 +51,21 @@ def is_machinery(frame: FrameType) -> bool:
     return _package(frame) in _MACHINERY
 
 
-def may_unwind(frame: FrameType, insist: bool = False) -> bool:
+def may_unwind(frame: FrameType) -> bool:
     """Whether an exception raised in `frame` would cut short only the user's code.
 
-    Whoever awaits a coroutine expects it to raise, so the search ends at the first. `insist` also
-    allows user code that regrow or asyncio called directly, such as an actor's `__init__`.
+    Whoever awaits a coroutine expects it to raise, so the search ends at the first.
     """
-    if is_machinery(frame):
-        return False
     below: FrameType | None = frame
     while below is not None:
-        if below.f_code is ENTRY:
+        if below.f_code is ENTRY and below is not frame:
             return True
-        if _package(below) in (_NEVER if insist else _MACHINERY):
+        if is_machinery(below):
             return False
         if below.f_code.co_flags & ASYNC:
             return True
         below = below.f_back
-    return insist
+    return False
 
 
 def at_landing(frame: FrameType, entries: bool) -> bool:

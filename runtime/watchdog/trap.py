@@ -25,9 +25,8 @@ from regrow.runtime.watchdog.safety import (
     trace_silent_loops,
 )
 
-# Seconds after which a trap that has met no loop settles for a less tidy place.
+# Seconds after which a trap that has met no loop settles for a function's entry.
 _ENTRIES_AFTER = 0.03
-_INSIST_AFTER = 1.0
 _RESPITE = 0.05  # for `finally` blocks to run in, before the next interrupt
 
 
@@ -81,8 +80,7 @@ class Trap:
         return time.monotonic() - self._since > _ENTRIES_AFTER
 
     def in_call(self, frame: FrameType) -> Interrupt | None:
-        waited = time.monotonic() - self._since
-        if not self.live or waited < 0 or not may_unwind(frame, waited > _INSIST_AFTER):
+        if not self.live or time.monotonic() < self._since or not may_unwind(frame):
             return None
         interrupt = self._claim()
         if interrupt is not None and not self._eager:

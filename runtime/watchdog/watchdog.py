@@ -22,7 +22,7 @@ from regrow.runtime.watchdog import signals
 from regrow.runtime.watchdog.clocks import Standstills, ThreadClock, own_time
 from regrow.runtime.watchdog.holds import Holder, Holders
 from regrow.runtime.watchdog.meter import Meters
-from regrow.runtime.watchdog.safety import debugging, exceeded
+from regrow.runtime.watchdog.safety import debugging, exceeded, may_unwind
 from regrow.runtime.watchdog.trap import Trap, enrol, frames, top_frame
 
 LOG_AFTER = 0.1
@@ -139,6 +139,9 @@ class Hold:
         frame = top_frame(watchdog.thread)
         if debugging(frame) or not self._goes_on():
             return
+        between = self._holder.message is None and self._holder.instance is None
+        if between and not (frame and may_unwind(frame)) and self.trap is None:
+            return  # regrow's own work around a message, such as reporting a crash
         self._held += own_time(before, self._reading, watchdog.standstills.since(before.at))
         if self.trap is None and (limit := self._spent()) is not None:
             self._overrun = exceeded(self._who, limit, self._holder.cell.settings.limits)
