@@ -57,7 +57,7 @@ Subscriber: TypeAlias = Callable[[ActorEvent], object]
 
 
 class Events:
-    """Subscribers are called at once, in the middle of regrow's own work, so they only take note."""
+    """Subscribers are called in the middle of regrow's own work, so they only take note."""
 
     def __init__(self) -> None:
         self.clock: Clock | None = None

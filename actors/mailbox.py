@@ -205,7 +205,7 @@ class Mailboxed(Node):
                 del queue[position]
                 break
         else:
-            line = self.line or {}
+            line = self.line or OrderedDict()
             future = next((future for future, each in line.items() if each is message), None)
             if future is None:
                 return False

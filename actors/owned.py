@@ -67,7 +67,7 @@ class Owned:
         """Wait for `tasks` until the shutdown time is up, cancel them, and then give up on them."""
         if not tasks:
             return
-        together = asyncio.gather(*tasks, return_exceptions=True)
+        together: asyncio.Future[Any] = asyncio.gather(*tasks, return_exceptions=True)
         out_of_time = self._out_of_time.future()
         await asyncio.wait([together, out_of_time], return_when=asyncio.FIRST_COMPLETED)
         out_of_time.cancel()

@@ -95,7 +95,7 @@ def next_delay(backoff: Backoff, failures: int, random: Random) -> float:
 
 @dataclass(frozen=True)
 class Mailbox:
-    """How many messages may wait, and what `tell` does past that. A dropped one is a dead letter."""
+    """How many messages may wait, and what `tell` does then. A dropped one is a dead letter."""
 
     capacity: int | None = 65_536
     overflow: Literal["raise", "drop_new", "drop_old"] = "raise"

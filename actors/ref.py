@@ -127,8 +127,8 @@ class Ref(Generic[_A_co]):
                 return await body.ask(self, message, args, kwargs)  # type: ignore[no-any-return]
             cell, name = self._resolve(message, args, kwargs)
             if cell.keeper is not None:
-                return await cell.keeper.ref.ask(message, *args, **kwargs)  # type: ignore[no-any-return]
-        reply: asyncio.Future[_R] = loop.create_future()
+                return await cell.keeper.ref.ask(message, *args, **kwargs)
+        reply: asyncio.Future[_R] = loop.create_future()  # type: ignore[union-attr]
         envelope = (name, args, kwargs or None, reply)
         if cell.idle:
             cell.idle = False
@@ -184,7 +184,7 @@ class Ref(Generic[_A_co]):
 
     def _durable(self) -> "DurableRef[Any] | None":
         keeper = getattr(self._node, "keeper", None)
-        return None if keeper is None else keeper.ref  # type: ignore[no-any-return]
+        return None if keeper is None else keeper.ref
 
     def _checked(self) -> Node:
         node: Node = self._node

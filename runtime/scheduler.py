@@ -212,7 +212,7 @@ class Scheduler:
         self.deadline = self._ticks() + self._slice
 
     def _join_line(self) -> asyncio.Future[None]:
-        """Handlers that yield resume one to a loop pass, or each would add a slice to every pass."""
+        """Handlers that yield resume one to a loop pass, or each would add a slice to it."""
         turn = self._system.loop.create_future()
         if not self._line:
             self._system.clock.call_soon(self._advance_line)

@@ -77,7 +77,7 @@ class SupervisorRef:
         child.hold(None)
         if (starting := child.start()) is None:
             return
-        starting.then(lambda error: error and node.retire(child, error, forget=forget))
+        starting.then(lambda error: node.retire(child, error, forget=forget) if error else None)
         if (error := await wait_until(child, starting)) is not None:
             raise failed_start(child, error)
 

@@ -208,7 +208,7 @@ class Supervision(Nursery):
         policy = self.policy
         error = ActorCrashed(
             f"{self.path} gave up on {child.path}, after {policy.max_restarts} restarts within"
-            f" {policy.within:g} s. The last exit: {'a clean stop' if cause is None else repr(cause)}"
+            f" {policy.within:g} s. The last exit: {repr(cause) if cause else 'a clean stop'}"
         )
         error.__cause__ = cause
         self.emit("gave_up", error=error)

@@ -1,4 +1,4 @@
-"""The address of a durable actor, which holds whether or not it is in memory, or in this process."""
+"""The address of a durable actor, whether or not it is in memory, or in this process."""
 
 import asyncio
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar

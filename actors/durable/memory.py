@@ -94,7 +94,7 @@ class Memory:
             problem = str(error)
             if not isinstance(error, EncodingError):
                 problem = (
-                    f"{self.what} could not be migrated from version {row.version}: {error!r}."
+                    f"{self.what} failed to migrate from version {row.version}: {error!r}."
                 )
             cure = "Raise the class's version and add a" if row.version == version else "Mend its"
             raise EncodingError(

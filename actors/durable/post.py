@@ -17,7 +17,7 @@ from regrow.actors.system import System
 from regrow.storage.codec import decode_error, encode_error, pack, readable, unpack
 from regrow.storage.errors import EncodingError, StoreError
 from regrow.storage.ownership import Ownership
-from regrow.storage.table import SHARDS, Query, shard_of
+from regrow.storage.table import SHARDS, Condition, Query, shard_of
 from regrow.storage.tables.actors import DEAD_LETTERS, INBOX, MAIL, DeadLetterRow, InboxRow, Letter
 from regrow.storage.writer import Writer
 
@@ -228,7 +228,7 @@ class Post:
     async def acquire(self, shards: frozenset[int]) -> None:
         for shard in shards:
             self._arriving[shard] = []
-        mine = ("shard", "in", sorted(shards))
+        mine: Condition = ("shard", "in", sorted(shards))
         found = await self.writer.select(Query(MAIL, [("due", "=", 0.0), mine]), patient=True)
         inbox = Query(INBOX, [mine], ("number",))
         fresh = self._take_in(await self.writer.select(inbox, patient=True))

@@ -107,6 +107,6 @@ def _pack_ref(ref: Ref[Any]) -> list[str]:
 def _pack_timer(timer: object) -> list[str]:
     if not isinstance(timer, StoredTimer):
         raise EncodingError(
-            "only a timer that a durable handler armed, outside on_start, is stored."
+            "only a timer armed by a durable handler, not on_start, is stored."
         )
     return [*_pack_ref(timer.owner), timer.id]
