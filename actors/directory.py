@@ -12,7 +12,7 @@ from regrow.storage.errors import DefinitionError
 if TYPE_CHECKING:
     from regrow.actors.durable.residents import Residents
     from regrow.actors.system import System
-    from regrow.workflows.definitions import Workflow
+    from regrow.workflows.definition import Workflow
     from regrow.workflows.run import Run
 
 _A = TypeVar("_A")

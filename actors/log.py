@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
@@ -32,13 +32,20 @@ def _to_stdlib(
     return (printable(text),), {"exc_info": error, "extra": extra}
 
 
-def logger(name: str, /, **fields: object) -> "FilteringBoundLogger":
+def logger(
+    name: str, silent: Callable[[], bool] | None = None, /, **fields: object
+) -> "FilteringBoundLogger":
     """A logger that writes to the stdlib logger `name`, at whatever level the host gave that."""
     import structlog  # a tenth of a second, which a program that logs nothing need not spend
 
+    def unless_silent(_logger: object, _method: str, event: Any) -> Any:
+        if silent is not None and silent():
+            raise structlog.DropEvent
+        return event
+
     wrapped = structlog.wrap_logger(
         logging.getLogger(name),
-        processors=[structlog.stdlib.filter_by_level, _to_stdlib],
+        processors=[structlog.stdlib.filter_by_level, unless_silent, _to_stdlib],
         wrapper_class=structlog.make_filtering_bound_logger(logging.NOTSET),
         context_class=dict,
     )

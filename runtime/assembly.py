@@ -17,6 +17,7 @@ from regrow.actors.node import Node
 from regrow.actors.system import System
 from regrow.runtime.environment import Environment
 from regrow.runtime.housekeeping import Pruner, tidy_for_ever
+from regrow.runtime.isolation.isolator import Isolation
 from regrow.runtime.plan import Plan
 from regrow.runtime.reporting import Reporter
 from regrow.runtime.scheduler import Scheduler
@@ -24,6 +25,8 @@ from regrow.runtime.watchdog.watchdog import Watchdog
 from regrow.storage.errors import DefinitionError
 from regrow.storage.writer import Writer
 from regrow.supervision.tree import Brood, Root
+from regrow.workflows.engine import Engine
+from regrow.workflows.pruning import prune_cache, prune_runs
 
 _QUIET_POLL = 0.002
 
@@ -57,6 +60,7 @@ class Assembly:
         self.parts: list[Part] = []  # they stop in reverse order
         self.pruners: list[Pruner] = []
         self.cleanup = AsyncExitStack()  # runs after the last actor has stopped
+        self.engine: Engine | None = None  # if there is a store
         self._rushed = False
 
     async def open(self) -> None:
@@ -70,6 +74,8 @@ class Assembly:
         if (error := await passed(self.root.start())) is not None:
             cause = error.__cause__
             raise cause if isinstance(cause, DefinitionError) else error
+        if self.engine is not None:
+            self.engine.begin()
 
     async def _open_store(self) -> None:
         system, plan = self.system, self.plan
@@ -87,10 +93,22 @@ class Assembly:
         system.residents = residents
         self.cleanup.push_async_callback(self._leave_store, residents)
         self.pruners.append(partial(archive.prune, writer))
-        # The workflow engine registers with `residents.post`, `parts` and `pruners` here.
+        self._add_workflows(residents)
         await residents.post.ownership.start()
         if plan.keep is not None:
             system.task(tidy_for_ever(residents.post, plan.keep, self.pruners))
+
+    def _add_workflows(self, residents: Residents) -> None:
+        plan, writer = self.plan, residents.writer
+        isolation = Isolation(plan.executors)
+        self.cleanup.push_async_callback(isolation.close)
+        self.engine = engine = Engine(
+            residents, plan.workflows, plan.capacity, isolation, plan.observers, plan.substitutes
+        )
+        self.cleanup.callback(engine.close)
+        self.parts.append(engine)
+        self.pruners.append(partial(prune_runs, writer, in_use=engine.residence.holds))
+        self.pruners.append(lambda _before, _shards: prune_cache(writer, engine.wall()))
 
     async def _leave_store(self, residents: Residents) -> None:
         post = residents.post

@@ -1,8 +1,8 @@
 """A runtime's arguments, checked."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, Literal
 
@@ -12,13 +12,15 @@ from regrow.actors.durable.memory import state_type
 from regrow.actors.policies import Scheduling
 from regrow.storage.errors import DefinitionError
 from regrow.supervision.specs import Child, Pool, Spec, Supervisor
+from regrow.workflows.definition import WorkflowSpec
+from regrow.workflows.observing import Observer
 
 
 @dataclass(frozen=True)
 class Plan:
     children: Sequence[Spec]
     store: str | PathLike[str] | None
-    workflows: Sequence[Any]
+    workflows: Mapping[str, WorkflowSpec]
     entities: Mapping[str, type[DurableActor[Any]]]
     resources: Mapping[Any, object]
     capacity: Mapping[str, float]
@@ -28,6 +30,8 @@ class Plan:
     keep: float | None
     shutdown: float
     max_entities: int
+    observers: list[Observer] = field(default_factory=list)  # of runs and their steps
+    substitutes: dict[str, Callable[..., Any]] = field(default_factory=dict)  # fakes, by step name
 
     def __post_init__(self) -> None:
         if self.store is None and not self.client:

@@ -2,17 +2,18 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from os import PathLike
-from typing import Any, Literal, Self, TypeVar, Unpack
+from typing import Any, Literal, ParamSpec, Self, TypeVar, Unpack
 
 import anyio
 
 from regrow.actors.actor import Actor, DurableActor
+from regrow.actors.ambient import current
 from regrow.actors.clock import Cancellable
 from regrow.actors.context import spawn
 from regrow.actors.directory import Directory, find, walk
@@ -29,6 +30,7 @@ from regrow.actors.settings import ActorOptions
 from regrow.actors.system import System
 from regrow.actors.units import Amount, Duration, amounts, check_choice, check_type, seconds, whole
 from regrow.runtime.assembly import Assembly
+from regrow.runtime.dry_run import dry_run_closed
 from regrow.runtime.plan import Plan, check_entity_class, entities_by_name
 from regrow.runtime.portal import Portal
 from regrow.storage.errors import DefinitionError
@@ -36,9 +38,18 @@ from regrow.storage.table import check_text
 from regrow.supervision.handle import SupervisorRef
 from regrow.supervision.specs import Child, Pool, Service, Supervisor, check_children
 from regrow.supervision.supervisor import Supervision
+from regrow.workflows.definition import Workflow, spec_of
+from regrow.workflows.dry_run import StuckRun, dry_run
+from regrow.workflows.engine import Engine
+from regrow.workflows.reading import RunInfo, list_runs
+from regrow.workflows.records import RunStatus
+from regrow.workflows.run import Run, new_id
+from regrow.workflows.setting import workflows_by_name
 
 _A = TypeVar("_A", bound=Actor)
 _D = TypeVar("_D", bound=DurableActor[Any])
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 @dataclass(frozen=True)
@@ -65,7 +76,7 @@ class Runtime(Directory):
         self,
         *children: Child | Service | Supervisor | Pool,
         store: str | PathLike[str] | None = None,
-        workflows: Sequence[Any] = (),
+        workflows: Sequence[Workflow[..., object]] = (),
         entities: Sequence[type[DurableActor[Any]]] = (),
         resources: Mapping[type[Any], object] | None = None,
         capacity: Mapping[str, Amount] | None = None,
@@ -81,7 +92,7 @@ class Runtime(Directory):
         self._plan = Plan(
             children=check_children(children, "The runtime"),
             store=store,
-            workflows=tuple(workflows),
+            workflows=workflows_by_name(workflows),
             entities=entities_by_name(entities),
             resources=dict(resources or {}),
             capacity=amounts(capacity, "capacity"),
@@ -179,6 +190,63 @@ class Runtime(Directory):
     def dead_letters(self) -> list[DeadLetter]:
         """The latest 1,000 messages that this process could not handle, oldest first."""
         return list(self._events.dead_letters)
+
+    # Workflows
+
+    def run(self, workflow: Workflow[_P, _R], id: str | None = None) -> Run[_P, _R]:
+        """A handle on the run `id` of `workflow`, or on a new one. Making it touches nothing."""
+        spec, plan = spec_of(workflow), self._plan
+        if spec.name not in plan.workflows and (
+            not plan.client or plan.store in (None, ":memory:")
+        ):
+            raise DefinitionError(
+                f"This runtime does not know the workflow {spec.name}."
+                f" Pass Runtime(store=..., workflows=[{spec.name}])."
+            )
+        if id is None:
+            id = new_id(None if self._assembly is None else self._assembly.engine)
+        return Run(self._engine, spec, id)
+
+    async def runs(
+        self,
+        *,
+        status: RunStatus | Collection[RunStatus] | None = None,
+        workflow: Workflow[..., object] | str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        after: RunInfo | str | None = None,
+        limit: int = 100,
+    ) -> list[RunInfo]:
+        """A page of the runs created from `since` to `until`, the newest first.
+
+        For the next page, pass the last run of this one, or its id, as `after`.
+        """
+        return await list_runs(
+            self._engine().writer,
+            status=status,
+            workflow=workflow.name if isinstance(workflow, Workflow) else workflow,
+            since=since,
+            until=until,
+            after=after.id if isinstance(after, RunInfo) else after,
+            limit=limit,
+        )
+
+    async def dry_run(self) -> list[StuckRun]:
+        """Replay the store's live runs against this code, and list those that would be stuck.
+
+        It executes and writes nothing. Before a deploy, call it without opening the runtime.
+        """
+        if self._assembly is None or self._assembly.system.closed:
+            return await dry_run_closed(self._plan, self)
+        engine = self._engine()
+        return await dry_run(engine.writer, engine.setting)
+
+    def _engine(self) -> Engine:
+        self._stored()
+        assert self._assembly is not None and self._assembly.engine is not None
+        if (sender := current.get()) is not None and sender._guarded:
+            sender._check_not_abandoned()
+        return self._assembly.engine
 
     # Durable actors
 

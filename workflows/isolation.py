@@ -35,7 +35,9 @@ class Job:
 
 
 class Isolator(Protocol):
-    def check(self, isolation: str, step: str, function: Callable[..., Any]) -> None:
+    def check(
+        self, isolation: str, step: str, function: Callable[..., Any], limits: Limits | None = None
+    ) -> None:
         """Raise `DefinitionError` if `function` can never run that way."""
 
     async def run(self, job: Job) -> object:

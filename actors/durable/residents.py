@@ -35,7 +35,7 @@ class Residents:
         self.post = Post(system, writer, client=client)
         self.codecs = Codecs(
             {
-                Ref: Custom(_pack_ref, self._unpack_ref),
+                Ref: Custom(pack_ref, self._unpack_ref),
                 Cancellable: Custom(_pack_timer, self._unpack_timer),
             }
         )
@@ -95,7 +95,7 @@ class Residents:
         return StoredTimer(self._unpack_ref(data[:2]), data[2])
 
 
-def _pack_ref(ref: Ref[Any]) -> list[str]:
+def pack_ref(ref: Ref[Any]) -> list[str]:
     if (durable := ref._durable()) is None:
         raise EncodingError(
             f"{ref!r} is not a durable actor's, so it would mean nothing after a restart."
@@ -106,7 +106,5 @@ def _pack_ref(ref: Ref[Any]) -> list[str]:
 
 def _pack_timer(timer: object) -> list[str]:
     if not isinstance(timer, StoredTimer):
-        raise EncodingError(
-            "only a timer armed by a durable handler, not on_start, is stored."
-        )
-    return [*_pack_ref(timer.owner), timer.id]
+        raise EncodingError("only a timer armed by a durable handler, not on_start, is stored.")
+    return [*pack_ref(timer.owner), timer.id]

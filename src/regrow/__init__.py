@@ -23,6 +23,15 @@ from regrow.runtime.serve import serve
 from regrow.storage.errors import DefinitionError, EncodingError, RegrowError, Rejected, StoreError
 from regrow.supervision.handle import SupervisorRef
 from regrow.supervision.specs import Child, Pool, Service, Supervisor
+from regrow.workflows.definition import Signal, Workflow, workflow
+from regrow.workflows.dry_run import StuckRun
+from regrow.workflows.errors import RunCancelled, RunFailed, RunStuck, StepFailed
+from regrow.workflows.flow import Flow
+from regrow.workflows.reading import Progress, RunInfo, StepRecord
+from regrow.workflows.records import ResourceUsage, RunStatus
+from regrow.workflows.run import Run
+from regrow.workflows.steps import Retry, Step, step
+from regrow.workflows.wasm import wasm_command, wasm_function
 
 __all__ = [
     "Actor",
@@ -45,22 +54,42 @@ __all__ = [
     "Duration",
     "EncodingError",
     "Exit",
+    "Flow",
     "Mailbox",
     "MailboxFull",
     "NotFound",
     "Pool",
     "Portal",
+    "Progress",
     "Ref",
     "RegrowError",
     "Rejected",
     "ResourceExhausted",
+    "ResourceUsage",
+    "Retry",
+    "Run",
+    "RunCancelled",
+    "RunFailed",
+    "RunInfo",
+    "RunStatus",
+    "RunStuck",
     "Runtime",
     "Scheduling",
     "Service",
+    "Signal",
+    "Step",
+    "StepFailed",
+    "StepRecord",
     "StoreError",
+    "StuckRun",
     "Supervisor",
     "SupervisorRef",
+    "Workflow",
     "context",
     "cooperate",
     "serve",
+    "step",
+    "wasm_command",
+    "wasm_function",
+    "workflow",
 ]

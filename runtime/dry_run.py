@@ -1,0 +1,35 @@
+"""A dry run for a runtime that is not open: its store is only read, and its code only replayed."""
+
+from typing import Any, NoReturn
+
+from regrow.actors.directory import Directory
+from regrow.actors.durable.address import DurableRef
+from regrow.actors.durable.residents import pack_ref
+from regrow.actors.ref import Ref
+from regrow.runtime.plan import Plan
+from regrow.storage.codec import Codecs, Custom
+from regrow.storage.errors import DefinitionError
+from regrow.storage.opening import make_store
+from regrow.workflows.dry_run import StuckRun, dry_run
+from regrow.workflows.setting import Surroundings
+
+
+def _no_engine() -> NoReturn:
+    raise DefinitionError("A dry run carries out no call.")
+
+
+async def dry_run_closed(plan: Plan, directory: Directory) -> list[StuckRun]:
+    def unpack_ref(data: Any) -> DurableRef[Any]:
+        return DurableRef(directory, data[0], data[1], plan.entities.get(data[0]))
+
+    for workflow in plan.workflows.values():
+        workflow.check()
+    if plan.store is None or plan.store == ":memory:":
+        return []
+    codecs = Codecs({Ref: Custom(pack_ref, unpack_ref)})
+    store = make_store(plan.store, read_only=True)
+    try:
+        await store.open()
+        return await dry_run(store, Surroundings(plan.workflows, codecs, directory, _no_engine))
+    finally:
+        await store.close()

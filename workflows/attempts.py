@@ -1,0 +1,367 @@
+"""One attempt of a step: its admission, its committed start, its actor, and what came of it."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+from regrow.actors.errors import BudgetExceeded
+from regrow.actors.node import ENDED, Killed, Node
+from regrow.actors.policies import Limits, next_delay
+from regrow.actors.settings import Options
+from regrow.storage.codec import Signature, encode_error
+from regrow.storage.errors import DefinitionError, EncodingError, Rejected, StoreError
+from regrow.storage.tables.actors import STATES
+from regrow.storage.tables.runs import CacheRow
+from regrow.workflows.admission import Ticket
+from regrow.workflows.cells import Halted, StepActor, StepCell
+from regrow.workflows.endings import Ending, summary
+from regrow.workflows.errors import StepFailed
+from regrow.workflows.isolation import Job, Usage
+from regrow.workflows.journal import Call
+from regrow.workflows.names import step_states
+from regrow.workflows.records import Cause, ResourceUsage, Setback, add_usage
+from regrow.workflows.steps import StepSpec
+
+if TYPE_CHECKING:
+    from regrow.workflows.execution import Execution
+
+KEPT_SETBACKS = 20  # for each call: its first, and its latest
+_ERROR_TEXT = 1_000
+_LEASE_PATIENCE = 0.1
+# The isolator enforces the step's limits. The actor only waits for it.
+_WAITING = Options("temporary", overrides={"limits": Limits(None, None, None, None, None, None)})
+
+
+def note_setback(call: Call, cause: Cause, error: str, now: float) -> None:
+    detail = call.more()
+    began = detail.began or call.started or now
+    detail.setbacks.append(Setback(call.attempts, began, now, cause, error[:_ERROR_TEXT]))
+    if len(detail.setbacks) > KEPT_SETBACKS:
+        del detail.setbacks[1]
+
+
+def note_death(call: Call, now: float) -> None:
+    """`call` was found running, with nobody running it."""
+    note_setback(call, "death", "cut off by the death of its process", now)
+    call.more().interruptions += 1
+    call.status = "pending"
+
+
+class Attempt:
+    """The parent of the step's actor, and the receipt of its one message."""
+
+    cell: StepCell | None = None
+    cut_by: Cause | None = None
+    withdrawn = False
+    on_loop = True
+    _ticket: Ticket | None = None
+    _suspect = False
+    _over = False
+    _began = 0.0
+
+    def __init__(self, run: "Execution", call: Call, step: StepSpec, priority: float) -> None:
+        self.run = run
+        self.engine = run.engine
+        self.call = call
+        self.step = step
+        self.priority = priority
+        self.signature: Signature = run.engine.codecs.signature(step.function, int(step.is_class))
+        self.usage = Usage()
+
+    @property
+    def key(self) -> str:
+        return f"{self.run.id}:{self.run.generation}:{self.call.number}"
+
+    @property
+    def state_key(self) -> str:
+        return f"{self.run.generation}.{self.call.number}"
+
+    @property
+    def path(self) -> str:
+        return f"{self.run.path}/{self.run.id}"
+
+    def labels(self) -> dict[str, object]:
+        return {"run": self.run.id, "workflow": self.run.name, "step": self.call.name}
+
+    # Getting to start
+
+    def begin(self) -> None:
+        run, call = self.run, self.call
+        cuts = call.detail.interruptions if call.detail is not None else 0
+        if cuts >= self.step.retry.interruptions:
+            reason = (
+                f"step {call.name} was cut off {cuts} time{'s' * (cuts > 1)} by the end of its "
+                "process, and may be the cause. Check what it did, then retry or cancel the run."
+            )
+            run.get_stuck(Ending("stuck", reason=reason, stuck_on="poison"))
+            return
+        run.attempts[call.number] = self
+        if self.step.cache is not None and not call.attempts:
+            run.journal.write(call)
+            self.engine.cache.look_up(self.step, self.signature, call, self._looked_up)
+        elif cuts:
+            self._suspect = True
+            last_chance = cuts == self.step.retry.interruptions - 1
+            if self.engine.suspects.enter(self, last_chance, self._ask):
+                self._ask()
+            else:
+                self._waits("its turn among the steps that were running when the process died")
+        else:
+            self._ask()
+
+    def _looked_up(self, row: CacheRow | None) -> None:
+        if self._over:
+            return
+        if row is None:
+            self._ask()
+            return
+        self.call.more().cached = True
+        self.call.started = self.engine.wall()
+        self._leave()
+        self.run.close(self.call, "completed", row.result)
+
+    def _ask(self) -> None:
+        if self._over:
+            return
+        ticket = self.run.account().request(self.step.demand, self._admitted, self.priority)
+        self._ticket = ticket
+        if not ticket.granted:
+            self._waits(ticket.waits_for())
+        elif self.call.status != "running":
+            self._admitted()
+
+    def _waits(self, what: str | None) -> None:
+        self.call.more().note = what
+        self.run.journal.write(self.call)
+
+    def _admitted(self) -> None:
+        call, now = self.call, self.engine.wall()
+        if self._over or call.status == "running":
+            return
+        call.status, call.due = "running", None
+        resumed = False
+        if (detail := call.detail) is not None:
+            detail.note = None
+            if detail.setbacks:
+                detail.began = now
+                resumed = detail.setbacks[-1].cause in ("death", "shutdown")
+                resumed = resumed and call.attempts > detail.spared
+        call.attempts += not resumed
+        if call.started is None:
+            call.started = now
+        self.run.journal.write(call)
+        self.engine.writer.after(self._start)
+
+    def _start(self) -> None:
+        """All that led to it is committed, and so is the fact that it starts."""
+        engine, step, call = self.engine, self.step, self.call
+        if self._over:
+            return
+        if not engine.post.active():
+            engine.clock.call_later(_LEASE_PATIENCE, self._start)
+            return
+        self._began = engine.clock.monotonic()
+        try:
+            args, kwargs = self.signature.decode(call.arguments or b"", "The call")
+        except EncodingError as error:
+            self._ended(None, error)
+            return
+        if engine.observers:
+            self.run.observe("step_started", self, "running")
+            if self._over:
+                return
+        work = engine.substitutes.get(step.name) if engine.substitutes else None
+        limits = self.run.limits_for(step)
+        factory: Any = StepActor
+        if work is None and step.is_class:
+            factory = step.work
+        elif work is None and step.isolation != "loop" and not engine.runs_inline(step):
+            self.on_loop = False
+            job = Job(
+                *(step.isolation, step.name, step.work, args, kwargs, limits),
+                *(self.key, call.attempts, self.labels(), self.usage),
+            )
+            args, kwargs = (engine.isolator.run, (job,), {}), {}
+        else:
+            args, kwargs = (work or step.work, args, kwargs), {}
+        options = step.actor_options(limits) if self.on_loop else _WAITING
+        cell = self.cell = StepCell(self, factory, options)
+        cell.accept(("run", args, kwargs or None, self))
+        if (starting := cell.start()) is not None:
+            starting.then(self._started)
+
+    def _started(self, error: BaseException | None) -> None:
+        if error is not None and self.cell is not None:
+            self.exited(self.cell, error)
+
+    # As a receipt. `StepCell.answer` takes the outcome first.
+
+    def done(self) -> bool:
+        return True
+
+    def set_result(self, result: object, /) -> None:
+        pass
+
+    def set_exception(self, error: BaseException, /) -> None:
+        pass
+
+    # Being stopped
+
+    @property
+    def under_way(self) -> bool:
+        return self.call.status == "running"
+
+    def hold(self) -> None:
+        """Give up its place if it has not started. The call stays open."""
+        if not self.under_way:
+            self._leave()
+
+    def withdraw(self) -> None:
+        """The body no longer wants it."""
+        self.withdrawn = True
+        if not self.under_way:
+            self._leave()
+            self.run.close(self.call, "cancelled", None)
+        elif self.step.interruptible:
+            self.cut("cancel")
+
+    def cut(self, cause: Cause) -> None:
+        if self.cut_by is None:
+            self.cut_by = cause
+            halted = Halted(f"Step {self.call.name} was stopped by a {cause}.")
+            if self.cell is not None:
+                self.cell.interrupt(halted)
+            elif self.under_way:
+                self._ended(None, halted)
+            else:
+                self._leave()
+
+    def silence(self) -> None:
+        """Do nothing more, even if the place that it waits for comes free."""
+        self._over = True
+
+    def drop(self) -> None:
+        """Stop it, and record nothing."""
+        cell = self.cell
+        self._leave()
+        if cell is not None:
+            cell.overdue = True
+            cell.interrupt(Halted(f"Step {self.call.name} lost its runtime."))
+
+    def _leave(self) -> None:
+        self._over = True
+        self.run.attempts.pop(self.call.number, None)
+        if self._ticket is not None:
+            self._ticket.release()
+        if self._suspect:
+            self.engine.suspects.leave(self)
+
+    # Ending
+
+    def exited(self, child: Node, error: BaseException | None) -> None:
+        cell = self.cell
+        assert cell is not None
+        if cell.phase is not ENDED:
+            cell.first = cell.queue = None
+            cell.end(None)
+        if self._over:
+            return
+        if cell.answered:
+            self._ended(cell.result, cell.failure)
+        else:
+            self._ended(None, error or Killed(f"{cell.path} was stopped."))
+
+    def _ended(self, result: object, error: BaseException | None) -> None:
+        run, call, engine, usage = self.run, self.call, self.engine, self.usage
+        if self.cell is not None:
+            usage.wall = engine.clock.monotonic() - self._began
+        outcome, hopeless = None, False
+        if error is None:
+            try:
+                outcome = self.signature.result.encode(result, f"The result of step {call.name}")
+            except EncodingError as misfit:
+                error, hopeless = misfit, True
+        if engine.observers:
+            status = "completed" if error is None else "cancelled" if self.cut_by else "failed"
+            run.observe("step_ended", self, status, error)
+            if self._over:
+                return
+        self._account(len(outcome or b""))
+        # Its place is given up last, so that whatever starts next commits after this outcome.
+        run.attempts.pop(call.number, None)
+        if error is not None:
+            self._failed(error, hopeless)
+        else:
+            engine.durations.add(self.step.name, usage.wall)
+            if self.step.cache is not None and outcome is not None:
+                engine.cache.keep(self.step, self.signature, call, outcome)
+            if self.step.is_class:
+                engine.writer.delete(STATES, step_states(run.id), self.state_key)
+            call.site = None
+            run.close(call, "completed", outcome, charged=True)
+        self._leave()
+        self.cell = None
+
+    def _account(self, size: int) -> None:
+        call, usage = self.call, self.usage
+        call.wall += usage.wall
+        if usage.cpu is not None:
+            call.cpu = (call.cpu or 0.0) + usage.cpu
+        rare = usage.spent or usage.fuel is not None or usage.peak_memory is not None
+        if not rare and not self.run.metered:
+            return
+        used = ResourceUsage(fuel=usage.fuel, peak_memory=usage.peak_memory, spent=usage.spent)
+        if rare:
+            detail = call.more()
+            detail.usage = detail.usage or ResourceUsage()
+            add_usage(detail.usage, used)
+        used.wall, used.cpu, used.storage = usage.wall, usage.cpu, size
+        self.run.charge(used)
+
+    def _failed(self, error: BaseException, hopeless: bool) -> None:
+        run, call, engine, retry = self.run, self.call, self.engine, self.step.retry
+        detail, now = call.more(), engine.wall()
+        if isinstance(error, Halted) and self.cut_by is not None:
+            note_setback(call, self.cut_by, f"stopped by a {self.cut_by}", now)
+            if self.cut_by == "cancel" or self.withdrawn:
+                run.close(call, "cancelled", None)
+                return
+            detail.interruptions += self.step.at_most_once and self.cell is not None
+            run.postpone(call, None)
+            return
+        killed = isinstance(error, Killed)
+        note_setback(call, "kill" if killed else "error", summary(error), now)
+        if isinstance(error, Rejected):
+            run.close(call, "failed", encode_error(error))
+            return
+        # Neither a chaos test nor an outage of the store is the step's own failure.
+        outage = engine.writer.failure is not None and isinstance(
+            error, StoreError | BudgetExceeded
+        )
+        spared = (killed or outage) and not self.step.at_most_once
+        detail.spared += spared
+        used = call.attempts - detail.spared
+        if not spared and (hopeless or used >= retry.attempts or not _worth_it(error, retry.on)):
+            run.close(call, "failed", encode_error(step_failed(call, error)))
+        elif self.withdrawn:
+            run.close(call, "cancelled", None)
+        else:
+            delay = 0.0 if killed else next_delay(retry.backoff, max(used, 1), engine.random)
+            run.postpone(call, now + delay)
+
+
+def _worth_it(error: BaseException, on: tuple[type[Exception], ...]) -> bool:
+    if isinstance(error, DefinitionError):
+        return False
+    # A step's own CancelledError or SystemExit is a crash like any other.
+    own = isinstance(error, asyncio.CancelledError) or not isinstance(error, Exception)
+    return isinstance(error, on) or (own and Exception in on)
+
+
+def step_failed(call: Call, error: BaseException) -> StepFailed:
+    tries = f"{call.attempts} attempt{'s' * (call.attempts != 1)}"
+    kind = getattr(error, "type_name", None) or type(error).__name__
+    failure = StepFailed(
+        f"Step {call.name} failed after {tries}: {summary(error)}", call.name, call.attempts, kind
+    )
+    failure.__cause__ = error
+    return failure

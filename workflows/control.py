@@ -1,0 +1,223 @@
+"""The letters that a run takes: start, signals, replies, and the orders of its operator."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from regrow.actors.durable.parcel import REPLY, Answer, Parcel
+from regrow.actors.errors import Conflict
+from regrow.storage.codec import encode_error, pack, unpack
+from regrow.storage.errors import EncodingError, RegrowError
+from regrow.storage.tables.actors import ONCE, Letter, OnceRow
+from regrow.workflows import children, limits, standing
+from regrow.workflows.endings import Ending
+from regrow.workflows.execution import Execution
+from regrow.workflows.launching import token_of
+from regrow.workflows.letters import not_retried, taken
+from regrow.workflows.names import RUN, digest
+from regrow.workflows.reading import missing
+from regrow.workflows.records import Order, Signalled, Start, Watcher
+
+if TYPE_CHECKING:
+    from regrow.workflows.engine import Engine
+
+_PAYLOADS: dict[str, Any] = {
+    "start": Start,
+    "signal": Signalled,
+    "watch": Watcher,
+    REPLY: Answer,
+    "wake": Any,
+    **dict.fromkeys(("pause", "resume", "cancel", "retry", "abandon"), Order),
+}
+
+
+def _ended(run: Execution, what: str) -> Conflict:
+    return Conflict(f"Run {run.id!r} is {run.status} already, so it cannot {what}.")
+
+
+class Control:
+    """Each method runs with the run in memory, and commits together with the letter's answer."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+
+    def take(self, parcel: Parcel) -> None:
+        engine, letter = self._engine, parcel.letter
+        try:
+            if (kind := _PAYLOADS.get(letter.message)) is None:
+                raise EncodingError(f"A run takes no letter {letter.message!r}.")
+            payload = unpack(letter.arguments, f"A letter for run {letter.key!r}", kind)
+        except EncodingError as error:
+            parcel.set_exception(error)
+            return
+        seen: list[object] = []
+
+        async def look_for_key() -> None:
+            fetch = partial(engine.writer.fetch, ONCE, RUN, letter.key, once_key(payload))
+            seen.extend(filter(None, [await engine.residence.loader.persist(fetch)]))
+
+        def act(run: Execution | None) -> None:
+            try:
+                self._obey(letter, payload, run, bool(seen))
+            except RegrowError as error:
+                parcel.set_exception(error)
+            else:
+                engine.post.settle(parcel)
+
+        keyed = isinstance(payload, Signalled) and payload.key is not None
+        first = look_for_key if keyed else None
+        engine.residence.visit(letter.key, act, deep=letter.message == "retry", first=first)
+
+    def _obey(self, letter: Letter, payload: Any, run: Execution | None, seen: bool) -> None:
+        id, message = letter.key, letter.message
+        if message == "start":
+            self.start(id, run, payload, letter.baggage)
+        elif run is None:
+            if message == "watch":
+                answer = Answer(payload.token, None, encode_error(missing(id)))
+                self._engine.send(payload.run, REPLY, answer)
+            elif message not in (REPLY, "wake") and getattr(payload, "by", "") != children.PARENT:
+                raise missing(id)
+        elif message == REPLY:
+            self.reply(run, payload.token, payload.value, payload.error)
+        elif message == "wake":
+            run.poke()
+        elif message == "signal":
+            self.signal(run, payload, seen)
+        elif message == "watch":
+            self.watch(run, payload)
+        else:
+            try:
+                getattr(self, message)(run, payload)
+            except Conflict:
+                if payload.by != children.PARENT:  # a child may have moved on since
+                    raise
+            standing.publish(run)
+
+    def start(self, id: str, run: Execution | None, start: Start, baggage: bytes | None) -> None:
+        if run is None:
+            self._engine.residence.create(id, start, baggage, None)
+        elif run.name != start.workflow:
+            raise taken(id, run.name)
+        elif not self._same_input(run, start.input):
+            raise Conflict(
+                f"Run {id!r} of {run.name} was started with other arguments. "
+                "Give the same ones to join it, or another id to start a new run."
+            )
+
+    def _same_input(self, run: Execution, given: bytes) -> bool:
+        first = run.detail.first_input or run.input
+        if first == given or run.workflow is None:
+            return first == given
+        signature = run.workflow.signature(self._engine.codecs)
+        return signature.fingerprint(first) == signature.fingerprint(given)
+
+    def signal(self, run: Execution, signal: Signalled, seen: bool) -> None:
+        if seen:
+            return
+        if run.final:
+            raise _ended(run, f"take the signal {signal.name!r}")
+        if run.damage is not None:
+            raise run.damage
+        run.waits.receive(signal)
+        if signal.plain:
+            run.note("signal", signal.name)
+        if signal.key is not None:
+            key, now = once_key(signal), self._engine.wall()
+            row = OnceRow(RUN, run.id, key, run.shard, "signal", pack(None), now)
+            self._engine.writer.put(ONCE, row)
+
+    def watch(self, run: Execution, watcher: Watcher) -> None:
+        if run.final:
+            self._engine.answer_watcher(watcher, run)
+        elif watcher not in run.detail.watchers:
+            run.detail.watchers.append(watcher)
+            run.save()
+
+    def reply(self, run: Execution, token: str, value: bytes | None, error: bytes | None) -> None:
+        call = run.journal.open.get(int(token.split(".")[1]))
+        if call is not None and token == token_of(run, call):
+            run.close(call, "completed" if error is None else "failed", error or value)
+
+    def pause(self, run: Execution, order: Order) -> None:
+        if run.final:
+            raise _ended(run, "be paused")
+        if not run.detail.paused:
+            run.detail.paused = True
+            run.note("pause", order.by)
+            if run.started is None and (gate := self._engine.gates.get(run.name)) is not None:
+                gate.leave(run.id)
+            for each in list(self._engine.residence.runs.values()) if run.residents else [run]:
+                if each.paused and each.halted:
+                    each.halt()
+                    each.poke()
+
+    def resume(self, run: Execution, order: Order) -> None:
+        if run.final:
+            raise _ended(run, "be resumed")
+        if run.detail.paused and order.by != children.PARENT:
+            run.detail.paused = False
+            run.note("resume", order.by)
+        children.tell_all(run, "resume")
+        run.poke()
+
+    def cancel(self, run: Execution, order: Order) -> None:
+        limits.check_deadline(run)
+        if not run.final and not run.journal.stopped_by("cancel"):
+            run.note("cancel", order.by)
+            run.stop("cancel", None)
+
+    def abandon(self, run: Execution, order: Order) -> None:
+        if run.status == "cancelled":
+            return
+        if run.final:
+            raise _ended(run, "be abandoned")
+        run.note("abandon", order.by)
+        standing.finish(run, Ending("cancelled", reason="abandoned"), "abandon")
+
+    def retry(self, run: Execution, order: Order) -> None:
+        detail = run.detail
+        if run.status not in ("failed", "stuck"):
+            raise not_retried(run.id, run.status)
+        if run.damage is not None:
+            raise run.damage
+        failed = run.status == "failed"
+        if failed:
+            self._reopen(run)
+        run.accepting = order.accept_changes
+        run.drop_body()
+        run.journal.rewind(detail.culprits, stops=failed)
+        for call in run.journal.open.values():
+            if call.detail is None:
+                continue
+            if call.detail.interruptions:
+                call.detail.interruptions = 0
+                run.journal.write(call)
+            if call.detail.child_status == "stuck":
+                call.detail.child_status = "running"
+                run.journal.write(call)
+                children.tell(run, call, "retry", order.accept_changes)
+        detail.stuck_on, detail.culprits = None, []
+        run.note("retry, accepting changes" if order.accept_changes else "retry", order.by)
+        run.poke()
+
+    def _reopen(self, run: Execution) -> None:
+        if run.detail.undone:
+            raise Conflict(
+                f"Run {run.id!r} has been undone, so the steps that it completed no longer hold. "
+                "Start a new run."
+            )
+        if run.parent_id is not None and run.parent is None:
+            raise Conflict(f"Run {run.id!r} is a child. Retry its parent, {run.parent_id!r}.")
+        now = self._engine.wall()
+        if run.parent is not None:
+            run.deadline = run.parent.deadline
+        elif run.deadline <= now:
+            allowed = run.deadline - run.created if run.workflow is None else run.workflow.deadline
+            run.deadline = now + allowed
+        run.status, run.started, run.outcome = "pending", None, None
+        run.save(status="pending", started=None, ended=None, outcome=None, deadline=run.deadline)
+        standing.seek_place(run)
+
+
+def once_key(signal: Signalled) -> str:
+    return digest(signal.name, signal.key)

@@ -1,0 +1,66 @@
+"""Replays a store's live runs against today's code, executing and writing nothing."""
+
+import asyncio
+from dataclasses import dataclass
+
+from regrow.storage.errors import EncodingError
+from regrow.storage.table import Query
+from regrow.storage.tables.runs import RUNS, RunRow
+from regrow.workflows.body import Body, Header
+from regrow.workflows.reading import Reader, read_calls
+from regrow.workflows.setting import Surroundings
+
+_LIVE = ("pending", "running", "waiting", "paused", "undoing", "stuck")
+_PAGE = 200
+_EVENTS_A_TURN = 200
+
+
+@dataclass(frozen=True)
+class StuckRun:
+    """A run that this code could not carry on, and why."""
+
+    id: str
+    workflow: str
+    reason: str
+
+
+async def dry_run(reader: Reader, setting: Surroundings) -> list[StuckRun]:
+    found: dict[str, StuckRun] = {}
+    for status in _LIVE:
+        after = None
+        while True:
+            query = Query(RUNS, [("status", "=", status)], ("created", "id"), False, after, _PAGE)
+            rows = await reader.select(query)
+            for row in rows:
+                if (reason := await _objection(reader, setting, row)) is not None:
+                    found[row.id] = StuckRun(row.id, row.workflow, reason)
+            if len(rows) < _PAGE:
+                break
+            after = rows[-1].created, rows[-1].id
+    return list(found.values())
+
+
+async def _objection(reader: Reader, setting: Surroundings, row: RunRow) -> str | None:
+    if (workflow := setting.workflows.get(row.workflow)) is None:
+        return f"no workflow named {row.workflow!r} is registered."
+    try:
+        calls = await read_calls(reader, row.id)
+    except EncodingError as error:
+        return str(error)
+    header = Header(row.id, row.version, row.generation, row.created, row.input)
+    body = Body(setting, workflow, header, calls, quiet=True)
+    try:
+        body.start()
+        delivered = 0
+        while body.deliver():
+            if (delivered := delivered + 1) % _EVENTS_A_TURN == 0:
+                await asyncio.sleep(0)
+        stuck = body.stuck()
+    finally:
+        body.drop()
+    if stuck is None or stuck.stuck_on != "code":
+        return None
+    # A live service may have moved it on to a journal that this input does not belong to.
+    now = await reader.select(Query(RUNS, [("id", "=", row.id)], without=("input",)))
+    same = now and now[0].generation == row.generation and now[0].ended is None
+    return stuck.reason if same else None

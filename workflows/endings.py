@@ -1,0 +1,76 @@
+"""What it means when a body returns, raises or is stopped."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from regrow.storage.errors import RegrowError, Rejected
+from regrow.workflows.records import StuckOn
+
+
+class ContinueAsNew(BaseException):
+    """Raised by `flow.continue_as_new`. No `except Exception` stops it."""
+
+    def __init__(self, input: bytes) -> None:
+        super().__init__()
+        self.input = input
+
+
+@dataclass(slots=True)
+class Ending:
+    kind: Literal["completed", "continued", "failed", "cancelled", "stuck"]
+    value: bytes | None = None  # the result, the next generation's input, or a stop's error
+    error: BaseException | None = None
+    reason: str = ""
+    stuck_on: StuckOn = "code"
+    culprits: list[int] = field(default_factory=list)
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            yield from leaves(member)
+    else:
+        yield error
+
+
+def lineage(error: BaseException) -> Iterator[BaseException]:
+    """`error`, its members, and all that they were raised from or while handling."""
+    seen: set[int] = set()
+    stack: list[BaseException | None] = [error]
+    while stack:
+        if (one := stack.pop()) is not None and id(one) not in seen:
+            seen.add(id(one))
+            yield one
+            stack += (one.__cause__, one.__context__)
+            if isinstance(one, BaseExceptionGroup):
+                stack += one.exceptions
+
+
+def judge(error: BaseException, number_of: Callable[[BaseException], int | None]) -> Ending:
+    """`number_of` gives the recorded call that raised an error, if one did."""
+    found = list(leaves(error))
+    culprits = [number for one in lineage(error) if (number := number_of(one)) is not None]
+    failures = []
+    for leaf in found:
+        if isinstance(leaf, Rejected | RegrowError) or number_of(leaf) is not None:
+            failures.append(leaf)
+        elif not isinstance(leaf, asyncio.CancelledError | ContinueAsNew):
+            return Ending("stuck", error=leaf, culprits=culprits)
+    if failures:
+        first = next((leaf for leaf in failures if not isinstance(leaf, Rejected)), failures[0])
+        return Ending("failed", error=first, culprits=culprits)
+    for leaf in found:
+        if isinstance(leaf, ContinueAsNew):
+            return Ending("continued", leaf.input)
+    # Right after a stop, and a bug otherwise: the body awaited a task that it had cancelled.
+    return Ending("stuck", error=found[0])
+
+
+def summary(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,195 @@
+"""What a workflow's body can do besides calling steps."""
+
+import asyncio
+import inspect
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from uuid import UUID
+
+from regrow.actors.directory import Directory
+from regrow.actors.log import logger
+from regrow.actors.ref import Ref
+from regrow.actors.units import Duration, seconds, whole
+from regrow.storage.codec import unpack
+from regrow.storage.errors import DefinitionError
+from regrow.workflows.body import Body
+from regrow.workflows.definition import Signal
+from regrow.workflows.endings import ContinueAsNew
+from regrow.workflows.loop import user_site
+from regrow.workflows.recording import PathRef
+from regrow.workflows.request import Request
+from regrow.workflows.wording import as_datetime
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
+_A = TypeVar("_A")
+_R = TypeVar("_R")
+_T = TypeVar("_T")
+
+
+class Flow(Directory):
+    """A workflow body's view of its own run."""
+
+    __slots__ = ("_body", "_directory", "_log")
+
+    def __init__(self, body: Body, directory: Directory) -> None:
+        self._body = body
+        self._directory = directory
+        self._log: FilteringBoundLogger | None = None
+
+    def _home(self) -> Directory:
+        return self._directory
+
+    @property
+    def id(self) -> str:
+        """The run's id."""
+        return self._body.header.id
+
+    @property
+    def version(self) -> int:
+        """The workflow's `version` when this run started, or last continued as new."""
+        return self._body.header.version
+
+    @property
+    def log(self) -> "FilteringBoundLogger":
+        """A structlog logger that adds the run's id, and is silent during replay."""
+        if self._log is None:
+            body = self._body
+            self._log = logger(
+                "regrow.workflows", lambda: body.replaying, run=self.id, workflow=body.workflow.name
+            )
+        return self._log
+
+    def ref(self, kind: type[_A], path: str) -> Ref[_A]:
+        """The actor at `path`. It is looked up by each operation, which may raise `NotFound`."""
+        return PathRef(self._directory, kind, path)
+
+    def undo(self, action: Callable[[], Awaitable[object]]) -> None:
+        """Have `action()` awaited if the run fails or is cancelled. The last is undone first."""
+        if not callable(action):
+            if inspect.iscoroutine(action):  # type: ignore[unreachable,unused-ignore]
+                action.close()
+            raise TypeError("flow.undo takes a function: flow.undo(lambda: refund(order)).")
+        self._body.undos.append(action)
+
+    # These are plain functions so as to see the caller's line, which `gather` would hide.
+
+    def sleep(self, delay: Duration | datetime) -> Coroutine[Any, Any, None]:
+        """Wait for a length of time, or until a moment. The timer outlives restarts."""
+        request = self._body.request("sleep", "sleep", user_site(sys._getframe(1)))
+        if not isinstance(delay, datetime):
+            request.delay = _length(delay, "The delay of flow.sleep")
+        elif delay.utcoffset() is None:
+            raise ValueError(f"flow.sleep was given {delay}, which has no time zone. Give it one.")
+        else:
+            request.until = delay.timestamp()
+        return self._submit(request)
+
+    def wait(self, signal: Signal[_T], timeout: Duration | None = None) -> Coroutine[Any, Any, _T]:
+        """Take the next `signal` sent to this run. Raises `TimeoutError` after `timeout`."""
+        if not isinstance(signal, Signal):
+            raise TypeError(f"flow.wait was given {signal!r}. Give a Signal[...]('name').")
+        request = self._body.request("wait", signal.name, user_site(sys._getframe(1)))
+        request.target = codec = signal._codec(self._body.codecs)
+        request.decode = codec.decode
+        if timeout is not None:
+            request.delay = _length(timeout, "The timeout of flow.wait")
+        return self._submit(request)
+
+    async def _submit(self, request: Request) -> Any:
+        return await self._body.submit(request)
+
+    async def now(self) -> datetime:
+        """The time in UTC. On replay it is the time that it was."""
+        return as_datetime(await self._value("now"))
+
+    async def uuid(self) -> UUID:
+        """A random UUID, which is the same on replay."""
+        return UUID(bytes=await self._value("uuid"), version=4)
+
+    def _value(self, name: str) -> Request:
+        request = self._body.request("value", name, user_site(sys._getframe(1)))
+        request.decode = unpack
+        return self._body.submit(request)
+
+    async def race(self, *branches: Awaitable[_T]) -> _T:
+        """The result, or the error, of the first branch to end. The others are cancelled.
+
+        It does not wait for a loser's step to finish its attempt, and a loser takes no signal.
+        """
+        if not branches:
+            raise ValueError("flow.race needs at least one branch.")
+        won: asyncio.Future[asyncio.Future[_T]] = self._body.loop.create_future()
+
+        def ended(branch: asyncio.Future[_T]) -> None:
+            if not branch.cancelled():
+                branch.exception()  # a loser's error is no news
+            if not won.done():
+                won.set_result(branch)
+
+        tasks = [asyncio.ensure_future(branch) for branch in branches]
+        for task in tasks:
+            task.add_done_callback(ended)
+        try:
+            return (await won).result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def map(
+        self, work: Callable[[_T], Awaitable[_R]], items: Iterable[_T], limit: int = 100
+    ) -> list[_R]:
+        """`work(item)` for each item, `limit` at a time, with the results in the items' order.
+
+        At the first error no more are begun, the rest are cancelled, and it is raised once they
+        have ended.
+        """
+        whole(limit, "The limit of flow.map")
+        # The order of a set differs from one process to the next.
+        listed = sorted(items, key=repr) if isinstance(items, set | frozenset) else list(items)
+        waiting = enumerate(listed)
+        results: list[_R | None] = [None] * len(listed)
+        errors: list[BaseException] = []
+
+        async def worker() -> None:
+            try:
+                for index, item in waiting:
+                    results[index] = await work(item)
+                    if errors:
+                        return
+            except BaseException as error:
+                errors.append(error)
+                if len(errors) == 1:
+                    for other in workers:
+                        if other is not asyncio.current_task() and not other.cancelling():
+                            other.cancel()
+                raise
+
+        workers = [asyncio.create_task(worker()) for _ in range(min(limit, len(listed)))]
+        await asyncio.gather(*workers, return_exceptions=True)
+        if errors:
+            raise errors[0]
+        return cast(list[_R], results)
+
+    def continue_as_new(self, *args: object) -> NoReturn:
+        """Start the body again with `args` and an empty journal, under the same id and deadline.
+
+        Queued signals carry over. Undo actions do not.
+        """
+        workflow = self._body.workflow
+        signature = workflow.signature(self._body.codecs)
+        raise ContinueAsNew(signature.encode(args, {}, f"The next input of {workflow.name}"))
+
+
+def _length(delay: Duration, what: str) -> float:
+    """One that is worked out from two times may be negative, which means that it is over."""
+    try:
+        return seconds(delay, what)
+    except DefinitionError as error:
+        try:
+            return 0.0 * seconds(-delay, what)
+        except (DefinitionError, TypeError):
+            raise TypeError(str(error)) from None

@@ -1,0 +1,38 @@
+"""A workflow's `concurrency`: which runs hold its places, and which are next."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+
+class Gate:
+    """It keeps ids alone, so that pending and waiting runs can leave memory."""
+
+    def __init__(self, places: int, wake: Callable[[str], object]) -> None:
+        self.places = places
+        self.holders: dict[str, None] = {}
+        self.line: OrderedDict[str, None] = OrderedDict()
+        self._wake = wake
+
+    def enter(self, run: str) -> bool:
+        """True if `run` has a place. Otherwise it is woken when it gets one."""
+        if run not in self.holders:
+            if self.line or len(self.holders) >= self.places:
+                self.line[run] = None
+                return False
+            self.holders[run] = None
+        return True
+
+    def leave(self, run: str) -> None:
+        self.holders.pop(run, None)
+        self.line.pop(run, None)
+        self.fill()
+
+    def fill(self) -> None:
+        while self.line and len(self.holders) < self.places:
+            run, _ = self.line.popitem(last=False)
+            self.holders[run] = None
+            self._wake(run)
+
+    def forget(self, gone: Callable[[str], bool]) -> None:
+        self.holders = {run: None for run in self.holders if not gone(run)}
+        self.line = OrderedDict((run, None) for run in self.line if not gone(run))

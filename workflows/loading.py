@@ -1,0 +1,82 @@
+"""Reads the journals of the runs that are wanted in memory, many to one trip to the store."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from itertools import islice
+from typing import TypeAlias, TypeVar
+
+from regrow.actors.log import logger
+from regrow.actors.system import System
+from regrow.storage.errors import StoreError
+from regrow.storage.table import Condition, Query, Row
+from regrow.storage.tables.runs import CALLS, RUNS, SIGNALS, CallRow, RunRow, SignalRow
+from regrow.storage.writer import Writer
+from regrow.workflows.reading import PAGE, next_page
+
+_RUNS_A_TRIP = 128
+_PATIENCE = 0.5
+
+_T = TypeVar("_T")
+Rows: TypeAlias = tuple[list[CallRow], list[SignalRow]]
+
+
+class Loader:
+    """It never gives up: a run that could not be read would wait for the next restart."""
+
+    def __init__(self, writer: Writer, system: System) -> None:
+        self._writer = writer
+        self._system = system
+        self._wanted: dict[str, asyncio.Future[Rows]] = {}
+        self._reader: asyncio.Task[None] | None = None
+
+    async def persist(self, read: Callable[[], Awaitable[_T]]) -> _T:
+        reported = False
+        while True:
+            try:
+                return await read()
+            except StoreError as error:
+                if not reported:
+                    reported = True
+                    logger("regrow.workflows").warning("runs wait for the store", error=error)
+            await self._system.clock.sleep(_PATIENCE)
+
+    def row(self, id: str) -> Awaitable[RunRow | None]:
+        return self.persist(partial(self._writer.fetch, RUNS, id))
+
+    async def all(self, query: Query[Row]) -> list[Row]:
+        """Every row of an ordered query, a page at a time."""
+        rows: list[Row] = []
+        page: list[Row] | None = None
+        while page is None or len(page) == PAGE:
+            following = next_page(query, page)
+            page = await self.persist(partial(self._writer.select, following, patient=True))
+            rows += page
+        return rows
+
+    def journal(self, id: str) -> asyncio.Future[Rows]:
+        future = self._wanted[id] = self._system.loop.create_future()
+        if self._reader is None:
+            self._reader = self._system.task(self._read())
+        return future
+
+    async def _read(self) -> None:
+        while self._wanted:
+            asked = {id: self._wanted.pop(id) for id in list(islice(self._wanted, _RUNS_A_TRIP))}
+            found: dict[str, Rows] = {id: ([], []) for id in asked}
+            where: list[Condition] = [("run", "in", list(asked))]
+            order = ("run", "number")
+            for call in await self.all(Query(CALLS, where, order)):
+                found[call.run][0].append(call)
+            for signal in await self.all(Query(SIGNALS, where, order)):
+                found[signal.run][1].append(signal)
+            for id, future in asked.items():
+                if not future.done():
+                    future.set_result(found[id])
+        self._reader = None
+
+    def abort(self) -> None:
+        if self._reader is not None:
+            self._reader.cancel()
+            self._reader = None
+        self._wanted.clear()

@@ -1,0 +1,47 @@
+"""The names and ids that workflows put in the store."""
+
+import hashlib
+import re
+
+from regrow.storage.errors import DefinitionError
+from regrow.storage.table import check_text
+
+RUN = "@run"  # the kind of a run's durable address
+
+_CHILD = re.compile(r"~(\d+)\.(\d+)(\.\d+)?$")
+
+
+def check_name(name: object, what: str, owner: object = None) -> str:
+    if name is None:
+        raise DefinitionError(f"{owner!r} has no name of its own. Give the {what} one: name='...'.")
+    if not isinstance(name, str) or not name:
+        raise DefinitionError(f"A {what}'s name is {name!r}. Give a string that is not empty.")
+    check_text(name, f"A {what}'s name")
+    return name
+
+
+def check_run_id(id: object) -> str:
+    if not isinstance(id, str) or not id:
+        raise DefinitionError(f"A run's id is {id!r}. Give a string that is not empty.")
+    check_text(id, "A run's id", 1024 if call_of_child(id) else 512)
+    return id
+
+
+def child_id(parent: str, generation: int, number: int, attempt: int) -> str:
+    """The `~` keeps a child on its parent's shard."""
+    return f"{parent}~{generation}.{number}" + (f".{attempt}" if attempt > 1 else "")
+
+
+def call_of_child(id: str) -> int | None:
+    """The number of the call that started it, if `id` has the form of a child run's."""
+    found = _CHILD.search(id)
+    return None if found is None else int(found[2])
+
+
+def step_states(run: str) -> str:
+    """The `kind` under which the actor-class steps of a run save their state."""
+    return f"@step/{run}"
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()

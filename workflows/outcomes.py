@@ -1,0 +1,100 @@
+"""Waiting for a run to end or get stuck, in this process or in another."""
+
+import asyncio
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from regrow.actors.errors import ActorStopped
+from regrow.storage.table import shard_of
+from regrow.storage.tables.runs import RUNS, RunRow
+from regrow.workflows.letters import has_mail
+from regrow.workflows.names import RUN
+from regrow.workflows.reading import missing
+from regrow.workflows.records import FINAL
+
+if TYPE_CHECKING:
+    from regrow.workflows.engine import Engine
+    from regrow.workflows.execution import Execution
+
+_FIRST_POLL, _LONGEST_POLL = 0.002, 0.1
+
+
+class Outcome(NamedTuple):
+    workflow: str
+    status: str
+    blob: bytes | None
+
+
+_Waiter = asyncio.Future[Outcome | None]  # None: look again
+
+
+def _resolve(waiters: list[_Waiter], outcome: Outcome | None) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(outcome)
+
+
+class Outcomes:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self.waiters: dict[str, dict[_Waiter, None]] = {}
+        self._closed = False
+
+    def announce(self, run: "Execution") -> None:
+        if waiters := self.waiters.get(run.id):
+            outcome = Outcome(run.name, run.status, run.outcome)
+            self._engine.writer.after(partial(_resolve, list(waiters), outcome))
+
+    def rouse(self, *, closing: bool = False) -> None:
+        """Shards have moved, so whoever waits must find out afresh where to look."""
+        self._closed = self._closed or closing
+        for waiters in list(self.waiters.values()):
+            _resolve(list(waiters), None)
+
+    async def row(self, id: str) -> RunRow | None:
+        """Its committed row, once this process has done what it can for it.
+
+        None if its start is stored and not yet taken. Raises `NotFound`.
+        """
+        engine = self._engine
+        engine.release_held(id)
+        if (behind := engine.residence.catch_up(id)) is not None:
+            engine.writer.watch(behind)
+            await behind
+        row = await engine.writer.get(RUNS, id)
+        if row is None:
+            on_its_way = await has_mail(engine.writer, id)
+            if (row := await engine.writer.get(RUNS, id)) is None and not on_its_way:
+                raise missing(id)
+        await engine.writer.committed()
+        return row
+
+    async def wait(self, id: str) -> Outcome:
+        engine, pause = self._engine, _FIRST_POLL
+        while True:
+            waiter: _Waiter = engine.system.loop.create_future()
+            waiters = self.waiters.setdefault(id, {})
+            waiters[waiter] = None
+            timer = None
+            try:
+                run = engine.residence.runs.get(id)
+                if run is None or run.final or run.status == "stuck":
+                    row = await self.row(id)
+                    if row is not None and (row.status in FINAL or row.status == "stuck"):
+                        return Outcome(row.workflow, row.status, row.outcome)
+                if self._closed:
+                    raise ActorStopped(
+                        f"The runtime was closed before run {id!r} ended. It goes on at the next "
+                        "start, where result() can be awaited again."
+                    )
+                if not engine.post.owns(shard_of(RUN, id)):
+                    timer = engine.clock.call_later(pause, partial(_resolve, [waiter], None))
+                    pause = min(pause * 1.5, _LONGEST_POLL)
+                if (outcome := await waiter) is not None:
+                    return outcome
+            finally:
+                if timer is not None:
+                    timer.cancel()
+                del waiters[waiter]
+                if not waiters:
+                    del self.waiters[id]

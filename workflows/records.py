@@ -1,0 +1,137 @@
+"""What the store keeps about a run and its calls beyond their columns. Part of its format."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+RunStatus: TypeAlias = Literal[
+    "pending",
+    "running",
+    "waiting",
+    "paused",
+    "undoing",
+    "stuck",
+    "completed",
+    "failed",
+    "cancelled",
+]
+"""Where a run stands. The last three are final, though `retry` can reopen a failed run."""
+
+FINAL = ("completed", "failed", "cancelled")
+
+StuckOn: TypeAlias = Literal["code", "poison", "undo", "store"]
+Cause: TypeAlias = Literal["error", "cancel", "shutdown", "death", "kill"]
+
+
+class ResourceUsage(Struct, omit_defaults=True):
+    """What a step, or a run with its child runs, has used. `None` where it was not measured.
+
+    `wall` and `cpu` are seconds, summed over attempts. `storage` is the bytes of arguments and
+    results, `peak_memory` the most that one attempt held, and `spent` what `ctx.spend` was told.
+    """
+
+    steps: int = 0
+    wall: float = 0.0
+    cpu: float | None = None
+    fuel: int | None = None
+    storage: int = 0
+    peak_memory: int | None = None
+    spent: dict[str, float] = {}
+
+
+def add_usage(total: ResourceUsage, part: ResourceUsage, sign: int = 1) -> None:
+    total.steps += sign * part.steps
+    total.wall += sign * part.wall
+    total.storage += sign * part.storage
+    if part.cpu is not None:
+        total.cpu = (total.cpu or 0.0) + sign * part.cpu
+    if part.fuel is not None:
+        total.fuel = (total.fuel or 0) + sign * part.fuel
+    if part.peak_memory is not None:
+        total.peak_memory = max(total.peak_memory or 0, part.peak_memory)
+    for name, amount in part.spent.items():
+        total.spent[name] = total.spent.get(name, 0.0) + sign * amount
+
+
+def used(total: ResourceUsage, resource: str) -> float:
+    metered = {"cpu": total.cpu, "fuel": total.fuel, "storage": total.storage}.get(resource)
+    return (metered or 0) + total.spent.get(resource, 0.0)
+
+
+class Setback(Struct):
+    """An attempt that gave no result."""
+
+    attempt: int
+    started: float
+    ended: float
+    cause: Cause
+    error: str
+
+
+class CallDetail(Struct, omit_defaults=True):
+    """What few calls have."""
+
+    setbacks: list[Setback] = []
+    interruptions: int = 0
+    spared: int = 0  # attempts that do not count against its `Retry`
+    usage: ResourceUsage | None = None  # beyond the row's own columns; a child run's totals
+    loose: bool = False  # a replay may claim it, but need not
+    child: str | None = None
+    child_status: str | None = None
+    step: str | None = None  # where the call goes by a graph node's name
+    note: str | None = None  # what it waits for; why it was skipped; why its child is stuck
+    cached: bool = False
+    began: float | None = None  # the start of its latest attempt, if not the first
+
+
+class Note(Struct):
+    """Something that was done to a run from outside, or refused."""
+
+    time: float
+    action: str
+    text: str = ""
+
+
+class Watcher(Struct):
+    """Another run's call that waits for this one's result."""
+
+    run: str
+    token: str
+
+
+class RunDetail(Struct, omit_defaults=True):
+    paused: bool = False
+    stuck_on: StuckOn | None = None
+    undone: bool = False  # an undo action has begun
+    culprits: list[int] = []  # the calls whose errors failed it
+    carried: ResourceUsage | None = None  # by earlier generations
+    first_input: bytes | None = None  # once `continue_as_new` has replaced it
+    watchers: list[Watcher] = []
+    notes: list[Note] = []
+    waits_for: str | None = None  # a reason that none of its calls gives
+
+
+class Start(Struct):
+    """The arguments of a "start" letter."""
+
+    workflow: str
+    version: int
+    deadline: float  # seconds from when it is taken
+    input: bytes
+    structure: bytes | None = None
+
+
+class Signalled(Struct):
+    """The arguments of a "signal" letter."""
+
+    name: str
+    value: bytes
+    plain: bool = False
+    key: str | None = None
+
+
+class Order(Struct):
+    """The arguments of "pause", "resume", "cancel", "retry" and "abandon" letters."""
+
+    accept_changes: bool = False
+    by: str = ""  # for the audit record

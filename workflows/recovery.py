@@ -1,0 +1,83 @@
+"""Takes up the runs of newly owned shards, a few at a time. Those that only wait are not read."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from regrow.storage.table import SHARDS, Condition, Query
+from regrow.storage.tables.runs import RUNS, RunRow
+from regrow.workflows.execution import Execution
+from regrow.workflows.reading import LARGE
+
+if TYPE_CHECKING:
+    from regrow.workflows.engine import Engine
+
+AT_ONCE = 128
+_UNDER_WAY = ["running", "waiting", "paused", "undoing", "stuck"]
+
+
+class Recovery:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self._task: asyncio.Task[None] | None = None
+
+    async def survey(self, shards: frozenset[int]) -> None:
+        engine = self._engine
+        residence = engine.residence
+        mine: list[Condition] = [] if len(shards) == SHARDS else [("shard", "in", sorted(shards))]
+
+        async def find(*where: Condition, order: tuple[str, ...]) -> list[RunRow]:
+            return await residence.loader.all(Query(RUNS, [*where, *mine], order, without=LARGE))
+
+        awake = await find(("awake", "=", 1), order=("id",))
+        for row in sorted(awake, key=lambda row: row.created):
+            residence.recovering[row.id] = None
+        by_age = ("created", "id")
+        for name, gate in engine.gates.items():
+            for row in await find(
+                ("workflow", "=", name), ("status", "in", _UNDER_WAY), order=by_age
+            ):
+                if row.started is not None and row.parent is None:
+                    gate.holders[row.id] = None
+        for row in await find(("status", "=", "pending"), order=by_age):
+            if row.workflow in engine.gates and row.parent is None:
+                engine.gates[row.workflow].line[row.id] = None
+            else:  # its workflow has lost its `concurrency`
+                residence.recovering[row.id] = None
+        if engine.workflows:
+            await residence.loader.persist(engine.durations.load)
+
+    def resume(self) -> None:
+        for gate in self._engine.gates.values():
+            gate.fill()
+        if self._task is None and self._engine.residence.recovering:
+            self._task = self._engine.system.task(self._recover())
+
+    async def _recover(self) -> None:
+        residence = self._engine.residence
+        while residence.recovering:
+            batch = [residence.catch_up(id) for id in list(islice(residence.recovering, AT_ONCE))]
+            await asyncio.gather(*filter(None, batch))
+        self._task = None
+
+    def give_place(self, id: str) -> None:
+        self._engine.residence.visit(id, partial(self._placed, id))
+
+    def _placed(self, id: str, run: Execution | None) -> None:
+        if run is not None and not run.final:
+            run.poke()
+            return
+        for gate in self._engine.gates.values():
+            gate.leave(id)
+
+    def forget(self, gone: Callable[[str], bool]) -> None:
+        recovering = self._engine.residence.recovering
+        for id in [id for id in recovering if gone(id)]:
+            del recovering[id]
+
+    def abort(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            self._task = None

@@ -1,0 +1,62 @@
+"""A recorded call as the body sees it: what was asked for, and a future for the outcome."""
+
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from regrow.workflows.loop import Deferred
+
+if TYPE_CHECKING:
+    from regrow.storage.codec import Signature
+    from regrow.workflows.body import Body
+    from regrow.workflows.journal import Call, Kind
+
+BODY: ContextVar["Body | None"] = ContextVar("regrow_body", default=None)
+
+
+@dataclass(slots=True)
+class Operation:
+    """How to carry out an operation of a `Ref` or a `Run`. It has `post` or `perform`."""
+
+    # Hands over stored mail, which commits with the call's record and so takes effect once. It is
+    # given the token that the reply must bear.
+    post: Callable[[str], object] | None = None
+    # Runs once the record is committed, and again if the process dies before it has ended.
+    perform: Callable[[], Awaitable[bytes | None]] | None = None
+    answered: bool = True  # False if being stored is all that the body waits for
+    watches: bool = False  # it has no effect, so a cancel need not wait for it
+
+
+class Request(Deferred):
+    """Its cancel is only a wish. What comes of it is decided outside the body, and recorded."""
+
+    # Defaults on the class keep the making of one cheap.
+    body: "Body"
+    kind: "Kind"
+    name: str
+    made_after: int
+    target: Any = None  # what its kind needs in order to carry it out
+    arguments: bytes | None = None
+    signature: "Signature | None" = None  # without one, it is matched by name alone
+    decode: Callable[[bytes, str], Any] | None = None
+    site: str | None = None
+    delay: float | None = None
+    until: float | None = None
+    priority: float = 0.0
+    call: "Call | None" = None
+    launched = False
+    withdrawn = False
+
+    def cancel(self, msg: object = None) -> bool:
+        if self.done():
+            return False
+        if self.body.dropped:
+            return super().cancel()
+        if not self.withdrawn:
+            self.withdrawn = True
+            self.body.withdrawn.append(self)
+        return True
+
+    def end_cancelled(self) -> None:
+        super().cancel()

@@ -1,0 +1,253 @@
+"""A handle on one run, for use anywhere: outside, in an actor, in a step, or in another body."""
+
+import sys
+import uuid
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, cast
+
+from regrow.actors.ambient import current_transaction
+from regrow.actors.errors import Conflict
+from regrow.storage.codec import Codecs, decode_error, pack
+from regrow.storage.errors import DefinitionError
+from regrow.storage.table import check_text
+from regrow.workflows import letters, reading
+from regrow.workflows.body import Body
+from regrow.workflows.definition import Signal, WorkflowSpec
+from regrow.workflows.explain import explain
+from regrow.workflows.loop import user_site
+from regrow.workflows.names import RUN, call_of_child, check_run_id
+from regrow.workflows.reading import Progress, Reader, StepRecord
+from regrow.workflows.records import Order, ResourceUsage, RunStatus, Signalled, Start, Watcher
+from regrow.workflows.request import BODY, Operation, Request
+
+if TYPE_CHECKING:
+    from regrow.workflows.engine import Engine
+
+_P = ParamSpec("_P")
+_R_co = TypeVar("_R_co", covariant=True)
+_T = TypeVar("_T")
+
+
+def new_id(engine: "Engine | None") -> str:
+    """The same on a replay of a body, or on another delivery of a durable actor's message."""
+    if (body := BODY.get()) is not None:
+        return body.derive_id()
+    if (transaction := current_transaction()) is not None:
+        return transaction.derive_id()
+    return uuid.uuid4().hex if engine is None else f"{engine.random.getrandbits(128):032x}"
+
+
+class Run(Generic[_P, _R_co]):
+    """A handle on one run, started or not. Making one touches nothing.
+
+    In a workflow's body each operation is recorded. In a durable actor's handler, those that
+    change the run commit with the message.
+    """
+
+    __slots__ = ("_open", "_workflow", "_id")
+
+    def __init__(self, engine: "Callable[[], Engine]", workflow: WorkflowSpec, id: str) -> None:
+        self._open = engine
+        self._workflow = workflow
+        self._id = check_run_id(id)
+
+    @property
+    def id(self) -> str:
+        """The id that it was given, or a new one."""
+        return self._id
+
+    def __repr__(self) -> str:
+        return f"<run {self._id!r} of {self._workflow.name}>"
+
+    async def start(self, *args: _P.args, **kwargs: _P.kwargs) -> Self:
+        """Return once the run is stored.
+
+        The same id and arguments join the run that there is. Other arguments are a `Conflict`.
+        """
+        workflow = self._workflow
+        if call_of_child(self._id) is not None:
+            raise DefinitionError(f"Ids that end as {self._id!r} does are kept for child runs.")
+        signature = workflow.signature(self._codecs())
+        input = signature.encode(args, kwargs, f"The input of {workflow.name}")
+        start = Start(
+            workflow.name, workflow.version, workflow.deadline, input, workflow.structure()
+        )
+        if (body := BODY.get()) is None:
+            await self._send("start", start)
+        else:
+            request = self._letter(body, "start", start)
+            request.arguments, request.signature = input, signature
+            await body.submit(request)
+        return self
+
+    async def execute(self, *args: _P.args, **kwargs: _P.kwargs) -> _R_co:
+        """`start`, then `result`."""
+        self._refuse_in_a_transaction()
+        await self.start(*args, **kwargs)
+        return await self.result()
+
+    async def result(self) -> _R_co:
+        """Wait for the body's result. Cancelling the caller does not touch the run.
+
+        Raises the body's `Rejected`, else `RunFailed`, `RunCancelled` or `RunStuck`. In another
+        workflow's body it waits through being stuck.
+        """
+        name = self._workflow.name
+        decode = self._workflow.signature(self._codecs()).result.decode
+        if (body := BODY.get()) is not None:
+            request = self._request(body, "the result of")
+            request.decode = decode
+            request.target = Operation(post=lambda token: self._watch(body, token), watches=True)
+            return cast(_R_co, await body.submit(request))
+        self._refuse_in_a_transaction()
+        outcome = await self._open().outcomes.wait(self._id)
+        if outcome.workflow != name:
+            raise Conflict(f"Run {self._id!r} is a run of {outcome.workflow}, not of {name}.")
+        if outcome.status != "completed":
+            raise decode_error(outcome.blob or b"")
+        return cast(_R_co, decode(outcome.blob or b"", f"The result of run {self._id!r}"))
+
+    async def status(self) -> RunStatus:
+        """Where it stands. Raises `NotFound` if it was never started, as all that follow do."""
+
+        async def read() -> RunStatus:
+            row = await self._open().outcomes.row(self._id)
+            return "pending" if row is None else cast(RunStatus, row.status)
+
+        return await self._recorded("the status of", read, RunStatus)
+
+    async def history(self) -> list[StepRecord]:
+        """Its calls of steps and child workflows, in the order in which they were made."""
+        return await self._read("the history of", reading.history, list[StepRecord], [])
+
+    async def progress(self) -> Progress:
+        """How many of its steps are running, and how many have ended in each way."""
+        return await self._read("the progress of", reading.progress, Progress, Progress())
+
+    async def usage(self) -> ResourceUsage:
+        """What it has used in all, with its child runs and earlier generations."""
+        return await self._read("the usage of", reading.usage, ResourceUsage, ResourceUsage())
+
+    async def usage_over_time(self, points: int = 100) -> list[tuple[datetime, ResourceUsage]]:
+        """Its totals as its calls ended, oldest first, thinned to `points` at most."""
+        return await self._read(
+            "the usage over time of",
+            lambda reader, id: reading.usage_over_time(reader, id, points),
+            list[tuple[datetime, ResourceUsage]],
+            [],
+        )
+
+    async def explain(self) -> str:
+        """What it waits for, at which line and until when; or why it ended or is stuck."""
+        waiting = f"Run {self._id!r} waits for a process that has its code to take its start."
+        return await self._read("the explanation of", explain, str, waiting)
+
+    async def signal(self, signal: Signal[_T], value: _T, *, key: str | None = None) -> None:
+        """Store `value` for the run's next wait for `signal`. A repeat of `key` does nothing.
+
+        Raises `Conflict` if the run has ended.
+        """
+        if not isinstance(signal, Signal):
+            raise TypeError(f"signal() was given {signal!r}. Give a Signal[...]('name').")
+        if key is not None:
+            check_text(key, "A signal's key", 512)
+        codecs = self._codecs()
+        codec = signal._codec(codecs)
+        payload = Signalled(signal.name, codec.encode(value, f"Signal {signal.name!r}"), key=key)
+        if (body := BODY.get()) is None:
+            await self._send("signal", payload)
+            return
+        request = self._letter(body, "signal", payload, f"signal {signal.name} to")
+        request.signature = signal._signature(codecs)
+        request.arguments = request.signature.encode((value, key), {}, f"Signal {signal.name!r}")
+        await body.submit(request)
+
+    async def pause(self) -> None:
+        """Let its running steps finish, and start no more, in its child runs too."""
+        await self._order("pause")
+
+    async def resume(self) -> None:
+        """Go on after `pause`."""
+        await self._order("resume")
+
+    async def cancel(self) -> None:
+        """End its pending calls with `CancelledError`, then undo. It returns once that is stored.
+
+        A run that has ended stays as it is.
+        """
+        await self._order("cancel")
+
+    async def retry(self, *, accept_changes: bool = False) -> None:
+        """Give a failed or stuck run's failed steps fresh attempts, and keep the completed ones.
+
+        With `accept_changes` it goes on even where its code no longer matches its journal. Once
+        an undo action has run on a failed run, this is a `Conflict`.
+        """
+        await self._order("retry", accept_changes)
+
+    async def abandon(self) -> None:
+        """End it as cancelled, running no code and no undo."""
+        await self._order("abandon")
+
+    def _codecs(self) -> Codecs:
+        body = BODY.get()
+        return self._open().codecs if body is None else body.codecs
+
+    def _refuse_in_a_transaction(self) -> None:
+        if current_transaction() is not None:
+            raise DefinitionError(
+                f"A durable actor cannot wait for run {self._id!r}, which may need this message to "
+                "commit first. Start the run here, and have its body tell the actor the result."
+            )
+
+    async def _order(self, message: str, accept_changes: bool = False) -> None:
+        if (body := BODY.get()) is None:
+            await self._send(message, Order(accept_changes))
+        else:
+            by = f"run {body.header.id}"
+            await body.submit(self._letter(body, message, Order(accept_changes, by)))
+
+    async def _send(self, message: str, payload: Start | Signalled | Order) -> None:
+        post = self._open().post
+        if (transaction := current_transaction()) is None:
+            await letters.send(post, self._id, message, payload)
+        else:
+            transaction.post(post.letter(RUN, self._id, message, pack(payload)))
+
+    def _request(self, body: Body, verb: str) -> Request:
+        return body.request("op", f"{verb} run {self._id}", user_site(sys._getframe(1)))
+
+    def _letter(self, body: Body, message: str, payload: object, verb: str = "") -> Request:
+        request = self._request(body, verb or message)
+        request.target = Operation(lambda token: self._post(body, message, payload, token))
+        return request
+
+    def _watch(self, body: Body, token: str) -> None:
+        self._open().send(self._id, "watch", Watcher(body.header.id, token))
+
+    def _post(self, body: Body, message: str, payload: object, token: str) -> None:
+        post, back = self._open().post, (RUN, body.header.id, token)
+        post.send(post.letter(RUN, self._id, message, pack(payload), reply_to=back))
+
+    async def _read(
+        self, what: str, read: Callable[[Reader, str], Awaitable[_T]], kind: Any, unstarted: _T
+    ) -> _T:
+        async def caught_up() -> _T:
+            engine = self._open()
+            started = await engine.outcomes.row(self._id) is not None
+            return await read(engine.writer, self._id) if started else unstarted
+
+        return await self._recorded(what, caught_up, kind)
+
+    async def _recorded(self, what: str, read: Callable[[], Awaitable[_T]], kind: Any) -> _T:
+        if (body := BODY.get()) is None:
+            return await read()
+        codec = body.codecs.value(kind)
+
+        async def perform() -> bytes:
+            return codec.encode(await read(), what)
+
+        request = self._request(body, what)
+        request.target, request.decode = Operation(perform=perform, watches=True), codec.decode
+        return cast(_T, await body.submit(request))

@@ -1,0 +1,56 @@
+"""The workflows that a runtime knows, and what their bodies are given to run in."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from regrow.actors.ambient import recorder
+from regrow.actors.directory import Directory
+from regrow.actors.log import logger
+from regrow.storage.codec import Codecs
+from regrow.storage.errors import DefinitionError
+from regrow.workflows.body import Body
+from regrow.workflows.definition import WorkflowSpec, spec_of
+from regrow.workflows.flow import Flow
+from regrow.workflows.recording import Recording
+
+if TYPE_CHECKING:
+    from regrow.workflows.engine import Engine
+
+
+def workflows_by_name(workflows: Iterable[object]) -> dict[str, WorkflowSpec]:
+    found: dict[str, WorkflowSpec] = {}
+    waiting = [spec_of(workflow) for workflow in workflows]
+    for spec in waiting:
+        if spec.name not in found:
+            found[spec.name] = spec
+            waiting += spec.nested()
+        elif found[spec.name] is not spec:
+            raise DefinitionError(
+                f"Two workflows are named {spec.name!r}. Give one its own: @workflow(name='...')."
+            )
+    return found
+
+
+class Surroundings:
+    def __init__(
+        self,
+        workflows: Mapping[str, WorkflowSpec],
+        codecs: Codecs,
+        directory: Directory,
+        engine: "Callable[[], Engine]",
+    ) -> None:
+        self.workflows = workflows
+        self.codecs = codecs
+        self._directory = directory
+        self._engine = engine
+
+    def knows(self, workflow: WorkflowSpec) -> bool:
+        return workflow.name in self.workflows
+
+    def enter(self, body: Body) -> Flow:
+        recorder.set(Recording(body, self._engine))
+        return Flow(body, self._directory)
+
+    def report(self, body: Body, error: BaseException) -> None:
+        log = logger("regrow.workflows", run=body.header.id, workflow=body.workflow.name)
+        log.error("a task of a body failed, and nobody awaits it", exc_info=error)

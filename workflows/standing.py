@@ -1,0 +1,257 @@
+"""Where a run stands: its status, how it ends, and when it leaves memory."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from regrow.storage.codec import decode_error, describe_error, encode_error
+from regrow.storage.errors import Rejected
+from regrow.storage.tables.runs import CALLS, RUNS
+from regrow.workflows import children, launching
+from regrow.workflows.body import Body
+from regrow.workflows.endings import Ending, summary
+from regrow.workflows.errors import RunCancelled, RunFailed, RunStuck
+from regrow.workflows.journal import Journal
+from regrow.workflows.records import ResourceUsage, RunStatus, add_usage
+
+if TYPE_CHECKING:
+    from regrow.workflows.execution import Execution
+
+# An idle run stays in memory for a moment, since the next signal is often close behind. The longer
+# its journal, the more a replay costs, and the longer it stays.
+LINGER = 0.2
+LINGER_PER_CALL = 0.001
+MOST_IDLE = 1_000
+
+
+def seek_place(run: "Execution") -> None:
+    """Start it, if its workflow's `concurrency` allows."""
+    if run.workflow is None or run.detail.paused:
+        return
+    gate = run.engine.gates.get(run.name) if run.parent_id is None else None
+    if gate is None or gate.enter(run.id):
+        run.started = run.engine.wall()
+        run.engine.writer.update(RUNS, (run.id,), started=run.started)
+
+
+def _status(run: "Execution") -> tuple[RunStatus, str | None]:
+    """Also why it is stuck, if that is because of a child."""
+    if run.detail.stuck_on is not None:
+        return "stuck", None
+    if run.detail.paused or (run.paused and not run.journal.stops):
+        return "paused", None
+    if run.started is None:
+        return "pending", None
+    active: RunStatus = "undoing" if run.detail.undone else "running"
+    if run.workflow is None:
+        return ("waiting" if active == "running" else active), None
+    if run.owes or run.attempts:
+        return active, None
+    stuck = None
+    for call in run.journal.open.values():
+        detail = call.detail
+        if call.kind in ("sleep", "wait") or call.loose:
+            continue
+        if detail is None or not (detail.child_status or detail.note == "watching"):
+            return active, None
+        if detail.child_status == "stuck":
+            stuck = stuck or f"its child is stuck. {detail.note}"
+        elif detail.child_status in ("running", "undoing"):
+            return active, None
+    if stuck is not None:
+        return "stuck", stuck
+    return ("undoing" if run.detail.undone else "waiting"), None
+
+
+def publish(run: "Execution") -> None:
+    """Bring its row up to date."""
+    if run.final:
+        return
+    status, reason = _status(run)
+    if status == run.status:
+        return
+    run.status = status
+    if reason is not None:
+        run.outcome = encode_error(RunStuck(f"Run {run.id!r} is stuck: {reason}"))
+    elif status != "stuck":
+        run.outcome = None
+    now = run.engine.wall()
+    run.engine.writer.update(RUNS, (run.id,), status=status, outcome=run.outcome, updated=now)
+    if status == "stuck":
+        _announce_stuck(run)
+    else:
+        children.report(run)
+
+
+def _announce_stuck(run: "Execution") -> None:
+    children.report(run, describe_error(run.outcome or b"")[1])
+    run.engine.outcomes.announce(run)
+
+
+def get_stuck(run: "Execution", ending: Ending) -> None:
+    error = RunStuck(f"Run {run.id!r} is stuck: {ending.reason}")
+    error.__cause__ = ending.error
+    run.detail.stuck_on, run.detail.culprits = ending.stuck_on, ending.culprits
+    run.status, run.outcome, run.accepting = "stuck", encode_error(error), False
+    run.save(status="stuck", outcome=run.outcome)
+    run.halt()
+    run.log().error("a run is stuck", reason=ending.reason, exc_info=ending.error)
+    if run.engine.observers:
+        run.observe("run_stuck", error=error)
+    _announce_stuck(run)
+
+
+def conclude(run: "Execution", body: Body) -> None:
+    """Its body has ended, and so have its undo actions."""
+    ending = body.ending
+    assert ending is not None and run.workflow is not None
+    if ending.kind != "continued":
+        finish(run, ending)
+        return
+    assert ending.value is not None
+    _close_leftovers(run, "cancel")
+    run.drop_body()
+    detail = run.detail
+    carried = run.journal.usage()
+    add_usage(carried, detail.carried or ResourceUsage())
+    detail.carried, detail.first_input = carried, detail.first_input or run.input
+    run.usage = ResourceUsage()
+    add_usage(run.usage, carried)
+    run.engine.writer.delete(CALLS, run.id)
+    run.journal = Journal(run.id, run.engine.writer)
+    run.generation, run.input, run.version = run.generation + 1, ending.value, run.workflow.version
+    run.save(generation=run.generation, input=run.input, version=run.version)
+
+
+def _close_leftovers(run: "Execution", order: str) -> None:
+    """Calls that no body waits for: those of older code, or of a run that is abandoned."""
+    children.tell_all(run, order)
+    launching.stop_watching(run, every=True)
+    for attempt in reversed(list(run.attempts.values())):
+        attempt.drop()
+    for call in list(run.journal.open.values()):
+        run.journal.close(call, "cancelled", None, run.engine.wall())
+
+
+def finish(run: "Execution", ending: Ending, order: str = "cancel") -> None:
+    engine, error = run.engine, None
+    if run.journal.open:
+        _close_leftovers(run, order)
+    run.drop_body()
+    run.waits.discard_signals()
+    if ending.kind == "completed":
+        run.status, run.outcome = "completed", ending.value
+    else:
+        run.status = "failed" if ending.kind == "failed" else "cancelled"
+        error = _error_of(run, ending)
+        run.outcome = encode_error(error)
+    detail, watchers = run.detail, run.detail.watchers
+    detail.culprits, detail.watchers = ending.culprits, []
+    detail.paused, detail.stuck_on, detail.waits_for = False, None, None
+    run.awake = run.owes = False
+    run.save(status=run.status, outcome=run.outcome, ended=engine.wall(), awake=0)
+    if run.has_timer:
+        engine.set_alarm(run, None)
+    for watcher in watchers:
+        engine.answer_watcher(watcher, run)
+    children.report(run)
+    if (gate := engine.gates.get(run.name)) is not None:
+        gate.leave(run.id)
+    engine.outcomes.announce(run)
+    engine.durations.save()
+    if isinstance(error, RunFailed):
+        run.log().warning("a run failed", reason=str(error))
+    if engine.observers:
+        run.observe("run_ended", error=error)
+
+
+def _error_of(run: "Execution", ending: Ending) -> BaseException:
+    if ending.kind == "cancelled":
+        return RunCancelled(f"Run {run.id!r} was {ending.reason or 'cancelled'}.")
+    cause = ending.error or decode_error(ending.value or b"")
+    if isinstance(cause, Rejected):
+        return cause
+    error = RunFailed(f"Run {run.id!r} failed: {summary(cause)}")
+    error.__cause__ = cause
+    return error
+
+
+# Leaving memory
+
+
+def review(run: "Execution") -> None:
+    """It has done all that it can for now. Publish that, and arrange for what comes next."""
+    residence = run.engine.residence
+    if run.gone or run.busy:
+        return
+    publish(run)
+    residence.settled(run)
+    if run.attempts or run.operations or run.residents or residence.expected(run.id):
+        run.idle_since = None
+        residence.idle.pop(run.id, None)
+        if not run.final:
+            _wake_at(run, _next_due(run))
+        return
+    if run.body is None or run.leaving:
+        park(run)
+        return
+    now = run.idle_since = run.engine.wall()
+    residence.idle.pop(run.id, None)
+    residence.idle[run.id] = run
+    until = now + LINGER + LINGER_PER_CALL * len(run.journal.calls)
+    due = _next_due(run)
+    _wake_at(run, until if due is None else min(due, until))
+    while len(residence.idle) > MOST_IDLE:
+        _park_if_idle(residence.idle.popitem(last=False)[1])
+
+
+def _next_due(run: "Execution") -> float | None:
+    due = None if run.halted else run.waits.next_due()
+    if run.damage is not None or run.journal.stopped_by("deadline"):
+        return due
+    return run.deadline if due is None else min(due, run.deadline)
+
+
+def _wake_at(run: "Execution", due: float | None) -> None:
+    # A timer that is too early only costs a look, so it is left alone.
+    if due is not None and (run.timer is None or due < run.timer_due):
+        if run.timer is not None:
+            run.timer.cancel()
+        delay = max(due - run.engine.wall(), 0.0)
+        run.timer, run.timer_due = run.engine.clock.call_later(delay, partial(_woken, run)), due
+
+
+def _woken(run: "Execution") -> None:
+    run.timer = None
+    if run.gone or run.busy:
+        return
+    now, due = run.engine.wall(), _next_due(run)
+    if due is not None and due <= now:
+        run.poke()
+    elif run.idle_since is None:
+        review(run)
+    elif (until := run.idle_since + LINGER + LINGER_PER_CALL * len(run.journal.calls)) > now:
+        _wake_at(run, until if due is None else min(due, until))
+    else:
+        _park_if_idle(run)
+
+
+def _park_if_idle(run: "Execution") -> None:
+    run.idle_since = None
+    if not (run.gone or run.busy or run.attempts or run.operations or run.residents):
+        if not run.engine.residence.expected(run.id) and not (run.owes and not run.halted):
+            park(run)
+
+
+def park(run: "Execution") -> None:
+    """Leave memory. From here on it costs its rows, and one stored timer."""
+    engine = run.engine
+    if not run.final:
+        stuck_on_code = run.detail.stuck_on in ("code", "store")
+        awake = stuck_on_code or run.workflow is None or (run.owes and not run.halted)
+        if awake != run.awake:
+            engine.writer.update(RUNS, (run.id,), awake=int(awake))
+        engine.set_alarm(run, _next_due(run))
+        if run.parent is not None and run.parent_call is not None and not run.parent.gone:
+            if run.parent_call.number in run.parent.journal.open:
+                run.parent.journal.write(run.parent_call)  # with this run's totals
+    engine.residence.evict(run)
