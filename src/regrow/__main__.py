@@ -1,0 +1,6 @@
+"""`python -m regrow`."""
+
+from regrow.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="regrow")
