@@ -274,7 +274,8 @@ class Attempt:
         run, call, engine, usage = self.run, self.call, self.engine, self.usage
         if self.cell is not None:
             usage.wall = engine.clock.monotonic() - self._began
-        outcome, hopeless = None, False
+        # Away from the loop, a result that cannot be stored may not even get this far.
+        outcome, hopeless = None, not self.on_loop and isinstance(error, EncodingError)
         if error is None:
             try:
                 outcome = self.signature.result.encode(result, f"The result of step {call.name}")
@@ -298,6 +299,10 @@ class Attempt:
                 engine.writer.delete(STATES, step_states(run.id), self.state_key)
             call.site = None
             run.close(call, "completed", outcome, charged=True)
+        if self.priority and self._ticket is not None and run.busy:
+            # What follows from this node may be more urgent than any that waits for its place.
+            run.places += (self._ticket,)
+            self._ticket = None
         self._leave()
         self.cell = None
 

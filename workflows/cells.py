@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from regrow.actors.actor import Actor
 from regrow.actors.cell import Cell
+from regrow.actors.errors import BudgetExceeded
 from regrow.actors.durable.keeper import Keeper
 from regrow.actors.interrupt import enter
 from regrow.actors.mailbox import Message
@@ -116,6 +117,8 @@ class StepCell(Cell):
         self.leaving = True
 
     def _report(self, error: BaseException, during: str | None) -> None:
+        if isinstance(error, BudgetExceeded) and error.__traceback__ and not self.owner.on_loop:
+            self.emit("budget_exceeded", during, error)  # the isolator raised it
         if not isinstance(error, Halted):
             super()._report(error, during)
 

@@ -69,6 +69,7 @@ class ThreadClock:
     def __init__(self) -> None:
         self.cpu = thread_cpu_clock()
         self._folder = f"/proc/self/task/{threading.get_native_id()}"
+        self._files: dict[str, int] = {}
 
     def read(self) -> Reading:
         try:
@@ -79,11 +80,14 @@ class ThreadClock:
         return Reading(time.monotonic(), self.cpu(), time.process_time(), queued, runnable)
 
     def _file(self, name: str) -> bytes:
-        descriptor = os.open(f"{self._folder}/{name}", os.O_RDONLY)
-        try:
-            return os.read(descriptor, 1024)
-        finally:
-            os.close(descriptor)
+        # They stay open, since each system call costs a wait for the GIL behind the busy thread.
+        if name not in self._files:
+            self._files[name] = os.open(f"{self._folder}/{name}", os.O_RDONLY)
+        return os.pread(self._files[name], 1024, 0)
+
+    def close(self) -> None:
+        while self._files:
+            os.close(self._files.popitem()[1])
 
 
 def own_time(before: Reading, after: Reading, stood_still: float) -> float:

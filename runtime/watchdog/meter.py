@@ -8,8 +8,18 @@ from typing import Any
 
 from regrow.actors.cell import Cell
 from regrow.actors.errors import Limit
+from regrow.actors.mailbox import Message
 from regrow.runtime.fuel import Fuel
 from regrow.runtime.watchdog.safety import exceeded
+
+
+def describe(cell: Cell, message: Message | None) -> str:
+    """The subject of a sentence about an overrun."""
+    if cell.role == "step":
+        return f"Step {cell.labels['step']!r}"
+    if cell.role == "run":
+        return f"The body of run {cell.name!r}"
+    return cell.path if message is None else f"{cell.path} ({message[0]})"
 
 
 class Meters:
@@ -47,7 +57,7 @@ class Meters:
                         cell.burnt(fuel.used)
                         over = "fuel" if fuel.empty else over
                     if over is not None:
-                        cell.interrupt(exceeded(f"{cell.path} ({message[0]})", over, limits))
+                        cell.interrupt(exceeded(describe(cell, message), over, limits))
             try:
                 resume, value = steps.send, (yield waiting)
             except GeneratorExit:

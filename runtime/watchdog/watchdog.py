@@ -21,7 +21,7 @@ from regrow.runtime.scheduler import Scheduler
 from regrow.runtime.watchdog import signals
 from regrow.runtime.watchdog.clocks import Standstills, ThreadClock, own_time
 from regrow.runtime.watchdog.holds import Holder, Holders
-from regrow.runtime.watchdog.meter import Meters
+from regrow.runtime.watchdog.meter import Meters, describe
 from regrow.runtime.watchdog.safety import debugging, exceeded, may_unwind
 from regrow.runtime.watchdog.trap import Trap, enrol, frames, top_frame
 
@@ -96,6 +96,7 @@ class Watchdog:
                     self.post(signals.install)
                 asked = lost
         self.standstills.expect(float("inf"))
+        self.clock.close()
         self._release()
 
     def _look(self) -> bool:
@@ -127,11 +128,9 @@ class Hold:
         self._logged = False
         self._overrun: BudgetExceeded | None = None
         self._blocked_at: tuple[FrameType, int] | None = None
-        self._who = holder.cell.path
-        if holder.message is not None:
-            self._who += f" ({holder.message[0]})"
-        elif holder.instance is not None:
-            self._who = f"A task of {self._who}"
+        self._who = describe(holder.cell, holder.message)
+        if holder.instance is not None:
+            self._who += ", in a task that it started,"
 
     def review(self) -> None:
         watchdog = self._watchdog

@@ -33,10 +33,3 @@ async def until(condition):
         assert time.monotonic() < give_up
         await asyncio.sleep(0.005)
     return value
-
-
-def running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
-    except OSError:
-        return False

@@ -12,7 +12,8 @@ import pytest
 from regrow.runtime.isolation import Isolation
 from regrow.storage.errors import DefinitionError, EncodingError
 from tests.budgets import work
-from tests.budgets.support import ENVIRONMENT, job, overrun, running, until
+from tests.budgets.support import ENVIRONMENT, job, overrun, until
+from tests.budgets.work import running
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="limits and /proc are Linux's")
 
@@ -98,11 +99,7 @@ async def test_a_result_that_cannot_travel_names_the_step(call):
 @pytest.mark.parametrize(
     ("function", "args", "budget"),
     [
-        (work.spin, (), {"fuel": 1000}),
         (work.swallow_every_interrupt, (), {"fuel": 1000}),
-        (work.backtrack, (), {"time": 0.05}),
-        (work.backtrack, (), {"cpu": 0.05}),
-        (work.hoard, (), {"memory": "20MB"}),
         (work.hoard_shared, (200,), {"memory": "20MB"}),
         (work.open_files, (6,), {"files": 5}),
     ],

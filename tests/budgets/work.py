@@ -13,8 +13,7 @@ import threading
 import time
 from pathlib import Path
 
-from regrow.actors.context import context
-from regrow.storage.errors import Rejected
+from regrow import Rejected, context
 
 
 class Declined(Rejected):
@@ -136,17 +135,13 @@ def a_socket():
         return made
 
 
-def blob(megabytes):
-    return b"x" * (megabytes * 1_000_000)
-
-
 def talk():
     logging.getLogger("shop").debug("unheard")
     logging.getLogger("shop").info("packed %d boxes", 3)
     context().log.warning("low stock", sku="tea")
 
 
-def introduce():
+def introduce() -> tuple[str, int]:
     ctx = context()
     ctx.spend("network", 5)
     ctx.spend("network", 2)
@@ -177,3 +172,19 @@ def hang_the_first_time(folder):
         announce(folder)
         time.sleep(60)
     return os.getpid()
+
+
+def leak_files():
+    open_files(1000)
+
+
+def charge_then_return(folder: str, megabytes: int | None):
+    Path(folder, os.urandom(8).hex()).touch()
+    return a_socket() if megabytes is None else b"x" * (megabytes * 1_000_000)
+
+
+def running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
+    except OSError:
+        return False
