@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from regrow.actors.actor import Actor
 from regrow.actors.cell import Cell
-from regrow.actors.errors import BudgetExceeded
 from regrow.actors.durable.keeper import Keeper
+from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import enter
 from regrow.actors.mailbox import Message
 from regrow.actors.node import Node
