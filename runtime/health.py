@@ -1,0 +1,63 @@
+"""Whether a runtime is alive, and fit for work. It is read from memory, and waits for nothing."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from regrow.actors.node import DOWN, ENDED, Node
+from regrow.runtime.assembly import Assembly
+from regrow.storage.errors import DefinitionError
+from regrow.supervision.specs import Pool, Spec, Supervisor
+
+
+@dataclass(frozen=True)
+class Health:
+    """What `Runtime.health` found.
+
+    `live` is false when only a new process would help: the runtime is not open. `ready` is true
+    when it is running and its store, if it has one, works. `problems` says in sentences what is
+    wrong, and includes declared children that are down, which change neither.
+    """
+
+    status: Literal["starting", "running", "stopping", "closed"]
+    live: bool
+    ready: bool
+    problems: tuple[str, ...] = ()
+
+
+def examine(assembly: Assembly | None) -> Health:
+    if assembly is None or assembly.system.closed or assembly.system.loop.is_closed():
+        return Health("closed", False, False, ("The runtime is not open.",))
+    system = assembly.system
+    try:
+        system.check_process("This check")
+    except DefinitionError as error:
+        return Health("closed", False, False, (str(error),))
+    if system.closing:
+        return Health("stopping", True, False)
+    problems = []
+    if (residents := system.residents) is not None:
+        if (failure := residents.writer.failure) is not None:
+            problems.append(str(failure))
+        elif assembly.opened and not residents.post.client and not residents.post.active():
+            problems.append("This process has lost its place in the store, and is taking it anew.")
+    if not assembly.opened:
+        return Health("starting", True, False, tuple(problems))
+    ready = not problems
+    for node in _declared(assembly.root, assembly.plan.children):
+        trouble = getattr(node, "trouble", None)
+        if (error := node.error if node.phase in (DOWN, ENDED) else trouble) is not None:
+            # The error's own text may hold users' data, and a probe's answer is often public.
+            problems.append(f"{node.path} is down after a {type(error).__name__}.")
+    return Health("running", True, ready, tuple(problems))
+
+
+def _declared(parent: Node, specs: Iterable[Spec]) -> Iterator[Node]:
+    """Spawned actors and entities are left out: there may be millions."""
+    for spec in specs:
+        if (node := parent.child(spec.name)) is not None:
+            yield node
+            if isinstance(spec, Supervisor):
+                yield from _declared(node, spec._children)
+            elif isinstance(spec, Pool):
+                yield from list(node.children())

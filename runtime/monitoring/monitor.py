@@ -1,0 +1,79 @@
+"""Connects carried variables, metrics, spans and alerts to one open runtime."""
+
+import math
+from functools import partial
+from typing import TYPE_CHECKING
+
+from regrow.actors.baggage import Baggage, Passenger
+from regrow.actors.events import EventKind
+from regrow.actors.units import seconds
+from regrow.runtime.assembly import Assembly
+from regrow.runtime.monitoring.listener import Listener
+from regrow.runtime.monitoring.notifier import Notifier
+from regrow.runtime.monitoring.pulse import Pulse
+from regrow.runtime.monitoring.rules import rules_of
+from regrow.runtime.monitoring.tap import Tap
+from regrow.workflows.observing import Observer
+
+if TYPE_CHECKING:
+    from regrow.runtime.monitoring.spans import Spans
+
+_FAULTS: list[EventKind] = ["crashed", "gave_up", "restarted", "budget_exceeded", "dead_letter"]
+
+
+class Monitor:
+    """It is made before the first actor, since each decides then which path its messages take."""
+
+    def __init__(self, assembly: Assembly) -> None:
+        system, plan = assembly.system, assembly.plan
+        self._assembly = assembly
+        self._listeners: list[Listener] = []
+        self._spans: Spans | None = None
+        self._pulse: Pulse | None = None
+        passengers: list[Passenger] = [*plan.carry]
+        if plan.tracing is not None:
+            from regrow.runtime.monitoring import spans
+
+            self._spans = spans.Spans(plan.tracing, system)
+            passengers.append(self._spans.parent)
+        if passengers:
+            system.baggage = Baggage(passengers)
+            system.fast_loop = object()
+        self._add_listeners()
+        told = [each for each in self._listeners if type(each).handled is not Listener.handled]
+        if passengers or told:
+            system.tap = Tap(system, plan.carry, self._spans, told).follow
+
+    def _add_listeners(self) -> None:
+        assembly, listeners = self._assembly, self._listeners
+        within, deep = 0.0, math.inf
+        if (metrics := assembly.plan.metrics) is not None:
+            from regrow.runtime.monitoring.recorder import Recorder
+
+            listeners.append(recorder := Recorder(metrics, assembly))
+            assembly.cleanup.callback(recorder.close)
+        if (alerts := assembly.plan.alerts) is not None:
+            assembly.parts.append(notifier := Notifier(assembly.system, alerts.handler))
+            listeners += rules_of(alerts, assembly, notifier)
+            within, deep = seconds(alerts.within, "within"), (alerts.growing_mailbox or deep) / 2
+        if listeners:
+            self._pulse = Pulse(assembly, list(listeners), within, deep)
+            if assembly.system.simulated:
+                listeners.append(self._pulse)
+
+    def start(self) -> None:
+        """The store is open, if there is one, and no actor has started."""
+        assembly, engine = self._assembly, self._assembly.engine
+        for listener in self._listeners:
+            subscription = assembly.system.events.subscribe(listener.happened, _FAULTS)
+            assembly.cleanup.callback(subscription.cancel)
+        if engine is not None:
+            observers: list[Observer] = [listener.progressed for listener in self._listeners]
+            if self._spans is not None:
+                observers.append(partial(self._spans.progressed, engine))
+            for observer in observers:
+                engine.observers.append(observer)
+                assembly.cleanup.callback(engine.observers.remove, observer)
+            engine.writer.on_commit += [listener.committed for listener in self._listeners]
+        if self._pulse is not None:
+            self._pulse.start()

@@ -1,0 +1,126 @@
+"""Takes the readings that no event brings: loop lag, queue depths, and the runs in the store."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from regrow.actors.cell import Cell
+from regrow.actors.log import logger
+from regrow.actors.node import ENDED, Node
+from regrow.runtime.assembly import Assembly
+from regrow.runtime.monitoring.listener import Census, Listener, label_of
+from regrow.storage.errors import StoreError
+
+PERIOD = 1.0
+PROBES = 10  # of the event loop in a period; a shorter stall than one of them can go unseen
+DUTY = 0.02  # the share of the time that a reading may take, however many actors or runs there are
+_BATCH = 500  # actors counted between two passes of the event loop
+
+
+class Pulse(Listener):
+    """In a simulation it rests while nothing happens, so that a month's wait stays instant."""
+
+    def __init__(
+        self, assembly: Assembly, listeners: Sequence[Listener], within: float, deep: float
+    ) -> None:
+        """`within` is how long the listeners remember, and `deep` the mailboxes they care for."""
+        self._assembly = assembly
+        self._system = assembly.system
+        self._clock = assembly.system.clock
+        self._listeners = listeners
+        self._period = min(PERIOD, within / 10) if within else PERIOD
+        self._memory = within + 5 * self._period
+        self._deep = deep
+        self._stirred_at = self._clock.monotonic()
+        self._stirred = asyncio.Event()
+
+    def start(self) -> None:
+        system = self._system
+        system.task(self._repeat(self._tick))
+        if self._deep < math.inf or self._assembly.plan.metrics is not None:
+            system.task(self._repeat(self._count))
+        if self._assembly.engine is not None:
+            for listener in self._listeners:
+                if type(listener).read_store is not Listener.read_store:
+                    system.task(self._repeat(partial(self._read_store, listener)))
+        if not system.simulated:
+            system.task(self._probe())
+
+    def stir(self, *_: object) -> None:
+        self._stirred_at = self._clock.monotonic()
+        self._stirred.set()
+
+    handled = happened = progressed = committed = stir  # type: ignore[assignment]
+
+    async def _repeat(self, read: Callable[[], Awaitable[float]]) -> None:
+        """`read` returns the seconds of work that it took."""
+        while not self._system.closing:
+            spent = 0.0
+            try:
+                spent = await read()
+            except Exception:
+                logger("regrow").exception("a reading for metrics or alerts failed")
+            if not self._system.simulated:
+                await self._clock.sleep(min(max(self._period, spent / DUTY), 60 * PERIOD))
+                continue
+            await self._clock.sleep(self._period)
+            if self._at_rest():
+                self._stirred.clear()
+                await self._stirred.wait()
+
+    def _at_rest(self) -> bool:
+        engine = self._assembly.engine
+        if self._assembly.scheduler.staying or (engine is not None and engine.writer.failure):
+            self.stir()
+        return self._clock.monotonic() - self._stirred_at > self._memory
+
+    async def _tick(self) -> float:
+        for listener in self._listeners:
+            listener.tick()
+        return 0.0
+
+    async def _read_store(self, listener: Listener) -> float:
+        engine = self._assembly.engine
+        assert engine is not None
+        try:
+            await engine.writer.committed()  # a wait for the disk is no work of ours
+            began = self._clock.monotonic()
+            await listener.read_store()
+        except StoreError:  # the writer reports an outage
+            return 0.0
+        return min(self._clock.monotonic() - began, 10 * PERIOD * DUTY)
+
+    async def _probe(self) -> None:
+        clock, pause = self._clock, self._period / PROBES
+        while not self._system.closing:
+            began = clock.monotonic()
+            await clock.sleep(pause)
+            late = clock.monotonic() - began - pause - self._system.stood_still(began)
+            for listener in self._listeners:
+                listener.lagged(max(late, 0.0))
+
+    async def _count(self) -> float:
+        system, census, ticks = self._system, Census(), self._clock.ticks
+        spent, began = 0.0, ticks()
+        waiting: list[Node] = list(system.root.children())
+        if system.residents is not None:
+            waiting += system.residents.entities.cells.values()
+        while waiting:
+            batch = waiting[-_BATCH:]
+            del waiting[-_BATCH:]
+            for node in batch:
+                waiting += node.children()
+                if isinstance(node, Cell) and node.phase is not ENDED:
+                    label = label_of(node)
+                    census.actors[label] += 1
+                    if depth := node.queued + len(node.line or ()):
+                        census.queued[label] += depth
+                        if depth >= self._deep:
+                            census.deep[node.path] = depth
+            spent += ticks() - began
+            await asyncio.sleep(0)
+            began = ticks()
+        for listener in self._listeners:
+            listener.counted(census)
+        return spent

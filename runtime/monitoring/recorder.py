@@ -1,0 +1,120 @@
+"""Turns what one runtime reports into its Prometheus metrics."""
+
+from collections.abc import Mapping
+from typing import get_args
+
+from prometheus_client import Gauge
+
+from regrow.actors.errors import BudgetExceeded
+from regrow.actors.events import ActorEvent
+from regrow.runtime.assembly import Assembly
+from regrow.runtime.monitoring.instruments import OTHER, Family
+from regrow.runtime.monitoring.listener import (
+    Census,
+    Listener,
+    Outcome,
+    label_of,
+    outcome_of_step,
+)
+from regrow.runtime.monitoring.options import Metrics
+from regrow.storage.table import Query
+from regrow.storage.tables.runs import RUNS
+from regrow.workflows.observing import RunEvent
+from regrow.workflows.records import FINAL, RunStatus
+
+_UNFINISHED = [status for status in get_args(RunStatus) if status not in FINAL]
+
+
+class Recorder(Listener):
+    def __init__(self, metrics: Metrics, assembly: Assembly) -> None:
+        self._name = metrics._name
+        self._all = metrics._instruments
+        self._assembly = assembly
+        self._levels: dict[Family[Gauge], dict[Gauge, float]] = {}
+
+    def handled(self, actor: str, message: str, outcome: Outcome, seconds: float) -> None:
+        self._all.messages[self._name, actor, message, outcome].inc()
+        self._all.message_seconds[self._name, actor, message].observe(seconds)
+
+    def happened(self, event: ActorEvent) -> None:
+        if "run" in event.labels:  # a step's faults are counted with its attempts
+            return
+        if event.kind == "budget_exceeded":
+            self._exceeded(event.error)
+        elif event.kind == "restarted":
+            self._all.restarts[self._name, self._label(event.path)].inc()
+        elif event.kind == "dead_letter":
+            self._all.dead_letters[self._name, self._label(event.path)].inc()
+        else:
+            self._all.crashes[self._name, self._label(event.path)].inc()
+
+    def _label(self, path: str) -> str:
+        system = self._assembly.system
+        if (node := system.find(path)) is not None:
+            return label_of(node)
+        kind = self._assembly.plan.entities.get(path[1:].partition("/")[0])
+        return OTHER if kind is None else kind.__name__
+
+    def _exceeded(self, error: BaseException | None) -> None:
+        if isinstance(error, BudgetExceeded):
+            self._all.budgets_exceeded[self._name, error.limit].inc()
+
+    def progressed(self, event: RunEvent) -> None:
+        every, workflow = self._all, (self._name, event.workflow)
+        seconds = max(event.time - event.started, 0.0)
+        if event.kind == "run_started":
+            every.runs_started[workflow].inc()
+        elif event.kind == "run_ended":
+            every.runs_ended[*workflow, event.status].inc()
+            every.run_seconds[workflow].observe(seconds)
+        elif event.kind == "step_ended" and event.step is not None:
+            step = (*workflow, event.step)
+            every.attempts[*step, outcome_of_step(event)].inc()
+            every.step_seconds[step].observe(seconds)
+            if event.usage is not None and (cpu := event.usage.cpu or 0.0) > 0:
+                every.step_cpu[step].inc(cpu)
+            self._exceeded(event.error)
+
+    def committed(self, seconds: float, writes: int) -> None:
+        self._all.commit_seconds[self._name,].observe(seconds)
+        self._all.writes[self._name,].inc(writes)
+
+    def lagged(self, seconds: float) -> None:
+        self._all.loop_lag[self._name,].observe(seconds)
+
+    def counted(self, census: Census) -> None:
+        self._level(self._all.actors, {(actor,): n for actor, n in census.actors.items()})
+        self._level(self._all.queued, {(actor,): census.queued[actor] for actor in census.actors})
+
+    def tick(self) -> None:
+        if (engine := self._assembly.engine) is None:
+            return
+        capacity = engine.admission.capacity
+        held = dict.fromkeys(capacity, 0.0) | engine.admission.held()
+        self._level(self._all.capacity, {(name,): most for name, most in capacity.items()})
+        self._level(self._all.held, {(name,): amount for name, amount in held.items()})
+        self._level(self._all.store_failing, {(): engine.writer.failure is not None})
+
+    async def read_store(self) -> None:
+        engine = self._assembly.engine
+        assert engine is not None
+        counts = {}
+        if shards := sorted(engine.post.local):
+            mine = Query(RUNS, [("status", "in", _UNFINISHED), ("shard", "in", shards)])
+            counts = await engine.writer.count(mine, ("workflow", "status"))
+        self._level(self._all.runs, counts)
+
+    def close(self) -> None:
+        for family in list(self._levels):
+            self._level(family, {})
+
+    def _level(self, family: Family[Gauge], values: Mapping[tuple[str, ...], float]) -> None:
+        """Move this runtime's share of a gauge, so that runtimes under one name add up."""
+        before = self._levels.get(family, {})
+        now = dict.fromkeys(before, 0.0)
+        for labels, value in values.items():
+            series = family[self._name, *labels]
+            now[series] = now.get(series, 0.0) + value
+        for series, value in now.items():
+            series.inc(value - before.get(series, 0.0))
+        self._levels[family] = now
