@@ -27,6 +27,7 @@ from regrow.storage.writer import Writer
 from regrow.supervision.tree import Brood, Root
 from regrow.workflows.engine import Engine
 from regrow.workflows.pruning import prune_cache, prune_runs
+from regrow.workflows.schedules.timekeeper import Timekeeper, prune_ticks
 
 _QUIET_POLL = 0.002
 
@@ -56,26 +57,36 @@ class Assembly:
         self.system = system
         self.scheduler = Scheduler(system, plan.scheduling, environment.ready_queue())
         system.scheduler, system.directory, system.make_nursery = self.scheduler, directory, Brood
-        system.root = self.root = Root(system, plan.children)
         self.parts: list[Part] = []  # they stop in reverse order
         self.pruners: list[Pruner] = []
         self.cleanup = AsyncExitStack()  # runs after the last actor has stopped
         self.engine: Engine | None = None  # if there is a store
+        self.opened = False
         self._rushed = False
+        self._monitor = None
+        if plan.carry or plan.metrics or plan.tracing or plan.alerts:
+            from regrow.runtime.monitoring.monitor import Monitor
+
+            self._monitor = Monitor(self)
+        system.root = self.root = Root(system, plan.children)
 
     async def open(self) -> None:
         system, plan = self.system, self.plan
+        self.environment.attach(self)
         self.cleanup.callback(Reporter(system.events, system.clock).close)
         watchdog = Watchdog(system, self.scheduler)
         self.cleanup.callback(watchdog.stop)
         watchdog.start()
         if plan.store is not None:
             await self._open_store()
+        if self._monitor is not None:
+            self._monitor.start()
         if (error := await passed(self.root.start())) is not None:
             cause = error.__cause__
             raise cause if isinstance(cause, DefinitionError) else error
         if self.engine is not None:
             self.engine.begin()
+        self.opened = True
 
     async def _open_store(self) -> None:
         system, plan = self.system, self.plan
@@ -109,6 +120,9 @@ class Assembly:
         self.parts.append(engine)
         self.pruners.append(partial(prune_runs, writer, in_use=engine.residence.holds))
         self.pruners.append(lambda _before, _shards: prune_cache(writer, engine.wall()))
+        if plan.schedules:
+            self.parts.append(Timekeeper(engine, plan.schedules))
+        self.pruners.append(partial(prune_ticks, writer))
 
     async def _leave_store(self, residents: Residents) -> None:
         post = residents.post

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from regrow.actors.clock import Clock
 
 if TYPE_CHECKING:
+    from regrow.runtime.assembly import Assembly
     from regrow.storage.store import Store
 
 
@@ -30,6 +31,9 @@ class Environment:
     def ready_queue(self) -> deque[Any]:
         """The queue of actors that wait for a turn."""
         return deque()
+
+    def attach(self, assembly: "Assembly") -> None:
+        """A runtime is about to open."""
 
     def store(self, location: str | PathLike[str], sync: Literal["full", "normal"]) -> "Store":
         from regrow.storage.opening import make_store

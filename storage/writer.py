@@ -43,7 +43,7 @@ class Writer:
         self._fetcher = Fetcher(store, self._patience, lambda: self._oldest)
         self._wake = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._reads: set[asyncio.Future[Any]] = set()
+        self._reads: dict[asyncio.Future[Any], None] = {}  # a set would have no fixed order
         self._committing: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -193,13 +193,13 @@ class Writer:
                     answer.set_result(result)
 
         task = self._spawn(perform())
-        self._reads.add(answer)
+        self._reads[answer] = None
         if not patient:
             self.watch(answer)
         try:
             return await answer
         finally:
-            self._reads.discard(answer)
+            del self._reads[answer]
             task.cancel()
 
     def fence(self, error: StoreError) -> None:

@@ -1,0 +1,154 @@
+"""Running a function in virtual time, and clearing up after it."""
+
+import asyncio
+import inspect
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from regrow.actors.units import check_choice, whole
+from regrow.storage.errors import DefinitionError
+from regrow.testing.faults import FAULTS, Fault, Faults, chances_of
+from regrow.testing.loop import Life, Stalled, life
+from regrow.testing.standstill import explain
+from regrow.testing.world import World
+
+_T = TypeVar("_T")
+
+_WIND_DOWN_SECONDS = 600.0
+
+
+def simulate(
+    main: Callable[[], Awaitable[_T]],
+    *,
+    seed: int = 0,
+    faults: Faults = (),
+    crash_at: int | None = None,
+) -> _T:
+    """Run `main` in virtual time. The seed fixes the order of turns and every random choice.
+
+    A runtime opened within it keeps its store on a virtual disk, which lasts until `main` ends.
+    `faults` strike at random: `"all"`, some names, or a chance for each name. `crash_at` repeats
+    one trial of `explore_crashes`. An error from `main` gains a note with the timeline. If
+    everything waits and no timer is set, it raises `Standstill`.
+    """
+    return Simulation(main, seed, faults, crash_at).run()
+
+
+def inject(fault: Fault, target: str | None = None, *, times: int = 1) -> None:
+    """Cause a fault in the running simulation.
+
+    `"kill"` acts now, on an actor whose path matches `target`. `"crash_after_step"` waits for the
+    step named `target`, or for any. The others strike at the next commits.
+    """
+    check_choice(fault, "A fault", FAULTS)
+    world = World.current("inject()")
+    if target is not None and (
+        fault not in ("kill", "crash_after_step") or not isinstance(target, str)
+    ):
+        raise DefinitionError(
+            f"{fault} cannot aim at {target!r}. Only kill takes a target, an actor's path, and"
+            " crash_after_step, a step's name."
+        )
+    for _ in range(whole(times, "times")):
+        world.faults.order(fault, target)
+
+
+class Simulation:
+    def __init__(
+        self, main: Callable[[], Awaitable[_T]], seed: int, faults: Faults, crash_at: int | None
+    ) -> None:
+        check_function(main, "A simulation")
+        if not isinstance(seed, int):
+            raise DefinitionError(f"The seed is {seed!r}. Give a whole number.")
+        if asyncio._get_running_loop() is not None:
+            raise DefinitionError(
+                "A simulation brings its own event loop, so it cannot start within one. Call it"
+                " from a plain `def` test."
+            )
+        self._main = main
+        self._seed = seed
+        self._crash_at = crash_at
+        self._faults = faults if isinstance(faults, str) else None
+        self._chances = chances_of(faults)
+        self.world = World(seed, self._chances, crash_at)
+
+    def run(self) -> _T:  # type: ignore[type-var]
+        async def main() -> object:
+            return await self._main()
+
+        loop = self.world.loop
+        try:
+            try:
+                return loop.run_until_complete(main())  # type: ignore[return-value]
+            except Stalled:
+                pass
+            raise explain(self.world)
+        except BaseException as error:
+            error.add_note(self._report())
+            raise
+        finally:
+            _clear_up(self.world)
+
+    def _report(self) -> str:
+        arguments = [getattr(self._main, "__name__", "main"), f"seed={self._seed}"]
+        if self._chances:
+            arguments.append(f"faults={self._faults or self._chances!r}")
+        if self._crash_at is not None:
+            arguments.append(f"crash_at={self._crash_at}")
+        return (
+            f"\nTimeline of seed {self._seed}:\n{self.world.timeline}\n"
+            f"Repeat it with: simulate({', '.join(arguments)})"
+        )
+
+
+def check_function(main: object, what: str) -> None:
+    if inspect.iscoroutine(main):
+        main.close()
+        raise DefinitionError(f"{what} takes the function, not a call of it: {main.__name__}.")
+    if not callable(main):
+        raise DefinitionError(f"{what} takes an async function, not {main!r}.")
+
+
+def _clear_up(world: World) -> None:
+    """Cancel what is left, as `asyncio.run` does, and then let go of the dead."""
+    loop = world.loop
+    world.faults.stop()
+    try:
+        living = loop.living_tasks()
+        for task in living:
+            task.cancel()
+        with suppress(Stalled):
+            if living:
+                loop.run_until_complete(asyncio.wait(living, timeout=_WIND_DOWN_SECONDS))
+            loop.run_until_complete(loop.shutdown_asyncgens())
+    finally:
+        _bury(world)
+
+
+def _bury(world: World) -> None:
+    """Python runs a coroutine's `finally` when it goes, so do that now, where nothing hears it.
+
+    Left to the collector, it would run at some instant of a later simulation.
+    """
+    loop, nobody = world.loop, Life()
+    nobody.over = True
+    token, hook = life.set(nobody), sys.unraisablehook
+    sys.unraisablehook = lambda _: None
+    loop.set_exception_handler(lambda *_: None)
+    asyncio._set_running_loop(loop)
+    try:
+        tasks = asyncio.all_tasks(loop)
+        for assembly in (*world.crashed, *world.assemblies):
+            assembly.system.closed = True
+            if assembly.engine is not None:
+                assembly.engine.abort()
+        for task in tasks | asyncio.all_tasks(loop):
+            with suppress(Exception, asyncio.CancelledError, BaseExceptionGroup):
+                task.get_coro().close()  # type: ignore[union-attr]
+    finally:
+        asyncio._set_running_loop(None)
+        world.close()
+        sys.unraisablehook = hook
+        life.reset(token)

@@ -1,0 +1,65 @@
+"""What happened in a simulation, in order, for a person to read."""
+
+from collections import deque
+from collections.abc import Callable
+
+from regrow.actors.events import ActorEvent
+from regrow.workflows.observing import RunEvent
+
+KEPT_LINES = 200
+LONGEST_LINE = 200
+
+
+class Timeline:
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now = now
+        self._lines: deque[tuple[float, str]] = deque(maxlen=KEPT_LINES)
+        self._count = 0
+
+    def note(self, text: str) -> None:
+        self._count += 1
+        self._lines.append((self._now(), text))
+
+    def note_actor(self, event: ActorEvent) -> None:
+        text = f"{event.path} {event.kind.replace('_', ' ')}"
+        if event.message is not None:
+            text += f" in {event.message}"
+        if event.reason is not None:
+            text += f": {event.reason}"
+        self.note(text + _cause(event.error))
+
+    def note_run(self, event: RunEvent) -> None:
+        verb = "started" if event.kind.endswith("started") else event.status
+        if event.step is None:
+            text = f"run {event.run} of {event.workflow} {verb}"
+        else:
+            text = f"run {event.run}: step {event.step} {verb} (attempt {event.attempt})"
+        self.note(text + _cause(event.error))
+
+    def __str__(self) -> str:
+        lines = [f"  {_clock(time):>16}  {_printable(text)}" for time, text in self._lines]
+        if left_out := self._count - len(lines):
+            lines.insert(0, f"  ({left_out} earlier events are left out)")
+        return "\n".join(lines) or "  (nothing happened)"
+
+
+def _cause(error: BaseException | None) -> str:
+    if error is None:
+        return ""
+    try:
+        return f": {type(error).__name__}: {error}".removesuffix(": ")
+    except Exception:
+        return f": {type(error).__name__}"
+
+
+def _clock(time: float) -> str:
+    minutes, milliseconds = divmod(round(time * 1000), 60_000)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    return f"{f'{days}d ' if days else ''}{hours:02}:{minutes:02}:{milliseconds / 1000:06.3f}"
+
+
+def _printable(text: str) -> str:
+    if len(text) > LONGEST_LINE:
+        text = text[: LONGEST_LINE - 3] + "..."
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
