@@ -71,7 +71,7 @@ class Cell(Mailboxed):
         self.ctx: Context[Any] | None = None
         self.context = system.variables
         self.idle, self.parked, self.attention = False, True, True
-        self.special = False  # its messages go through `call`
+        self.special = system.tap is not None  # its messages go through `call`
         kind = class_behind(factory)
         self._settle_on(UNKNOWN if kind is None else kind._regrow_settings)
 
@@ -230,7 +230,9 @@ class Cell(Mailboxed):
         handler: Callable[..., Awaitable[Any]] = getattr(self.actor, name)
         work = handler(*args, **kwargs) if kwargs else handler(*args)
         limits = self.settings.limits
-        return work if limits.cpu is None and limits.fuel is None else self.system.meter(self, work)
+        if limits.cpu is not None or limits.fuel is not None:
+            work = self.system.meter(self, work)
+        return work if (tap := self.system.tap) is None else tap(self, message, work)
 
     def burnt(self, fuel: int) -> None:
         """The running message has used this much fuel so far."""

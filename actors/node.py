@@ -1,6 +1,5 @@
 """A place in the tree: what actors, supervisors and pools have in common."""
 
-import asyncio
 import enum
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
@@ -81,7 +80,7 @@ class Node:
         self.attempt = 0
         # A Ref takes its fast path only for messages in `names`, sent from `loop`.
         self.names = NO_NAMES
-        self.loop: asyncio.AbstractEventLoop | None = system.loop
+        self.loop = system.fast_loop
 
     @property
     def path(self) -> str:

@@ -97,6 +97,8 @@ class Ref(Generic[_A_co]):
         cell, name = self._resolve(message, args, kwargs)
         if cell.keeper is not None:
             return await cell.keeper.ref.send(message, *args, **kwargs)
+        if cell.system.baggage is not None:
+            args = cell.system.baggage.load(args)  # type: ignore[assignment]
         envelope = (name, args, kwargs or None, None)
         if (transaction := current_transaction()) is not None:
             transaction.after_commit(lambda: _tell_or_bury(cell, envelope))
@@ -128,6 +130,8 @@ class Ref(Generic[_A_co]):
             cell, name = self._resolve(message, args, kwargs)
             if cell.keeper is not None:
                 return await cell.keeper.ref.ask(message, *args, **kwargs)
+            if cell.system.baggage is not None:
+                args = cell.system.baggage.load(args)  # type: ignore[assignment]
         reply: asyncio.Future[_R] = loop.create_future()  # type: ignore[union-attr]
         envelope = (name, args, kwargs or None, reply)
         if cell.idle:
@@ -209,6 +213,8 @@ class Ref(Generic[_A_co]):
         if (body := recorder.get()) is not None:
             return body.tell(self, message, args, kwargs)
         cell, name = self._resolve(message, args, kwargs)
+        if cell.system.baggage is not None:
+            args = cell.system.baggage.load(args)
         envelope = (name, args, kwargs or None, None)
         if cell.keeper is not None:
             cell.keeper.ref.tell(message, *args, **kwargs)

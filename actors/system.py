@@ -15,9 +15,11 @@ from regrow.actors.events import Events
 from regrow.storage.errors import DefinitionError
 
 if TYPE_CHECKING:
+    from regrow.actors.baggage import Baggage
     from regrow.actors.cell import Cell
     from regrow.actors.directory import Directory
     from regrow.actors.durable.residents import Residents
+    from regrow.actors.mailbox import Message
     from regrow.actors.node import Node, Nursery
 
 _T = TypeVar("_T")
@@ -64,6 +66,11 @@ class System:
         # gives the seconds for which the process has been suspended since a monotonic time.
         self.meter: Callable[[Cell, Awaitable[Any]], Awaitable[Any]] = lambda _, work: work
         self.stood_still: Callable[[float], float] = lambda _: 0.0
+        # Monitoring sets these before the first actor exists. The tap surrounds every handler, and
+        # a Ref's fast path, which takes no baggage along, is open only to callers on `fast_loop`.
+        self.baggage: Baggage | None = None
+        self.tap: Callable[[Cell, Message, Awaitable[Any]], Awaitable[Any]] | None = None
+        self.fast_loop: object = self.loop
         self.building: Cell | None = None  # whose factory is running
         self.closing = False
         self.closed = False
@@ -77,6 +84,13 @@ class System:
         task = asyncio.Task(work, loop=self.loop, context=context or self.variables.copy())
         self.adopt(task)
         return task
+
+    def carrying(self) -> contextvars.Context:
+        """A context of no actor's, for work that must still pass on the caller's baggage."""
+        context = self.variables.copy()
+        for passenger, value in () if self.baggage is None else self.baggage.take():
+            context.run(passenger.set, value)
+        return context
 
     def adopt(self, task: asyncio.Task[Any]) -> None:
         self.tasks[task] = None

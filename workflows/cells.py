@@ -86,7 +86,7 @@ class StepCell(Cell):
         self.owner = attempt
         self.attempt = call.attempts - 1
         self.special = attempt.on_loop and not self.system.simulated  # to be timed
-        self.special |= self.settings.limits.fuel is not None
+        self.special |= self.settings.limits.fuel is not None or self.system.tap is not None
         if self.settings.durable:
             run = attempt.run
             StepKeeper(self, run.engine.residents, step_states(run.id), attempt.state_key)

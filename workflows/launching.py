@@ -130,7 +130,8 @@ def _operate(run: "Execution", request: Request, call: Call) -> None:
         call.more().note = "watching"
     if operation.post is None:
         run.journal.write(call)
-        run.operations[call.number] = run.engine.system.task(_perform(run, call, operation))
+        system = run.engine.system
+        run.operations[call.number] = system.task(_perform(run, call, operation), system.carrying())
         return
     call.attempts += 1
     operation.post(token_of(run, call))

@@ -141,7 +141,7 @@ class Recording:
             except (RegrowError, TypeError) as error:  # the body has gone on, and cannot be told
                 engine.log(run=self._body.header.id).warning(f"could not {name}", error=error)
 
-        engine.writer.after(act)
+        engine.writer.after(partial(engine.system.carrying().run, act))
 
     async def send(
         self, ref: Ref[Any], message: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]

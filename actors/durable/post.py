@@ -72,6 +72,8 @@ class Post:
         id: str | None = None,
         baggage: bytes | None = None,
     ) -> Letter:
+        if self.system.baggage is not None and baggage is None and not due and message != REPLY:
+            baggage = self.system.baggage.encode()
         # Microseconds, made to rise strictly: one sender's order then holds across processes.
         position = max(self._position + 1, int(self.system.clock.wall() * 1e6))
         self._position = position

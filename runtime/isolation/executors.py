@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from regrow.actors.ambient import current
-from regrow.runtime.isolation import functions, wire
+from regrow.runtime.isolation import carried, functions, wire
 from regrow.runtime.isolation.functions import Address, Script
 from regrow.runtime.isolation.remote import RemoteContext
 from regrow.runtime.isolation.waiting import settle_from_thread, supervise
@@ -47,6 +47,7 @@ class _Call:
         self.identity = job.step, job.key, job.attempt, wire.plain(job.log_fields)
         self.script: Script | None = functions.main_script()
         self.arguments = job.args, job.kwargs
+        self.variables = carried.gather()
         self.function: Address | Callable[..., Any]
         try:
             self.function = functions.address_of(job.step, job.function)
@@ -63,6 +64,7 @@ class _Call:
             function = self.function
             if isinstance(function, Address):
                 function = functions.resolve(step, function, self.script)
+            carried.restore(self.variables, self.script)
             value = function(*self.arguments[0], **self.arguments[1])
             if inspect.iscoroutine(value):
                 value = asyncio.run(value)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from regrow.actors.errors import Limit
 from regrow.actors.policies import Limits
-from regrow.runtime.isolation import functions, wire
+from regrow.runtime.isolation import carried, functions, wire
 from regrow.runtime.isolation.functions import Address
 from regrow.runtime.isolation.waiting import settle, supervise
 from regrow.runtime.watchdog.safety import exceeded
@@ -142,7 +142,7 @@ class Processes:
         child.spent = usage.spent
         cpu_before, began = child.cpu, time.monotonic()
         identity = job.step, job.key, job.attempt, wire.plain(job.log_fields)
-        reply = child.request("call", address, arguments, limits, identity)
+        reply = child.request("call", address, arguments, limits, identity, carried.gather())
         try:
             limit = await supervise(reply, limits.time, inspect, 0.1 if base is None else 0.02)
             if limit is None and reply.result() is not None:

@@ -23,7 +23,7 @@ from regrow.actors.errors import Limit
 from regrow.actors.interrupt import enter
 from regrow.actors.policies import Limits
 from regrow.runtime.fuel import Fuel
-from regrow.runtime.isolation import confinement, wire
+from regrow.runtime.isolation import carried, confinement, wire
 from regrow.runtime.isolation.functions import Address, Script, resolve
 from regrow.runtime.isolation.remote import RemoteContext
 from regrow.storage.errors import Rejected
@@ -93,7 +93,12 @@ class _Worker:
         self.send("done", answer)
 
     def _call(
-        self, address: Address, arguments: bytes, limits: Limits, identity: tuple[Any, ...]
+        self,
+        address: Address,
+        arguments: bytes,
+        limits: Limits,
+        identity: tuple[Any, ...],
+        variables: list[carried.Carried],
     ) -> wire.Answer:
         function, step = self._functions[address], identity[0]
         context: Any = RemoteContext(*identity, lambda *spent: self.send("spend", *spent))  # type: ignore[call-arg]
@@ -129,6 +134,7 @@ class _Worker:
         (before,) = self._memory.read(b"VmRSS:")
         try:
             args, kwargs = wire.load(arguments, self._script)
+            carried.restore(variables, self._script)
             with ExitStack() as stack:
                 runner = asyncio.Runner()
                 stack.callback(runner.close)
