@@ -1,6 +1,6 @@
 """What a Runtime, a Context and a Flow can all look up."""
 
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from regrow.actors.actor import Actor, DurableActor
 from regrow.actors.errors import NotFound
@@ -12,13 +12,17 @@ from regrow.storage.errors import DefinitionError
 if TYPE_CHECKING:
     from regrow.actors.durable.residents import Residents
     from regrow.actors.system import System
-    from regrow.workflows.definition import Workflow
-    from regrow.workflows.run import Run
 
 _A = TypeVar("_A")
 _D = TypeVar("_D", bound=DurableActor[Any])
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
+_H = TypeVar("_H")
+_H_co = TypeVar("_H_co", covariant=True)
+
+
+class Runnable(Protocol[_H_co]):
+    """A `Workflow`, whose handle is a `Run`. Both belong to a higher layer."""
+
+    def _handle_type(self) -> _H_co: ...
 
 
 class Directory:
@@ -53,7 +57,7 @@ class Directory:
         """The durable actor of class `kind` under `key`. It loads on its first message."""
         return self._home().entity(kind, key)
 
-    def run(self, workflow: "Workflow[_P, _R]", id: str | None = None) -> "Run[_P, _R]":
+    def run(self, workflow: Runnable[_H], id: str | None = None) -> _H:
         """A handle on the run `id` of `workflow`, or on a new one. Making it touches nothing."""
         return self._home().run(workflow, id)
 

@@ -7,13 +7,17 @@ from os import PathLike
 from typing import Any, Literal
 
 from regrow.actors.actor import DurableActor
+from regrow.actors.baggage import Variable
 from regrow.actors.cell import class_behind
 from regrow.actors.durable.memory import state_type
 from regrow.actors.policies import Scheduling
+from regrow.actors.units import check_type
+from regrow.runtime.monitoring.options import Alerts, Metrics, Tracing
 from regrow.storage.errors import DefinitionError
 from regrow.supervision.specs import Child, Pool, Spec, Supervisor
 from regrow.workflows.definition import WorkflowSpec
 from regrow.workflows.observing import Observer
+from regrow.workflows.schedules.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,18 @@ class Plan:
     keep: float | None
     shutdown: float
     max_entities: int
+    schedules: Mapping[str, Schedule]
+    carry: Sequence[Variable] = ()
+    metrics: Metrics | None = None
+    tracing: Tracing | None = None
+    alerts: Alerts | None = None
     observers: list[Observer] = field(default_factory=list)  # of runs and their steps
     substitutes: dict[str, Callable[..., Any]] = field(default_factory=dict)  # fakes, by step name
 
     def __post_init__(self) -> None:
+        for name, kind in (("metrics", Metrics), ("tracing", Tracing), ("alerts", Alerts)):
+            if (given := getattr(self, name)) is not None:
+                check_type(given, name, kind)
         if self.store is None and not self.client:
             raise DefinitionError(
                 'Workflows and durable actors need a store. Pass store="app.db" to Runtime, or'

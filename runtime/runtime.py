@@ -14,6 +14,7 @@ import anyio
 
 from regrow.actors.actor import Actor, DurableActor
 from regrow.actors.ambient import current
+from regrow.actors.baggage import Carry, variables_of
 from regrow.actors.clock import Cancellable
 from regrow.actors.context import spawn
 from regrow.actors.directory import Directory, find, walk
@@ -31,6 +32,8 @@ from regrow.actors.system import System
 from regrow.actors.units import Amount, Duration, amounts, check_choice, check_type, seconds, whole
 from regrow.runtime.assembly import Assembly
 from regrow.runtime.dry_run import dry_run_closed
+from regrow.runtime.health import Health, examine
+from regrow.runtime.monitoring.options import Alerts, Metrics, Tracing
 from regrow.runtime.plan import Plan, check_entity_class, entities_by_name
 from regrow.runtime.portal import Portal
 from regrow.storage.errors import DefinitionError
@@ -44,6 +47,8 @@ from regrow.workflows.engine import Engine
 from regrow.workflows.reading import RunInfo, list_runs
 from regrow.workflows.records import RunStatus
 from regrow.workflows.run import Run, new_id
+from regrow.workflows.schedules.schedule import Schedule, Tick, schedules_by_name
+from regrow.workflows.schedules.timekeeper import read_ticks
 from regrow.workflows.setting import workflows_by_name
 
 _A = TypeVar("_A", bound=Actor)
@@ -70,6 +75,10 @@ class Runtime(Directory):
     `ctx.resource` finds, and `capacity` is what steps may hold at once. `keep` is how long
     finished runs, `once` keys and stored dead letters last. Leaving the block gives running steps
     and queued mail up to `shutdown`. Past `max_entities`, idle entities leave memory early.
+    The workflows of `schedules` need not be listed again.
+
+    The context variables in `carry` travel with messages, and into runs and their steps. As a
+    mapping it gives their types, which stored mail needs for anything but plain data.
     """
 
     def __init__(
@@ -86,13 +95,19 @@ class Runtime(Directory):
         keep: Duration | None = timedelta(days=30),
         shutdown: Duration = 20.0,
         max_entities: int = 20_000,
+        schedules: Sequence[Schedule] = (),
+        carry: Carry = (),
+        metrics: Metrics | None = None,
+        tracing: Tracing | None = None,
+        alerts: Alerts | None = None,
     ) -> None:
         check_choice(sync, "sync", ("full", "normal"))
         check_type(scheduling, "scheduling", Scheduling)
+        timed = schedules_by_name(schedules)
         self._plan = Plan(
             children=check_children(children, "The runtime"),
             store=store,
-            workflows=workflows_by_name(workflows),
+            workflows=workflows_by_name([*workflows, *(each._workflow for each in timed.values())]),
             entities=entities_by_name(entities),
             resources=dict(resources or {}),
             capacity=amounts(capacity, "capacity"),
@@ -102,6 +117,11 @@ class Runtime(Directory):
             keep=None if keep is None else seconds(keep, "keep"),
             shutdown=seconds(shutdown, "shutdown"),
             max_entities=whole(max_entities, "max_entities"),
+            schedules=timed,
+            carry=variables_of(carry),
+            metrics=metrics,
+            tracing=tracing,
+            alerts=alerts,
         )
         self._events = Events()
         self._assembly: Assembly | None = None
@@ -125,7 +145,10 @@ class Runtime(Directory):
             await _close(self._assembly, at_once=False)
 
     def lifespan(self, app: object) -> AbstractAsyncContextManager[None]:
-        """For ASGI frameworks: `FastAPI(lifespan=runtime.lifespan)`."""
+        """For ASGI frameworks: `FastAPI(lifespan=runtime.lifespan)`.
+
+        A host that has a lifespan of its own enters this one inside it.
+        """
 
         @asynccontextmanager
         async def lifespan() -> AsyncIterator[None]:
@@ -133,6 +156,10 @@ class Runtime(Directory):
                 yield
 
         return lifespan()
+
+    def health(self) -> Health:
+        """For readiness and liveness checks. It waits for nothing, and any thread may call it."""
+        return examine(self._assembly)
 
     def portal(self) -> Portal:
         """A door for other threads and for sync code. See `Portal`."""
@@ -193,7 +220,7 @@ class Runtime(Directory):
 
     # Workflows
 
-    def run(self, workflow: Workflow[_P, _R], id: str | None = None) -> Run[_P, _R]:
+    def run(self, workflow: Workflow[_P, _R], id: str | None = None) -> Run[_P, _R]:  # type: ignore[override]
         """A handle on the run `id` of `workflow`, or on a new one. Making it touches nothing."""
         spec, plan = spec_of(workflow), self._plan
         if spec.name not in plan.workflows and (
@@ -206,6 +233,10 @@ class Runtime(Directory):
         if id is None:
             id = new_id(None if self._assembly is None else self._assembly.engine)
         return Run(self._engine, spec, id)
+
+    async def ticks(self, schedule: str, *, limit: int = 100) -> list[Tick]:
+        """What became of the latest ticks of the schedule with that name, oldest first."""
+        return await read_ticks(self._stored().writer, schedule, limit)
 
     async def runs(
         self,

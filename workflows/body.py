@@ -46,6 +46,11 @@ class Setting(Protocol):
 
     def knows(self, workflow: "WorkflowSpec") -> bool: ...
 
+    def check_fit(self, step: "StepSpec", within: "Iterable[WorkflowSpec]") -> None:
+        """Raise `ResourceExhausted` if the step's needs can never fit in those nested runs."""
+
+    def usual_seconds(self, step: str) -> float | None: ...
+
     def enter(self, body: "Body") -> object:
         """Make the current context that of `body`, and return its Flow."""
 

@@ -29,6 +29,7 @@ from regrow.workflows.request import BODY
 
 if TYPE_CHECKING:
     from regrow.workflows.flow import Flow
+    from regrow.workflows.run import Run
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -89,6 +90,10 @@ class Workflow(Generic[_P, _R_co]):
 
     def __init__(self, spec: WorkflowSpec) -> None:
         self._spec = spec
+
+    if TYPE_CHECKING:
+
+        def _handle_type(self) -> "Run[_P, _R_co]": ...
 
     @property
     def name(self) -> str:

@@ -17,7 +17,7 @@ from regrow.storage.codec import encode_error, pack
 from regrow.storage.errors import EncodingError
 from regrow.storage.tables.runs import RUNS, RunRow, SignalRow
 from regrow.workflows import launching, limits, standing
-from regrow.workflows.admission import Account
+from regrow.workflows.admission import Account, Ticket
 from regrow.workflows.attempts import Attempt, note_death
 from regrow.workflows.body import Body, Header
 from regrow.workflows.cells import ADVANCE, RunCell
@@ -57,6 +57,7 @@ class Execution:
     timer: Cancellable | None = None
     timer_due = 0.0
     idle_since: float | None = None
+    places: tuple[Ticket, ...] = ()  # of attempts that have ended, until the body has heard of it
     _account: Account | None = None
     _rounds = 0
 
@@ -179,8 +180,16 @@ class Execution:
         while not self.gone and self._turn():
             if ticks() > scheduler.deadline:
                 await scheduler.pause()
-        self.busy = False
-        standing.review(self)
+        if self.places:
+            self._give_up_places()
+        if self.cell is not None and self.cell.fault is None:
+            self.busy = False
+            standing.review(self)
+
+    def _give_up_places(self) -> None:
+        places, self.places = self.places, ()
+        for ticket in places:
+            ticket.release()
 
     def exited(self, child: Node, error: BaseException | None) -> None:
         """Its actor went down. A new one replays the journal, unless the body is to blame."""
@@ -196,6 +205,7 @@ class Execution:
         cell, self.cell, self.busy = self.cell, None, False
         if cell is not None and cell.phase is not ENDED:
             cell.retire()
+        self._give_up_places()
 
     def drop_body(self) -> None:
         body, self.body = self.body, None
@@ -234,6 +244,8 @@ class Execution:
             self._replay()
         elif body.deliver():
             pass
+        elif self.cell is not None and self.cell.fault is not None:
+            return False  # it was killed, or its body is over budget: `exited` follows
         elif (stuck := body.stuck()) is not None:
             self._differs(body, stuck)
         elif body.withdrawn:

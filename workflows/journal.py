@@ -199,6 +199,9 @@ class Journal:
                 if stops:
                     self.remove(call)
                 continue
+            if call.kind == "skip" and later:  # the node may yet run
+                self.remove(call)
+                continue
             if call.number in reopened or withdrawn:
                 call.reopen()
                 self.open[call.number] = call

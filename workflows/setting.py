@@ -12,6 +12,7 @@ from regrow.workflows.body import Body
 from regrow.workflows.definition import WorkflowSpec, spec_of
 from regrow.workflows.flow import Flow
 from regrow.workflows.recording import Recording
+from regrow.workflows.steps import StepSpec
 
 if TYPE_CHECKING:
     from regrow.workflows.engine import Engine
@@ -46,6 +47,19 @@ class Surroundings:
 
     def knows(self, workflow: WorkflowSpec) -> bool:
         return workflow.name in self.workflows
+
+    def check_fit(self, step: StepSpec, within: Iterable[WorkflowSpec]) -> None:
+        account = None
+        for workflow in within:
+            account = self._engine().admission.account(workflow.capacity, account)
+        if account is not None:
+            account.check(step.demand)
+
+    def usual_seconds(self, step: str) -> float | None:
+        try:
+            return self._engine().durations.get(step)
+        except DefinitionError:  # a dry run has no engine, and starts nothing
+            return None
 
     def enter(self, body: Body) -> Flow:
         recorder.set(Recording(body, self._engine))

@@ -17,6 +17,8 @@ from regrow.actors.events import ActorEvent, DeadLetter
 from regrow.actors.policies import Backoff, Budget, Mailbox, Scheduling
 from regrow.actors.ref import Ref
 from regrow.actors.units import Amount, Duration
+from regrow.runtime.health import Health
+from regrow.runtime.monitoring.options import Alert, Alerts, Metrics, Tracing
 from regrow.runtime.portal import Portal
 from regrow.runtime.runtime import ActorInfo, Runtime
 from regrow.runtime.serve import serve
@@ -27,9 +29,12 @@ from regrow.workflows.definition import Signal, Workflow, workflow
 from regrow.workflows.dry_run import StuckRun
 from regrow.workflows.errors import RunCancelled, RunFailed, RunStuck, StepFailed
 from regrow.workflows.flow import Flow
+from regrow.workflows.graphs.graph import Graph
+from regrow.workflows.graphs.layout import Node
 from regrow.workflows.reading import Progress, RunInfo, StepRecord
 from regrow.workflows.records import ResourceUsage, RunStatus
 from regrow.workflows.run import Run
+from regrow.workflows.schedules.schedule import Schedule, Tick
 from regrow.workflows.steps import Retry, Step, step
 from regrow.workflows.wasm import wasm_command, wasm_function
 
@@ -39,6 +44,8 @@ __all__ = [
     "ActorEvent",
     "ActorInfo",
     "ActorStopped",
+    "Alert",
+    "Alerts",
     "Amount",
     "Backoff",
     "Budget",
@@ -55,8 +62,12 @@ __all__ = [
     "EncodingError",
     "Exit",
     "Flow",
+    "Graph",
+    "Health",
     "Mailbox",
     "MailboxFull",
+    "Metrics",
+    "Node",
     "NotFound",
     "Pool",
     "Portal",
@@ -74,6 +85,7 @@ __all__ = [
     "RunStatus",
     "RunStuck",
     "Runtime",
+    "Schedule",
     "Scheduling",
     "Service",
     "Signal",
@@ -84,6 +96,8 @@ __all__ = [
     "StuckRun",
     "Supervisor",
     "SupervisorRef",
+    "Tick",
+    "Tracing",
     "Workflow",
     "context",
     "cooperate",

@@ -1,9 +1,10 @@
 """The codec of one annotation."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from regrow.storage.codec import wire
-from regrow.storage.codec.shape import MAX_BYTES, Misfit, Shape, too_deep, too_large
+from regrow.storage.codec.shape import MAX_BYTES, Misfit, Room, Shape, too_deep, too_large
 from regrow.storage.errors import EncodingError
 
 
@@ -15,6 +16,27 @@ def explain(error: Misfit | RecursionError, what: str, verdict: str) -> Encoding
     return explained
 
 
+class _ByKey(Shape):
+    name = "dict"
+
+    def __init__(self, shapes: Mapping[str, Shape]) -> None:
+        self._shapes = shapes
+
+    def pack(self, value: Any, depth: int, room: Room) -> Any:
+        if type(value) is not dict:
+            raise self.refuse(value)
+        return {key: self._shapes[key].pack(item, depth, room) for key, item in value.items()}
+
+    def unpack(self, data: Any, loose: bool) -> Any:
+        if type(data) is not dict:
+            return self.otherwise(data, loose)
+        shapes = self._shapes
+        return {
+            key: shapes[key].unpack(item, loose) if key in shapes else item
+            for key, item in data.items()
+        }
+
+
 class Codec:
     """Stores values of one annotation. `what` names the value in an `EncodingError`."""
 
@@ -22,6 +44,11 @@ class Codec:
 
     def __init__(self, shape: Shape) -> None:
         self._shape = shape
+
+    @classmethod
+    def by_key(cls, codecs: "Mapping[str, Codec]") -> "Codec":
+        """For a dict with a type for each key. A stored key that has none gives plain data."""
+        return cls(_ByKey({key: codec._shape for key, codec in codecs.items()}))
 
     def encode(self, value: Any, what: str) -> bytes:
         """A sealed blob that decodes to an equal value of the annotated type."""

@@ -3,6 +3,6 @@
 from typing import Any
 
 from regrow.storage.table import Table
-from regrow.storage.tables import actors, runs
+from regrow.storage.tables import actors, runs, schedules
 
-TABLES: tuple[Table[Any], ...] = (*actors.TABLES, *runs.TABLES)
+TABLES: tuple[Table[Any], ...] = (*actors.TABLES, *runs.TABLES, *schedules.TABLES)

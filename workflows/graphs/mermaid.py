@@ -1,0 +1,26 @@
+"""A graph as a Mermaid flowchart."""
+
+import re
+from collections.abc import Sequence
+
+from regrow.workflows.graphs.layout import StoredNode
+
+
+def _text(label: str) -> str:
+    """Names stay text: all that Mermaid or HTML could read as syntax becomes an entity."""
+    return re.sub(r"[^\w .,:/-]", lambda found: f"#{ord(found[0])};", label)
+
+
+def flowchart(nodes: Sequence[StoredNode]) -> str:
+    ids = {node.name: f"n{number}" for number, node in enumerate(nodes)}
+    lines = ["flowchart TD"]
+    for node in nodes:
+        notes = {"join": node.join != "all" and node.join, "else": node.fallback, "undo": node.undo}
+        parts = [node.name, *(f"{what}: {value}" for what, value in notes.items() if value)]
+        label = '"' + "<br/>".join(map(_text, parts)) + '"'
+        lines.append(f"    {ids[node.name]}" + (f"[[{label}]]" if node.workflow else f"[{label}]"))
+    for node in nodes:
+        lines += [f"    {ids[parent]} --> {ids[node.name]}" for parent in node.parents]
+        if node.when is not None:
+            lines.append(f"    {ids[node.when]} -. when .-> {ids[node.name]}")
+    return "\n".join([*lines, ""])

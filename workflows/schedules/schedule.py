@@ -1,0 +1,98 @@
+"""Schedules as users declare them, and the rules for overlap and for missed ticks."""
+
+import inspect
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, tzinfo
+from typing import ClassVar, Literal
+
+from regrow.actors.settings import check_name
+from regrow.actors.units import Duration, check_choice, seconds
+from regrow.storage.errors import DefinitionError
+from regrow.storage.table import check_text
+from regrow.workflows.definition import Workflow, spec_of
+from regrow.workflows.schedules.calendar import Calendar, Cron, Interval, time_zone
+
+LATE = 60.0  # a tick that is older than this was missed
+SHORTEST_PERIOD = 0.01
+
+
+@dataclass(frozen=True)
+class Tick:
+    """What became of one tick of a schedule: the id of its `run`, or why it was `skipped`."""
+
+    due: datetime
+    run: str | None
+    skipped: str | None
+
+
+class Schedule:
+    """Starts `workflow(*args)` at each tick of `cron` in `zone`, or `every` so often.
+
+    `Schedule.TICK` among `args` stands for the time of the tick. While the last run has not ended,
+    `overlap` says whether a tick is skipped, starts its run all the same, or cancels that one
+    first. Of the ticks that were `missed` while no process ran, the latest starts a run, or all
+    do, or none.
+    """
+
+    TICK: ClassVar[object] = object()
+
+    def __init__(
+        self,
+        name: str,
+        workflow: Workflow[..., object],
+        *args: object,
+        cron: str | None = None,
+        every: Duration | None = None,
+        zone: str | tzinfo = "UTC",
+        overlap: Literal["skip", "allow", "cancel"] = "skip",
+        missed: Literal["latest", "all", "skip"] = "latest",
+    ) -> None:
+        check_name(name, "A Schedule")
+        self.name = check_text(name, "A schedule's name", 255)
+        owner = f"Schedule {name!r}"
+        check_choice(overlap, f"{owner}: overlap", ("skip", "allow", "cancel"))
+        check_choice(missed, f"{owner}: missed", ("latest", "all", "skip"))
+        self._workflow, self._spec, self._args = workflow, spec_of(workflow), args
+        self._overlap, self._missed = overlap, missed
+        self._zone = time_zone(zone, owner)
+        self._calendar: Calendar
+        if cron is not None and every is None:
+            self._calendar = Cron(cron, self._zone, owner)
+        elif cron is None and every is not None:
+            if (period := seconds(every, f"{owner}: every")) < SHORTEST_PERIOD:
+                raise DefinitionError(f"{owner}: every is under the least, {SHORTEST_PERIOD} s.")
+            self._calendar = Interval(period)
+        else:
+            raise DefinitionError(f"{owner} needs either cron='0 2 * * *' or every=60, not both.")
+        try:
+            inspect.signature(self._spec.body).bind(None, *args)
+        except TypeError as error:
+            raise DefinitionError(f"{owner} cannot call {workflow.name}: {error}.") from None
+
+    def _arguments(self, tick: float) -> list[object]:
+        time = datetime.fromtimestamp(tick, self._zone)
+        return [time if each is self.TICK else each for each in self._args]
+
+    def _run_id(self, tick: float) -> str:
+        time = datetime.fromtimestamp(tick, UTC).isoformat().removesuffix("+00:00")
+        return f"{self.name}@{time}Z"
+
+    def _skips(self, ticks: Sequence[float], now: float, going: str | None) -> list[str | None]:
+        """Why each of the ticks now due starts no run. `going` is the last run, if it is."""
+        missed: str | None = None if self._missed == "all" else "it was missed"
+        last = missed if self._missed == "skip" and now - ticks[-1] > LATE else None
+        reasons = [*[missed] * (len(ticks) - 1), last]
+        if going is not None and self._overlap == "skip":
+            return [reason or f"run {going} had not ended" for reason in reasons]
+        return reasons
+
+
+def schedules_by_name(schedules: Iterable[Schedule]) -> dict[str, Schedule]:
+    found: dict[str, Schedule] = {}
+    for schedule in schedules:
+        if not isinstance(schedule, Schedule):
+            raise DefinitionError(f"{schedule!r} is not a Schedule(name, workflow, cron=...).")
+        if found.setdefault(schedule.name, schedule) is not schedule:
+            raise DefinitionError(f"Two schedules are named {schedule.name!r}.")
+    return found

@@ -1,0 +1,137 @@
+"""Fires the schedules whose shards this process owns.
+
+A tick's record and the letter that starts its run are one commit, fenced like any other, so each
+tick starts its run once, whatever restarts and however many processes there are.
+"""
+
+import asyncio
+from collections.abc import Mapping
+from datetime import UTC, datetime
+
+from regrow.actors.durable.archive import check_page
+from regrow.actors.durable.parcel import Parcel
+from regrow.actors.errors import NotFound
+from regrow.actors.node import Node
+from regrow.storage.errors import DefinitionError, EncodingError, StoreError
+from regrow.storage.table import Condition, Query, shard_of
+from regrow.storage.tables.schedules import SCHEDULES, TICKS, ScheduleRow, TickRow
+from regrow.storage.writer import Writer
+from regrow.workflows.engine import Engine
+from regrow.workflows.records import FINAL, Order, Start
+from regrow.workflows.schedules.calendar import due
+from regrow.workflows.schedules.schedule import Schedule, Tick
+
+KIND = "@schedule"
+MOST_AT_ONCE = 1_000  # of missed ticks; any before those share one record
+_LONGEST_NAP = 30.0  # the wall clock may be set forward meanwhile
+_STORE_PATIENCE = 1.0
+
+
+class Timekeeper:
+    def __init__(self, engine: Engine, schedules: Mapping[str, Schedule]) -> None:
+        self._engine = engine
+        self._schedules = schedules
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        for schedule in schedules.values():
+            try:
+                self._input(schedule, engine.wall())
+            except EncodingError as error:
+                raise DefinitionError(str(error)) from None
+        engine.post.recipients[KIND] = self
+
+    def deliver(self, parcel: Parcel) -> None:
+        self._engine.post.bury(parcel, "A schedule takes no mail.")
+
+    async def acquire(self, shards: frozenset[int]) -> None:
+        for name, schedule in self._schedules.items():
+            if shard_of(KIND, name) in shards and not self._engine.system.closing:
+                row = await self._engine.writer.fetch(SCHEDULES, name)
+                if row is None:  # a new schedule has missed nothing
+                    row = ScheduleRow(name, self._engine.wall(), None)
+                    self._engine.writer.put(SCHEDULES, row)
+                self._tasks[name] = self._engine.system.task(self._keep(schedule, row))
+
+    async def release(self, shards: frozenset[int]) -> None:
+        for name in [name for name in self._tasks if shard_of(KIND, name) in shards]:
+            self._tasks.pop(name).cancel()
+
+    def abort(self) -> None:
+        while self._tasks:
+            self._tasks.popitem()[1].cancel()
+
+    rush = abort
+
+    async def stop(self) -> None:
+        self.abort()
+
+    def nodes(self) -> list[Node]:
+        return []
+
+    async def _keep(self, schedule: Schedule, row: ScheduleRow) -> None:
+        engine = self._engine
+        while (following := next(schedule._calendar.after(row.reached), None)) is not None:
+            while (left := following - engine.wall()) > 0:
+                nap = left + 1e-6 if engine.system.simulated else min(left, _LONGEST_NAP)
+                await engine.clock.sleep(nap)
+            try:
+                await engine.writer.committed()  # in an outage, ticks are missed and not piled up
+                going = await self._still_going(row.run) if schedule._overlap != "allow" else None
+            except StoreError:
+                await engine.clock.sleep(_STORE_PATIENCE)
+            else:
+                row = self._fire(schedule, row, following, going)
+
+    async def _still_going(self, id: str | None) -> str | None:
+        try:
+            row = None if id is None else await self._engine.outcomes.row(id)
+        except NotFound:  # pruned
+            return None
+        return None if row is not None and row.status in FINAL else id
+
+    def _fire(
+        self, schedule: Schedule, row: ScheduleRow, first: float, going: str | None
+    ) -> ScheduleRow:
+        engine, name, last = self._engine, schedule.name, row.run
+        now, shard, workflow = max(engine.wall(), first), shard_of(KIND, name), schedule._spec
+        ticks = due(schedule._calendar, row.reached, now, MOST_AT_ONCE)
+        if ticks[0] > first:
+            text = "it was missed, as was each tick up to the next on record"
+            engine.writer.put(TICKS, TickRow(name, first, shard, None, text))
+        reasons = schedule._skips(ticks, now, going)
+        if going is not None and None in reasons:
+            engine.send(going, "cancel", Order(by=f"schedule {name}"))
+        for tick, reason in zip(ticks, reasons, strict=True):
+            id = None if reason else schedule._run_id(tick)
+            engine.writer.put(TICKS, TickRow(name, tick, shard, id, reason))
+            if id is not None:
+                input, last = self._input(schedule, tick), id
+                start = Start(
+                    workflow.name, workflow.version, workflow.deadline, input, workflow.structure()
+                )
+                engine.send(id, "start", start)
+        if skipped := [reason for reason in reasons if reason]:
+            engine.log(schedule=name).warning("ticks skipped", count=len(skipped), why=skipped[-1])
+        engine.writer.put(SCHEDULES, row := ScheduleRow(name, ticks[-1], last))
+        return row
+
+    def _input(self, schedule: Schedule, tick: float) -> bytes:
+        signature = schedule._spec.signature(self._engine.codecs)
+        what = f"The input that schedule {schedule.name!r} gives {schedule._spec.name}"
+        return signature.encode(schedule._arguments(tick), {}, what)
+
+
+async def read_ticks(writer: Writer, schedule: str, limit: int) -> list[Tick]:
+    its_own: list[Condition] = [("schedule", "=", schedule)]
+    query = Query(TICKS, its_own, ("due",), descending=True, limit=check_page(limit))
+    rows = reversed(await writer.select(query))
+    return [Tick(datetime.fromtimestamp(row.due, UTC), row.run, row.skipped) for row in rows]
+
+
+async def prune_ticks(writer: Writer, before: float, shards: list[int] | None = None) -> int:
+    old: list[Condition] = [("due", "<", before)]
+    if shards is not None:
+        old.append(("shard", "in", shards))
+    rows = await writer.select(Query(TICKS, old, limit=500))
+    for row in rows:
+        writer.delete(TICKS, row.schedule, row.due)
+    return len(rows)
