@@ -1,0 +1,1 @@
+"""regrow's benchmarks. `python -m benchmarks --help` lists what can be run."""

@@ -1,0 +1,67 @@
+"""The benchmark's command line."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import click
+from rich.console import Console
+
+from benchmarks import chart, runner, tables
+from benchmarks.catalog import SUITES, WORKLOADS
+from benchmarks.measure import POSTGRES
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_LATEST = runner.ROOT / "benchmarks" / "results" / "latest.json"
+
+
+def _read(path):
+    try:
+        return json.loads(path.read_bytes())["results"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise click.ClickException(
+            f"{path} is not a result file of the benchmark: {error}"
+        ) from None
+
+
+def _chosen(names, console):
+    suites = {"all": list(WORKLOADS.values()), **SUITES}
+    found = [each for name in names for each in suites.get(name) or [WORKLOADS[name]]]
+    if POSTGRES not in os.environ and any(each.postgres for each in found):
+        console.print(f"Skipping PostgreSQL. To include it, set {POSTGRES} to a server's URL.")
+        return [each for each in found if not each.postgres]
+    return found
+
+
+@click.command()
+@click.argument(
+    "names", nargs=-1, type=click.Choice(["all", *SUITES, *WORKLOADS]), metavar="[NAMES]"
+)
+@click.option("--peers", is_flag=True, help="Install the other libraries, and run them too.")
+@click.option("--repeat", default=3, type=click.IntRange(1), help="Runs to take the median of.")
+@click.option("--scale", is_flag=True, help="Run each at ten times its size too.")
+@click.option("--json", "output", type=_FILE, default=_LATEST, help="Where to write the results.")
+@click.option("--chart", "picture", type=_FILE, help="Draw the results as SVG.")
+@click.option("--compare", nargs=2, type=_FILE, help="Compare two result files, and run nothing.")
+def main(names, peers, repeat, scale, output, picture, compare):
+    """Run workloads, or the suites core (the default), savina, load, durable, processes or all."""
+    console, errors = Console(width=None if sys.stdout.isatty() else 160), Console(stderr=True)
+    if compare:
+        console.print(tables.comparison_table(*map(_read, compare)))
+        return
+    python = runner.peers_python(errors) if peers else sys.executable
+    about = runner.describe(python)
+    present = {"baseline", *about["versions"]} if peers else {"baseline"}
+    if peers and (missing := {"casty", "erlang"} - present):
+        errors.print(f"Not here: {', '.join(sorted(missing))}. casty needs Python 3.12 or later.")
+    results = runner.run(python, _chosen(names or ["core"], errors), present, repeat, scale, errors)
+    console.print(tables.results_table(results))
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(json.dumps({**about, "results": results}, indent=1))
+    console.print(f"Python {about['versions']['python']}, {about['machine']}. Saved in {output}")
+    if picture:
+        picture.write_text(chart.draw(results))
+
+
+main()

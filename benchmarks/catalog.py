@@ -1,0 +1,111 @@
+"""Every workload: its size, who else runs it, and the figures that it is held to."""
+
+from dataclasses import dataclass, field
+
+PEER_MODULES = {
+    "baseline": "peers.baseline",
+    "casty": "peers.with_casty",
+    "pykka": "peers.with_pykka",
+    "dbos": "peers.with_dbos",
+    "langgraph": "peers.with_langgraph",
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    module: str
+    size: int
+    unit: str  # what its rate counts
+    peers: dict[str, int] = field(default_factory=dict)  # and the size that each runs at
+    floors: dict[str, float] = field(default_factory=dict)  # times a peer's rate
+    ceilings: dict[str, float] = field(default_factory=dict)  # on its other measures
+    postgres: bool = False
+    scales: bool = True  # its size is an amount of work, which `--scale` multiplies
+
+
+def _actors(name, size, casty, pykka, over_baseline, over_casty, unit="messages", **more):
+    peers = {"baseline": size, "casty": casty, "pykka": pykka, "erlang": size}
+    floors = {"baseline": over_baseline, "casty": over_casty}
+    return Workload(name, "workloads.actors", size, unit, peers, floors, **more)
+
+
+def _steps(name, size, over_dbos, **more):
+    peers = {"dbos": size, "langgraph": size}
+    return Workload(name, "workloads.workflows", size, "steps", peers, {"dbos": over_dbos}, **more)
+
+
+def _on_both(name, size, unit, **more):
+    return [
+        Workload(name, "workloads.processes", size, unit, **more),
+        Workload(f"{name}_postgres", "workloads.processes", size, unit, postgres=True, **more),
+    ]
+
+
+SUITES = {
+    "core": [
+        _actors("count", 1_000_000, 200_000, 200_000, 0.5, 2),
+        _actors("ask", 200_000, 50_000, 20_000, 1, 2),
+        _actors("pingpong", 500_000, 100_000, 50_000, 2.5, 5),
+        _actors("ring", 500_000, 100_000, 50_000, 2.5, 5),
+        _actors("spawn", 100_000, 50_000, 3_000, 3, 2, "actors", ceilings={"bytes_each": 1_500}),
+        _steps("chain", 200, 25),
+        _steps("latency", 100, 3, ceilings={"commits_a_step": 1.05}),
+        _steps("fanout", 500, 30),
+        Workload("import_time", "workloads.importing", 5, "", ceilings={"cost": 1.3}, scales=False),
+    ],
+    "savina": [
+        Workload("ping_pong", "workloads.savina", 40_000, "messages"),
+        Workload("counting", "workloads.savina", 1_000_000, "messages"),
+        Workload("fork_join_throughput", "workloads.savina", 10_000, "messages"),
+        Workload("fork_join_create", "workloads.savina", 40_000, "actors"),
+        Workload("thread_ring", "workloads.savina", 100_000, "messages"),
+        Workload("chameneos", "workloads.savina", 200_000, "meetings"),
+        Workload("big", "workloads.savina", 20_000, "messages"),
+        Workload("fibonacci", "workloads.savina", 75_025, "actors"),
+        Workload("bounded_buffer", "workloads.savina", 1_000, "items"),
+        Workload("bank_transactions", "workloads.savina", 50_000, "transfers"),
+    ],
+    "load": [
+        Workload("ask_under_load", "workloads.actors", 500, ""),
+        Workload("host_ticker", "workloads.actors", 500, "", ceilings={"p50_ms": 5}),
+        Workload("restarts", "workloads.actors", 10_000, "restarts"),
+        Workload("churn", "workloads.actors", 100_000, "actors", ceilings={"grown_mb": 2}),
+    ],
+    "durable": [
+        Workload("durable_ask", "workloads.durable", 1_000, "asks"),
+        Workload("durable_ask_many", "workloads.durable", 20_000, "asks"),
+        Workload(
+            "entities", "workloads.durable", 100_000, "entities", ceilings={"process_mb": 300}
+        ),
+        Workload("commit_under_load", "workloads.durable", 200, "", ceilings={"p99_ms": 25}),
+        Workload("process_step", "workloads.workflows", 300, "steps", ceilings={"added_ms": 1}),
+        Workload("recovery", "workloads.workflows", 10_000, "runs"),
+        Workload(
+            "waiting_runs",
+            "workloads.workflows",
+            10_000,
+            "",
+            ceilings={"seconds": 1, "grown_mb": 100},
+        ),
+        Workload("long_run", "workloads.workflows", 5_000, "steps"),
+        Workload("replay", "workloads.workflows", 5_000, "steps"),
+    ],
+    "processes": [
+        Workload("fencing", "workloads.processes", 500, ""),
+        Workload(
+            "chain_postgres",
+            "workloads.workflows",
+            200,
+            "steps",
+            {"dbos": 200},
+            {"dbos": 10},
+            postgres=True,
+        ),
+        *_on_both("one_worker", 1_000, "steps"),
+        *_on_both("two_worker", 1_000, "steps"),
+        *_on_both("remote_ask", 300, ""),
+        *_on_both("takeover", 3, "", ceilings={"worst_ms": 1_000}, scales=False),
+    ],
+}
+WORKLOADS = {workload.name: workload for suite in SUITES.values() for workload in suite}

@@ -1,0 +1,1 @@
+"""Other libraries doing the same work. Each function is one workload."""

@@ -1,0 +1,93 @@
+"""Runs each measurement in a fresh process, with regrow and its peers taking turns."""
+
+import json
+import os
+import platform
+import shutil
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from benchmarks.catalog import PEER_MODULES
+
+ROOT = Path(__file__).parent.parent
+PEERS = ROOT / "benchmarks" / "peers"
+SCALE = 10
+
+
+def peers_python(console):
+    """An environment of their own for the peers, with regrow beside them."""
+    home, wanted = ROOT / ".venv-peers", PEERS / "requirements.txt"
+    python, stamp = home / "bin" / "python", home / "installed.txt"
+    if not stamp.exists() or stamp.read_text() != wanted.read_text():
+        console.print(f"Installing the peers into {home.name}")
+        if not python.exists():
+            subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        install = ["-m", "pip", "install", "--quiet", "-e", f"{ROOT}[postgres]", "-r", wanted]
+        subprocess.run([python, *install], check=True)
+        shutil.copy(wanted, stamp)
+    return str(python)
+
+
+def describe(python):
+    """The interpreter, the machine, and the version of each peer that is there."""
+    script = (
+        "import importlib.metadata as m, json, platform;"
+        "found = {d.name.lower(): d.version for d in m.distributions()};"
+        "print(json.dumps({'python': platform.python_version(), **found}))"
+    )
+    found = json.loads(subprocess.check_output([python, "-c", script]))
+    versions = {name: found[name] for name in ("python", "regrow", *PEER_MODULES) if name in found}
+    if shutil.which("escript"):
+        release = "io:put_chars(erlang:system_info(otp_release)), halt()."
+        versions["erlang"] = subprocess.check_output(["erl", "-noshell", "-eval", release]).decode()
+    return {"versions": versions, "machine": f"{platform.machine()}, {os.cpu_count()} cores"}
+
+
+def _measure(python, workload, subject, size):
+    if subject == "erlang":
+        command = ["escript", PEERS / "erlang.escript", workload.name, str(size)]
+    else:
+        module = workload.module if subject == "regrow" else PEER_MODULES[subject]
+        command = [python, "-m", "benchmarks.worker", module, workload.name, str(size)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{workload.name} failed on {subject}:\n{done.stderr[-4000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def run(python, workloads, peers, repeats, scale, console):
+    """{workload: {subject: {measure: median}}}. With `scale`, "regrow x10" is a subject too."""
+    jobs = []
+    for workload in workloads:
+        sizes = {"regrow": workload.size}
+        sizes |= {peer: size for peer, size in workload.peers.items() if peer in peers}
+        jobs += [(workload, *each) for _ in range(repeats) for each in sizes.items()]
+        if scale and workload.scales:
+            jobs.append((workload, "regrow", workload.size * SCALE))
+    samples = {}
+    columns = "{task.description:<36}", *Progress.get_default_columns()[1:2]
+    with Progress(
+        *columns, MofNCompleteColumn(), TimeElapsedColumn(), console=console, transient=True
+    ) as progress:
+        task = progress.add_task("", total=len(jobs))
+        for number, (workload, subject, size) in enumerate(jobs, 1):
+            scaled = subject == "regrow" and size != workload.size
+            label = f"regrow x{SCALE}" if scaled else subject
+            progress.update(task, description=f"{workload.name}: {label}")
+            if not console.is_terminal:
+                console.print(f"[{number}/{len(jobs)}] {workload.name}: {label}", markup=False)
+            sample = {"size": size, **_measure(python, workload, subject, size)}
+            samples.setdefault(workload.name, {}).setdefault(label, []).append(sample)
+            progress.advance(task)
+    return {
+        name: {subject: _medians(found) for subject, found in subjects.items()}
+        for name, subjects in samples.items()
+    }
+
+
+def _medians(samples):
+    return {key: statistics.median(sample[key] for sample in samples) for key in samples[0]}

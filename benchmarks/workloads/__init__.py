@@ -1,0 +1,1 @@
+"""regrow doing the work, with default settings and every guarantee on."""
