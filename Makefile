@@ -4,6 +4,8 @@
 VENV_PYTHON := .venv/bin/python
 # The tests mostly wait, so more workers than cores pay off.
 WORKERS ?= 4
+# The tests and the demo start many processes. Let them share the compiled library.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test lint format bench bench-peers soak base dev
 
