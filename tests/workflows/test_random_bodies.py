@@ -1,0 +1,130 @@
+"""A random body, restarted at random points, has the result and effects of an undisturbed run."""
+
+import asyncio
+from collections import Counter
+from dataclasses import replace
+from random import Random
+
+import msgspec
+import pytest
+
+from regrow import DurableActor, Flow, Rejected, Signal, context, step, workflow
+from tests.workflows.support import QUICK, Declined, Host, World
+
+go = Signal[int]("go")
+RUNS = 12
+LEAVES = ("step", "step", "same", "flaky", "declined", "ask", "sleep", "wait", "now")
+BRANCHES = ("sequence", "gather", "group", "map", "child", "race")
+
+
+def random_tree(random, name, depth):
+    if depth == 0 or random.random() < 0.15:
+        return [random.choice(LEAVES), name]
+    below = [random_tree(random, f"{name}.{n}", depth - 1) for n in range(random.randint(2, 3))]
+    return [random.choice(BRANCHES), name, *below]
+
+
+class Count(msgspec.Struct):
+    names: list[str] = []
+
+
+class Book(DurableActor[Count]):
+    async def add(self, name: str) -> str:
+        self.state.names.append(name)
+        return name
+
+    async def names(self) -> list[str]:
+        return self.state.names
+
+
+@step(retry=replace(QUICK, interruptions=100))
+async def act(name: str, kind: str = "step") -> str:
+    await asyncio.sleep(0.001 * (len(name) % 3))
+    if kind == "declined":
+        raise Declined(name)
+    if kind == "flaky" and context().attempt == 1:
+        raise OSError
+    return await context().resource(World).do(name)
+
+
+async def evaluate(flow, tree):
+    kind, name, *below = tree
+    branches = (evaluate(flow, each) for each in below)
+    match kind:
+        case "step" | "flaky":
+            await act(name, kind)
+            flow.undo(lambda: act(f"undo {name}"))
+        case "same":
+            await act("same")
+        case "declined":
+            with pytest.raises(Declined):
+                await act(name, kind)
+        case "ask":
+            await flow.entity(Book, "book").ask(Book.add, name)
+        case "sleep":
+            await flow.sleep(0.003)
+        case "wait":
+            await flow.run(program, flow.id).signal(go, 1)
+            await flow.wait(go)
+        case "now":
+            await flow.now()
+        case "sequence":
+            return [await branch for branch in branches]
+        case "gather":
+            return list(await asyncio.gather(*branches))
+        case "group":
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(branch) for branch in branches]
+            return [task.result() for task in tasks]
+        case "map":
+            return await flow.map(lambda each: evaluate(flow, each), below, limit=2)
+        case "child":
+            return await program(["sequence", name, *below], False)
+        case "race":
+            return await flow.race(evaluate(flow, below[0]), flow.sleep(3600))
+    return name
+
+
+@workflow
+async def program(flow: Flow, tree: list, fails: bool):
+    result = await evaluate(flow, tree)
+    if fails:
+        raise Rejected(result)
+    return result
+
+
+async def outcome(store, seed, disturbances):
+    random, host = Random(seed), Host(store)
+    programs = [(random_tree(random, str(n), 3), random.random() < 0.3) for n in range(RUNS)]
+    await host.open(program, entities=[Book], shutdown=0.001)
+    try:
+        await asyncio.gather(*(host.run(str(n)).start(*each) for n, each in enumerate(programs)))
+        for _ in range(disturbances):
+            target = len(host.world.events) + random.randint(0, 12)
+            for _ in range(20):
+                if len(host.world.events) < target:
+                    await asyncio.sleep(0.001)
+            match random.choice(["crash", "crash", "restart", "kill", "pause"]):
+                case "kill":
+                    for info in host.runtime.actors():
+                        if random.random() < 0.5:
+                            info.ref.kill()
+                case "pause":
+                    runs = [host.run(str(n)) for n in range(RUNS)]
+                    await asyncio.gather(*(run.pause() for run in runs), return_exceptions=True)
+                    await asyncio.gather(*(run.resume() for run in runs), return_exceptions=True)
+                case how:
+                    await getattr(host, how)()
+        ends = (host.run(str(n)).result() for n in range(RUNS))
+        results = await asyncio.gather(*ends, return_exceptions=True)
+        asked = await host.runtime.entity(Book, "book").ask(Book.names)
+    finally:
+        await host.close()
+    return list(map(repr, results)), Counter(host.world.done), Counter(asked)
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_restarts_change_neither_the_result_nor_the_effects(tmp_path, seed):
+    calm = await outcome(":memory:", seed, 0)
+    assert not any(result.startswith("Run") for result in calm[0])
+    assert await outcome(tmp_path / "store.db", seed, 12) == calm
