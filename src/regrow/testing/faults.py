@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
+from contextvars import Context
 from random import Random
 from typing import TYPE_CHECKING, Literal, TypeAlias, cast, get_args
 
@@ -9,7 +10,7 @@ from regrow.actors.errors import NotFound
 from regrow.actors.units import check_choice, whole
 from regrow.storage.errors import DefinitionError, StoreUnavailable
 from regrow.testing.loop import Life, life
-from regrow.testing.victims import victims
+from regrow.testing.victims import kill, victims
 from regrow.workflows.observing import RunEvent
 
 if TYPE_CHECKING:
@@ -30,6 +31,9 @@ USUAL_CHANCES: dict[str, float] = {
     "failed_commit": 0.05,
     "unconfirmed_commit": 0.05,
 }
+# Each seed scales each usual chance by one of these. At one rate, every history would have the same
+# mix of faults, and a long one would have spent them all in its first moments.
+TEMPERS = (0.1, 0.3, 1.0, 1.0, 3.0)
 # Random faults run out, so that a scenario can end. A step that is cut off five times is stuck by
 # design, which would be a false alarm, so both kinds of crash together stay below that.
 MOST_CRASHES = 4
@@ -38,37 +42,48 @@ SLOWEST_COMMIT_SECONDS = 5.0
 KILL_CHANCES_A_RUNTIME = 30
 
 
-def chances_of(faults: Faults) -> dict[str, float]:
-    if isinstance(faults, str):
-        faults = FAULTS if faults == "all" else [faults]
+def checked(faults: Faults) -> Faults:
+    """`faults` in a form that can be used again, and whose `repr` is code."""
+    if faults == "all":
+        return "all"
     if not isinstance(faults, Iterable):
         raise DefinitionError(f'faults is {faults!r}. Give "all", or some of {", ".join(FAULTS)}.')
-    chances: dict[str, float] = {}
-    for name in faults:
+    names = cast("list[Fault]", [faults] if isinstance(faults, str) else list(faults))
+    for name in names:
         check_choice(name, "A fault", FAULTS)
-        chance = faults[name] if isinstance(faults, Mapping) else USUAL_CHANCES[name]
+    if not isinstance(faults, Mapping):
+        return [name for name in FAULTS if name in names]
+    for name, chance in faults.items():
         if not isinstance(chance, int | float) or not 0 <= chance <= 1:
             raise DefinitionError(f"The chance of {name} is {chance!r}. Give one from 0 to 1.")
-        chances[name] = chance
-    return chances
+    return dict(faults)
+
+
+def _chances(faults: Faults, random: Random) -> dict[str, float]:
+    if isinstance(faults, Mapping):
+        return dict(faults)
+    names = FAULTS if faults == "all" else faults
+    return {name: USUAL_CHANCES[name] * random.choice(TEMPERS) for name in names}
 
 
 class Injector:
     def __init__(
-        self, world: "World", random: Random, chances: dict[str, float], crash_at: int | None
+        self, world: "World", random: Random, faults: Faults, crash_at: int | None
     ) -> None:
         self.crash_points = 0  # passed so far: one before and one after each commit of a Process
         self._world = world
         self._random = random
-        self._chances = chances
+        self._chances = _chances(faults, random)
         self._crash_at = None if crash_at is None else whole(crash_at, "crash_at")
         self._commits = 0
         self._struck: dict[str, int] = {}
         self._ordered: list[tuple[Fault, str | None]] = []
+        self.unmet: dict[tuple[Fault, str | None], None] = {}  # orders that have not struck once
 
     def order(self, fault: Fault, target: str | None) -> None:
         if fault != "kill":
             self._ordered.append((fault, target))
+            self.unmet[fault, target] = None
         elif not self._kill(target or "*"):
             raise NotFound(f"No live actor matches {target or '*'!r}. See runtime.actors().")
 
@@ -80,6 +95,7 @@ class Injector:
         for order in ((fault, target), (fault, None)):
             if order in self._ordered:
                 self._ordered.remove(order)
+                self.unmet.pop(order, None)
                 return True
         if fault not in self._chances or self._random.random() >= self._chances[fault]:
             return False
@@ -126,16 +142,18 @@ class Injector:
         for _ in range(KILL_CHANCES_A_RUNTIME if "kill" in self._chances else 0):
             if self._strikes("kill"):
                 delay = 100 * 1e-5 ** self._random.random()
-                self._world.loop.call_later(delay, self._kill_after, 0)
+                self._world.loop.call_later(delay, self._kill_after, 0, context=Context())
 
     def _maybe_kill(self) -> None:
         if self._strikes("kill"):
-            self._world.loop.call_soon(self._kill_after, self._random.randrange(8))
+            # In no actor's context: the kill must not count as an act of whoever is running.
+            passes = self._random.randrange(8)
+            self._world.loop.call_soon(self._kill_after, passes, context=Context())
 
     def _kill_after(self, passes: int) -> None:
         if passes:
             self._world.loop.call_soon(self._kill_after, passes - 1)
-        else:
+        elif "kill" in self._chances:
             self._kill("*")
 
     def _kill(self, pattern: str) -> bool:
@@ -146,5 +164,5 @@ class Injector:
         if found:
             victim = self._random.choice(found)
             self._world.timeline.note(f"FAULT: {victim.path} is killed")
-            victim.ref.kill()
+            kill(victim)
         return bool(found)

@@ -2,14 +2,15 @@
 
 import asyncio
 import inspect
+import random
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from regrow.actors.units import check_choice, whole
 from regrow.storage.errors import DefinitionError
-from regrow.testing.faults import FAULTS, Fault, Faults, chances_of
+from regrow.testing.faults import FAULTS, Fault, Faults, checked
 from regrow.testing.loop import Life, Stalled, life
 from regrow.testing.standstill import explain
 from regrow.testing.world import World
@@ -17,6 +18,10 @@ from regrow.testing.world import World
 _T = TypeVar("_T")
 
 _WIND_DOWN_SECONDS = 600.0
+NO_PROCESS = (
+    "There was nothing to crash. Open the runtime, with a store, in a function of its own, and run"
+    " that with `await Process(function)`."
+)
 
 
 def simulate(
@@ -32,6 +37,8 @@ def simulate(
     `faults` strike at random: `"all"`, some names, or a chance for each name. `crash_at` repeats
     one trial of `explore_crashes`. An error from `main` gains a note with the timeline. If
     everything waits and no timer is set, it raises `Standstill`.
+
+    The `random` module is seeded meanwhile, and put back afterwards.
     """
     return Simulation(main, seed, faults, crash_at).run()
 
@@ -40,7 +47,8 @@ def inject(fault: Fault, target: str | None = None, *, times: int = 1) -> None:
     """Cause a fault in the running simulation.
 
     `"kill"` acts now, on an actor whose path matches `target`. `"crash_after_step"` waits for the
-    step named `target`, or for any. The others strike at the next commits.
+    step named `target`, or for any. The others strike at the next commits. Crashes need a
+    `Process`. A fault that has never struck when the simulation ends is an error.
     """
     check_choice(fault, "A fault", FAULTS)
     world = World.current("inject()")
@@ -55,7 +63,7 @@ def inject(fault: Fault, target: str | None = None, *, times: int = 1) -> None:
         world.faults.order(fault, target)
 
 
-class Simulation:
+class Simulation(Generic[_T]):
     def __init__(
         self, main: Callable[[], Awaitable[_T]], seed: int, faults: Faults, crash_at: int | None
     ) -> None:
@@ -70,18 +78,20 @@ class Simulation:
         self._main = main
         self._seed = seed
         self._crash_at = crash_at
-        self._faults = faults if isinstance(faults, str) else None
-        self._chances = chances_of(faults)
-        self.world = World(seed, self._chances, crash_at)
+        self._faults = checked(faults)
+        self.world = World(seed, self._faults, crash_at)
 
-    def run(self) -> _T:  # type: ignore[type-var]
-        async def main() -> object:
-            return await self._main()
+    def run(self) -> _T:
+        async def main() -> _T:
+            result = await self._main()
+            self._check_that_faults_could_strike()
+            return result
 
-        loop = self.world.loop
+        state = random.getstate()
+        random.seed(f"scenario {self._seed}")
         try:
             try:
-                return loop.run_until_complete(main())  # type: ignore[return-value]
+                return self.world.loop.run_until_complete(main())
             except Stalled:
                 pass
             raise explain(self.world)
@@ -89,12 +99,27 @@ class Simulation:
             error.add_note(self._report())
             raise
         finally:
-            _clear_up(self.world)
+            try:
+                _clear_up(self.world)
+            finally:
+                random.setstate(state)
+
+    def _check_that_faults_could_strike(self) -> None:
+        """Else the test would pass without having tried what it says."""
+        world = self.world
+        asked = [*self._faults, *(fault for fault, _ in world.faults.unmet)]
+        if not world.processes and (self._crash_at or any("crash" in each for each in asked)):
+            raise DefinitionError(NO_PROCESS)
+        for fault, target in world.faults.unmet:
+            chance = "commit followed it"
+            if fault == "crash_after_step":
+                chance = f"step{f' named {target!r}' if target else ''} completed after it"
+            raise DefinitionError(f"The injected {fault} never struck, since no {chance}.")
 
     def _report(self) -> str:
         arguments = [getattr(self._main, "__name__", "main"), f"seed={self._seed}"]
-        if self._chances:
-            arguments.append(f"faults={self._faults or self._chances!r}")
+        if self._faults:
+            arguments.append(f"faults={self._faults!r}")
         if self._crash_at is not None:
             arguments.append(f"crash_at={self._crash_at}")
         return (

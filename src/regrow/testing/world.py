@@ -13,7 +13,7 @@ from regrow.storage.errors import DefinitionError
 from regrow.storage.opening import make_store
 from regrow.storage.sqlite.inline import Disk
 from regrow.storage.store import Store
-from regrow.testing.faults import Injector
+from regrow.testing.faults import Faults, Injector
 from regrow.testing.loop import Life, VirtualLoop, life
 from regrow.testing.store import SimulatedStore
 from regrow.testing.timeline import Timeline
@@ -44,7 +44,7 @@ class Turns(deque[Any]):
 class World(Environment):
     simulated = True
 
-    def __init__(self, seed: int, chances: dict[str, float], crash_at: int | None) -> None:
+    def __init__(self, seed: int, faults: Faults, crash_at: int | None) -> None:
         self.loop = VirtualLoop()
         self.loop.regrow_environment = self
         self.timeline = Timeline(self.loop.time)
@@ -53,7 +53,7 @@ class World(Environment):
         self.processes = 0
         # Two streams, so that a history is the same with and without a fault, up to the fault.
         self._random = Random(f"order {seed}")
-        self.faults = Injector(self, Random(f"faults {seed}"), chances, crash_at)
+        self.faults = Injector(self, Random(f"faults {seed}"), faults, crash_at)
         self._disks: dict[str, Disk] = {}
 
     @staticmethod
