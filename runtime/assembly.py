@@ -17,6 +17,7 @@ from regrow.actors.node import Node
 from regrow.actors.system import System
 from regrow.runtime.environment import Environment
 from regrow.runtime.housekeeping import Pruner, tidy_for_ever
+from regrow.runtime.inspection.lookout import Lookout
 from regrow.runtime.isolation.isolator import Isolation
 from regrow.runtime.plan import Plan
 from regrow.runtime.reporting import Reporter
@@ -25,6 +26,7 @@ from regrow.runtime.watchdog.watchdog import Watchdog
 from regrow.storage.errors import DefinitionError
 from regrow.storage.writer import Writer
 from regrow.supervision.tree import Brood, Root
+from regrow.workflows.audit import prune_audit
 from regrow.workflows.engine import Engine
 from regrow.workflows.pruning import prune_cache, prune_runs
 from regrow.workflows.schedules.timekeeper import Timekeeper, prune_ticks
@@ -69,6 +71,8 @@ class Assembly:
 
             self._monitor = Monitor(self)
         system.root = self.root = Root(system, plan.children)
+        self.lookout = Lookout(self)
+        self.cleanup.callback(self.lookout.close)
 
     async def open(self) -> None:
         system, plan = self.system, self.plan
@@ -103,7 +107,8 @@ class Assembly:
         )
         system.residents = residents
         self.cleanup.push_async_callback(self._leave_store, residents)
-        self.pruners.append(partial(archive.prune, writer))
+        residents.post.on_request = self.lookout.asked
+        self.pruners += partial(archive.prune, writer), partial(prune_audit, writer)
         self._add_workflows(residents)
         await residents.post.ownership.start()
         if plan.keep is not None:

@@ -22,6 +22,7 @@ from regrow.actors.flight import Flight
 from regrow.actors.policies import Scheduling
 from regrow.actors.system import System
 from regrow.actors.units import seconds
+from regrow.runtime.inspection.ledger import Ledger
 
 _TURN_OVER = object()
 _Turns = Generator[Any, Any, None]
@@ -50,6 +51,7 @@ class Scheduler:
         self.serving: Callable[[], Cell | None] = lambda: None
         self.resumed: Flight | None = None
         self.writing: Callable[[], bool] = bool  # whether a commit is under way
+        self.ledger: Ledger | None = None  # while somebody watches who uses the CPU
         self._system = system
         self._slice = seconds(scheduling.slice, "slice")
         self._ticks = system.clock.ticks
@@ -84,11 +86,12 @@ class Scheduler:
         carrier, ready, ticks = self.carrier, self.ready, self._ticks
         assert carrier is not None
         turns = self._turns()
-        step = turns.send
-        step(None)
+        send = turns.send
+        send(None)
         cell: Any = None
         self.serving = lambda: cell  # a closure's variable costs no more to set than a local one
         while True:
+            step = send if self.ledger is None else self.ledger.turns(send)
             holders = getrefcount(carrier)
             self.began = now = ticks()
             self.deadline = now + self._slice
@@ -135,10 +138,12 @@ class Scheduler:
                 try:
                     if cell.special:
                         result = yield from cell.call(message)
-                    elif kwargs is None:
-                        result = yield from getattr(cell.actor, name)(*args)
-                    else:
+                    elif kwargs is not None:
                         result = yield from getattr(cell.actor, name)(*args, **kwargs)
+                    elif len(args) == 1:  # a call with no star stays inside the interpreter's loop
+                        result = yield from getattr(cell.actor, name)(args[0])
+                    else:
+                        result = yield from getattr(cell.actor, name)(*args)
                 except BaseException as error:
                     last = cell.settle(message, None, error)
                     if isinstance(error, KeyboardInterrupt):  # that one is the host's
@@ -192,7 +197,10 @@ class Scheduler:
                 self.began = resumed = ticks()
                 self.resumed = flight
                 self.deadline = max(self.deadline, resumed + allowance)
-                if thrown is None:
+                if self.ledger is not None:
+                    resume: Any = turns.send if thrown is None else turns.throw
+                    waiting = context.run(self.ledger.charge, cell, resume, thrown)
+                elif thrown is None:
                     waiting = context.run(turns.send, None)
                 else:
                     waiting = context.run(turns.throw, thrown)

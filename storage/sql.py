@@ -11,6 +11,7 @@ from regrow.storage.table import SHARDS, Condition, Query, Table, storable
 # Whatever belongs to a process that is no longer a member.
 SWEEP = (
     "DELETE FROM owners WHERE epoch NOT IN (SELECT epoch FROM members)",
+    "DELETE FROM snapshots WHERE epoch NOT IN (SELECT epoch FROM members)",
     f"DELETE FROM inbox WHERE shard >= {SHARDS} "
     f"AND shard - {SHARDS} NOT IN (SELECT epoch FROM members)",
 )

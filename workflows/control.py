@@ -8,7 +8,7 @@ from regrow.actors.errors import Conflict
 from regrow.storage.codec import encode_error, pack, unpack
 from regrow.storage.errors import EncodingError, RegrowError
 from regrow.storage.tables.actors import ONCE, Letter, OnceRow
-from regrow.workflows import children, limits, standing
+from regrow.workflows import audit, children, limits, standing
 from regrow.workflows.endings import Ending
 from regrow.workflows.execution import Execution
 from regrow.workflows.launching import token_of
@@ -56,10 +56,16 @@ class Control:
             seen.extend(filter(None, [await engine.residence.loader.persist(fetch)]))
 
         def act(run: Execution | None) -> None:
+            record = getattr(payload, "audit", None)
+            audit.record(engine.writer, record, "taken")  # unless what follows says otherwise
             try:
                 self._obey(letter, payload, run, bool(seen))
             except RegrowError as error:
-                parcel.set_exception(error)
+                if record is None:
+                    parcel.set_exception(error)
+                else:
+                    audit.record(engine.writer, record, "refused", str(error))
+                    engine.post.settle(parcel)
             else:
                 engine.post.settle(parcel)
 

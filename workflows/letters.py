@@ -29,7 +29,7 @@ async def send(post: Post, id: str, message: str, payload: Start | Signalled | O
         return True
     row = await post.writer.get(RUNS, id)
     if row is not None:
-        _foresee(row, message, payload)
+        foresee(row, message, payload)
     elif message != "start" and not await has_mail(post.writer, id):
         raise missing(id)
     post.send(letter)
@@ -37,7 +37,7 @@ async def send(post: Post, id: str, message: str, payload: Start | Signalled | O
     return False
 
 
-def _foresee(row: RunRow, message: str, payload: object) -> None:
+def foresee(row: RunRow, message: str, payload: object) -> None:
     """Refuse now what the run's owner is sure to refuse."""
     if isinstance(payload, Start):
         if payload.workflow != row.workflow:

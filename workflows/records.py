@@ -128,10 +128,12 @@ class Signalled(Struct):
     value: bytes
     plain: bool = False
     key: str | None = None
+    audit: str | None = None  # the id of its audit record, if an operator sent it
 
 
 class Order(Struct):
     """The arguments of "pause", "resume", "cancel", "retry" and "abandon" letters."""
 
     accept_changes: bool = False
-    by: str = ""  # for the audit record
+    by: str = ""  # for the run's notes
+    audit: str | None = None

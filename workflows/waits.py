@@ -7,12 +7,14 @@ promised to a branch that an earlier outcome is about to cancel.
 import heapq
 from collections import deque
 from collections.abc import Iterable
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from regrow.actors.errors import MailboxFull
 from regrow.storage.codec import Codec, encode_error, plain
 from regrow.storage.errors import EncodingError
 from regrow.storage.tables.runs import SIGNALS, SignalRow
+from regrow.workflows import audit
 from regrow.workflows.journal import Call
 from regrow.workflows.records import Signalled
 from regrow.workflows.request import Request
@@ -48,15 +50,21 @@ class Waits:
                 "Send this one again once it has taken some."
             )
         number, now = self._number + 1, run.engine.wall()
-        row = SignalRow(run.id, number, signal.name, signal.value, int(signal.plain), now)
+        row = SignalRow(
+            run.id, number, signal.name, signal.value, int(signal.plain), now, signal.audit
+        )
         run.engine.writer.put(SIGNALS, row)
+        audit.record(run.engine.writer, row.audit, "queued")
         self._queue(row)
         if run.body is not None or any(c.name == row.name for c in run.journal.open.values()):
             run.poke()
 
     def discard_signals(self) -> None:
         if self._count:
-            self._run.engine.writer.delete(SIGNALS, self._run.id)
+            writer = self._run.engine.writer
+            writer.delete(SIGNALS, self._run.id)
+            for row in chain(*self._queued.values()):
+                audit.record(writer, row.audit, "refused", "The run ended without waiting for it.")
             self._queued.clear()
             self._count = 0
 
@@ -108,9 +116,11 @@ class Waits:
             value = _converted(row, request.target)
         except EncodingError as error:
             run.note("signal refused", str(error))
+            audit.record(run.engine.writer, row.audit, "refused", str(error))
             run.log().warning("a signal was refused", signal=row.name, reason=str(error))
             return True
         self._listening[row.name].popleft()
+        audit.record(run.engine.writer, row.audit, "taken")
         assert request.call is not None
         run.close(request.call, "completed", value)
         return True

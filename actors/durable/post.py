@@ -6,7 +6,7 @@ mail table. An ask that stays within the process is never stored.
 """
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from regrow.actors.durable.parcel import REPLY, Answer, Parcel, Recipient
@@ -41,6 +41,7 @@ class Post:
         self.client = client
         self.ownership = Ownership(writer.store, writer, self, client=client)
         self.recipients: dict[str, Recipient] = {}
+        self.on_request: Callable[[Letter], object] = bool  # takes those for the process itself
         self.timers = StoredTimers(self)
         self.local: set[int] = set()  # shards whose mail is delivered at once
         self.sealed = False  # shutting down: what `send` stores waits for the next start
@@ -298,7 +299,7 @@ class Post:
                 self.bury(Parcel(self, damaged), str(error))
                 continue
             if row.shard >= SHARDS:
-                self._answered(letter)
+                (self._answered if letter.message == REPLY else self.on_request)(letter)
             elif letter.message == _CANCEL:
                 self.cancel(letter.kind, letter.key, letter.id)
             elif letter.due:

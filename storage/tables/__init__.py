@@ -3,6 +3,11 @@
 from typing import Any
 
 from regrow.storage.table import Table
-from regrow.storage.tables import actors, runs, schedules
+from regrow.storage.tables import actors, operations, runs, schedules
 
-TABLES: tuple[Table[Any], ...] = (*actors.TABLES, *runs.TABLES, *schedules.TABLES)
+TABLES: tuple[Table[Any], ...] = (
+    *actors.TABLES,
+    *runs.TABLES,
+    *schedules.TABLES,
+    *operations.TABLES,
+)

@@ -23,7 +23,16 @@ class OwnerRow(NamedTuple):
     epoch: int
 
 
+class SnapshotRow(NamedTuple):
+    """What a process answered when it was last asked to show itself."""
+
+    epoch: int
+    request: str  # the id of the letter that asked
+    snapshot: bytes
+
+
 MEMBERS = Table("members", MemberRow, serial=True)
 OWNERS = Table("owners", OwnerRow)
+SNAPSHOTS = Table("snapshots", SnapshotRow)
 
-TABLES: tuple[Table[Any], ...] = (MEMBERS, OWNERS)
+TABLES: tuple[Table[Any], ...] = (MEMBERS, OWNERS, SNAPSHOTS)

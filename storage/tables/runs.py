@@ -57,6 +57,7 @@ class SignalRow(NamedTuple):
     value: bytes
     plain: int  # 1 if it came as JSON, and is yet to be converted to the signal's type
     sent: float
+    audit: str | None  # its audit record, if an operator sent it
 
 
 class CacheRow(NamedTuple):

@@ -1,0 +1,1 @@
+"""How a running process shows itself to `regrow tree`, `regrow top` and the dashboard."""

@@ -1,0 +1,44 @@
+"""One process as it was a moment ago. Other processes read these records from the store."""
+
+from msgspec import Struct
+
+
+class Line(Struct):
+    """An actor or supervisor, or a heading over entities or runs, or those that were left out.
+
+    `cpu` is a share of one core, and includes everything below the line.
+    """
+
+    path: str
+    name: str
+    kind: str  # an actor's role, or "entities", "workflow" or "more"
+    depth: int
+    state: str = ""
+    restarts: int = 0
+    queued: int = 0
+    cpu: float = 0.0
+    count: int | None = None  # how many a heading, or a "more", stands for
+    message: str | None = None  # the one that it is handling
+    error: str | None = None  # why it last went down
+
+
+class Mishap(Struct):
+    """A crash, or a dead letter that is kept only in memory."""
+
+    time: float
+    kind: str
+    path: str
+    message: str | None
+    text: str
+    site: str | None = None
+
+
+class Snapshot(Struct):
+    pid: int
+    host: str
+    taken: float
+    cpu: float  # of the whole process, as a share of one core
+    lag: float  # the most that the event loop was late, in seconds
+    tree: list[Line]  # parents first
+    crashes: list[Mishap]
+    dead_letters: list[Mishap]

@@ -1,0 +1,25 @@
+"""What operators have ordered, from the command line or the dashboard, and what came of it."""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+from regrow.storage.table import Table
+
+# An order is "stored" until a process has "taken" or "refused" it. A signal is "queued" at its run
+# in between, until the run waits for it, since only then is its type known.
+Outcome: TypeAlias = Literal["stored", "queued", "taken", "refused"]
+
+
+class AuditRow(NamedTuple):
+    id: str
+    time: float
+    by: str
+    action: str
+    run: str | None
+    detail: str
+    outcome: Outcome
+    reason: str | None  # why it was refused
+
+
+AUDIT = Table("audit", AuditRow, indexes=(("run", "time"), ("time", "id")))
+
+TABLES = (AUDIT,)

@@ -1,0 +1,23 @@
+"""Brings an order's audit record up to date, in the commit that carries the order out."""
+
+from regrow.storage.table import Condition, Query
+from regrow.storage.tables.operations import AUDIT, Outcome
+from regrow.storage.writer import Writer
+
+_PRUNED_AT_ONCE = 500
+_LONGEST_REASON = 2_000
+
+
+def record(writer: Writer, id: str | None, outcome: Outcome, reason: str | None = None) -> None:
+    """An order that came from code has no record, and so no `id`."""
+    if id is not None:
+        writer.update(AUDIT, (id,), outcome=outcome, reason=reason and reason[:_LONGEST_REASON])
+
+
+async def prune_audit(writer: Writer, before: float, shards: list[int] | None = None) -> int:
+    """Delete a batch of the records from before `before`, but for orders that still wait."""
+    old: list[Condition] = [("time", "<", before), ("outcome", "in", ["taken", "refused"])]
+    rows = await writer.select(Query(AUDIT, old, limit=_PRUNED_AT_ONCE))
+    for row in rows:
+        writer.delete(AUDIT, row.id)
+    return len(rows)
