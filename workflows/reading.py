@@ -136,6 +136,7 @@ async def list_runs(
     until: datetime | None = None,
     after: str | None = None,
     limit: int = 100,
+    search: str | None = None,
 ) -> list[RunInfo]:
     """A page of runs, the newest first. `after` is the id of the last one on the page before."""
     if whole(limit, "The limit") > MOST_LISTED:
@@ -148,6 +149,8 @@ async def list_runs(
         where.append(("status", "=", wanted[0]) if len(wanted) == 1 else ("status", "in", wanted))
     if workflow is not None:
         where.append(("workflow", "=", workflow))
+    if search:
+        where.append(("id", "contains", search))
     if since is not None:
         where.append(("created", ">=", since.timestamp()))
     if until is not None:
