@@ -17,6 +17,7 @@ log = logging.getLogger("regrow.store")
 
 class Patience:
     def __init__(self, name: str) -> None:
+        self.on_outage: list[Callable[[], None]] = []
         self._name = name
         self._watched: dict[asyncio.Future[Any], float] = {}  # oldest first
         self._failures: dict[object, StoreError] = {}  # of the calls that are failing now
@@ -66,6 +67,8 @@ class Patience:
     def _note(self, token: object, error: StoreError) -> None:
         if not self._failures:
             log.warning("%s regrow keeps trying.", error)
+            for observer in self.on_outage:
+                observer()
         self._failures[token] = error
 
     def _expire(self, now: float, cause: StoreError) -> float:

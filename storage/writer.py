@@ -40,6 +40,7 @@ class Writer:
         self._fenced: StoreError | None = None
         self._ended: StoreError | None = None
         self._patience = Patience(store.name)
+        self.on_outage = self._patience.on_outage  # called as the store begins to fail
         self._fetcher = Fetcher(store, self._patience, lambda: self._oldest)
         self._wake = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
