@@ -48,7 +48,7 @@ def examine(assembly: Assembly | None) -> Health:
         trouble = getattr(node, "trouble", None)
         if (cause := node.error if node.phase in (DOWN, ENDED) else trouble) is not None:
             # The error's own text may hold users' data, and a probe's answer is often public.
-            problems.append(f"{node.path} is down after a {type(cause).__name__}.")
+            problems.append(f"{node.path} is down: {type(cause).__name__}.")
     return Health("running", True, ready, tuple(problems))
 
 

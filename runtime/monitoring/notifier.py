@@ -25,6 +25,9 @@ class Notifier:
         self._handler = handler
         self._waiting: deque[Alert] = deque()
         self._calling: asyncio.Task[None] | None = None
+        self._quiet = asyncio.Event()
+        self._quiet.set()
+        self._rushed = False
 
     def fire(self, rule: Rule, subject: str, detail: str) -> None:
         """Past a limit nothing is noted, so the rule fires later if it still holds."""
@@ -45,10 +48,15 @@ class Notifier:
     def _call_next(self, done: "asyncio.Task[None] | None" = None) -> None:
         if done is not None:
             self._calling = None
-        if self._calling is None and self._waiting and not self._system.closed:
-            # A Task for each call, so that a handler which is cancelled stops no other.
-            self._calling = self._system.task(self._call(self._waiting.popleft()))
-            self._calling.add_done_callback(self._call_next, context=self._system.clock.context)
+        if self._calling is not None:
+            return
+        if not self._waiting or self._rushed or self._system.closed:
+            self._quiet.set()
+            return
+        self._quiet.clear()
+        # A Task for each call, so that a handler which is cancelled stops no other.
+        self._calling = self._system.task(self._call(self._waiting.popleft()))
+        self._calling.add_done_callback(self._call_next, context=self._system.clock.context)
 
     async def _call(self, alert: Alert) -> None:
         try:
@@ -62,11 +70,10 @@ class Notifier:
         return []
 
     async def stop(self) -> None:
-        while self._calling is not None:
-            await asyncio.wait([self._calling])
+        await self._quiet.wait()
 
     def rush(self) -> None:
-        self._waiting.clear()
+        self._rushed = True
+        self._quiet.set()
         if self._calling is not None:
             self._calling.cancel()
-            self._calling.remove_done_callback(self._call_next)

@@ -149,6 +149,9 @@ class Alerts:
             positive_seconds(self.loop_lag, "loop_lag")
         if self.failing_store is not None:
             seconds(self.failing_store, "failing_store")
+        stuck: object = self.stuck_run
+        if not isinstance(stuck, bool | None):
+            raise DefinitionError(f"stuck_run is {stuck!r}. Give True or False.")
         rate: object = self.error_rate
-        if rate is not None and not (isinstance(rate, int | float) and 0 < rate <= 1):
+        if rate is True or not (rate is None or (isinstance(rate, int | float) and 0 < rate <= 1)):
             raise DefinitionError(f"error_rate is {rate!r}. Give a share above 0 and up to 1.")

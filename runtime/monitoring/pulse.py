@@ -41,6 +41,7 @@ class Pulse(Listener):
         if self._deep < math.inf or self._assembly.plan.metrics is not None:
             system.task(self._repeat(self._count))
         if self._assembly.engine is not None:
+            self._assembly.engine.writer.on_outage.append(self.stir)
             for listener in self._listeners:
                 if type(listener).read_store is not Listener.read_store:
                     system.task(self._repeat(partial(self._read_store, listener)))

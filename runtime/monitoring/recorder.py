@@ -1,6 +1,7 @@
 """Turns what one runtime reports into its Prometheus metrics."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import get_args
 
 from prometheus_client import Gauge
@@ -31,16 +32,21 @@ class Recorder(Listener):
         self._all = metrics._instruments
         self._assembly = assembly
         self._levels: dict[Family[Gauge], dict[Gauge, float]] = {}
+        # Prometheus sees no increase in a series that is born at 1, and a first failure matters.
+        for workflow in assembly.plan.workflows:
+            self._all.runs_ended[self._name, workflow, "failed"].inc(0)
 
     def handled(self, actor: str, message: str, outcome: Outcome, seconds: float) -> None:
         self._all.messages[self._name, actor, message, outcome].inc()
         self._all.message_seconds[self._name, actor, message].observe(seconds)
 
     def happened(self, event: ActorEvent) -> None:
-        if "run" in event.labels:  # a step's faults are counted with its attempts
+        if "step" in event.labels:  # its faults are counted with its attempts
             return
         if event.kind == "budget_exceeded":
             self._exceeded(event.error)
+        elif "run" in event.labels:
+            return
         elif event.kind == "restarted":
             self._all.restarts[self._name, self._label(event.path)].inc()
         elif event.kind == "dead_letter":
@@ -101,7 +107,8 @@ class Recorder(Listener):
         counts = {}
         if shards := sorted(engine.post.local):
             mine = Query(RUNS, [("status", "in", _UNFINISHED), ("shard", "in", shards)])
-            counts = await engine.writer.count(mine, ("workflow", "status"))
+            count = partial(engine.writer.store.count, mine, ("workflow", "status"))
+            counts = await engine.writer.persist(count, patient=True)  # keeps `store_failing` up
         self._level(self._all.runs, counts)
 
     def close(self) -> None:

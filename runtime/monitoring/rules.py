@@ -70,7 +70,7 @@ class StuckRun(_Rule):
     async def read_store(self) -> None:
         engine, notifier = self._assembly.engine, self._notifier
         assert engine is not None
-        residence, stuck = engine.residence, ("status", "=", "stuck")
+        residence = engine.residence
 
         def unsettled(id: str) -> bool:
             """Its row may be about to change: at a start, new code gets another try."""
@@ -85,7 +85,8 @@ class StuckRun(_Rule):
                     notifier.clear("stuck_run", id, f"Run {id!r} is {status}.")
         if not engine.post.local or len(notifier.firing["stuck_run"]) >= MOST_FIRING:
             return
-        where: list[Condition] = [stuck, ("shard", "in", sorted(engine.post.local))]  # type: ignore[list-item]
+        shards = sorted(engine.post.local)
+        where: list[Condition] = [("status", "=", "stuck"), ("shard", "in", shards)]
         query = Query(RUNS, where, ("created", "id"), limit=MOST_FIRING, without=_UNREAD)
         for row in await engine.writer.select(query):
             run = residence.runs.get(row.id)
@@ -161,6 +162,13 @@ class LoopLag(_Rule):
 
 class FailingStore(_Rule):
     _since: float | None = None
+
+    async def read_store(self) -> None:
+        """A store counts as failing only while a call waits for it, so this one never gives up."""
+        engine = self._assembly.engine
+        assert engine is not None
+        query = Query(RUNS, limit=1, without=(*_UNREAD, "outcome"))
+        await engine.writer.select(query, patient=True)
 
     def tick(self) -> None:
         if (engine := self._assembly.engine) is None:

@@ -40,7 +40,10 @@ class Tap:
         tokens = [(each, each.set(value)) for each, value in self._carried(cell, message)]
         span = None
         if self._spans is not None and message[0] not in _HOOKS:
-            span = self._spans.open(cell, message)
+            try:
+                span = self._spans.open(cell, message)
+            except Exception:  # the host's sampler or processor, which must not fail the message
+                logger("regrow").exception("a span could not be started")
         began = self._now()
         try:
             result = await handler
@@ -84,6 +87,8 @@ class Tap:
                     listener.handled(*report)
         except Exception:
             logger("regrow").exception("a message could not be reported")
+        if outcome_of(error) == "error":
+            return  # the context goes with the instance, and the log of the crash needs its values
         for passenger, token in tokens:
             passenger.reset(token)
         if ours and self._at_start:
