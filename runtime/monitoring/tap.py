@@ -8,6 +8,7 @@ from regrow.actors.ambient import current
 from regrow.actors.baggage import ABSENT, Laden, Values, Variable
 from regrow.actors.cell import Cell
 from regrow.actors.durable.parcel import Parcel
+from regrow.actors.errors import ActorCrashed
 from regrow.actors.log import logger
 from regrow.actors.mailbox import Message
 from regrow.actors.system import System
@@ -75,8 +76,9 @@ class Tap:
         tokens: list[Any],
         error: BaseException | None,
     ) -> None:
-        ours = cell.message is message  # else it was abandoned, and the actor has moved on
-        if ours and cell.fault is not None:
+        if cell.message is not message:
+            error = ActorCrashed(f"{cell.path} went on without this handler.")
+        elif cell.fault is not None:
             error = cell.fault
         try:
             if span is not None:
@@ -91,7 +93,7 @@ class Tap:
             return  # the context goes with the instance, and the log of the crash needs its values
         for passenger, token in tokens:
             passenger.reset(token)
-        if ours and self._at_start:
+        if self._at_start:
             self._sweep(cell)
 
     def _sweep(self, cell: Cell) -> None:

@@ -1,6 +1,6 @@
 import asyncio
 import logging
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from uuid import UUID
 
@@ -137,7 +137,7 @@ async def test_a_value_that_a_handler_sets_does_not_reach_its_next_message(at_st
         request_id.set(at_start)
     async with Runtime(carry=[request_id]) as runtime:
         witness = await runtime.spawn(Witness)
-        with during(sent) if sent else suppress():
+        with during(sent) if sent else nullcontext():
             witness.tell(Witness.overwrite)
         assert await witness.ask(Witness.both) == (at_start, "kept")
 
