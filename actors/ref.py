@@ -96,7 +96,7 @@ class Ref(Generic[_A_co]):
             return await body.send(self, message, args, kwargs)
         cell, name = self._resolve(message, args, kwargs)
         if cell.keeper is not None:
-            return await cell.keeper.ref.send(message, *args, **kwargs)
+            return await cell.keeper.address().send(message, *args, **kwargs)
         if cell.system.baggage is not None:
             args = cell.system.baggage.load(args)  # type: ignore[assignment]
         envelope = (name, args, kwargs or None, None)
@@ -129,7 +129,7 @@ class Ref(Generic[_A_co]):
                 return await body.ask(self, message, args, kwargs)  # type: ignore[no-any-return]
             cell, name = self._resolve(message, args, kwargs)
             if cell.keeper is not None:
-                return await cell.keeper.ref.ask(message, *args, **kwargs)
+                return await cell.keeper.address().ask(message, *args, **kwargs)
             if cell.system.baggage is not None:
                 args = cell.system.baggage.load(args)  # type: ignore[assignment]
         reply: asyncio.Future[_R] = loop.create_future()  # type: ignore[union-attr]
@@ -179,7 +179,7 @@ class Ref(Generic[_A_co]):
         if (body := recorder.get()) is not None:
             return await body.wait(self)
         node = self._checked()
-        if is_within(node) and not beside.get():
+        if is_within(node) and _in_a_handler():
             raise Deadlock(f"{node.path} cannot end while its own handler waits for that.")
         return Exit(node.path, await wait_until(node, node.ended()))
 
@@ -187,6 +187,8 @@ class Ref(Generic[_A_co]):
         return self._checked().ended()
 
     def _durable(self) -> "DurableRef[Any] | None":
+        if isinstance(self._node, Mailboxed):
+            _adopt_early(self._node)
         keeper = getattr(self._node, "keeper", None)
         return None if keeper is None else keeper.ref
 
@@ -207,7 +209,10 @@ class Ref(Generic[_A_co]):
             name = message_name(message, node.receiver())
             if node.names is not NO_NAMES and not hasattr(message, "__self__"):
                 node.names[message] = name
-        return node.route(args, kwargs), name
+        cell = node.route(args, kwargs)
+        if cell.settings.durable:
+            _adopt_early(cell)
+        return cell, name
 
     def _tell(self, message: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if (body := recorder.get()) is not None:
@@ -217,11 +222,17 @@ class Ref(Generic[_A_co]):
             args = cell.system.baggage.load(args)
         envelope = (name, args, kwargs or None, None)
         if cell.keeper is not None:
-            cell.keeper.ref.tell(message, *args, **kwargs)
+            cell.keeper.address().tell(message, *args, **kwargs)
         elif (transaction := current_transaction()) is not None:
             transaction.after_commit(lambda: _tell_or_bury(cell, envelope))
         else:
             cell.tell(envelope)
+
+
+def _adopt_early(cell: Any) -> None:
+    """Mail for a durable child is stored even before its first start."""
+    if cell.keeper is None and cell.settings.durable and not cell.closed:
+        cell.system.directory._residents(cell.path).adopt(cell)
 
 
 def _tell_or_bury(cell: "Cell", message: Message) -> None:
@@ -239,6 +250,14 @@ def is_within(ancestor: Node) -> bool:
     while isinstance(node, Node) and node is not ancestor:
         node = node.parent
     return node is ancestor
+
+
+def _in_a_handler() -> bool:
+    """Whether the caller is an actor's handler itself, and not a Task that one started."""
+    sender = _sender()
+    if sender is None or beside.get() or (cell := sender._cell).message is None:
+        return False
+    return cell.flight is None or cell.flight.task is asyncio.current_task()
 
 
 async def wait_for(target: "Cell", future: asyncio.Future[_T], message: Message | None) -> _T:

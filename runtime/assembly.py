@@ -1,7 +1,7 @@
 """The parts of one open runtime, and the order in which they start and stop."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Protocol
 
@@ -23,7 +23,7 @@ from regrow.runtime.plan import Plan
 from regrow.runtime.reporting import Reporter
 from regrow.runtime.scheduler import Scheduler
 from regrow.runtime.watchdog.watchdog import Watchdog
-from regrow.storage.errors import DefinitionError
+from regrow.storage.errors import DefinitionError, StoreError
 from regrow.storage.writer import Writer
 from regrow.supervision.tree import Brood, Root
 from regrow.workflows.audit import prune_audit
@@ -32,6 +32,8 @@ from regrow.workflows.pruning import prune_cache, prune_runs
 from regrow.workflows.schedules.timekeeper import Timekeeper, prune_ticks
 
 _QUIET_POLL = 0.002
+_FLUSH_POLL = 0.05
+_LAST_COMMIT = 10.0  # beyond the shutdown time, for a store that is slow and reports no failure
 
 
 class Part(Protocol):
@@ -65,6 +67,7 @@ class Assembly:
         self.engine: Engine | None = None  # if there is a store
         self.opened = False
         self._rushed = False
+        self._closes_by = 0.0
         self._monitor = None
         if plan.carry or plan.metrics or plan.tracing or plan.alerts:
             from regrow.runtime.monitoring.monitor import Monitor
@@ -109,6 +112,7 @@ class Assembly:
         self.cleanup.push_async_callback(self._leave_store, residents)
         residents.post.on_request = self.lookout.asked
         self.pruners += partial(archive.prune, writer), partial(prune_audit, writer)
+        self.pruners.append(residents.log.prune)
         self._add_workflows(residents)
         await residents.post.ownership.start()
         if plan.keep is not None:
@@ -132,14 +136,35 @@ class Assembly:
     async def _leave_store(self, residents: Residents) -> None:
         post = residents.post
         try:
-            if post.writer.busy:
-                await post.writer.committed()
+            if post.writer.busy and not await self._flush(post.writer, _LAST_COMMIT):
+                cause = (
+                    post.writer.failure or f"The store {post.writer.store.name} does not answer."
+                )
+                raise StoreError(
+                    f"The runtime has closed, and its last writes are not confirmed. {cause}"
+                )
         except BaseException:
             post.writer.abort()  # it has been waited for once
             raise
         finally:
             post.refuse_requests(ActorStopped("The runtime was closed before the answer came."))
             await post.ownership.stop()
+
+    async def _flush(self, writer: Writer, grace: float) -> bool:
+        """Wait for a commit until the shutdown time is over, and `grace` more unless it fails."""
+        clock, confirmed = self.system.clock, asyncio.Event()
+        if not writer.busy:
+            return True
+        writer.after(confirmed.set)
+        while not confirmed.is_set() and writer.busy:
+            if self._rushed or clock.monotonic() >= self._closes_by:
+                if grace <= 0 or writer.failure is not None:
+                    return False
+                grace -= _FLUSH_POLL
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_FLUSH_POLL):
+                    await confirmed.wait()
+        return confirmed.is_set()
 
     def rush(self) -> None:
         """Kill whatever has not stopped yet."""
@@ -154,6 +179,7 @@ class Assembly:
     async def close(self) -> None:
         system = self.system
         system.closing = True
+        self._closes_by = system.clock.monotonic() + self.plan.shutdown
         timer = system.clock.call_later(self.plan.shutdown, self.rush)
         try:
             await self._stop_actors()
@@ -174,11 +200,10 @@ class Assembly:
         if residents is not None:
             # Entities and the tree may each need the other, so entities drain before it and after.
             residents.post.sealed = True
-            residents.post.timers.clear()
+            residents.post.timers.stop()
             while residents.entities.busy() and not self._rushed:
                 await self.system.clock.sleep(_QUIET_POLL)
-            if residents.writer.busy and residents.writer.failure is None and not self._rushed:
-                await residents.writer.committed()  # that releases their mail for plain actors
+            await self._flush(residents.writer, 0.0)  # that releases their mail for plain actors
         await passed(self.root.halt(True))
         self.root.end(None)
         if residents is not None:

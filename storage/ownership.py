@@ -9,6 +9,7 @@ from regrow.storage.errors import Fenced, StoreError
 from regrow.storage.patience import log
 from regrow.storage.store import Member, Notice, Store
 from regrow.storage.table import SHARDS
+from regrow.storage.tables.members import MEMBERS
 from regrow.storage.writer import Writer
 
 # Death sends no notice, so it is looked for often enough to take over within a second. A process
@@ -62,6 +63,7 @@ class Ownership:
         self._unsure = False
         self._look_now = asyncio.Event()
         self._balance_now = asyncio.Event()
+        self._balanced = asyncio.Event()
         self._poll_now = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -90,6 +92,16 @@ class Ownership:
         self._writer.on_fenced = self._lost
         self._spawn(self._balance_for_ever())
         self._spawn(self._poll_for_ever())
+
+    async def take_a_share(self) -> None:
+        """Stop being a client, and acquire the shards that are free now. The epoch stays."""
+        self._client = False
+        self._writer.update(MEMBERS, (self.epoch,), client=0)
+        await self._writer.committed()
+        await self._writer.persist(partial(self._store.free, ()))  # which tells the others to look
+        self._balanced.clear()
+        self._balance_now.set()
+        await self._balanced.wait()
 
     def freeze(self) -> None:
         """Neither take nor give up any more shards, for a shutdown has begun."""
@@ -222,6 +234,7 @@ class Ownership:
             self._balance_now.clear()
             try:
                 await self._balance()
+                self._balanced.set()
             except Fenced as error:
                 self._writer.fence(error)
             except Exception as error:

@@ -162,8 +162,10 @@ class Writer:
         """Read, after what has been handed over is confirmed. `patient` outlasts any outage."""
         return await self._read(partial(self.store.select, query), patient)
 
-    async def count(self, query: Query[Any], by: Sequence[str] = ()) -> dict[Key, int]:
-        return await self._read(partial(self.store.count, query, by), patient=False)
+    async def count(
+        self, query: Query[Any], by: Sequence[str] = (), *, patient: bool = False
+    ) -> dict[Key, int]:
+        return await self._read(partial(self.store.count, query, by), patient)
 
     async def _read(self, call: Callable[[], Awaitable[T]], patient: bool) -> T:
         async def read() -> T:

@@ -74,7 +74,8 @@ class DurableRef(Ref[_A_co]):
             return post.send(letter)
         parcel = Parcel(post, letter)
         envelope = (letter.message, (), None, parcel)
-        if cell.has_room() or cell.overflow(envelope):
+        assert cell.keeper is not None
+        if cell.has_room() or cell.keeper.overflow(envelope):
             post.store(parcel)
             cell.accept(envelope)
 
@@ -118,9 +119,9 @@ class DurableRef(Ref[_A_co]):
         post = residents.post
         while post.writer.crowded:
             await post.writer.committed()
-        if (cell := residents.cell_for(letter)) is None:
+        if (cell := residents.cell_for(letter, asked=True)) is None:
             return await post.request(letter)
-        room = cell.has_room()
+        room = cell.has_room() or letter.message == STOP
         parcel = post.open_request(letter)
         assert parcel.future is not None
         envelope = (letter.message, (), None, parcel)

@@ -9,7 +9,7 @@ from regrow.actors.events import DeadLetter
 from regrow.actors.units import whole
 from regrow.storage.codec import readable
 from regrow.storage.errors import DefinitionError
-from regrow.storage.table import SHARDS, Condition, Query
+from regrow.storage.table import SHARDS, Condition, Query, check_text
 from regrow.storage.tables.actors import DEAD_LETTERS, INBOX, ONCE, STATES, DeadLetterRow
 from regrow.storage.writer import Writer
 
@@ -27,7 +27,7 @@ def check_page(limit: int) -> int:
 async def keys(writer: Writer, kind: str, after: str | None, limit: int) -> list[str]:
     where: list[Condition] = [("kind", "=", kind)]
     if after is not None:
-        where.append(("key", ">", after))
+        where.append(("key", ">", check_text(after, "`after`")))
     query = Query(STATES, where, ("key",), limit=check_page(limit), without=("state",))
     return [row.key for row in await writer.select(query)]
 
@@ -42,6 +42,8 @@ def dead_letter(row: DeadLetterRow) -> DeadLetter:
 async def dead_letters(writer: Writer, after: DeadLetter | None, limit: int) -> list[DeadLetter]:
     place = None
     if after is not None:
+        if getattr(after, "id", None) is None:
+            raise DefinitionError("`after` takes the last stored dead letter of the page before.")
         row = await writer.get(DEAD_LETTERS, after.id)
         place = (row.created if row else after.time.timestamp() - 1e-6, after.id)
     query = Query(DEAD_LETTERS, (), ("created", "id"), after=place, limit=check_page(limit))
@@ -60,7 +62,8 @@ async def redeliver(residents: Residents, id: str) -> None:
     if row is None:
         raise NotFound(f"There is no stored dead letter {id!r}. It may have been delivered again.")
     post.writer.delete(DEAD_LETTERS, id)
-    post.send(post.letter(row.kind, row.key, row.message, row.arguments))
+    letter = post.letter(row.kind, row.key, row.message, row.arguments, once=row.once)
+    post.send(letter._replace(baggage=row.baggage))
     await post.writer.committed()
 
 

@@ -9,10 +9,14 @@ from regrow.actors.cell import Cell
 from regrow.actors.clock import Cancellable
 from regrow.actors.durable.keeper import Keeper
 from regrow.actors.durable.parcel import Parcel
+from regrow.actors.durable.porter import DELETE
+from regrow.actors.durable.waker import Waker
 from regrow.actors.latch import Latch, Outcome, passed
+from regrow.actors.mailbox import Message, reply_of
 from regrow.actors.node import DOWN, RUNNING, Node, failed_start
 from regrow.actors.policies import Backoff, next_delay
 from regrow.actors.settings import Options
+from regrow.storage.tables.actors import Letter
 
 if TYPE_CHECKING:
     from regrow.actors.durable.residents import Residents
@@ -20,6 +24,11 @@ if TYPE_CHECKING:
 _OPTIONS = Options("permanent")
 _DRAINING = Options("permanent", None)  # at shutdown, the runtime's own time limit applies
 _BACKOFF = Backoff()
+_FEWEST_WOKEN = 256  # however low the cap: a busy entity may be waiting for one that has mail
+
+
+def _needs_it_started(message: Message) -> bool:
+    return reply_of(message) is not None and message[0] != DELETE
 
 
 class EntityCell(Cell):
@@ -50,6 +59,7 @@ class Family:
             self.resting[cell] = cell.system.clock.monotonic()
             if self.timer is None:
                 self._arm()
+            self.entities.waker.room.set()
             self.entities.trim_soon()
 
     def _arm(self) -> None:
@@ -78,7 +88,9 @@ class Entities:
         self.families = {name: Family(self, each) for name, each in classes.items()}
         self.cells: dict[tuple[str, str], EntityCell] = {}
         self.closed = False
+        self.waker = Waker(self)
         self._most = most
+        self._most_busy = max(most, _FEWEST_WOKEN)
         self._trimming = False
         self._endings: dict[tuple[str, str], Latch] = {}
 
@@ -94,14 +106,26 @@ class Entities:
             cell.close()
         else:
             self.cells[kind, key] = cell
+            if self.waker.behind:
+                cell.keeper.leave_unread()
             self._start(cell)
         return cell
 
     def deliver(self, parcel: Parcel) -> None:
+        letter = parcel.letter
         if self.closed:
             self.post.hand_back(parcel)
+        elif not parcel.stored or letter.due or self.has_room_for(letter):
+            self.cell(letter.kind, letter.key).keeper.deliver(parcel)
         else:
-            self.cell(parcel.letter.kind, parcel.letter.key).keeper.deliver(parcel)
+            self.waker.start()
+
+    def has_room_for(self, letter: Letter) -> bool:
+        """Whether stored mail may wake its entity now. An asker's own message always may."""
+        loaded = len(self.cells)
+        if loaded < self._most_busy or (letter.kind, letter.key) in self.cells:
+            return True
+        return loaded - sum(len(each.resting) for each in self.families.values()) < self._most_busy
 
     def ended(self, kind: str, key: str) -> Latch:
         """Opens when the entity is stopped or deleted, or the runtime closes."""
@@ -128,9 +152,9 @@ class Entities:
             return
         cell.failures += 1
         if cell.failures == cell.attempt:  # it has never run: tell those who woke it
-            for message in cell.take_out(lambda each: getattr(each[3], "future", None) is not None):
+            for message in cell.take_out(_needs_it_started):
                 cell.dismiss(message, failed_start(cell, error))
-        if not cell.queued or self.closed:
+        if not cell.keeper.has_mail() or self.closed:
             self._forget(cell)
             return
         cell.struggle(error)
@@ -155,7 +179,8 @@ class Entities:
             down.then(lambda _: self._unloaded(cell))
 
     def _unloaded(self, cell: EntityCell) -> None:
-        if cell.queued and not self.closed and self._is_listed(cell):  # mail raced the unloading
+        # Mail may have raced the unloading.
+        if cell.keeper.has_mail() and not self.closed and self._is_listed(cell):
             cell.attempt, cell.stop_requested = 0, False
             self._start(cell)
         else:
@@ -169,6 +194,7 @@ class Entities:
         cell.keeper.on_rest = None
         if self._is_listed(cell):
             del self.cells[cell.keeper.kind, cell.name]
+            self.waker.room.set()
 
     def _forget(self, cell: EntityCell) -> None:
         self._unlist(cell)
@@ -201,6 +227,7 @@ class Entities:
         await self._stop(leaving, drain=False)
 
     def abort(self) -> None:
+        self.waker.stop()
         for cell in list(self.cells.values()):
             self._unlist(cell)
             cell.keeper.loaded = False

@@ -4,18 +4,19 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from regrow.actors.ambient import beside
+from regrow.actors.ambient import beside, current_transaction
 from regrow.actors.durable.address import DurableRef
+from regrow.actors.durable.backlog import PAGE_BYTES, PAGE_LETTERS, Backlog
 from regrow.actors.durable.memory import Memory
 from regrow.actors.durable.parcel import Answer, Parcel
-from regrow.actors.durable.porter import Porter
+from regrow.actors.durable.porter import DELETE, Porter
 from regrow.actors.durable.post import PROCESS
 from regrow.actors.durable.transaction import Transaction
 from regrow.actors.errors import ActorStopped, BudgetExceeded
 from regrow.actors.log import logger
 from regrow.actors.mailbox import Message
 from regrow.actors.node import RUNNING, STARTING, Killed
-from regrow.storage.codec import encode_error, pack, unpack
+from regrow.storage.codec import encode_error, pack
 from regrow.storage.errors import DefinitionError, EncodingError, Rejected, StoreError
 from regrow.storage.table import shard_of
 from regrow.storage.tables.actors import MAIL, ONCE, OnceRow
@@ -32,7 +33,7 @@ class Keeper:
 
     __slots__ = (
         *("cell", "residents", "post", "kind", "key", "shard", "ref", "memory"),
-        *("loaded", "unfit", "transaction", "on_rest", "on_end", "waiting"),
+        *("loaded", "unfit", "transaction", "on_rest", "on_end", "waiting", "backlog"),
     )
 
     def __init__(self, cell: "Cell", residents: "Residents", kind: str, key: str) -> None:
@@ -52,7 +53,14 @@ class Keeper:
         self.on_rest: Callable[[Cell], None] | None = None  # its mailbox has run empty
         self.on_end: Callable[[Keeper], None] | None = None
         self.waiting: asyncio.Task[None] | None = None  # for the store, outside any budget
+        self.backlog: Backlog | None = None
         cell.keeper, cell.special = self, True
+
+    def address(self) -> DurableRef[Any]:
+        """For a `Ref` into the tree. A durable sender's mail is kept for the next actor there."""
+        if self.cell.closed and current_transaction() is None:
+            raise self.cell.stopped()
+        return self.ref
 
     def load(self) -> None:
         self.waiting = self.cell.system.task(self._load())
@@ -61,9 +69,12 @@ class Keeper:
         cell = self.cell
         self.unfit = None
         try:
-            if self.post.client:
-                await self.residents.stop_being_a_client()
-            if self.post.owns(self.shard):
+            if self.post.client:  # it registered nothing, and yet has started a durable actor
+                await self.post.ownership.take_a_share()
+                self.post.client = False
+            if cell.trouble is not None and any(each[0] == DELETE for each in cell.mail()):
+                self.unfit = EncodingError(f"{cell.path} cannot start, and is being deleted.")
+            elif self.post.owns(self.shard):
                 await self.memory.load(cell.actor)
                 self.loaded = True
         except EncodingError as error:
@@ -92,7 +103,30 @@ class Keeper:
     # The mailbox
 
     def deliver(self, parcel: Parcel) -> None:
-        self.cell.accept((parcel.letter.message, (), None, parcel))
+        cell, letter = self.cell, parcel.letter
+        queued = cell.queued
+        full = queued >= PAGE_LETTERS or queued * len(letter.arguments) > PAGE_BYTES
+        if (full or cell.closed) and parcel.stored and not letter.due:
+            self.leave_unread(letter.position)
+        else:
+            cell.accept((letter.message, (), None, parcel))
+
+    def leave_unread(self, position: int = 0) -> None:
+        """The store may hold mail for it, from `position` on, that is not in the mailbox."""
+        if self.backlog is None:
+            self.backlog = Backlog(self)
+        self.backlog.leave(position)
+
+    def must_read(self, message: Message | None) -> bool:
+        return self.backlog is not None and self.loaded and self.backlog.precedes(message)
+
+    def has_mail(self) -> bool:
+        return bool(self.cell.queued) or (self.backlog is not None and self.unfit is None)
+
+    def overflow(self, message: Message) -> bool:
+        if self.backlog is not None:
+            self.backlog.may_drop_oldest()
+        return self.cell.overflow(message)
 
     def admitted(self, message: Message) -> None:
         """A `send` that waited for room has it."""
@@ -108,6 +142,8 @@ class Keeper:
         return parcels
 
     def may_run(self, message: Message | None) -> bool:
+        if self.backlog is not None and self.must_read(message):
+            return False
         if message is None:
             if self.on_rest is not None:
                 self.on_rest(self.cell)
@@ -122,13 +158,12 @@ class Keeper:
         if parcel.call is None and not (parcel.suspect or parcel.void or parcel.letter.once):
             try:
                 parcel.call = self.ref._decode(parcel.letter)
-            except (EncodingError, TypeError):
+            except Exception:  # the porter tells its sender
                 return False
         return parcel.call is not None
 
     def prepare(self, message: Message | None) -> None:
         """`message` may not run yet. Have the cell poked when that may have changed."""
-        assert message is not None
         if self.waiting is None:
             Porter(self, message).attend()
 
@@ -190,7 +225,9 @@ class Keeper:
                 self.post.writer.update(MAIL, (parcel.letter.id,), deliveries=0)
             cell.mail().appendleft(message)
         elif parcel.stored and cell.system.closing and isinstance(error, ActorStopped):
-            self.post.hand_back(parcel)  # what it needed has shut down before it
+            # What it needed has shut down before it. The mail behind it must not overtake it.
+            for each in (parcel, *self.evict_mail()):
+                self.post.hand_back(each)
         else:
             self._fail(parcel, error, cell.for_asker(message[0], error))
         return error
@@ -238,9 +275,8 @@ class Keeper:
 
     def _fail(self, parcel: Parcel, error: BaseException, reply: BaseException) -> None:
         """A caller's own ask is answered with the error. Stored mail is kept, as a dead letter."""
-        reply_to = parcel.letter.reply_to
-        asked = parcel.awaited and (reply_to is None or unpack(reply_to, "A letter")[0] == PROCESS)
-        if asked:
+        back = parcel.return_address()
+        if parcel.awaited and (parcel.future or (back is not None and back[0] == PROCESS)):
             self.post.settle(parcel, None, reply)
         else:
             self.post.bury(parcel, f"Its handler failed: {error!r}", reply)

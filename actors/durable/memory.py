@@ -1,10 +1,12 @@
 """A durable actor's state: where it is read from, how it is migrated, and when it is written."""
 
+from functools import partial
 from typing import Any, TypeVar, get_args, get_origin
 
 from regrow.actors.actor import DurableActor
 from regrow.actors.durable.post import Post
 from regrow.storage.codec import Codecs, plain
+from regrow.storage.codec.seal import unseal
 from regrow.storage.errors import DefinitionError, EncodingError
 from regrow.storage.table import shard_of
 from regrow.storage.tables.actors import STATES, StateRow
@@ -65,15 +67,21 @@ class Memory:
         self.what = f"The state of {actor_class.__name__} {key!r}"
         self.codec = codecs.value(state_type(actor_class), actor_class)
         self.blob: bytes | None = None
-        self._stale = False  # the row is of an older version
+        self._stale = False  # the next load would not give this state again
 
     async def load(self, actor: DurableActor[Any]) -> None:
         """Give `actor` its state, or raise `EncodingError` and leave the row as it is."""
         if self.blob is None:
             row = await self.post.writer.fetch(STATES, self.kind, self.key)
-            state = state_type(self.actor_class)() if row is None else self._read(row)
-            self.blob = self.codec.encode(state, self.what)
-            self._stale = row is not None and row.version != self.actor_class._regrow_stored.version
+            make = state_type(self.actor_class) if row is None else partial(self._read, row)
+            blob = self.codec.encode(make(), self.what)
+            if row is not None and row.version != self.actor_class._regrow_stored.version:
+                self._stale = True
+            elif row is not None and blob == row.state:
+                self._stale = False
+            else:  # a default such as uuid4() would be another at the next load
+                self._stale = blob != self.codec.encode(make(), self.what)
+            self.blob = blob
         self.roll_back(actor)
 
     def _read(self, row: StateRow) -> Any:
@@ -83,19 +91,18 @@ class Memory:
                 f"{self.what} was stored at version {row.version}, and this code is at {version}."
                 " Deploy the newer code; the stored state is untouched."
             )
-        old = plain(row.state, self.what)  # a bad checksum is not for a migration to mend
+        unseal(row.state, self.what)  # a bad checksum is not for a migration to mend
         try:
             if row.version == version:
                 return self.codec.decode(row.state, self.what)
+            old = plain(row.state, self.what)
             for each in range(row.version, version):
                 old = kind.migrate(each, old)
             return self.codec.from_plain(old, self.what)
         except Exception as error:
             problem = str(error)
             if not isinstance(error, EncodingError):
-                problem = (
-                    f"{self.what} failed to migrate from version {row.version}: {error!r}."
-                )
+                problem = f"{self.what} failed to migrate from version {row.version}: {error!r}."
             cure = "Raise the class's version and add a" if row.version == version else "Mend its"
             raise EncodingError(
                 f"{problem} {cure} migrate(); the stored state is untouched."

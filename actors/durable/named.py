@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from regrow.actors.cell import Cell
 from regrow.actors.durable.keeper import Keeper
 from regrow.actors.durable.parcel import Parcel
+from regrow.actors.errors import ActorStopped
 from regrow.actors.latch import Latch, Outcome, passed
 from regrow.actors.node import DOWN, RUNNING, STARTING, Node
 from regrow.storage.errors import DefinitionError
@@ -23,10 +24,13 @@ class Named:
         self.residents = residents
         self.post = residents.post
         self.keepers: dict[str, Keeper] = {}
-        self._unclaimed: dict[str, list[Parcel]] = {}  # for paths where nothing has started yet
+        self._unclaimed: dict[
+            str, list[Parcel]
+        ] = {}  # asks and timers, for paths with no actor yet
 
-    def adopt(self, cell: Cell) -> None:
-        path = check_text(cell.path, "The path of a durable actor")
+    def adopt(self, cell: Cell, address: str | None = None) -> None:
+        """A subscription has an `address` that does not depend on its place in the tree."""
+        path = check_text(address or cell.path, "The path of a durable actor")
         if "/$" in path:
             raise DefinitionError(
                 f"A durable actor is stored under its path, and {path} has a part with no name."
@@ -35,7 +39,9 @@ class Named:
         Keeper(cell, self.residents, "/", path).on_end = self._ended
 
     def claim(self, keeper: Keeper) -> None:
-        self.keepers[keeper.key] = keeper
+        if self.keepers.get(keeper.key) is not keeper:
+            self.keepers[keeper.key] = keeper
+            keeper.leave_unread()
         for parcel in self._unclaimed.pop(keeper.key, ()):
             keeper.deliver(parcel)
 
@@ -45,19 +51,30 @@ class Named:
             del self.keepers[keeper.key]
         keeper.memory.forget()
         for parcel in keeper.evict_mail():
-            if parcel.stored:
+            if parcel.letter.due:
                 self._unclaimed.setdefault(keeper.key, []).append(parcel)
-            else:
+            elif not parcel.stored:
                 parcel.set_exception(keeper.cell.stopped())
 
     def deliver(self, parcel: Parcel) -> None:
         path = parcel.letter.key
         if (keeper := self.keepers.get(path)) is not None:
             keeper.deliver(parcel)
-        else:
+            return
+        running = self.post.system.root.phase is RUNNING
+        if running and not parcel.stored:
+            parcel.set_exception(ActorStopped(f"No actor runs at {path}."))
+            return
+        if parcel.letter.due or not parcel.stored:
             self._unclaimed.setdefault(path, []).append(parcel)
-            if self.post.system.root.phase is RUNNING:
-                self.post.warn_once(f"Mail for {path} waits until an actor starts at that path.")
+        if running:
+            self.post.warn_once(f"Mail for {path} waits until an actor starts at that path.")
+
+    def mail_found(self, shards: frozenset[int]) -> None:
+        for keeper in self.keepers.values():
+            if keeper.shard in shards:
+                keeper.leave_unread()
+                keeper.cell.poke()
 
     async def acquire(self, shards: frozenset[int]) -> None:
         for keeper in list(self.keepers.values()):

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
+from regrow.storage.codec import unpack
+from regrow.storage.errors import EncodingError
 from regrow.storage.tables.actors import Letter
 
 if TYPE_CHECKING:
@@ -42,6 +44,18 @@ class Parcel:
         """Whether anybody is there to be given its outcome."""
         future = self.future
         return self.letter.reply_to is not None or (future is not None and not future.done())
+
+    def return_address(self) -> tuple[str, str, Any] | None:
+        """The kind and key of a stored asker, and its token."""
+        letter = self.letter
+        if letter.reply_to is None:
+            return None
+        try:
+            kind, key, token = unpack(letter.reply_to, f"The return address of letter {letter.id}")
+        except EncodingError as error:
+            self.post.warn_once(str(error))
+            return None
+        return kind, key, token
 
     def done(self) -> bool:
         return False

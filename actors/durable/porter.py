@@ -7,13 +7,15 @@ handler, or be the one that keeps killing the process. None of this waiting coun
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
+from regrow.actors.durable.backlog import mail_of
 from regrow.actors.durable.parcel import Answer, Parcel
 from regrow.actors.errors import ActorCrashed, Conflict
 from regrow.actors.latch import Latch
+from regrow.actors.log import logger
 from regrow.actors.mailbox import Message
 from regrow.storage.codec import decode_error, unpack
 from regrow.storage.errors import EncodingError, StoreError
-from regrow.storage.table import Query
+from regrow.storage.table import Condition, Query
 from regrow.storage.tables.actors import MAIL, ONCE
 
 if TYPE_CHECKING:
@@ -22,22 +24,31 @@ if TYPE_CHECKING:
 STOP, DELETE = "!stop", "!delete"  # letters to the keeper, and not to a handler
 MOST_DEATHS = 5
 _LEASE_POLL = 0.05
+_RETRY = 1.0  # after a read that the store refused
+_BURIED_AT_ONCE = 100
 _LAST_CHANCE = 5.0  # how long one may keep the others waiting, in case it waits for one of them
 
 
+def _is_one_of(message: Message, ids: set[str]) -> bool:
+    return isinstance(message[3], Parcel) and message[3].letter.id in ids
+
+
 class Porter:
-    def __init__(self, keeper: "Keeper", message: Message) -> None:
+    def __init__(self, keeper: "Keeper", message: Message | None) -> None:
         self.keeper = keeper
         self.cell = keeper.cell
         self.post = keeper.post
-        self.message = message
+        self.message = message or ("", (), None, None)  # without one, it has a backlog to read
+        self.behind = keeper.must_read(message)
 
     def attend(self) -> None:
         keeper, post, parcel = self.keeper, self.post, self.message[3]
         writer = post.writer
         if not isinstance(parcel, Parcel):
             parcel = None
-        if not keeper.loaded and keeper.unfit is None:
+        if self.behind:
+            self._wait(self._read_backlog())
+        elif not keeper.loaded and keeper.unfit is None:
             self._pass_on(parcel)
         elif not post.active():
             self._wait(self.cell.system.clock.sleep(_LEASE_POLL))
@@ -57,16 +68,39 @@ class Porter:
     def _wait(self, work: Coroutine[Any, Any, None]) -> None:
         keeper = self.keeper
 
+        async def attempt() -> None:
+            try:
+                await work
+            except StoreError as error:
+                await self._put_off(error)
+
         def resume(task: Any) -> None:
             work.close()
             if keeper.waiting is task:
                 keeper.waiting = None
                 self.cell.poke()
-            if not task.cancelled() and not isinstance(task.exception(), StoreError):
+            if not task.cancelled():
                 task.result()
 
-        keeper.waiting = self.cell.system.task(work)
+        keeper.waiting = self.cell.system.task(attempt())
         keeper.waiting.add_done_callback(resume)
+
+    async def _put_off(self, error: StoreError) -> None:
+        """This is no outage, which reads wait out. An asker is told; stored mail is tried again."""
+        parcel = self.message[3]
+        if isinstance(parcel, Parcel) and not parcel.stored:
+            if self._take():
+                parcel.set_exception(error)
+        else:
+            logger("regrow.store", actor=self.cell.path).warning("mail waits", reason=str(error))
+            await self.cell.system.clock.sleep(_RETRY)
+
+    async def _read_backlog(self) -> None:
+        keeper = self.keeper
+        if keeper.shard not in self.post.local:  # its rows may be on their way here in memory
+            await self.cell.system.clock.sleep(_LEASE_POLL)
+        elif keeper.backlog is not None:
+            await keeper.backlog.read()
 
     def _take(self) -> bool:
         """Take the message out of the mailbox, unless its sender or a policy has already."""
@@ -96,18 +130,36 @@ class Porter:
 
     async def _obey(self, parcel: Parcel) -> None:
         keeper, post = self.keeper, self.post
-        if parcel.letter.message == DELETE:
-            its_own = Query(MAIL, [("kind", "=", keeper.kind), ("key", "=", keeper.key)])
-            letters = await post.writer.select(its_own, patient=True)
-            for letter in letters:  # a parked actor's mail is older than the request
-                if letter.due or letter.position < parcel.letter.position:
-                    post.cancel(keeper.kind, keeper.key, letter.id)
+        address: list[Condition] = [("kind", "=", keeper.kind), ("key", "=", keeper.key)]
+        deleting, timers = parcel.letter.message == DELETE, []
+        if deleting:
+            if not keeper.loaded:
+                await self._bury_mail_before(parcel)
+            query = Query(MAIL, [*address, ("due", "!=", 0.0)], without=("arguments",))
+            timers = await post.writer.select(query, patient=True)
+        if not self._take():
+            return
+        if deleting:
+            for timer in timers:
+                post.cancel(keeper.kind, keeper.key, timer.id)
             post.writer.delete(ONCE, keeper.kind, keeper.key)
             keeper.memory.delete()
-            keeper.loaded = False  # so that on_stop cannot write it back
-        if self._take():
-            self.cell.leave()
-            self.cell.until_down().then(lambda _: post.settle(parcel))
+            keeper.loaded, keeper.unfit = False, None  # so that on_stop cannot write it back
+        self.cell.leave()
+        self.cell.until_down().then(lambda _: post.settle(parcel))
+
+    async def _bury_mail_before(self, order: Parcel) -> None:
+        """It was kept for a parked actor, and must not reach the new one under that key."""
+        keeper, post = self.keeper, self.post
+        where = [*mail_of(keeper.kind, keeper.key), ("position", "<", order.letter.position)]
+        query = Query(MAIL, where, ("position",), limit=_BURIED_AT_ONCE)  # type: ignore[arg-type]
+        while letters := await post.writer.select(query, patient=True):
+            ids = {letter.id for letter in letters}
+            self.cell.take_out(lambda each: _is_one_of(each, ids))  # noqa: B023
+            for letter in letters:
+                parcel = Parcel(post, letter)
+                parcel.stored = True
+                post.bury(parcel, f"{self.cell.path} was deleted before it could handle this.")
 
     async def _check(self, parcel: Parcel) -> None:
         keeper, post, letter = self.keeper, self.post, parcel.letter
@@ -115,7 +167,9 @@ class Porter:
             call = keeper.ref._decode(letter)
             if letter.once is not None and await self._answer_again(parcel, letter.once):
                 return
-        except (EncodingError, TypeError) as error:
+        except StoreError:
+            raise
+        except Exception as error:
             if self._take():
                 parcel.set_exception(error)
             return

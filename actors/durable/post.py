@@ -42,6 +42,9 @@ class Post:
         self.ownership = Ownership(writer.store, writer, self, client=client)
         self.recipients: dict[str, Recipient] = {}
         self.on_request: Callable[[Letter], object] = bool  # takes those for the process itself
+        # The kinds whose recipients read stored mail for themselves, once told where there is some.
+        self.on_mail_found: dict[str, Callable[[frozenset[int]], None]] = {}
+        self.on_poll: Callable[[], object] = bool  # another process may have published events
         self.timers = StoredTimers(self)
         self.local: set[int] = set()  # shards whose mail is delivered at once
         self.sealed = False  # shutting down: what `send` stores waits for the next start
@@ -50,6 +53,7 @@ class Post:
         self._asked: dict[str, asyncio.Future[bytes | None]] = {}
         self._prefix = f"{system.random.getrandbits(48):012x}"
         self._position = 0
+        self._inherited = 0  # mail up to this position was left by an earlier owner
         self._warned: set[str] = set()
 
     def owns(self, shard: int) -> bool:
@@ -153,7 +157,7 @@ class Post:
             if not parcel.stored:
                 parcel.letter = self._addressed_back(letter)
                 self.store(parcel)
-            self.warn_once(f"Mail for {letter.kind} waits, as this process has no code for it.")
+            self._warn_of_no_code(letter.kind)
 
     def hand_back(self, parcel: Parcel) -> None:
         """Leave `parcel` to whoever owns its shard next."""
@@ -173,6 +177,9 @@ class Post:
     def _addressed_back(self, letter: Letter) -> Letter:
         return letter._replace(reply_to=pack([PROCESS, str(self.ownership.epoch), letter.id]))
 
+    def _warn_of_no_code(self, kind: str) -> None:
+        self.warn_once(f"Mail for {kind} waits, as this process has no code for it.")
+
     def warn_once(self, text: str) -> None:
         if text not in self._warned and len(self._warned) < 1_000:
             self._warned.add(text)
@@ -191,8 +198,8 @@ class Post:
             self.writer.delete(MAIL, letter.id)
         if (future := parcel.future) is not None:
             self.writer.after(lambda: _resolve(future, value, error))
-        elif letter.reply_to is not None:
-            kind, key, token = unpack(letter.reply_to, "A letter's return address")
+        elif (return_address := parcel.return_address()) is not None:
+            kind, key, token = return_address
             answer = pack(Answer(token, value, None if error is None else encode_error(error)))
             reply = self.letter(kind, key, REPLY, answer)
             if kind != PROCESS:
@@ -209,7 +216,9 @@ class Post:
         _, shard, kind, key, message, arguments, *_ = letter
         id = self.letter(kind, key, message, arguments).id if letter.due else letter.id
         now = self.system.clock.wall()
-        row = DeadLetterRow(id, shard, kind, key, message, arguments, reason, now)
+        row = DeadLetterRow(
+            id, shard, kind, key, message, arguments, reason, now, letter.once, letter.baggage
+        )
         self.writer.put(DEAD_LETTERS, row)
         self.settle(parcel, None, error or ActorStopped(reason))
         shown = readable(arguments)
@@ -232,29 +241,45 @@ class Post:
         for shard in shards:
             self._arriving[shard] = []
         mine: Condition = ("shard", "in", sorted(shards))
-        found = await self.writer.select(Query(MAIL, [("due", "=", 0.0), mine]), patient=True)
-        inbox = Query(INBOX, [mine], ("number",))
-        fresh = self._take_in(await self.writer.select(inbox, patient=True))
+        mail: list[Condition] = [("due", "=", 0.0), mine]
+        newest = Query(MAIL, mail, ("position",), descending=True, limit=1, without=("arguments",))
+        for letter in await self.writer.select(newest, patient=True):
+            self._inherited = max(self._inherited, letter.position)
+            self._position = max(self._position, letter.position)  # the clock may have gone back
+        inbox = Query(INBOX, [mine], ("number",), limit=_PAGE)
+        while rows := await self.writer.select(inbox, patient=True):
+            for parcel in self._take_in(rows):
+                self._position = max(self._position, parcel.letter.position)
+            if len(rows) < _PAGE:
+                break
+        counts = await self.writer.count(Query(MAIL, mail), ("kind",), patient=True)
+        kinds = [kind for (kind,) in counts]
+        found = []
+        if others := [k for k in kinds if k in self.recipients and k not in self.on_mail_found]:
+            theirs = Query(MAIL, [*mail, ("kind", "in", others)], ("position",))
+            found = await self.writer.select(theirs, patient=True)
         for recipient in self._each_recipient():
             await recipient.acquire(shards)
         later = [parcel for shard in sorted(shards) for parcel in self._arriving.pop(shard)]
         in_memory = {parcel.letter.id for parcel in later}
-        parcels = [self._recovered(letter) for letter in found if letter.id not in in_memory]
-        parcels = sorted([*parcels, *fresh], key=lambda parcel: parcel.letter.position)
-        if parcels:
-            self._position = max(self._position, parcels[-1].letter.position)
+        parcels = [self.found(letter) for letter in found if letter.id not in in_memory]
         self.local |= shards
+        for kind in sorted(kinds):
+            if kind in self.on_mail_found:
+                self.on_mail_found[kind](shards)
+            elif kind not in self.recipients:
+                self._warn_of_no_code(kind)
         for parcel in (*parcels, *later):
             self.deliver(parcel)
         self.timers.reload()
 
-    def _recovered(self, letter: Letter) -> Parcel:
-        """A first recovery is counted for all mail in one commit; later ones letter by letter."""
+    def found(self, letter: Letter) -> Parcel:
+        """A first recovery is counted for a page in one commit; later ones letter by letter."""
         parcel = Parcel(self, letter)
         parcel.stored = True
         if letter.deliveries:
             parcel.suspect = True
-        else:
+        elif letter.position <= self._inherited:
             parcel.letter = letter._replace(deliveries=1)
             self.store(parcel)
         return parcel
@@ -277,6 +302,7 @@ class Post:
         self.refuse_requests(StoreError(f"Not confirmed, though it may have landed. {cause}"))
 
     async def poll(self) -> None:
+        self.on_poll()
         while True:
             replies = SHARDS + self.ownership.epoch
             shards = [replies] if self.sealed else [*sorted(self.local), replies]

@@ -13,9 +13,9 @@ from regrow.actors.durable.post import Post
 from regrow.actors.latch import Latch
 from regrow.actors.ref import Ref
 from regrow.actors.system import System
+from regrow.actors.topics.log import EventLog
 from regrow.storage.codec import Codecs, Custom
-from regrow.storage.errors import EncodingError, StoreError
-from regrow.storage.ownership import Ownership
+from regrow.storage.errors import EncodingError
 from regrow.storage.tables.actors import Letter
 from regrow.storage.writer import Writer
 
@@ -41,10 +41,14 @@ class Residents:
         )
         self.entities = Entities(self, classes, most_entities)
         self.named = Named(self)
+        self.log = EventLog(self.post)
         self.last_chance: Latch | None = None  # held by the one suspect letter that may run
         self.redelivering: set[str] = set()
-        self._joining: Latch | None = None
         self.post.recipients = {"/": self.named, **dict.fromkeys(classes, self.entities)}
+        self.post.on_mail_found = {
+            "/": self.named.mail_found,
+            **dict.fromkeys(classes, lambda _: self.entities.waker.start()),
+        }
 
     def adopt(self, cell: Cell) -> None:
         """`cell` is about to start, as a durable actor."""
@@ -53,36 +57,14 @@ class Residents:
         if cell.keeper is not None and cell.keeper.kind == "/":
             self.named.claim(cell.keeper)
 
-    def cell_for(self, letter: Letter) -> Cell | None:
+    def cell_for(self, letter: Letter, *, asked: bool = False) -> Cell | None:
         """The cell whose mailbox `letter` can go straight into."""
         if letter.kind == "/" and (keeper := self.named.keepers.get(letter.key)) is not None:
             return keeper.cell if letter.shard in self.post.local else None
         if letter.shard in self.post.local and letter.kind in self.entities.families:
-            return self.entities.cell(letter.kind, letter.key)
+            if asked or self.entities.has_room_for(letter):
+                return self.entities.cell(letter.kind, letter.key)
         return None
-
-    async def stop_being_a_client(self) -> None:
-        """A process that registered nothing has started a durable actor, so it needs shards."""
-        if self._joining is None:
-            self._joining = Latch()
-            self.system.task(self._join(self._joining))
-        if (error := await self._joining) is not None:
-            raise error
-
-    async def _join(self, joining: Latch) -> None:
-        post = self.post
-        try:
-            await self.writer.committed()
-            await post.ownership.stop()
-            post.refuse_requests(StoreError("Not confirmed: this process joined the store anew."))
-            post.ownership = Ownership(self.writer.store, self.writer, post, client=False)
-            await post.ownership.start()
-        except StoreError as error:
-            self._joining = None
-            joining.open(error)
-        else:
-            post.client = False
-            joining.open()
 
     def _unpack_ref(self, data: Any) -> DurableRef[Any]:
         kind, key = data

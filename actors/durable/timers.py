@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from regrow.actors.durable.post import Post
 
 _WINDOW = 2_000
+_MOST_FIRED = 20_000  # later ones wait in the store until some of these have been handled
+_FIRED_AT_ONCE = 100  # then the host's loop gets a pass
 _LONGEST_NAP = 30.0  # the wall clock may be set forward meanwhile
 
 _Place: TypeAlias = tuple[float, int, str]
@@ -56,6 +58,7 @@ class StoredTimers:
             self._arm()
         if (fired := self._fired.pop(id, None)) is not None:
             fired.void, fired.call = True, None
+            self._make_room()
         if self._loading is not None:
             self._changed.add(id)
 
@@ -63,6 +66,11 @@ class StoredTimers:
         """`parcel` is no longer on its way to a handler."""
         if self._fired.get(parcel.letter.id) is parcel:
             del self._fired[parcel.letter.id]
+            self._make_room()
+
+    def _make_room(self) -> None:
+        if len(self._fired) == _MOST_FIRED - 1:
+            self._arm()
 
     def consumed(self, parcel: Parcel) -> None:
         if parcel.void:
@@ -78,17 +86,20 @@ class StoredTimers:
 
     def reload(self) -> None:
         """Our shards have changed."""
-        fired = self._fired
-        self.clear()
-        self._fired = fired
+        self.stop()
         self._horizon, self._acquired = _START, self._clock.wall()
         self._arm()
 
     def clear(self) -> None:
+        self.stop()
+        self._fired = {}
+
+    def stop(self) -> None:
+        """Fire no more. Those that have fired can still be cancelled."""
         self._disarm()
         if self._loading is not None:
             self._loading.cancel()
-        self._waiting, self._fired, self._heap = {}, {}, []
+        self._waiting, self._heap = {}, []
         self._horizon, self._loading = _END, None
 
     def _trim(self, horizon: _Place) -> None:
@@ -104,7 +115,7 @@ class StoredTimers:
 
     def _arm(self) -> None:
         post = self._post
-        if post.sealed or self._loading is not None:
+        if post.sealed or self._loading is not None or len(self._fired) >= _MOST_FIRED:
             return
         if not self._heap:
             if self._horizon != _END and post.local:
@@ -121,7 +132,9 @@ class StoredTimers:
     def _fire(self) -> None:
         self._disarm()
         now = self._clock.wall()
-        while self._heap and self._heap[0][0] <= now and self._loading is None:
+        for _ in range(min(_FIRED_AT_ONCE, _MOST_FIRED - len(self._fired))):
+            if not self._heap or self._heap[0][0] > now or self._loading is not None:
+                break
             place = heapq.heappop(self._heap)
             parcel = self._waiting.get(place[2])
             if parcel is not None and _place(parcel.letter) == place:

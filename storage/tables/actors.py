@@ -23,7 +23,7 @@ class Letter(NamedTuple):
     key: str
     message: str
     arguments: bytes
-    position: int  # orders the mail of one shard
+    position: int  # orders the mail of one address
     due: float  # 0 for mail that is not a timer
     period: float | None
     once: str | None
@@ -62,10 +62,12 @@ class DeadLetterRow(NamedTuple):
     arguments: bytes
     reason: str
     created: float
+    once: str | None = None
+    baggage: bytes | None = None
 
 
 STATES = Table("states", StateRow, key=2)
-MAIL = Table("mail", Letter, indexes=(("due", "position"), ("kind", "key")))
+MAIL = Table("mail", Letter, indexes=(("due", "kind", "key", "position"), ("kind", "key")))
 INBOX = Table("inbox", InboxRow, indexes=(("shard", "number"),), serial=True)
 ONCE = Table("once", OnceRow, key=3, indexes=(("created",),))
 DEAD_LETTERS = Table("dead_letters", DeadLetterRow, indexes=(("created", "id"),))

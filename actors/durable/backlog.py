@@ -1,0 +1,85 @@
+"""One actor's stored mail that is not in its mailbox, and is read in as the mailbox drains.
+
+A durable sender cannot be made to wait for room, since its mail commits with its own message. So
+past a few letters in memory, the rest stay in the store. A message may run only if no such letter
+is older than it, which keeps each sender's order. A read happens between two messages, after all
+that was consumed is committed, so every row that it finds is either in the mailbox or still to do.
+"""
+
+import math
+from typing import TYPE_CHECKING
+
+from regrow.actors.durable.parcel import Parcel
+from regrow.actors.mailbox import Message
+from regrow.storage.table import Condition, Query
+from regrow.storage.tables.actors import MAIL
+
+if TYPE_CHECKING:
+    from regrow.actors.durable.keeper import Keeper
+
+# Each page costs a commit and a read, for which the actor stands still.
+PAGE_LETTERS = 1_000
+PAGE_BYTES = 8 << 20
+_FIRST_PAGE = 16  # nothing is known of their size yet
+
+
+def mail_of(kind: str, key: str) -> list[Condition]:
+    return [("due", "=", 0.0), ("kind", "=", kind), ("key", "=", key)]
+
+
+def _position(message: Message) -> int:
+    return message[3].letter.position if isinstance(message[3], Parcel) else 0
+
+
+class Backlog:
+    __slots__ = ("_keeper", "_start", "_left", "_page", "_dropped")
+
+    def __init__(self, keeper: "Keeper") -> None:
+        self._keeper = keeper
+        self._start = math.inf  # every letter before this position is in the mailbox
+        self._left = math.inf  # the oldest that was left in the store since the read began
+        self._page = _FIRST_PAGE
+        self._dropped: set[str] | None = None  # while reading
+
+    def leave(self, position: int) -> None:
+        self._start, self._left = min(self._start, position), min(self._left, position)
+
+    def precedes(self, message: Message | None) -> bool:
+        if message is None:
+            return not self._keeper.post.sealed  # else it is left for the next start
+        return _position(message) > self._start
+
+    def may_drop_oldest(self) -> None:
+        """The mailbox overflows. A read that is under way must not bring back what that drops."""
+        if self._dropped is not None:
+            for *_, receipt in self._keeper.cell.mail():
+                if isinstance(receipt, Parcel):
+                    self._dropped.add(receipt.letter.id)
+                    return
+
+    async def read(self) -> None:
+        keeper = self._keeper
+        query = Query(MAIL, mail_of(keeper.kind, keeper.key), ("position",), limit=self._page)
+        self._left = math.inf
+        known = self._dropped = set()
+        letters = await keeper.post.writer.select(query, patient=True)
+        self._dropped = None
+        if not keeper.loaded:
+            return
+        queue = keeper.cell.mail()
+        known.update(each[3].letter.id for each in queue if isinstance(each[3], Parcel))
+        read: list[Message] = [
+            (letter.message, (), None, keeper.post.found(letter))
+            for letter in letters
+            if letter.id not in known
+        ]
+        merged = sorted([*queue, *read], key=_position)
+        queue.clear()
+        queue.extend(merged)
+        self._start = self._left
+        if len(letters) == self._page:
+            self._start = min(self._left, letters[-1].position)
+            fit = len(letters) * PAGE_BYTES // sum(len(each.arguments) + 1 for each in letters)
+            self._page = max(2, min(PAGE_LETTERS, self._page * 8, fit))
+        if self._start == math.inf:
+            keeper.backlog = None
