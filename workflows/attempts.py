@@ -46,6 +46,12 @@ def note_death(call: Call, now: float) -> None:
     call.status = "pending"
 
 
+def was_cut_off(call: Call) -> bool:
+    """Its last attempt began, and may have had its effect, but never came to an end of its own."""
+    setbacks = call.detail.setbacks if call.detail is not None else ()
+    return bool(setbacks) and setbacks[-1].cause in ("death", "shutdown", "kill")
+
+
 class Attempt:
     """The parent of the step's actor, and the receipt of its one message."""
 
@@ -121,6 +127,9 @@ class Attempt:
 
     def _ask(self) -> None:
         if self._over:
+            return
+        if self.step.demand.free:
+            self._admitted()
             return
         ticket = self.run.account().request(self.step.demand, self._admitted, self.priority)
         self._ticket = ticket
@@ -218,7 +227,7 @@ class Attempt:
     def withdraw(self) -> None:
         """The body no longer wants it."""
         self.withdrawn = True
-        if not self.under_way:
+        if not self.under_way and (self.step.interruptible or not was_cut_off(self.call)):
             self._leave()
             self.run.close(self.call, "cancelled", None)
         elif self.step.interruptible:
@@ -299,8 +308,9 @@ class Attempt:
                 engine.writer.delete(STATES, step_states(run.id), self.state_key)
             call.site = None
             run.close(call, "completed", outcome, charged=True)
-        if self.priority and self._ticket is not None and run.busy:
-            # What follows from this node may be more urgent than any that waits for its place.
+        if self._ticket and run.busy and (self.priority or error is not None or run.journal.stops):
+            # What follows from a node may be more urgent than any that waits for its place. And a
+            # failure or a quota may mean that those who wait are not to start at all.
             run.places += (self._ticket,)
             self._ticket = None
         self._leave()
@@ -327,7 +337,7 @@ class Attempt:
         detail, now = call.more(), engine.wall()
         if isinstance(error, Halted) and self.cut_by is not None:
             note_setback(call, self.cut_by, f"stopped by a {self.cut_by}", now)
-            if self.cut_by == "cancel" or self.withdrawn:
+            if self.cut_by == "cancel":
                 run.close(call, "cancelled", None)
                 return
             detail.interruptions += self.step.at_most_once and self.cell is not None
@@ -347,7 +357,7 @@ class Attempt:
         used = call.attempts - detail.spared
         if not spared and (hopeless or used >= retry.attempts or not _worth_it(error, retry.on)):
             run.close(call, "failed", encode_error(step_failed(call, error)))
-        elif self.withdrawn:
+        elif self.withdrawn and not killed:  # a killed attempt has yet to finish, for its undo
             run.close(call, "cancelled", None)
         else:
             delay = 0.0 if killed else next_delay(retry.backoff, max(used, 1), engine.random)

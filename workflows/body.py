@@ -272,8 +272,8 @@ class Body:
             self.loop.call_soon(request.cancelled_by.cancel_again)
 
     def _stopped(self, call: Call) -> None:
-        if self.phase in ("undo", "done"):
-            return
+        if self.phase in ("undo", "done") or (call.name == "cancel" and self._stop is not None):
+            return  # a run that is past its deadline or a limit fails, whatever comes after
         if call.name == "force":
             self._forced = True
             self._outstanding = 0

@@ -93,10 +93,8 @@ def tell(run: "Execution", call: Call, order: str, accept_changes: bool = False)
         run.engine.send(call.detail.child, order, Order(accept_changes, PARENT))
 
 
-def tell_all(run: "Execution", order: str) -> None:
-    for call in run.journal.open.values():
-        if call.kind == "child" and call.status == "running":
-            tell(run, call, order)
+def running(run: "Execution") -> list[Call]:
+    return [c for c in run.journal.open.values() if c.kind == "child" and c.status == "running"]
 
 
 def report(child: "Execution", reason: str | None = None) -> None:

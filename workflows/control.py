@@ -163,7 +163,8 @@ class Control:
         if run.detail.paused and order.by != children.PARENT:
             run.detail.paused = False
             run.note("resume", order.by)
-        children.tell_all(run, "resume")
+        for call in children.running(run):
+            children.tell(run, call, "resume")
         run.poke()
 
     def cancel(self, run: Execution, order: Order) -> None:
@@ -192,7 +193,7 @@ class Control:
         run.accepting = order.accept_changes
         run.drop_body()
         run.journal.rewind(detail.culprits, stops=failed)
-        for call in run.journal.open.values():
+        for call in list(run.journal.open.values()):
             if call.detail is None:
                 continue
             if call.detail.interruptions:

@@ -8,7 +8,7 @@ from regrow.actors.errors import ResourceExhausted
 from regrow.storage.codec import encode_error, pack
 from regrow.storage.errors import DefinitionError, StoreError
 from regrow.workflows import children, limits
-from regrow.workflows.attempts import Attempt
+from regrow.workflows.attempts import Attempt, was_cut_off
 from regrow.workflows.body import Body
 from regrow.workflows.journal import WORK, Call
 from regrow.workflows.records import ResourceUsage
@@ -134,11 +134,11 @@ def _operate(run: "Execution", request: Request, call: Call) -> None:
         run.operations[call.number] = system.task(_perform(run, call, operation), system.carrying())
         return
     call.attempts += 1
-    operation.post(token_of(run, call))
-    if operation.answered:
+    if operation.answered:  # first, since a run that is in memory answers before `post` returns
         call.status = "running"
         run.journal.write(call)
-    else:
+    operation.post(token_of(run, call))
+    if not operation.answered:
         run.close(call, "completed", None)
 
 
@@ -190,15 +190,10 @@ def _withdraw(run: "Execution", request: Request, call: Call) -> None:
             if (task := run.operations.pop(call.number, None)) is not None:
                 task.cancel()
             run.close(call, "cancelled", None)
-    elif call.kind == "step" and _was_cut_off(call) and not request.target.interruptible:
+    elif call.kind == "step" and was_cut_off(call) and not request.target.interruptible:
         _finish_cut_off(run, request, call)
     else:
         run.close(call, "cancelled", None)
-
-
-def _was_cut_off(call: Call) -> bool:
-    setbacks = call.detail.setbacks if call.detail is not None else ()
-    return bool(setbacks) and setbacks[-1].cause in ("death", "shutdown", "kill")
 
 
 def _finish_cut_off(run: "Execution", request: Request, call: Call) -> None:

@@ -1,15 +1,18 @@
 """Waiting for a run to end or get stuck, in this process or in another."""
 
 import asyncio
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from regrow.actors.errors import ActorStopped
-from regrow.storage.table import shard_of
+from regrow.actors.errors import ActorStopped, NotFound
+from regrow.storage.errors import EncodingError, Fenced, StoreError
+from regrow.storage.table import Condition, shard_of
 from regrow.storage.tables.runs import RUNS, RunRow
+from regrow.workflows.journal import Call
 from regrow.workflows.letters import has_mail
 from regrow.workflows.names import RUN
-from regrow.workflows.reading import missing
+from regrow.workflows.reading import missing, read_calls
 from regrow.workflows.records import FINAL
 
 if TYPE_CHECKING:
@@ -56,6 +59,28 @@ class Outcomes:
 
         None if its start is stored and not yet taken. Raises `NotFound`.
         """
+        row = await self._row(id)
+        if row is not None and row.status == "stuck":
+            # It may be stuck on a child, which is tried again at each start and may have healed.
+            stuck = [
+                call.detail.child
+                for call in await self._children(id)
+                if call.detail and call.detail.child and call.detail.child_status == "stuck"
+            ]
+            for child in stuck:
+                with suppress(NotFound):
+                    await self.row(child)
+            return await self._row(id)
+        return row
+
+    async def _children(self, id: str) -> list[Call]:
+        try:
+            running: list[Condition] = [("kind", "=", "child"), ("status", "=", "running")]
+            return await read_calls(self._engine.writer, id, *running)
+        except EncodingError:
+            return []
+
+    async def _row(self, id: str) -> RunRow | None:
         engine = self._engine
         engine.release_held(id)
         if (behind := engine.residence.catch_up(id)) is not None:
@@ -79,7 +104,12 @@ class Outcomes:
             try:
                 run = engine.residence.runs.get(id)
                 if run is None or run.final or run.status == "stuck":
-                    row = await self.row(id)
+                    try:
+                        row = await self.row(id)
+                    except StoreError:
+                        if not self._closed:
+                            raise
+                        row = None
                     if row is not None and (row.status in FINAL or row.status == "stuck"):
                         return Outcome(row.workflow, row.status, row.outcome)
                 if self._closed:
@@ -92,6 +122,8 @@ class Outcomes:
                     pause = min(pause * 1.5, _LONGEST_POLL)
                 if (outcome := await waiter) is not None:
                     return outcome
+            except Fenced:
+                pass  # this process has lost its shards, which says nothing about the run
             finally:
                 if timer is not None:
                     timer.cancel()

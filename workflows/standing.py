@@ -116,20 +116,25 @@ def conclude(run: "Execution", body: Body) -> None:
     detail.carried, detail.first_input = carried, detail.first_input or run.input
     run.usage = ResourceUsage()
     add_usage(run.usage, carried)
+    cancelled = run.journal.stopped_by("cancel")  # too late for the body that has just ended
     run.engine.writer.delete(CALLS, run.id)
     run.journal = Journal(run.id, run.engine.writer)
     run.generation, run.input, run.version = run.generation + 1, ending.value, run.workflow.version
     run.save(generation=run.generation, input=run.input, version=run.version)
+    if cancelled:
+        run.stop("cancel", None)
 
 
 def _close_leftovers(run: "Execution", order: str) -> None:
     """Calls that no body waits for: those of older code, or of a run that is abandoned."""
-    children.tell_all(run, order)
+    orphans = children.running(run)
     launching.stop_watching(run, every=True)
     for attempt in reversed(list(run.attempts.values())):
         attempt.drop()
     for call in list(run.journal.open.values()):
         run.journal.close(call, "cancelled", None, run.engine.wall())
+    for call in orphans:  # last, since a child in memory reports back at once
+        children.tell(run, call, order)
 
 
 def finish(run: "Execution", ending: Ending, order: str = "cancel") -> None:
