@@ -9,7 +9,7 @@ from typing import Any
 
 from regrow.storage.batch import Batch, Changes, escape
 from regrow.storage.errors import BatchRefused, Fenced
-from regrow.storage.sql import SQLITE, SWEEP
+from regrow.storage.sql import SQLITE, SWEEP, enlisting
 from regrow.storage.sqlite import statements
 from regrow.storage.sqlite.errors import code_of
 from regrow.storage.store import Member
@@ -17,6 +17,8 @@ from regrow.storage.table import Key, Query, Row, Table
 
 LOCK_WAIT_SECONDS = 1.0  # then the caller hears of it, and may try again or give up
 WAL_LIMIT_BYTES = 16 << 20
+WAL_REUSED_BYTES = 4 << 20  # about here SQLite checkpoints, and writes its log again from the top
+FEW_ROWS = 16  # a commit this small costs little more than its fsync
 COMPACT_PAGES = 512  # a few milliseconds of holding the write lock
 HEAVY_ROW_BYTES = 8192
 
@@ -27,6 +29,7 @@ class Database:
         self.name = name
         self._wal = wal
         self._unchecked_bytes = 0
+        self._padded_bytes = 0
 
     def close(self) -> None:
         self.connection.close()
@@ -78,9 +81,9 @@ class Database:
         most = 1 if batch.size > batch.rows * HEAVY_ROW_BYTES else statements.MOST_ROWS
         try:
             try:
-                self._apply(batch.changes.values(), epoch, most)
+                self._apply(batch.changes.values(), epoch, most, pad=batch.rows <= FEW_ROWS)
             except UnicodeEncodeError:
-                self._apply(batch.escaped(), epoch, most)
+                self._apply(batch.escaped(), epoch, most, pad=False)
         except (
             OverflowError,
             sqlite3.DataError,
@@ -92,10 +95,12 @@ class Database:
         batch.receipt = 1
         self._bound_wal(batch.size + batch.rows * 4096)
 
-    def _apply(self, changed: Iterable[Changes], epoch: int, most: int) -> None:
+    def _apply(self, changed: Iterable[Changes], epoch: int, most: int, *, pad: bool) -> None:
         self.begin()
         try:
             self._fence(epoch)
+            if pad:
+                self._pad_wal()
             statements.write(self.connection, changed, most)
             self.finish()
         finally:
@@ -105,6 +110,19 @@ class Database:
         sql = "SELECT 1 FROM members WHERE epoch = ?"
         if epoch and not self.connection.execute(sql, (epoch,)).fetchall():
             raise Fenced(f"This process (epoch {epoch}) is no longer a member of {self.name}.")
+
+    def _pad_wal(self) -> None:
+        """Double a young log with zeros, which SQLite ignores. Call it under the write lock.
+
+        An fsync takes twice as long when the file has grown, as it would at every commit.
+        """
+        if self._wal is None or self._padded_bytes >= WAL_REUSED_BYTES:
+            return
+        with suppress(OSError):
+            if (size := os.stat(self._wal).st_size) != self._padded_bytes:
+                self._padded_bytes = max(size, min(2 * size, WAL_REUSED_BYTES))
+                with open(self._wal, "ab") as log:
+                    log.write(bytes(self._padded_bytes - size))
 
     def _bound_wal(self, written: int) -> None:
         """SQLite restarts its log only at a moment with no reader, so make one if none came."""
@@ -117,6 +135,7 @@ class Database:
                 self._empty_wal()
 
     def _empty_wal(self) -> None:
+        self._padded_bytes = 0
         self.value("PRAGMA busy_timeout = 20")
         try:
             self.value("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -128,10 +147,28 @@ class Database:
             return statements.read(self.connection, table, keys) if keys else []
         except UnicodeEncodeError:
             return statements.read(self.connection, table, [escape(key) for key in keys])
+        except sqlite3.OperationalError as error:
+            with self._despite_bad_text(error):
+                return self.get(table, keys)
 
     def select(self, query: Query[Row]) -> list[Row]:
-        rows = self.connection.execute(*SQLITE.select(query)).fetchall()
+        try:
+            rows = self.connection.execute(*SQLITE.select(query)).fetchall()
+        except sqlite3.OperationalError as error:
+            with self._despite_bad_text(error):
+                return self.select(query)
         return list(map(query.table.make, rows))
+
+    @contextmanager
+    def _despite_bad_text(self, error: sqlite3.OperationalError) -> Iterator[None]:
+        """One changed bit turns a blob into text, which must not hide the rows read with it."""
+        if "decode to UTF-8" not in str(error) or self.connection.text_factory is not str:
+            raise error
+        self.connection.text_factory = lambda raw: raw.decode(errors="replace")
+        try:
+            yield
+        finally:
+            self.connection.text_factory = str
 
     def count(self, query: Query[Any], by: Sequence[str]) -> dict[Key, int]:
         rows = self.connection.execute(*SQLITE.count(query, by)).fetchall()
@@ -146,6 +183,10 @@ class Database:
             assert epoch is not None
             appear(epoch)  # before anyone can see the row and take its owner for dead
         return epoch
+
+    def enlist(self, epoch: int, if_needed: bool) -> None:
+        with self.transaction() as connection:
+            connection.execute(enlisting(epoch, if_needed))
 
     def remove(self, epochs: Collection[int]) -> None:
         with self.transaction():
