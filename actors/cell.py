@@ -366,6 +366,10 @@ class Cell(Mailboxed):
         self.overdue = True
         if self.ctx is not None and self.ctx._owned is not None:
             self.ctx._owned.rush()
+        if self.phase is STOPPING and self._hook is not None:  # on_stop has not had its turn yet
+            done, self._hook, self._hook_done = self._hook_done, None, None
+            assert done is not None
+            done.open()
         self.interrupt(Killed(f"{self.path} outlasted its shutdown time, and was killed."))
 
     def _report(self, error: BaseException, during: str | None) -> None:
@@ -390,7 +394,7 @@ class Cell(Mailboxed):
         if self.ctx._owned is not None:
             self.ctx._owned.silence()
         fail_hopeless(self)
-        self.system.task(self._tear_down(self.ctx, error, stops))
+        self.system.chore(self._tear_down(self.ctx, error, stops), self.rush)
         if self.options.shutdown != 0:  # with no time to give, a crash still gets its on_stop
             self.until_down()
 

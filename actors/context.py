@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
 
 from regrow.actors.actor import Actor, message_name
 from regrow.actors.ambient import current as current
-from regrow.actors.ambient import current_transaction, recorder
+from regrow.actors.ambient import beside, current_transaction, recorder
 from regrow.actors.clock import Cancellable
 from regrow.actors.directory import Directory
 from regrow.actors.errors import ActorStopped, NotFound
@@ -16,6 +16,8 @@ from regrow.actors.node import RUNNING, STARTING, Nursery, failed_start
 from regrow.actors.owned import Background, Owned, Ticker, Watch
 from regrow.actors.ref import Handler, Ref, wait_until
 from regrow.actors.settings import SPAWNED, ActorOptions, Options
+from regrow.actors.topics.listeners import Listener
+from regrow.actors.topics.topic import Topic
 from regrow.actors.units import Duration, positive_seconds, seconds
 from regrow.actors.units import amount as as_amount
 from regrow.storage.errors import DefinitionError
@@ -114,6 +116,20 @@ class Context(Directory, Generic[_A_co]):
         if other not in owned.watched:
             Watch(owned, other)
 
+    def subscribe(
+        self,
+        topic: Topic[Any],
+        message: Callable[[_A_co, _T], Awaitable[object]],
+        *,
+        where: Callable[[_T], bool] | None = None,
+    ) -> Cancellable:
+        """Be told `message` with each event of a `Topic(..., durable=False)`, until this stops.
+
+        The message's annotation picks the types, and `where` picks among them. An event that
+        finds the mailbox full is a dead letter, and never holds up its publisher.
+        """
+        return Listener(self, topic, message, where)
+
     def after(
         self,
         delay: Duration,
@@ -145,6 +161,8 @@ class Context(Directory, Generic[_A_co]):
     def stop(self) -> None:
         """Stop normally, after this message."""
         if self._live():
+            if beside.get() or self._cell.phase is STARTING:
+                self._cell.unprompted = True
             self._cell.leave()
 
     def _arm(
@@ -200,7 +218,7 @@ async def spawn(
         try:
             error = await wait_until(cell, starting)
         except BaseException:
-            cell.stop()  # nobody will ever hold its Ref
+            nursery.dismiss(cell)  # nobody will ever hold its Ref
             cell.rush()
             raise
         if error is not None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from regrow.actors.errors import ActorCrashed, ActorStopped, MailboxFull
@@ -178,10 +178,10 @@ class Mailboxed(Node):
         if self.line is not None and self.line.pop(future, None) is not None:
             self.admit()
 
-    def admit(self) -> None:
+    def admit(self, *, everyone: bool = False) -> None:
         """Let in those who wait for room, first come first served."""
         line, capacity = self.line, self.settings.capacity
-        while line and self.queued < capacity:
+        while line and (everyone or self.queued < capacity):
             future, message = line.popitem(last=False)
             if not future.done():
                 self.accept(message)
@@ -195,14 +195,19 @@ class Mailboxed(Node):
 
     def holds(self, message: Message) -> bool:
         """Whether `message` is queued, or in line."""
-        waiting = (*(self.queue or (self.first,)), *(self.line or {}).values())
-        return any(each is message for each in waiting)
+        return any(each is message for each in self._waiting()) or any(
+            each is message for each in (self.line or {}).values()
+        )
+
+    def _waiting(self) -> Iterable[Message]:
+        """Unlike `mail`, this leaves no empty queue behind, which an idle actor must not have."""
+        return self.queue or (() if self.first is None else (self.first,))
 
     def withdraw(self, message: Message) -> bool:
         """Take `message` back, unless its handler has begun."""
-        for position, each in enumerate(queue := self.mail()):
+        for position, each in enumerate(self._waiting()):
             if each is message:
-                del queue[position]
+                del self.mail()[position]
                 break
         else:
             line = self.line or OrderedDict()
@@ -251,7 +256,7 @@ class Mailboxed(Node):
     def struggle(self, error: BaseException) -> None:
         already, self.trouble = self.trouble is not None, error
         if not already:
-            for message in (*self.mail(), *(self.line or {}).values()):
+            for message in (*self._waiting(), *(self.line or {}).values()):
                 self._lose_patience_with(message)
 
     def _lose_patience_with(self, message: Message) -> None:

@@ -67,6 +67,7 @@ class Node:
     ordered = False  # its parent asked it to go down, and needs no notice
     stop_requested = False
     overdue = False  # it has outlasted its shutdown
+    unprompted = False  # its last exit was not the doing of a message or a caller
     _down: Latch | None = None
     _ended: Latch | None = None
     _grace: Cancellable | None = None
@@ -210,6 +211,10 @@ class Nursery(Node):
         self, factory: "Callable[[], Actor]", name: str | None, options: Options
     ) -> "tuple[Cell, Latch | None]":
         """Start a child. If that fails, nothing is left of it."""
+        raise NotImplementedError
+
+    def dismiss(self, child: Node) -> Latch | None:
+        """Drain `child`, and then end it."""
         raise NotImplementedError
 
 

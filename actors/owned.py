@@ -85,7 +85,8 @@ class Owned:
         if isinstance(error, Interrupt) and error.overrun is not None:
             error.overrun.__cause__ = error  # the watchdog makes that the crash
             return
-        if self.ctx._live():
+        if self.ctx._live() and self.cell.fault is None:
+            self.cell.unprompted = True
             self.cell.interrupt(error)
         else:
             self.cell.emit("crashed", during, error)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from regrow.actors.durable.residents import Residents
     from regrow.actors.mailbox import Message
     from regrow.actors.node import Node, Nursery
+    from regrow.actors.topics.listeners import Listener
 
 _T = TypeVar("_T")
 
@@ -35,6 +36,17 @@ class Scheduler(Protocol):
 
     def pause(self) -> Awaitable[None]:
         """Let others run, and come back with a fresh slice."""
+
+
+class Chore(asyncio.Task[None]):
+    """Stops something. A host that cancels every Task hurries it, and cannot leave it half done."""
+
+    hurry: Callable[[], object]
+
+    def cancel(self, msg: Any = None) -> bool:
+        if not self.done():
+            self.get_loop().call_soon(self.hurry)
+        return False
 
 
 class System:
@@ -61,6 +73,7 @@ class System:
         self.variables = clock.context.copy()  # as they were when the runtime started
         self.deadlocks = Deadlocks(clock)
         self.residents: Residents | None = None  # the durable actors, if there is a store
+        self.listeners: dict[str, dict[Listener, None]] = {}  # to the topics in memory, by name
         self.tasks: dict[asyncio.Task[Any], None] = {}
         # The watchdog replaces these. One holds a handler to its `cpu` and `fuel`, and the other
         # gives the seconds for which the process has been suspended since a monotonic time.
@@ -84,6 +97,12 @@ class System:
         task = asyncio.Task(work, loop=self.loop, context=context or self.variables.copy())
         self.adopt(task)
         return task
+
+    def chore(self, work: Coroutine[Any, Any, None], hurry: Callable[[], object]) -> Chore:
+        chore = Chore(work, loop=self.loop, context=self.variables.copy())
+        chore.hurry = hurry
+        self.adopt(chore)
+        return chore
 
     def carrying(self) -> contextvars.Context:
         """A context of no actor's, for work that must still pass on the caller's baggage."""

@@ -356,7 +356,7 @@ def _describe(node: Node) -> ActorInfo:
 async def _close(assembly: Assembly, *, at_once: bool) -> None:
     """Close in full, even in a cancelled scope. Being cancelled meanwhile only hurries it."""
     system = assembly.system
-    closing = asyncio.Task(assembly.close(), loop=system.loop, context=system.variables.copy())
+    closing = system.chore(assembly.close(), assembly.rush)
     cancelled: asyncio.CancelledError | None = None
     with anyio.CancelScope(shield=True):
         while not closing.done():

@@ -1,7 +1,6 @@
 """Changing a supervisor's children while it runs."""
 
 from regrow.actors.errors import Conflict, NotFound
-from regrow.actors.latch import passed
 from regrow.actors.node import ENDED, Node, failed_start
 from regrow.actors.ref import is_within, wait_until
 from regrow.actors.units import suggestion
@@ -84,5 +83,5 @@ class SupervisorRef:
     async def _stop(self, name: str, *, forget: bool) -> None:
         child = self._child(name)
         down = self._node.dismiss(child, forget=forget)
-        if not is_within(child):
-            await passed(down)
+        if down is not None and not is_within(child):
+            await wait_until(child, down)

@@ -8,17 +8,25 @@ from regrow.actors.cell import Cell
 from regrow.actors.latch import Latch, passed
 from regrow.actors.mailbox import Message, Notice
 from regrow.actors.node import RUNNING, Node, Parent, failed_start
+from regrow.actors.ref import is_within, wait_until
 from regrow.actors.system import System
 from regrow.supervision.policy import UNLIMITED
 from regrow.supervision.specs import Pool
 from regrow.supervision.supervisor import Supervision
 
 
+def _spelling(key: Hashable) -> bytes:
+    """The same for equal keys. So is `hash`, but for text that differs between processes."""
+    if isinstance(key, str):
+        return key.encode(errors="surrogatepass")
+    if isinstance(key, tuple):
+        return b",".join(map(_spelling, key))
+    return key if isinstance(key, bytes) else b"" if key is None else b"%d" % hash(key)
+
+
 def jump_hash(key: Hashable, buckets: int) -> int:
     """Lamping and Veach's consistent hash: one more bucket moves only its own share of keys."""
-    # `hash` agrees with `==`, but for text it differs from one process to the next.
-    stable = repr(key if isinstance(key, str | bytes) else hash(key)).encode()
-    state = int.from_bytes(hashlib.blake2b(stable, digest_size=8).digest())
+    state = int.from_bytes(hashlib.blake2b(_spelling(key), digest_size=8).digest())
     bucket, candidate = -1, 0
     while candidate < buckets:
         bucket = candidate
@@ -94,7 +102,7 @@ class PoolNode(Supervision):
             heir.accept(message)
 
     def retire(self, child: Node, error: BaseException | None, *, forget: bool = False) -> None:
-        if isinstance(child, Cell) and child not in self.workers and self.phase is RUNNING:
+        if isinstance(child, Cell) and child not in self.declared and self.phase is RUNNING:
             self._share_out(child)
         super().retire(child, error, forget=forget)
 
@@ -107,8 +115,13 @@ class PoolNode(Supervision):
             await self._grow(size)
             leaving = self.workers[size:]
             del self.workers[size:]
-            for down in [self.dismiss(worker, forget=True) for worker in leaving]:
-                await passed(down)
+            for worker in leaving:
+                del self.declared[worker]
+                worker.admit(everyone=True)  # the pool lives on, so it must refuse nobody
+            downs = [(worker, self.dismiss(worker, forget=True)) for worker in leaving]
+            for worker, down in downs:
+                if down is not None and not is_within(worker):
+                    await wait_until(worker, down)
         finally:
             self._resizing = None
             resizing.open()
@@ -125,3 +138,4 @@ class PoolNode(Supervision):
                 self.dismiss(worker, forget=True)
                 raise
             self.workers.append(worker)
+            self.declared[worker] = None

@@ -1,5 +1,6 @@
 """One restart under way: of a single child, or of the group that its failure takes with it."""
 
+import asyncio
 from typing import TYPE_CHECKING
 
 from regrow.actors.latch import passed
@@ -21,29 +22,33 @@ class Restart:
         self.supervisor = supervisor
         self.key = key
         self.owed: dict[Node, None] = {}  # stopping or down, and to be started by this restart
-        self._failed: dict[Node, BaseException | None] = {}
+        self.failed: dict[Node, BaseException | None] = {}  # since the last try was planned
         self._on_message = True
         self.task = supervisor.system.task(self._run())
 
     def add(self, child: Node, error: BaseException | None, *, on_message: bool) -> None:
-        self._failed[child] = error
+        self.failed[child] = error
         self._on_message &= on_message
+        if self.key is self.supervisor and self.supervisor.starting is not None:
+            _keep_waiting(child, error)
 
     async def _run(self) -> None:
         supervisor = self.supervisor
         if self.key is supervisor:
             await passed(supervisor.starting)
-        while self._failed:
-            cause = next(filter(None, self._failed.values()), None)
+        while self.failed:
+            cause = next(filter(None, self.failed.values()), None)
             group = self._plan()
             await self._stop(group)
             await self._back_off(group, cause)
             await self._start(group)
-        del supervisor.restarts[self.key]
+            await asyncio.sleep(0)  # a try need not have waited, and may have ended this restart
+        if supervisor.restarts.get(self.key) is self:  # else a failed start made it give up
+            del supervisor.restarts[self.key]
 
     def _plan(self) -> list[Node]:
-        supervisor, failed = self.supervisor, self._failed
-        self._failed = {}
+        supervisor, failed = self.supervisor, self.failed
+        self.failed = {}
         group = [self.key]
         if self.key is supervisor:
             children = list(supervisor.members.values())
@@ -60,7 +65,14 @@ class Restart:
             child.hold(outer or self)
         for child in reversed(group):
             await passed(child.halt(False))
-            if child.options.restart == "temporary":
+            if (
+                child.stop_requested
+                and child.phase is DOWN
+                and child.options.restart != "permanent"
+            ):
+                self.supervisor.finished(child, child.error)
+                await asyncio.sleep(0)  # that may have ended this restart
+            elif child.options.restart == "temporary":
                 self.supervisor.retire(child, None)
         for child in group:
             child.hold(self.supervisor.held)
@@ -75,7 +87,7 @@ class Restart:
         if system.clock.monotonic() - since > supervisor.policy.within:
             failures = 0  # it has been up for long enough to be forgiven
         for child in group:
-            child.struggle(cause or RuntimeError(f"{child.path} is waiting to be restarted."))
+            _keep_waiting(child, cause)
         with supervisor.window.paused():
             await system.clock.sleep(next_delay(backoff, failures + 1, system.random))
         if self.key.phase is not ENDED:
@@ -84,7 +96,7 @@ class Restart:
     async def _start(self, group: list[Node]) -> None:
         supervisor = self.supervisor
         for child in group:
-            if self._failed:
+            if self.failed:
                 return  # one that was started has failed already: plan again
             error = None
             if child.phase is DOWN:
@@ -93,4 +105,9 @@ class Restart:
             if error is not None:
                 child.struggle(error)
                 supervisor.failed(child, error, on_message=False)
-                return
+                if supervisor.restarts.get(self.key) is not self:
+                    return
+
+
+def _keep_waiting(child: Node, cause: BaseException | None) -> None:
+    child.struggle(cause or RuntimeError(f"{child.path} is waiting to be restarted."))

@@ -1,7 +1,7 @@
 """A live supervisor: it starts its children, hears of their exits, and stops them."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from itertools import chain
 from typing import Any
 
@@ -41,7 +41,7 @@ class Supervision(Nursery):
     ) -> None:
         super().__init__(system, parent, name, options)
         self.policy = policy
-        self.declared: Sequence[Node] = ()  # what it has after each start
+        self.declared: dict[Node, None] = {}  # what it has after each start
         self.members: dict[str, Node] = {}
         self.spawned: dict[str, Node] = {}
         self.restarts: dict[Node, Restart] = {}
@@ -53,9 +53,9 @@ class Supervision(Nursery):
         self._final = False  # its children are stopping for good
         self._unnamed = 0
 
-    def declare(self, children: Sequence[Node]) -> None:
-        self.declared = children
-        self.members = {child.name: child for child in children}
+    def declare(self, children: Iterable[Node]) -> None:
+        self.declared = dict.fromkeys(children)
+        self.members = {child.name: child for child in self.declared}
 
     def child(self, name: str) -> Node | None:
         return self.members.get(name) or self.spawned.get(name)
@@ -88,6 +88,8 @@ class Supervision(Nursery):
         for child in self.declared:
             if child.phase is ENDED or child.phase is DOWN:
                 child.revive()
+            if child.held is not self.held:  # it was no member when it would have been released
+                child.hold(self.held)
 
     async def _start_all(self) -> None:
         waiting = dict.fromkeys(self.members.values())
@@ -146,9 +148,12 @@ class Supervision(Nursery):
         restart = self.restarts.get(self._restart_key(child))
         if restart is not None and child in restart.owed and child.held is not None:
             if not self._wants(child, error):  # else it only saved the restart from stopping it
-                self.retire(child, error)
+                self.finished(child, error)
             return
-        self.failed(child, error, on_message=child.role == "actor" and error is not None)
+        on_message = child.role == "actor" and not child.unprompted
+        if child.unprompted:
+            child.unprompted = False
+        self.failed(child, error, on_message=on_message)
 
     def _wants(self, child: Node, error: BaseException | None) -> bool:
         return wants_restart(
@@ -157,18 +162,26 @@ class Supervision(Nursery):
 
     def failed(self, child: Node, error: BaseException | None, *, on_message: bool) -> None:
         if not self._wants(child, error):
-            self.retire(child, error)
-            if child.options.significant and self._is_done():
-                self.stop()
+            self.finished(child, error)
             return
-        on_message = on_message or (child.role == "actor" and child.stop_requested)
         child.revive()
-        if not self.window.allows_another():
+        key = self._restart_key(child)
+        restart = self.restarts.get(key)
+        # Failures that the same try will mend count as one.
+        if not (restart and restart.failed) and not self.window.allows_another():
             self._give_up(child, error)
             return
-        key = self._restart_key(child)
-        restart = self.restarts.get(key) or self.restarts.setdefault(key, Restart(self, key))
+        restart = restart or self.restarts.setdefault(key, Restart(self, key))
         restart.add(child, error, on_message=on_message)
+
+    def finished(self, child: Node, error: BaseException | None) -> None:
+        """`child` has ended by itself, and is not to be restarted."""
+        self.retire(child, error)
+        if child.options.significant and self._is_done():
+            if self.starting is None:
+                self.stop()
+            else:  # a stop now would fail the start
+                self.starting.then(lambda error: None if error else self.stop())
 
     def _restart_key(self, child: Node) -> Node:
         return child if self.policy.strategy == "one_for_one" else self
@@ -196,7 +209,6 @@ class Supervision(Nursery):
             child.end(error)
 
     def dismiss(self, child: Node, *, forget: bool = False) -> Latch | None:
-        """Drain `child`, and then end it."""
         down = child.halt(True)
         if down is None:
             self.retire(child, None, forget=forget)
@@ -240,6 +252,7 @@ class Supervision(Nursery):
         if self.phase is RUNNING or self.phase is STARTING:
             self.emit("crashed", error=error)
             self._go_down(error, final=False)
+        if self.phase is STOPPING:
             for child in reversed(list(self.children())):
                 child.kill()
 
@@ -267,7 +280,7 @@ class Supervision(Nursery):
         self.streaks.clear()
         if self.held is None:
             self.hold(None if final else self)
-        self.system.task(self._stop_all(error))
+        self.system.chore(self._stop_all(error), self.rush)
         self.until_down()
 
     async def _stop_all(self, error: BaseException | None) -> None:

@@ -36,7 +36,8 @@ class Brood(Root):
 
     def __init__(self, owner: Cell) -> None:
         super().__init__(owner.system, ())
-        self.parent: Parent = owner  # type: ignore[assignment]  # it never exits unasked
+        self.parent: Parent = owner  # type: ignore[assignment]
+        self.ordered = True  # it goes down only with its owner, which needs no notice
         self.phase = RUNNING
         above = owner.parent
         self.depth: int = above.depth + 1 if isinstance(above, Brood) else 1

@@ -1,0 +1,1 @@
+from tests.actors.support import no_internal_failures, script  # noqa: F401
