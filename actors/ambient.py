@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from regrow.actors.context import Context
     from regrow.actors.durable.transaction import Transaction
     from regrow.actors.ref import Ref
+    from regrow.actors.topics.topic import Topic
 
 
 class Recorder(Protocol):
@@ -26,6 +27,7 @@ class Recorder(Protocol):
     async def stop(self, ref: "Ref[Any]") -> None: ...
     def kill(self, ref: "Ref[Any]") -> None: ...
     async def wait(self, ref: "Ref[Any]") -> "Exit": ...
+    async def publish(self, topic: "Topic[Any]", payload: object) -> None: ...
 
 
 current: "ContextVar[Context[Any] | None]" = ContextVar("regrow.current", default=None)

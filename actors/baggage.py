@@ -112,6 +112,12 @@ class Baggage:
         laden.values = values
         return laden
 
+    def laden(self, args: tuple[Any, ...], blob: bytes | None) -> Laden:
+        """`args` with baggage from the store."""
+        laden = Laden(args)
+        laden.values = self.decode(blob)
+        return laden
+
     def encode(self) -> bytes | None:
         """What the caller would send along, for the store."""
         values = self.take()

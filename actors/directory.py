@@ -12,6 +12,8 @@ from regrow.storage.errors import DefinitionError
 if TYPE_CHECKING:
     from regrow.actors.durable.residents import Residents
     from regrow.actors.system import System
+    from regrow.actors.topics.ref import TopicRef
+    from regrow.actors.topics.topic import Topic
 
 _A = TypeVar("_A")
 _D = TypeVar("_D", bound=DurableActor[Any])
@@ -60,6 +62,12 @@ class Directory:
     def run(self, workflow: Runnable[_H], id: str | None = None) -> _H:
         """A handle on the run `id` of `workflow`, or on a new one. Making it touches nothing."""
         return self._home().run(workflow, id)
+
+    def topic(self, topic: "Topic[_H]") -> "TopicRef[_H]":
+        """A handle by which to publish to `topic`, read it, and manage its subscriptions."""
+        from regrow.actors.topics.ref import TopicRef  # which needs a Context, and so this class
+
+        return TopicRef(self._home(), topic)
 
 
 def walk(root: Node) -> list[Node]:

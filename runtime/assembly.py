@@ -1,7 +1,7 @@
 """The parts of one open runtime, and the order in which they start and stop."""
 
 import asyncio
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, suppress, suppress
 from functools import partial
 from typing import Protocol
 
@@ -12,6 +12,7 @@ from regrow.actors.durable.residents import Residents
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import Events
 from regrow.actors.flight import GRACE
+from regrow.actors.histories.moves import prune_transitions
 from regrow.actors.latch import passed
 from regrow.actors.node import Node
 from regrow.actors.system import System
@@ -93,6 +94,7 @@ class Assembly:
             raise cause if isinstance(cause, DefinitionError) else error
         if self.engine is not None:
             self.engine.begin()
+            await self.engine.post.ownership.take_share()
         self.opened = True
 
     async def _open_store(self) -> None:
@@ -112,9 +114,9 @@ class Assembly:
         self.cleanup.push_async_callback(self._leave_store, residents)
         residents.post.on_request = self.lookout.asked
         self.pruners += partial(archive.prune, writer), partial(prune_audit, writer)
-        self.pruners.append(residents.log.prune)
+        self.pruners += residents.log.prune, partial(prune_transitions, writer)
         self._add_workflows(residents)
-        await residents.post.ownership.start()
+        await residents.post.ownership.start(ready=False)
         if plan.keep is not None:
             system.task(tidy_for_ever(residents.post, plan.keep, self.pruners))
 
@@ -219,3 +221,15 @@ class Assembly:
             task.cancel()
         if tasks := [*tasks, *self.scheduler.close()]:
             await asyncio.wait(tasks, timeout=GRACE)
+        if tasks := [task for task in tasks if not task.done()]:
+            await _drop(tasks)
+
+
+async def _drop(tasks: list[asyncio.Task[None]]) -> None:
+    """End Tasks that ignore cancellation, for which `asyncio.run` would wait for ever."""
+    for task in tasks:
+        with suppress(RuntimeError):  # it ignores this too
+            task.get_coro().close()  # type: ignore[union-attr]
+        task.cancel()
+        task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+    await asyncio.wait(tasks, timeout=GRACE)

@@ -355,7 +355,9 @@ class Attempt:
         spared = (killed or outage) and not self.step.at_most_once
         detail.spared += spared
         used = call.attempts - detail.spared
-        if not spared and (hopeless or used >= retry.attempts or not _worth_it(error, retry.on)):
+        if not spared and (
+            hopeless or used >= retry.attempts or not worth_retrying(error, retry.on)
+        ):
             run.close(call, "failed", encode_error(step_failed(call, error)))
         elif self.withdrawn and not killed:  # a killed attempt has yet to finish, for its undo
             run.close(call, "cancelled", None)
@@ -364,7 +366,7 @@ class Attempt:
             run.postpone(call, now + delay)
 
 
-def _worth_it(error: BaseException, on: tuple[type[Exception], ...]) -> bool:
+def worth_retrying(error: BaseException, on: tuple[type[Exception], ...]) -> bool:
     if isinstance(error, DefinitionError):
         return False
     # A step's own CancelledError or SystemExit is a crash like any other.

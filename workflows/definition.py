@@ -162,7 +162,7 @@ def workflow(body: Any = None, /, **options: Unpack[WorkflowOptions]) -> object:
 
 
 @functools.lru_cache(maxsize=256)
-def _sending(kind: Any) -> Callable[..., None]:
+def sending(kind: Any) -> Callable[..., None]:
     def signal(value: Any, key: str | None) -> None: ...
 
     signal.__annotations__ = {"value": kind, "key": str | None, "return": None}
@@ -189,7 +189,7 @@ class Signal(Generic[_T]):
 
     def _signature(self, codecs: Codecs) -> Signature:
         """By which a body's sending of it is matched to the journal."""
-        return codecs.signature(_sending(self._type()))
+        return codecs.signature(sending(self._type()))
 
     def __repr__(self) -> str:
         return f"<signal {self._name}>"

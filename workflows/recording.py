@@ -10,9 +10,12 @@ from regrow.actors.actor import Exit, message_name
 from regrow.actors.directory import Directory
 from regrow.actors.durable.address import DurableRef
 from regrow.actors.ref import Ref
+from regrow.actors.topics.listeners import broadcast
+from regrow.actors.topics.topic import Topic
 from regrow.storage.codec import Signature, decode_error, encode_error, pack, unpack
 from regrow.storage.errors import RegrowError
 from regrow.workflows.body import Body
+from regrow.workflows.definition import sending
 from regrow.workflows.journal import Kind
 from regrow.workflows.loop import user_site
 from regrow.workflows.names import RUN
@@ -166,6 +169,25 @@ class Recording:
         request.target = Operation(perform=perform) if post is None else Operation(post=post)
         request.decode = signature.result.decode
         return await self._body.submit(request)
+
+    async def publish(self, topic: Topic[Any], payload: object) -> None:
+        catalog, codecs = topic._catalog, self._body.codecs
+        type, blob = catalog.encode(codecs, payload)
+        request = self._request("op", f"publish {type} to {topic.name}")
+        request.signature = codecs.signature(sending(catalog.members.get(type, Any)))
+        request.arguments = request.signature.encode((payload, None), {}, request.name)
+
+        def post(_: str) -> None:
+            residents = self._engine().residents
+            if topic._durable:
+                residents.log.append(topic._row, residents.log.event(topic.name, type, blob))
+            else:
+                copy = catalog.decode(codecs, type, blob, 0)
+                tell = partial(broadcast, residents.system, topic.name, type, copy)
+                self._after_commit(request.name, tell)
+
+        request.target = Operation(post=post, answered=False)
+        await self._body.submit(request)
 
     def _perform(
         self, name: str, perform: Callable[[], Awaitable[bytes | None]], watches: bool

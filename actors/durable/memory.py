@@ -73,7 +73,7 @@ class Memory:
         """Give `actor` its state, or raise `EncodingError` and leave the row as it is."""
         if self.blob is None:
             row = await self.post.writer.fetch(STATES, self.kind, self.key)
-            make = state_type(self.actor_class) if row is None else partial(self._read, row)
+            make = self.first_state if row is None else partial(self._read, row)
             blob = self.codec.encode(make(), self.what)
             if row is not None and row.version != self.actor_class._regrow_stored.version:
                 self._stale = True
@@ -83,6 +83,9 @@ class Memory:
                 self._stale = blob != self.codec.encode(make(), self.what)
             self.blob = blob
         self.roll_back(actor)
+
+    def first_state(self) -> Any:
+        return state_type(self.actor_class)()
 
     def _read(self, row: StateRow) -> Any:
         kind, version = self.actor_class, self.actor_class._regrow_stored.version

@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from regrow.actors.durable.handover import Handover
 from regrow.actors.durable.parcel import REPLY, Answer, Parcel, Recipient
 from regrow.actors.durable.timers import StoredTimers
 from regrow.actors.errors import ActorStopped
@@ -46,10 +47,12 @@ class Post:
         self.on_mail_found: dict[str, Callable[[frozenset[int]], None]] = {}
         self.on_poll: Callable[[], object] = bool  # another process may have published events
         self.timers = StoredTimers(self)
+        self.handover = Handover(system.clock)
         self.local: set[int] = set()  # shards whose mail is delivered at once
         self.sealed = False  # shutting down: what `send` stores waits for the next start
         self._arriving: dict[int, list[Parcel]] = {}  # mail that waits behind a shard's backlog
         self._leaving: frozenset[int] = frozenset()
+        self._releases = 0
         self._asked: dict[str, asyncio.Future[bytes | None]] = {}
         self._prefix = f"{system.random.getrandbits(48):012x}"
         self._position = 0
@@ -168,7 +171,7 @@ class Post:
         else:
             letter = self._addressed_back(parcel.letter) if parcel.future else parcel.letter
             self.writer.append(INBOX, inbox_row(letter, self.system.clock.wall()))
-            if self.client and self.ownership.alone:
+            if self.client and self.ownership.sole:
                 self.warn_once(
                     "A request waits, as no process with code for it has this store open. To do the"
                     " work here, pass Runtime(entities=[...], workflows=[...])."
@@ -284,7 +287,11 @@ class Post:
             self.store(parcel)
         return parcel
 
+    def spare(self, count: int) -> frozenset[int]:
+        return self.handover.spare(self.local, count)
+
     async def release(self, shards: frozenset[int]) -> None:
+        self._releases += 1
         self.local -= shards
         self._leaving = shards
         self.timers.reload()
@@ -307,9 +314,11 @@ class Post:
             replies = SHARDS + self.ownership.epoch
             shards = [replies] if self.sealed else [*sorted(self.local), replies]
             query = Query(INBOX, [("shard", "in", shards)], ("number",), limit=_PAGE)
+            releases = self._releases
             rows = await self.writer.select(query, patient=True)
-            ours = [row for row in rows if row.shard in self.local or row.shard == replies]
-            for parcel in self._take_in(ours):
+            if releases != self._releases:  # another owner may have taken some of them since
+                continue
+            for parcel in self._take_in(rows):
                 self.deliver(parcel)
             if len(rows) < _PAGE:
                 return

@@ -1,6 +1,6 @@
 """The durable side of one open runtime: its post office, its codecs, and its durable actors."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from regrow.actors.actor import DurableActor
@@ -11,6 +11,7 @@ from regrow.actors.durable.entities import Entities
 from regrow.actors.durable.named import Named
 from regrow.actors.durable.post import Post
 from regrow.actors.latch import Latch
+from regrow.actors.node import STARTING, STOPPING
 from regrow.actors.ref import Ref
 from regrow.actors.system import System
 from regrow.actors.topics.log import EventLog
@@ -49,6 +50,13 @@ class Residents:
             "/": self.named.mail_found,
             **dict.fromkeys(classes, lambda _: self.entities.waker.start()),
         }
+        self.post.handover.handlers = self._busy_shards
+
+    def _busy_shards(self) -> Iterator[int]:
+        entities = (cell.keeper for cell in self.entities.cells.values())
+        for keeper in (*entities, *self.named.keepers.values()):
+            if keeper.cell.message is not None or keeper.cell.phase in (STARTING, STOPPING):
+                yield keeper.shard
 
     def adopt(self, cell: Cell) -> None:
         """`cell` is about to start, as a durable actor."""

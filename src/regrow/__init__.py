@@ -1,6 +1,7 @@
 """Supervised actors and durable workflows inside an asyncio service."""
 
 from regrow.actors.actor import Actor, DurableActor, Exit
+from regrow.actors.breaker import CircuitBreaker, CircuitOpen
 from regrow.actors.clock import Cancellable
 from regrow.actors.context import Context, context, cooperate
 from regrow.actors.errors import (
@@ -14,8 +15,13 @@ from regrow.actors.errors import (
     ResourceExhausted,
 )
 from regrow.actors.events import ActorEvent, DeadLetter
+from regrow.actors.histories.chart import Transition
+from regrow.actors.histories.machine import InvalidTransition, Machine, TransitionRecord
+from regrow.actors.histories.sourced import EventSourcedActor
 from regrow.actors.policies import Backoff, Budget, Mailbox, Scheduling
 from regrow.actors.ref import Ref
+from regrow.actors.topics.ref import TopicRef
+from regrow.actors.topics.topic import Event, Topic
 from regrow.actors.units import Amount, Duration
 from regrow.runtime.health import Health
 from regrow.runtime.monitoring.options import Alert, Alerts, Metrics, Tracing
@@ -36,6 +42,9 @@ from regrow.workflows.records import ResourceUsage, RunStatus
 from regrow.workflows.run import Run
 from regrow.workflows.schedules.schedule import Schedule, Tick
 from regrow.workflows.steps import Retry, Step, step
+from regrow.workflows.streams.conveyor import StageStats
+from regrow.workflows.streams.pipeline import Pipeline
+from regrow.workflows.streams.subscription import Subscription
 from regrow.workflows.wasm import wasm_command, wasm_function
 
 __all__ = [
@@ -52,6 +61,8 @@ __all__ = [
     "BudgetExceeded",
     "Cancellable",
     "Child",
+    "CircuitBreaker",
+    "CircuitOpen",
     "Conflict",
     "Context",
     "DeadLetter",
@@ -60,15 +71,20 @@ __all__ = [
     "DurableActor",
     "Duration",
     "EncodingError",
+    "Event",
+    "EventSourcedActor",
     "Exit",
     "Flow",
     "Graph",
     "Health",
+    "InvalidTransition",
+    "Machine",
     "Mailbox",
     "MailboxFull",
     "Metrics",
     "Node",
     "NotFound",
+    "Pipeline",
     "Pool",
     "Portal",
     "Progress",
@@ -89,15 +105,21 @@ __all__ = [
     "Scheduling",
     "Service",
     "Signal",
+    "StageStats",
     "Step",
     "StepFailed",
     "StepRecord",
     "StoreError",
     "StuckRun",
+    "Subscription",
     "Supervisor",
     "SupervisorRef",
     "Tick",
+    "Topic",
+    "TopicRef",
     "Tracing",
+    "Transition",
+    "TransitionRecord",
     "Workflow",
     "context",
     "cooperate",

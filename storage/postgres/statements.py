@@ -12,6 +12,7 @@ from regrow.storage.postgres.address import Address
 from regrow.storage.sql import POSTGRES, assignments, listed, on_conflict, quoted, same_key
 from regrow.storage.table import Key, Table
 from regrow.storage.tables.actors import INBOX
+from regrow.storage.tables.topics import EVENTS
 
 # A plan is kept, and may have been made when a table was empty. These settings and the LATERAL
 # joins below leave the planner no choice but to look each row up by its key.
@@ -93,7 +94,8 @@ def commit(address: Address, fence: str, changed: Iterable[Changes], values: lis
     parts = [part for changes in changed for part in _parts(changes, values)]
     # Appenders take turns, so that numbers become visible in order and a reader skips none.
     turn = f"pg_advisory_xact_lock({address.key}, 0)::text" if appended else "1"
-    notice = f", pg_notify('{address.channel}', 'mail')::text" if INBOX in appended else ""
+    news = INBOX in appended or EVENTS in appended
+    notice = f", pg_notify('{address.channel}', 'mail')::text" if news else ""
     return (
         f"WITH fence AS ({fence} RETURNING {turn})"
         + "".join(f", part{number} AS ({part})" for number, part in enumerate(parts))

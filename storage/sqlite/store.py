@@ -15,6 +15,7 @@ from regrow.storage.sqlite.presence import Presence
 from regrow.storage.store import Loader, Member, Notice, Snapshot
 from regrow.storage.table import Key, Query, Row, Table, storable
 from regrow.storage.tables.actors import INBOX
+from regrow.storage.tables.topics import EVENTS
 
 T = TypeVar("T")
 
@@ -83,7 +84,7 @@ class SQLiteStore(ABC):
     async def commit(self, batch: Batch) -> None:
         epoch = self._epoch
         await self._run(self._writing, lambda database: database.commit(batch, epoch))
-        if batch.appends_to(INBOX):
+        if batch.appends_to(INBOX) or batch.appends_to(EVENTS):
             self._presence.ring("mail")
 
     async def get(self, table: Table[Row], keys: Sequence[Key]) -> list[Row | None]:
@@ -108,6 +109,11 @@ class SQLiteStore(ABC):
         presence.ring("members")
         presence.listen(self._heard)
         return self._epoch
+
+    async def enlist(self, *, if_needed: bool) -> None:
+        epoch = self._epoch
+        await self._run(self._writing, lambda database: database.enlist(epoch, if_needed))
+        self._presence.ring("members")
 
     async def leave(self) -> None:
         epoch = self._epoch

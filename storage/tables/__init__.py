@@ -3,11 +3,13 @@
 from typing import Any
 
 from regrow.storage.table import Table
-from regrow.storage.tables import actors, operations, runs, schedules
+from regrow.storage.tables import actors, histories, operations, runs, schedules, topics
 
 TABLES: tuple[Table[Any], ...] = (
     *actors.TABLES,
     *runs.TABLES,
     *schedules.TABLES,
     *operations.TABLES,
+    *topics.TABLES,
+    *histories.TABLES,
 )

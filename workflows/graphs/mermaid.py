@@ -1,14 +1,9 @@
 """A graph as a Mermaid flowchart."""
 
-import re
 from collections.abc import Sequence
 
+from regrow.actors.histories.chart import mermaid_text
 from regrow.workflows.graphs.layout import StoredNode
-
-
-def _text(label: str) -> str:
-    """Names stay text: all that Mermaid or HTML could read as syntax becomes an entity."""
-    return re.sub(r"[^\w .,:/-]", lambda found: f"#{ord(found[0])};", label)
 
 
 def flowchart(nodes: Sequence[StoredNode]) -> str:
@@ -17,7 +12,7 @@ def flowchart(nodes: Sequence[StoredNode]) -> str:
     for node in nodes:
         notes = {"join": node.join != "all" and node.join, "else": node.fallback, "undo": node.undo}
         parts = [node.name, *(f"{what}: {value}" for what, value in notes.items() if value)]
-        label = '"' + "<br/>".join(map(_text, parts)) + '"'
+        label = '"' + "<br/>".join(map(mermaid_text, parts)) + '"'
         lines.append(f"    {ids[node.name]}" + (f"[[{label}]]" if node.workflow else f"[{label}]"))
     for node in nodes:
         lines += [f"    {ids[parent]} --> {ids[node.name]}" for parent in node.parents]

@@ -1,0 +1,1 @@
+"""Durable actors that keep their past: state machines, and event-sourced actors."""

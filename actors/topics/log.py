@@ -1,0 +1,147 @@
+"""The log behind every durable topic: appending, reading, waking its readers, and pruning.
+
+Any process appends in its own commit, so a topic has no owner. The database numbers the events,
+and shows them in that order, so a reader that remembers one number misses nothing.
+"""
+
+import asyncio
+from datetime import datetime
+from functools import partial
+from typing import Literal, TypeAlias
+
+from regrow.actors.durable.post import Post
+from regrow.storage.errors import DefinitionError, StoreError
+from regrow.storage.table import Condition, Query, shard_of
+from regrow.storage.tables.topics import EVENTS, SUBSCRIPTIONS, TOPICS, EventRow, TopicRow
+
+Start: TypeAlias = Literal["beginning", "end"] | int | datetime
+
+_BLOBS = ("payload", "baggage")
+_GLANCE = 256  # new events that one look tells apart; with more, every reader wakes
+_PRUNED_AT_ONCE = 1_000
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.position = 0  # of the last event that it has fetched
+        self.news = asyncio.Event()
+
+
+class EventLog:
+    def __init__(self, post: Post) -> None:
+        self._system = post.system
+        self._writer = post.writer
+        self.readers: dict[str, dict[Reader, None]] = {}  # by topic
+        self._declared: dict[str, TopicRow] = {}
+        self._announced: dict[str, int] = {}  # the last batch that will wake a topic's readers
+        self._seen = 0
+        self._looking = self._look_again = False
+        post.on_poll = self.look
+
+    def event(self, topic: str, type: str, payload: bytes, key: str | None = None) -> EventRow:
+        system = self._system
+        baggage = None if system.baggage is None else system.baggage.encode()
+        id = f"{system.random.getrandbits(128):032x}"
+        return EventRow(0, topic, id, type, system.clock.wall(), key, payload, baggage)
+
+    def append(self, topic: TopicRow, event: EventRow) -> None:
+        """Hand `event` to the writer, in one commit with the caller's other writes."""
+        writer, name = self._writer, topic.name
+        writer.append(EVENTS, event)
+        if self._announced.get(name) != writer.handed:
+            self._announced[name] = writer.handed
+            if self._declared.get(name) != topic:
+                writer.put(TOPICS, topic)
+            writer.after(partial(self._appended, topic))
+
+    def _appended(self, topic: TopicRow) -> None:
+        self._declared[topic.name] = topic
+        for reader in self.readers.get(topic.name, ()):
+            reader.news.set()
+
+    async def read(
+        self, topic: str, after: int, limit: int, *, patient: bool = False
+    ) -> list[EventRow]:
+        later: list[Condition] = [("topic", "=", topic), ("position", ">", after)]
+        query = Query(EVENTS, later, ("position",), limit=limit)
+        return await self._writer.select(query, patient=patient)
+
+    async def place_of(self, topic: str, start: Start, *, patient: bool = False) -> int:
+        """The position after which a reader that begins at `start` reads."""
+        if isinstance(start, int):
+            return max(start - 1, 0)
+        if start == "beginning":
+            return 0
+        select = partial(self._writer.select, patient=patient)
+        its_own: Condition = ("topic", "=", topic)
+        last = Query(EVENTS, [its_own], ("position",), descending=True, limit=1, without=_BLOBS)
+        rows = await select(last)
+        if isinstance(start, datetime):
+            since: Condition = ("time", ">=", start.timestamp() - 1e-6)  # `Event.time` is rounded
+            query = Query(EVENTS, [its_own, since], ("position",), limit=1, without=_BLOBS)
+            if first := await select(query):
+                return first[0].position - 1
+        return rows[0].position if rows else 0
+
+    def look(self) -> None:
+        """Another process may have published."""
+        self._look_again = True
+        if any(self.readers.values()) and not self._looking and not self._system.closing:
+            self._looking = True
+            self._system.task(self._look())
+
+    async def _look(self) -> None:
+        try:
+            while self._look_again:
+                self._look_again = False
+                new: list[Condition] = [("position", ">", self._seen)]
+                query = Query(EVENTS, new, ("position",), True, limit=_GLANCE, without=_BLOBS)
+                if rows := await self._writer.select(query, patient=True):
+                    self._wake(rows)
+        except StoreError:
+            pass  # the writer reports it, and the next look covers these events
+        finally:
+            self._looking = False
+
+    def _wake(self, newest_first: list[EventRow]) -> None:
+        self._seen = newest_first[0].position
+        latest = {row.topic: row.position for row in reversed(newest_first)}
+        unseen = newest_first[-1].position if len(newest_first) == _GLANCE else 0
+        for topic, readers in self.readers.items():
+            for reader in readers:
+                if reader.position < latest.get(topic, unseen):
+                    reader.news.set()
+
+    async def prune(self, before: float, shards: list[int]) -> int:
+        """Delete a batch of each topic's oldest events, and return how many that was."""
+        pruned = 0
+        for topic in await self._writer.select(Query(TOPICS)):
+            if shard_of("@topic", topic.name) in shards:
+                own = before if topic.keep is None else self._system.clock.wall() - topic.keep
+                pruned += await self._prune(topic, own)
+        return pruned
+
+    async def _prune(self, topic: TopicRow, before: float) -> int:
+        writer = self._writer
+        its_own: list[Condition] = [("topic", "=", topic.name)]
+        oldest = Query(EVENTS, its_own, ("position",), limit=_PRUNED_AT_ONCE, without=_BLOBS)
+        rows = await writer.select(oldest)
+        places = [] if topic.drop_unread else await writer.select(Query(SUBSCRIPTIONS, its_own))
+        read = min((place.position for place in places), default=None)
+        pruned = 0
+        for row in rows:
+            if row.time >= before or (read is not None and row.position > read):
+                break
+            writer.delete(EVENTS, row.position)
+            pruned += 1
+        return pruned
+
+
+def check_start(start: object, what: str) -> None:
+    if isinstance(start, datetime):
+        if start.utcoffset() is None:
+            raise DefinitionError(f"{what} is {start}, which has no time zone. Give it one.")
+    elif start not in ("beginning", "end") and not (type(start) is int and 0 <= start < 2**63):
+        raise DefinitionError(
+            f"{what} is {start!r}. Give 'beginning', 'end', an event's position or a datetime."
+        )

@@ -1,0 +1,137 @@
+"""A handle on one topic, for use anywhere: outside, in an actor, in a step, or in a body."""
+
+import asyncio
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from regrow.actors.ambient import current_transaction, recorder
+from regrow.actors.context import cooperate
+from regrow.actors.directory import Directory
+from regrow.actors.durable.archive import check_page
+from regrow.actors.errors import Conflict, NotFound
+from regrow.actors.topics.listeners import broadcast
+from regrow.actors.topics.log import Start, check_start
+from regrow.actors.topics.topic import Event, Topic, check_topic
+from regrow.actors.units import suggestion, whole
+from regrow.storage.codec import pack
+from regrow.storage.errors import DefinitionError
+from regrow.storage.table import Condition, Query
+from regrow.storage.tables.topics import EVENTS, SUBSCRIPTIONS, SubscriptionRow
+
+if TYPE_CHECKING:
+    from regrow.actors.durable.residents import Residents
+
+_T = TypeVar("_T")
+
+
+def address_of(topic: str, subscription: str) -> str:
+    """Where a subscription takes its mail. Its place in the tree may change without harm."""
+    return f"/@{topic}/{subscription}"
+
+
+class TopicRef(Generic[_T]):
+    """What `topic()` gives, on a runtime, a context or a flow. Making one touches nothing."""
+
+    __slots__ = ("_home", "_topic")
+
+    def __init__(self, home: Directory, topic: Topic[_T]) -> None:
+        check_topic(topic, "topic()")
+        self._home = home
+        self._topic = topic
+
+    def __repr__(self) -> str:
+        return f"TopicRef({self._topic.name!r})"
+
+    async def publish(self, payload: _T) -> None:
+        """Publish an event, and return once it is stored or, in memory, in the mailboxes.
+
+        In a durable actor's handler, a subscription's handler or a workflow's body it commits with
+        the caller, and so happens exactly once. In a step it is repeated if the step is.
+        """
+        if (body := recorder.get()) is not None:
+            return await body.publish(self._topic, payload)
+        topic, transaction = self._topic, current_transaction()
+        system = self._home._open_system()
+        if asyncio._get_running_loop() is not system.loop:
+            system.check_loop(repr(self))
+        if not topic._durable:
+            tell = partial(broadcast, system, topic.name, topic._catalog.name_of(payload), payload)
+            if transaction is not None:
+                return transaction.after_commit(partial(system.carrying().run, tell))
+            tell()
+            return await cooperate()
+        residents = self._home._residents(f"Topic {topic.name!r}")
+        log, writer = residents.log, residents.writer
+        event = log.event(topic.name, *topic._catalog.encode(residents.codecs, payload))
+        if transaction is not None:
+            return transaction.write(partial(log.append, topic._row, event))
+        while writer.crowded:
+            await writer.committed()
+        log.append(topic._row, event)
+        await writer.committed()
+
+    async def read(self, *, after: int = 0, limit: int = 1_000) -> list[Event[_T]]:
+        """A page of its events, oldest first, from beyond the position `after`."""
+        residents, topic = self._stored("read()"), self._topic
+        after = min(whole(after, "`after`", 0), 2**63 - 1)
+        rows = await residents.log.read(topic.name, after, check_page(limit))
+        return [topic._event(residents.codecs, row) for row in rows]
+
+    async def subscriptions(self) -> dict[str, int]:
+        """How many events each subscription that the store knows has yet to read, by name."""
+        writer, unread = self._stored("subscriptions()").writer, {}
+        for topic, name, position, _ in await self._places():
+            later: list[Condition] = [("topic", "=", topic), ("position", ">", position)]
+            unread[name] = (await writer.count(Query(EVENTS, later)))[()]
+        return unread
+
+    async def seek(self, subscription: str, start: Start) -> None:
+        """Have a subscription go on from `"beginning"`, `"end"`, an event's position or a time.
+
+        Going back handles events again, effects and all. If no process runs the subscription, the
+        order waits in the store.
+        """
+        check_start(start, "The start of seek()")
+        residents, topic = self._stored("seek()"), self._topic.name
+        await self._check_known(subscription)
+        post, address = residents.post, address_of(topic, subscription)
+        position = await residents.log.place_of(topic, start)
+        letter = post.letter("/", address, "seek", pack({"position": position}))
+        if (transaction := current_transaction()) is not None:
+            transaction.post(letter)
+        elif address in residents.named.keepers:
+            await post.request(letter)
+        else:
+            post.send(letter)
+            await post.writer.committed()
+
+    async def unsubscribe(self, subscription: str) -> None:
+        """Forget the place of a subscription that no longer runs, so that it holds no events."""
+        residents, topic = self._stored("unsubscribe()"), self._topic.name
+        await self._check_known(subscription)
+        if address_of(topic, subscription) in residents.named.keepers:
+            raise Conflict(
+                f"The subscription {subscription!r} is running. Remove it from the tree first."
+            )
+        residents.writer.delete(SUBSCRIPTIONS, topic, subscription)
+        await residents.writer.committed()
+
+    async def _places(self) -> list[SubscriptionRow]:
+        its_own = Query(SUBSCRIPTIONS, [("topic", "=", self._topic.name)], ("name",))
+        return await self._stored("This call").writer.select(its_own)
+
+    async def _check_known(self, subscription: str) -> None:
+        if subscription not in (names := [place.name for place in await self._places()]):
+            raise NotFound(
+                f"Topic {self._topic.name!r} has no subscription {subscription!r}."
+                f"{suggestion(subscription, names)}"
+            )
+
+    def _stored(self, call: str) -> "Residents":
+        topic: Topic[Any] = self._topic
+        check_topic(topic, call, durable=True)
+        if recorder.get() is not None:
+            raise DefinitionError(f"A workflow's body can only publish. Call {call} in a step.")
+        residents = self._home._residents(f"Topic {topic.name!r}")
+        residents.system.check_loop(repr(self))
+        return residents

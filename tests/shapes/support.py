@@ -1,0 +1,57 @@
+import asyncio
+import functools
+
+import msgspec
+
+from regrow import DurableActor, Event, Topic, context
+from regrow.testing import simulate
+
+
+class Placed(msgspec.Struct, frozen=True):
+    n: int
+
+
+class Paid(msgspec.Struct, frozen=True):
+    n: int
+
+
+orders = Topic[Placed | Paid]("orders")
+
+
+class Tally(DurableActor[list[int]]):
+    async def add(self, n: int) -> None:
+        self.state.append(n)
+
+    async def seen(self) -> list[int]:
+        return self.state
+
+
+async def count(event: Event[Placed]) -> None:
+    context().entity(Tally, "all").tell(Tally.add, event.payload.n)
+
+
+def simulated(test):
+    """Runs an async test once, in virtual time."""
+
+    @functools.wraps(test)
+    def run(**fixtures):
+        simulate(lambda: test(**fixtures))
+
+    return run
+
+
+async def caught_up(runtime, topic=orders):
+    async with asyncio.timeout(100):
+        while any((await runtime.topic(topic).subscriptions()).values()):
+            await asyncio.sleep(0.02)
+
+
+async def publish(runtime, *payloads, topic=orders):
+    await asyncio.gather(*map(runtime.topic(topic).publish, payloads))
+
+
+def noting(seen):
+    async def note(event):
+        seen.append(event.payload.n)
+
+    return note

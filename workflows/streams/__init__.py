@@ -1,0 +1,1 @@
+"""Subscriptions and pipelines: supervised work on a stream, retried as steps are."""

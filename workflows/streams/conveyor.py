@@ -1,0 +1,282 @@
+"""A running pipeline: one actor, whose tasks move items between queues and its workers."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterable, Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from regrow.actors.actor import Actor
+from regrow.actors.context import cooperate
+from regrow.actors.errors import ActorCrashed, ActorStopped, BudgetExceeded
+from regrow.actors.interrupt import enter
+from regrow.actors.node import Killed
+from regrow.actors.policies import Budget, next_delay
+from regrow.actors.ref import Ref
+from regrow.storage.errors import Rejected
+from regrow.workflows.attempts import worth_retrying
+from regrow.workflows.errors import StepFailed
+from regrow.workflows.steps import Retry
+
+_END, _NOTHING = object(), object()
+
+
+@dataclass
+class StageStats:
+    """What one stage of a pipeline has done. Times are in seconds.
+
+    An item that it has `received` is `passed` on, `dropped` by a filter, `failed`, or under way.
+    A batch stage counts each list that it passes as one. `busy` adds up the time of all attempts,
+    `slowest` is that of the longest, and `blocked` is the time spent waiting for the next stage.
+    """
+
+    received: int = 0
+    passed: int = 0
+    dropped: int = 0
+    failed: int = 0
+    retries: int = 0
+    busy: float = 0.0
+    slowest: float = 0.0
+    blocked: float = 0.0
+    last_error: str | None = None
+
+
+@dataclass(frozen=True)
+class Stage:
+    kind: Literal["map", "filter", "batch"]
+    name: str
+    work: Callable[[Any], Any] = bool
+    workers: int = 1
+    retry: Retry = Retry()  # noqa: RUF009 (it is frozen)
+    budget: Budget = Budget()  # noqa: RUF009
+    size: int = 1
+    within: float | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    source: Iterable[Any] | AsyncIterable[Any]
+    ordered: bool
+    queue: int
+    raises: bool
+    stages: tuple[Stage, ...]
+
+
+class _Slot:
+    """Keeps an item's place in a queue while it is worked on."""
+
+    __slots__ = ("item", "filled")
+
+    def __init__(self) -> None:
+        self.item: object = _NOTHING
+        self.filled = asyncio.Event()
+
+
+class _Belt:
+    """A bounded queue with one reader at a time, who may be cancelled without losing an item."""
+
+    def __init__(self, size: int) -> None:
+        self.queue: asyncio.Queue[object] = asyncio.Queue(size)
+        self._head: object = _NOTHING
+
+    async def take(self) -> object:
+        while True:
+            if (item := self._head) is _NOTHING:
+                item = self._head = await self.queue.get()
+            if item is _END:
+                return item
+            if type(item) is _Slot:
+                await item.filled.wait()
+                item = item.item
+            self._head = _NOTHING
+            if item is not _NOTHING:
+                return item
+
+
+class Worker(Actor):
+    def __init__(self, work: Callable[[Any], Any]) -> None:
+        self._work = work
+
+    async def process(self, item: object) -> object:
+        result = enter(self._work, (item,), {})
+        return await result if inspect.isawaitable(result) else result
+
+
+class Conveyor(Actor):
+    """`outcome` is given the error that `run` raises, or None."""
+
+    def __init__(
+        self, layout: Layout, stats: dict[str, StageStats], outcome: asyncio.Future[Any]
+    ) -> None:
+        self._layout = layout
+        self._stats = stats
+        self._outcome = outcome
+        self._source_error: Exception | None = None
+
+    @staticmethod
+    async def attend(ref: "Ref[Conveyor]", outcome: asyncio.Future[Any]) -> None:
+        """Wait until it has ended and all of it is gone, even if the caller is cancelled."""
+        ended = ref._ended()
+        try:
+            crash = await ended
+        except asyncio.CancelledError:
+            outcome.cancel()
+            ref._node.stop()
+            await ended
+            raise
+        if not outcome.done():
+            kind, how = (
+                (ActorStopped, "was stopped") if crash is None else (ActorCrashed, "crashed")
+            )
+            raise kind(f"The pipeline {ref.path} {how} before its source had ended.") from crash
+        if (error := outcome.result()) is not None:
+            raise error
+
+    async def on_start(self) -> None:
+        layout, ctx = self._layout, self.ctx
+        self._clock = ctx._cell.system.clock
+        inlet = _Belt(layout.queue)
+        jobs = [partial(self._pour, inlet)]
+        for stage in layout.stages:
+            # In order, each item being worked on holds a place in the queue after its stage.
+            outlet = _Belt(layout.queue + (stage.workers if layout.ordered else 0))
+            if stage.kind == "batch":
+                jobs.append(partial(self._batch, stage, inlet, outlet))
+            else:
+                turn, working = asyncio.Lock(), set(range(stage.workers))
+                for n in range(stage.workers):
+                    make, name = partial(Worker, stage.work), f"{stage.name[:240]}-{n}"
+                    worker = await ctx.spawn(
+                        make, name, budget=stage.budget, restart="permanent", shutdown=0
+                    )
+                    jobs.append(partial(self._feed, stage, worker, inlet, outlet, turn, working))
+            inlet = outlet
+        for job in (*jobs, partial(self._drain, inlet)):
+            ctx.task(job)
+
+    def _end(self, error: BaseException | None) -> None:
+        if not self._outcome.done():
+            self._outcome.set_result(error)
+        self.ctx.stop()
+
+    async def _pour(self, outlet: _Belt) -> None:
+        source, items = self._layout.source, None
+        try:
+            if isinstance(source, AsyncIterable):
+                async for item in (items := aiter(source)):
+                    await outlet.queue.put(item)
+                    await cooperate()
+            else:
+                for item in source:
+                    await outlet.queue.put(item)
+                    await cooperate()
+        except Exception as error:
+            self._source_error = error
+        finally:
+            if inspect.isasyncgen(items):  # else its `finally` would wait for the collector
+                await items.aclose()
+        await outlet.queue.put(_END)
+
+    async def _drain(self, inlet: _Belt) -> None:
+        while await inlet.take() is not _END:
+            pass
+        self._end(self._source_error)
+
+    async def _put(self, outlet: _Belt, item: object, stats: StageStats) -> None:
+        if not outlet.queue.full():
+            return outlet.queue.put_nowait(item)
+        began = self._clock.monotonic()
+        await outlet.queue.put(item)
+        stats.blocked += self._clock.monotonic() - began
+
+    async def _batch(self, stage: Stage, inlet: _Belt, outlet: _Belt) -> None:
+        stats = self._stats[stage.name]
+        while (item := await inlet.take()) is not _END:
+            items = [item]
+            stats.received += 1
+            with suppress(TimeoutError):
+                async with asyncio.timeout(stage.within):
+                    while len(items) < stage.size and (item := await inlet.take()) is not _END:
+                        items.append(item)
+                        stats.received += 1
+            stats.passed += 1
+            await self._put(outlet, items, stats)
+        await outlet.queue.put(_END)
+
+    async def _feed(
+        self,
+        stage: Stage,
+        worker: Ref[Worker],
+        inlet: _Belt,
+        outlet: _Belt,
+        turn: asyncio.Lock,
+        working: set[int],
+    ) -> None:
+        stats = self._stats[stage.name]
+        in_order = self._layout.ordered and stage.workers > 1
+        while True:
+            async with turn:
+                if (item := await inlet.take()) is _END:
+                    break
+                stats.received += 1
+                if (slot := _Slot() if in_order else None) is not None:
+                    await self._put(outlet, slot, stats)
+            try:
+                result = await self._process(stage, worker, item, stats)
+            except ActorStopped:  # the pipeline is going
+                return self.ctx.stop()
+            if slot is not None:
+                slot.item = result
+                slot.filled.set()
+            elif result is not _NOTHING:
+                await self._put(outlet, result, stats)
+        working.pop()
+        if not working:
+            await outlet.queue.put(_END)
+
+    async def _process(
+        self, stage: Stage, worker: Ref[Worker], item: object, stats: StageStats
+    ) -> object:
+        retry, attempts = stage.retry, 0
+        while True:
+            if self._outcome.done():
+                raise ActorStopped
+            began, error = self._clock.monotonic(), None
+            try:
+                result = await worker.ask(Worker.process, item)
+            except ActorCrashed as crash:
+                error = crash.__cause__ or crash
+            except (Rejected, BudgetExceeded) as refusal:
+                error = refusal
+            took = self._clock.monotonic() - began
+            stats.busy, stats.slowest = stats.busy + took, max(stats.slowest, took)
+            if error is None:
+                break
+            if not isinstance(error, Killed):  # which is no fault of the item's
+                attempts += 1
+                stats.last_error = repr(error)
+                hopeless = isinstance(error, Rejected) or not worth_retrying(error, retry.on)
+                if hopeless or attempts >= retry.attempts:
+                    self._give_up(stage, item, error, attempts)
+                    return _NOTHING
+                random = self.ctx._cell.system.random
+                await self._clock.sleep(next_delay(retry.backoff, attempts, random))
+            stats.retries += 1
+        if stage.kind == "filter" and not result:
+            stats.dropped += 1
+            return _NOTHING
+        stats.passed += 1
+        return item if stage.kind == "filter" else result
+
+    def _give_up(self, stage: Stage, item: object, error: BaseException, attempts: int) -> None:
+        cell = self.ctx._cell
+        self._stats[stage.name].failed += 1
+        reason = f"Stage {stage.name} gave up at attempt {attempts}: {error!r}"
+        cell.system.events.bury(cell.path, stage.name, (item,), None, reason)
+        if self._layout.raises:
+            failure = StepFailed(reason, stage.name, attempts, type(error).__name__)
+            failure.__cause__ = error
+            self._end(error if isinstance(error, Rejected) else failure)
