@@ -17,6 +17,11 @@ SWEEP = (
 )
 
 
+def enlisting(epoch: int, if_needed: bool) -> str:
+    nobody_else = " AND NOT EXISTS (SELECT 1 FROM members WHERE client = 0)" if if_needed else ""
+    return f"UPDATE members SET client = 0 WHERE epoch = {epoch:d}{nobody_else}"
+
+
 def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
@@ -133,6 +138,8 @@ class Dialect:
                 return f"{column} {operator} {self._bind(value, values)}"
             case "in" if self.arrays:
                 return f"{column} = ANY({self._bind(list(map(storable, value)), values)})"
+            case "in" if set(map(type, value)) == {int}:  # such as shards, which are slow to bind
+                return f"{column} IN ({','.join(map(str, value))})"
             case "in":
                 return f"{column} IN ({', '.join(self._bind(each, values) for each in value)})"
             case "contains":
