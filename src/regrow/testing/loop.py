@@ -54,6 +54,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self.set_debug(False)
         self.remains: list[object] = []  # of the dead: collecting them would run their `finally`
         self.on_idle: list[asyncio.Future[None]] = []
+        self.ended = False  # it still takes callbacks, and will run none
         self._now = 0.0
         self._worked = self._charged = 0.0
         self._numbers = itertools.count(1)
@@ -159,6 +160,9 @@ class VirtualLoop(asyncio.BaseEventLoop):
             self.remains.append(handle)
             return False
         return True
+
+    def is_closed(self) -> bool:
+        return self.ended or super().is_closed()
 
     def close(self) -> None:
         super().close()

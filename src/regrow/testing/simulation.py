@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 import random
 import sys
 from collections.abc import Awaitable, Callable
@@ -12,12 +13,13 @@ from regrow.actors.units import check_choice, whole
 from regrow.storage.errors import DefinitionError
 from regrow.testing.faults import FAULTS, Fault, Faults, checked
 from regrow.testing.loop import Life, Stalled, life
-from regrow.testing.standstill import explain
+from regrow.testing.standstill import explain, stack_of
 from regrow.testing.world import World
 
 _T = TypeVar("_T")
 
 _WIND_DOWN_SECONDS = 600.0
+_MOST_LAST_WORDS = 100  # awaits in the `finally` blocks of one dead task
 NO_PROCESS = (
     "There was nothing to crash. Open the runtime, with a store, in a function of its own, and run"
     " that with `await Process(function)`."
@@ -162,6 +164,9 @@ def _bury(world: World) -> None:
     token, hook = life.set(nobody), sys.unraisablehook
     sys.unraisablehook = lambda _: None
     loop.set_exception_handler(lambda *_: None)
+    loop.ended = True
+    disabled = logging.root.manager.disable
+    logging.disable()
     asyncio._set_running_loop(loop)
     try:
         tasks = asyncio.all_tasks(loop)
@@ -169,11 +174,23 @@ def _bury(world: World) -> None:
             assembly.system.closed = True
             if assembly.engine is not None:
                 assembly.engine.abort()
-        for task in tasks | asyncio.all_tasks(loop):
-            with suppress(Exception, asyncio.CancelledError, BaseExceptionGroup):
-                task.get_coro().close()  # type: ignore[union-attr]
+        for _ in range(_MOST_LAST_WORDS):
+            tasks |= asyncio.all_tasks(loop)
+            stacks = [stack for task in tasks if (stack := list(stack_of(task.get_coro())))]
+            if not stacks:
+                break
+            # From the inside out: a `finally` that awaits again would else outlive its caller.
+            for stack in stacks:
+                for work, _ in reversed(stack):
+                    with suppress(Exception, asyncio.CancelledError, BaseExceptionGroup):
+                        work.close()
+                    if any(stack_of(work)):
+                        break
+        for task in tasks:
+            task._log_destroy_pending = False  # type: ignore[attr-defined]
     finally:
         asyncio._set_running_loop(None)
         world.close()
+        logging.disable(disabled)
         sys.unraisablehook = hook
         life.reset(token)

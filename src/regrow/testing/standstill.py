@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 import regrow
+from regrow.runtime.scheduler import Scheduler
 from regrow.storage.errors import RegrowError
 
 if TYPE_CHECKING:
@@ -48,18 +49,19 @@ def _waiting_in(assembly: "Assembly") -> Iterator[str]:
         yield f"{line} {_place(carrier.get_coro()) or 'in regrow'}"
 
 
-def _frames(work: Any) -> Iterator[FrameType]:
+def stack_of(work: Any) -> Iterator[tuple[Any, FrameType]]:
+    """A suspended coroutine and all that it awaits, outermost first, each with its frame."""
     while frame := getattr(work, "cr_frame", None) or getattr(work, "gi_frame", None):
-        yield frame
+        yield work, frame
         inner = getattr(work, "cr_await", None) or getattr(work, "gi_yieldfrom", None)
-        if frame.f_code.co_qualname == "Scheduler._stay":  # it steps the handler by hand
+        if frame.f_code is Scheduler._stay.__code__:  # it steps the handler by hand
             inner = frame.f_locals["turns"]
         work = inner
 
 
 def _place(work: Any) -> str | None:
     """The innermost line of the user's own code, and the call that it waits in."""
-    frames = list(_frames(work))
+    frames = [frame for _, frame in stack_of(work)]
     for index, frame in reversed(list(enumerate(frames))):
         code = frame.f_code
         if not code.co_filename.startswith(_LIBRARIES):
