@@ -34,6 +34,10 @@ class Demand:
     concurrency: int | None = None
     rate: tuple[int, float] | None = None
 
+    @property
+    def free(self) -> bool:
+        return not self.needs and self.concurrency is None and self.rate is None
+
 
 @functools.lru_cache(maxsize=1024)
 def _parts(amount: float) -> int:

@@ -108,9 +108,8 @@ class Journal:
         return call
 
     def write(self, call: Call) -> None:
-        self._writer.put(
-            CALLS,
-            CallRow(
+        row = CALLS.make(
+            (
                 self._run,
                 call.number,
                 call.kind,
@@ -128,8 +127,9 @@ class Journal:
                 call.site,
                 call.outcome,
                 None if call.detail is None else pack(call.detail),
-            ),
+            )
         )
+        self._writer.put(CALLS, row)
 
     def close(self, call: Call, status: Status, outcome: bytes | None, now: float) -> None:
         call.status, call.outcome, call.ended = status, outcome, now

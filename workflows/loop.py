@@ -6,6 +6,7 @@ which is run until it is empty, so `gather`, `TaskGroup` and locks work and noth
 """
 
 import asyncio
+import functools
 import os
 import sys
 from asyncio import events, tasks
@@ -20,17 +21,18 @@ from regrow.storage.errors import DefinitionError
 _LIBRARIES = ("regrow.", "asyncio.", "anyio.", "contextlib.")
 _USE_A_STEP = "Move it into a step: a body only decides, and steps do the I/O."
 _DROP_ROUNDS = 20
+_ONE_CURRENT_TASK = sys.version_info >= (3, 14)  # for a thread, and not one for each of its loops
 
 
-def _is_users(frame: FrameType) -> bool:
-    module = f"{frame.f_globals.get('__name__')}."
-    return not module.startswith(_LIBRARIES) or module.startswith("regrow.cli.")
+@functools.lru_cache(maxsize=1024)
+def _is_users(module: str | None) -> bool:
+    return not f"{module}.".startswith(_LIBRARIES) or f"{module}.".startswith("regrow.cli.")
 
 
 def user_site(frame: FrameType | None) -> str | None:
     """`file:line` of the nearest frame of the body's own code, from `frame` outwards."""
     while frame is not None and frame.f_code is not _RUN:
-        if _is_users(frame):
+        if _is_users(frame.f_globals.get("__name__")):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return None
@@ -41,7 +43,7 @@ def suspended_at(task: "asyncio.Task[Any]") -> str | None:
     site = None
     awaited: object = task.get_coro()
     while (frame := getattr(awaited, "cr_frame", None)) is not None:
-        if _is_users(frame):
+        if _is_users(frame.f_globals.get("__name__")):
             site = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         awaited = getattr(awaited, "cr_await", None)
     return site
@@ -90,8 +92,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
     def run(self, first: Callable[..., object], *args: object) -> None:
         """Call `first`, then run until the body is at rest."""
         host = events._get_running_loop()
-        # From Python 3.14 a thread has one current task, and not one for each loop.
-        carrier = None if host is None else asyncio.current_task(host)
+        carrier = asyncio.current_task(host) if _ONE_CURRENT_TASK and host is not None else None
         if host is not None and carrier is not None:
             tasks._leave_task(host, carrier)
         hooks = sys.get_asyncgen_hooks()

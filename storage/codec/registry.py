@@ -1,6 +1,7 @@
 """One runtime's compiled annotations."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -34,9 +35,11 @@ class Codecs:
 
     def signature(self, function: Callable[..., Any], skip: int = 0) -> Signature:
         """The codec of the calls of `function`, less its first `skip` parameters."""
-        return self._cached(
-            self._signatures, (function, skip), lambda: Signature(function, skip, self._compiler)
-        )
+        try:
+            return self._signatures[function, skip]  # twice for each step, so spare it the rest
+        except (KeyError, TypeError):
+            make = partial(Signature, function, skip, self._compiler)
+        return self._cached(self._signatures, (function, skip), make)
 
     @staticmethod
     def _cached(cache: dict[Any, _Made], key: Any, make: Callable[[], _Made]) -> _Made:

@@ -51,17 +51,16 @@ def _get(table: Table[Any], _: None, rows: str) -> str:
     return f"SELECT {columns} {_matching(table, table.key, rows)}"
 
 
+@lru_cache(maxsize=512)
 def _update_one(table: Table[Any], names: tuple[str, ...]) -> str:
     """Spares a lone commit the temporary table that UPDATE ... FROM makes."""
-    terms = [f"{quoted(name)} = ?{n}" for n, name in enumerate(table.names[: table.key] + names, 1)]
+    terms = [f"{quoted(name)} = ?" for name in table.names[: table.key] + names]
     key, changed = " AND ".join(terms[: table.key]), ", ".join(terms[table.key :])
     return f"UPDATE {quoted(table.name)} SET {changed} WHERE {key}"
 
 
 @lru_cache(maxsize=512)
 def _sql(shape: Shape, table: Table[Any], detail: Any, width: int, count: int, pad: bool) -> str:
-    if shape is _update and count == 1:
-        return _update_one(table, detail)
     rows = "VALUES " + ",".join([f"({','.join('?' * width)})"] * count)
     return shape(table, detail, f"SELECT * FROM ({rows}) WHERE true LIMIT ?" if pad else rows)
 
@@ -70,6 +69,9 @@ def _statements(
     shape: Shape, table: Table[Any], detail: Any, rows: Sequence[Key], most: int
 ) -> Iterator[tuple[str, Sequence[Any]]]:
     width = len(rows[0])
+    if len(rows) == 1 and shape is _update:
+        yield _update_one(table, detail), (*rows[0][table.key :], *rows[0][: table.key])
+        return
     if len(rows) == 1:
         yield _sql(shape, table, detail, width, 1, False), rows[0]
         return
