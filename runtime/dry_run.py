@@ -18,15 +18,19 @@ def _no_engine() -> NoReturn:
     raise DefinitionError("A dry run carries out no call.")
 
 
-async def dry_run_closed(plan: Plan, directory: Directory) -> list[StuckRun]:
+def closed_codecs(plan: Plan, directory: Directory) -> Codecs:
     def unpack_ref(data: Any) -> DurableRef[Any]:
         return DurableRef(directory, data[0], data[1], plan.entities.get(data[0]))
 
+    return Codecs({Ref: Custom(pack_ref, unpack_ref)})
+
+
+async def dry_run_closed(plan: Plan, directory: Directory) -> list[StuckRun]:
     for workflow in plan.workflows.values():
         workflow.check()
     if plan.store is None or plan.store == ":memory:":
         return []
-    codecs = Codecs({Ref: Custom(pack_ref, unpack_ref)})
+    codecs = closed_codecs(plan, directory)
     store = make_store(plan.store, read_only=True)
     try:
         await store.open()

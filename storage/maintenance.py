@@ -137,7 +137,7 @@ async def copy(source: Store, target: Store) -> dict[str, int]:
     """Copy a stopped store into an empty one, wholly or not at all. Returns the rows by table."""
     last_epoch = await _last_epoch(source)
     for store in (source, target):
-        await _require_stopped(store)
+        await require_stopped(store)
     for table in tables.TABLES:
         if await target.select(Query(table, limit=1)):
             raise StoreError(
@@ -160,7 +160,7 @@ async def _last_epoch(store: Store) -> int:
         return (await snapshot.serials()).get(MEMBERS.name, 0)
 
 
-async def _require_stopped(store: Store) -> None:
+async def require_stopped(store: Store) -> None:
     while members := [member for member in await store.members() if member.liveness != "dead"]:
         for member in members:
             if member.liveness == "alive":
