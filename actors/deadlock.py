@@ -122,6 +122,9 @@ def _woken_by(callback: object) -> Iterator[asyncio.Future[Any]]:
         if closure.get("return_when") == asyncio.FIRST_COMPLETED and closure.get("counter") != 1:
             return
         held += [closure.get(name) for name in ("outer", "waiter", "self")]
+        todo = closure.get("todo") or getattr(held[0], "_todo", None)  # as_completed
+        if isinstance(todo, set) and len(todo) == 1:
+            held += getattr(closure.get("done") or getattr(held[0], "_done", None), "_getters", ())
     elif not isinstance(held[0], asyncio.Task):
         return
     for each in held:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from typing import Literal, TypeAlias, get_args
 
 from regrow.actors.clock import Cancellable, Clock
@@ -65,8 +66,11 @@ class Events:
         self.routine = False  # someone wants starts and stops, which are too many to make unasked
         self._subscribers: dict[_Subscription, None] = {}
 
-    def subscribe(self, call: Subscriber, kinds: Iterable[EventKind] = EVENT_KINDS) -> Cancellable:
-        subscription = _Subscription(self, call, frozenset(kinds))
+    def subscribe(
+        self, call: Subscriber, kinds: Iterable[EventKind] = EVENT_KINDS, *, later: bool = False
+    ) -> Cancellable:
+        """One that is called `later`, from the event loop, may do as it likes."""
+        subscription = _Subscription(self, call, frozenset(kinds), later)
         self._replace({**self._subscribers, subscription: None})
         return subscription
 
@@ -94,10 +98,11 @@ class Events:
                 event = event or ActorEvent(
                     kind, path, self.now(), message, error, reason, labels or {}
                 )
-                try:
-                    subscription.call(event)
-                except Exception:
-                    logger("regrow").exception("an event subscriber failed", event_kind=kind)
+                if subscription.later:
+                    assert self.clock is not None
+                    self.clock.call_soon(partial(subscription.deliver, event))
+                else:
+                    subscription.deliver(event)
 
     def bury(
         self,
@@ -118,6 +123,14 @@ class _Subscription:
     events: Events
     call: Subscriber
     kinds: frozenset[EventKind]
+    later: bool
+
+    def deliver(self, event: ActorEvent) -> None:
+        if self in self.events._subscribers:
+            try:
+                self.call(event)
+            except Exception:
+                logger("regrow").exception("an event subscriber failed", event_kind=event.kind)
 
     def cancel(self) -> None:
         self.events._replace({each: None for each in self.events._subscribers if each is not self})

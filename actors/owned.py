@@ -34,6 +34,7 @@ class Owned:
         self.tasks: dict[Background, None] = {}
         self.entered: list[_Entered] = []
         self._out_of_time = Latch()
+        self._given_up: tuple[asyncio.Task[None], ...] = ()
 
     def silence(self) -> None:
         for timer in list(self.timers):
@@ -44,7 +45,7 @@ class Owned:
         if (nursery := self.nursery) is not None:
             await passed(nursery.halt(True))
             self.nursery = None
-        tasks = list(self.tasks)
+        tasks = [each for each in self.tasks if each.task not in self._given_up]
         for each in tasks:
             each.cancel()
         await self._outwait([each.task for each in tasks], "task")
@@ -77,6 +78,7 @@ class Owned:
             task.cancel()
         await asyncio.wait([together], timeout=GRACE)
         if not together.done():
+            self._given_up += tuple(tasks)
             self.ctx._abandon()
             self.cell.emit("abandoned", what)
 

@@ -1,12 +1,15 @@
 """A door into a runtime for threads and sync code."""
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable
+from concurrent.futures import wait
 from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
 
+from regrow.actors.errors import ActorStopped
 from regrow.actors.ref import Handler, Ref
 from regrow.storage.errors import DefinitionError
 
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
 _A = TypeVar("_A")
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_LOOK_EVERY = 0.2
 
 
 class Portal:
@@ -60,8 +64,15 @@ class Portal:
                 system.adopt(task)  # so that closing the runtime cannot leave this thread waiting
             return await function(*args, **kwargs)
 
-        future = asyncio.run_coroutine_threadsafe(call(), system.loop)
+        future = asyncio.run_coroutine_threadsafe(work := call(), system.loop)
         try:
+            # A loop that closes drops the calls that it has not got to, and tells nobody.
+            while not wait([future], _LOOK_EVERY).done and not system.loop.is_closed():
+                pass
+            if not future.done():
+                if inspect.getcoroutinestate(work) == inspect.CORO_CREATED:
+                    work.close()
+                raise ActorStopped("This runtime's event loop has been closed.")
             return future.result()
         except BaseException:
             if future.cancelled():

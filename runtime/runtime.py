@@ -196,10 +196,12 @@ class Runtime(Directory):
         return [_describe(node) for node in nodes if node.phase is not ENDED]
 
     def subscribe(
-        self, listener: Callable[[ActorEvent], object], kinds: Iterable[EventKind] = EVENT_KINDS
+        self,
+        listener: Callable[[ActorEvent], object],
+        kinds: EventKind | Iterable[EventKind] = EVENT_KINDS,
     ) -> Cancellable:
         """Call `listener`, a plain function, on the event loop soon after each event, in order."""
-        wanted = list(kinds)
+        wanted = [kinds] if isinstance(kinds, str) else list(kinds)
         for kind in wanted:
             check_choice(kind, "The kind of event", EVENT_KINDS)
         if inspect.iscoroutinefunction(listener):
@@ -207,12 +209,7 @@ class Runtime(Directory):
                 "A listener is a plain function. To do async work, have it tell an actor:"
                 " runtime.subscribe(lambda event: ref.tell(Auditor.note, event))"
             )
-
-        def later(event: ActorEvent) -> None:
-            assert self._events.clock is not None
-            self._events.clock.call_soon(lambda: listener(event))
-
-        return self._events.subscribe(later, wanted)
+        return self._events.subscribe(listener, wanted, later=True)
 
     def dead_letters(self) -> list[DeadLetter]:
         """The latest 1,000 messages that this process could not handle, oldest first."""

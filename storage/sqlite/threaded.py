@@ -1,5 +1,6 @@
 """SQLite stores whose connections run on aiosqlite's threads."""
 
+import asyncio
 import os
 import sqlite3
 import time
@@ -29,14 +30,22 @@ class _Thread(aiosqlite.Connection):
 
     @classmethod
     async def start(cls, connect: Callable[[], Database]) -> Self:
-        self = cls(cast(Any, connect), iter_chunk_size=64)
+        made: list[Database] = []
+
+        def connect_and_keep() -> Any:
+            made.append(connect())
+            return made[0]
+
+        self = cls(connect_and_keep, iter_chunk_size=64)
         self._pid = os.getpid()
         self._thread.name = "regrow-store"
         self._thread.daemon = True  # a store that is never closed must not hold up the exit
         try:
             await self
-        except Exception:
-            self._thread.join()
+        except (Exception, asyncio.CancelledError):
+            self._thread.join()  # after one try at connecting, at the most
+            for database in made:  # aiosqlite forgets one that arrives after a cancel
+                database.close()
             raise
         return self
 

@@ -193,7 +193,8 @@ def no_internal_failures(monkeypatch, caplog):
     failures, adopt = [], System.adopt
 
     def check(task):
-        if not task.cancelled() and task.exception() and "Portal" not in repr(task.get_coro()):
+        users = task.get_coro().__qualname__.startswith(("Portal.", "Background."))
+        if not users and not task.cancelled() and task.exception():
             failures.append(task.exception())
 
     def adopt_and_check(system, task):
