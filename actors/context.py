@@ -6,8 +6,8 @@ from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
 
 from regrow.actors.actor import Actor, message_name
-from regrow.actors.ambient import current as current
 from regrow.actors.ambient import beside, current_transaction, recorder
+from regrow.actors.ambient import current as current
 from regrow.actors.clock import Cancellable
 from regrow.actors.directory import Directory
 from regrow.actors.errors import ActorStopped, NotFound

@@ -1,7 +1,7 @@
 """The parts of one open runtime, and the order in which they start and stop."""
 
 import asyncio
-from contextlib import AsyncExitStack, suppress, suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Protocol
 
