@@ -1,1 +1,1 @@
-"""How a running process shows itself to `regrow tree`, `regrow top` and the dashboard."""
+"""What the command line and the dashboard read and order. It takes none of the user's code."""

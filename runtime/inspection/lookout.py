@@ -5,8 +5,6 @@ finds the answer in the table `snapshots`.
 """
 
 import asyncio
-import os
-import socket
 import time
 import traceback
 from collections import deque
@@ -23,7 +21,6 @@ from regrow.runtime.inspection.snapshot import Mishap, Snapshot
 from regrow.runtime.inspection.survey import MOST_TEXT, Survey, error_line
 from regrow.storage.codec import pack, unpack
 from regrow.storage.errors import RegrowError
-from regrow.storage.table import storable
 from regrow.storage.tables.actors import Letter
 from regrow.storage.tables.members import SNAPSHOTS, SnapshotRow
 from regrow.workflows import audit
@@ -125,15 +122,13 @@ class Lookout:
         await survey.runs(self._run_cells())
         unstored = (each for each in reversed(system.events.dead_letters) if each.id is None)
         dead = [
-            Mishap(each.time.timestamp(), "dead_letter", each.path, each.message, each.reason)
+            Mishap(each.time, "dead_letter", each.path, each.message, each.reason)
             for each in islice(unstored, MOST_MISHAPS)
         ]
         for each in dead:
             each.path, each.text = each.path[:MOST_TEXT], each.text[:MOST_TEXT]
-        return Snapshot(
-            *(os.getpid(), storable(socket.gethostname()), system.clock.wall(), cpu / seconds, lag),
-            *(survey.lines, list(reversed(self._crashes)), dead),
-        )
+        crashes = list(reversed(self._crashes))
+        return Snapshot(system.events.now(), cpu / seconds, lag, survey.lines, crashes, dead)
 
     def _run_cells(self) -> Iterator[Cell]:
         if (engine := self._assembly.engine) is not None:
@@ -150,6 +145,4 @@ class Lookout:
                 if not str(frame.f_globals.get("__name__")).startswith(("regrow.", "asyncio.")):
                     site = f"{frame.f_code.co_filename}:{line}"
         path = event.path[:MOST_TEXT]
-        self._crashes.append(
-            Mishap(event.time.timestamp(), event.kind, path, event.message, text, site)
-        )
+        self._crashes.append(Mishap(event.time, event.kind, path, event.message, text, site))

@@ -1,5 +1,7 @@
 """One process as it was a moment ago. Other processes read these records from the store."""
 
+from datetime import datetime
+
 from msgspec import Struct
 
 
@@ -25,7 +27,7 @@ class Line(Struct):
 class Mishap(Struct):
     """A crash, or a dead letter that is kept only in memory."""
 
-    time: float
+    time: datetime
     kind: str
     path: str
     message: str | None
@@ -34,9 +36,7 @@ class Mishap(Struct):
 
 
 class Snapshot(Struct):
-    pid: int
-    host: str
-    taken: float
+    taken: datetime
     cpu: float  # of the whole process, as a share of one core
     lag: float  # the most that the event loop was late, in seconds
     tree: list[Line]  # parents first

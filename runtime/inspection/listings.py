@@ -1,0 +1,152 @@
+"""Pages of what the store holds: entities and their state, dead letters, and runs in trouble."""
+
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct
+
+from regrow.actors.durable.post import path_of
+from regrow.actors.errors import NotFound
+from regrow.actors.units import suggestion
+from regrow.runtime.inspection.finding import similar
+from regrow.runtime.inspection.report import shown
+from regrow.storage.codec import describe_error
+from regrow.storage.store import Store
+from regrow.storage.table import Condition, Query, Table
+from regrow.storage.tables.actors import DEAD_LETTERS, MAIL, STATES
+from regrow.storage.tables.runs import RUNS
+from regrow.workflows.names import step_states
+from regrow.workflows.wording import as_datetime
+
+_MOST_MAIL = 100
+_LONGEST_ERROR = 1_000
+
+
+class Kind(Struct):
+    kind: str
+    count: int
+
+
+class Entity(Struct):
+    kind: str
+    key: str
+    version: int
+    updated: datetime
+
+
+class Mail(Struct):
+    """A stored message that waits, or with `due` a timer."""
+
+    message: str
+    due: datetime | None
+
+
+class State(Entity):
+    state: Any
+    mail: list[Mail]
+
+
+class DeadLetter(Struct):
+    """One without an `id` is kept only in the memory of a process."""
+
+    id: str | None
+    time: datetime
+    path: str
+    message: str | None
+    reason: str
+    arguments: Any = None
+
+
+class Trouble(Struct):
+    id: str
+    workflow: str
+    status: str
+    time: datetime
+    error: str
+
+
+async def tally(store: Store, table: Table[Any], column: str, *where: Condition) -> dict[str, int]:
+    counts = await store.count(Query(table, where), [column])
+    return {value: count for (value,), count in sorted(counts.items())}
+
+
+async def kinds(store: Store) -> list[Kind]:
+    """The entity classes, and "/" for the durable actors that are stored under their paths."""
+    steps = step_states("")
+    counts = await tally(store, STATES, "kind", ("kind", "<", steps))
+    counts |= await tally(store, STATES, "kind", ("kind", ">=", f"{steps[:-1]}0"))
+    return [Kind(kind, count) for kind, count in counts.items()]
+
+
+async def _check_kind(store: Store, kind: str) -> None:
+    if not await store.select(Query(STATES, [("kind", "=", kind)], limit=1, without=("state",))):
+        known = [each.kind for each in await kinds(store)]
+        listed = f" There are: {', '.join(known[:20])}." if known else ""
+        same = [each for each in known if each.lower() == kind.lower()]
+        hint = suggestion(same[0] if same else kind, known) or listed
+        raise NotFound(f"No entity of the kind {kind!r} has stored state.{hint}")
+
+
+async def entities(
+    store: Store, kind: str, *, search: str | None, after: str | None, limit: int
+) -> list[Entity]:
+    """In the order of their keys."""
+    where: list[Condition] = [("kind", "=", kind)]
+    if search:
+        where.append(("key", "contains", search))
+    if after is not None:
+        where.append(("key", ">", after))
+    rows = await store.select(Query(STATES, where, ("key",), limit=limit, without=("state",)))
+    if not rows:
+        await _check_kind(store, kind)
+    return [Entity(row.kind, row.key, row.version, as_datetime(row.updated)) for row in rows]
+
+
+async def state(store: Store, kind: str, key: str, largest: int | None) -> State:
+    address: list[Condition] = [("kind", "=", kind), ("key", "=", key)]
+    for row in await store.select(Query(STATES, address)):
+        query = Query(MAIL, address, ("due", "position"), limit=_MOST_MAIL, without=("arguments",))
+        mail = [
+            Mail(letter.message, as_datetime(letter.due) if letter.due else None)
+            for letter in await store.select(query)
+        ]
+        updated = as_datetime(row.updated)
+        return State(kind, key, row.version, updated, shown(row.state, largest), mail)
+    await _check_kind(store, kind)
+    hint = await similar(store, STATES, "key", key, address[:1])
+    raise NotFound(f"{path_of(kind, key)} has no stored state.{hint}")
+
+
+async def dead_letters(
+    store: Store, *, after: str | None, limit: int, largest: int | None
+) -> list[DeadLetter]:
+    """The stored ones, newest first. `after` is the id of the last on the page before."""
+    place = None
+    if after is not None:
+        [last] = await store.get(DEAD_LETTERS, [(after,)])
+        if last is None:
+            raise NotFound(f"There is no stored dead letter {after!r}.")
+        place = last.created, last.id
+    rows = await store.select(Query(DEAD_LETTERS, (), ("created", "id"), True, place, limit))
+    return [
+        DeadLetter(
+            *(row.id, as_datetime(row.created), path_of(row.kind, row.key), row.message),
+            *(row.reason, shown(row.arguments, largest)),
+        )
+        for row in rows
+    ]
+
+
+async def troubles(store: Store, status: str, limit: int) -> list[Trouble]:
+    """The newest runs that are "stuck", or "failed", with their errors."""
+    light = ("input", "detail", "structure", "baggage")
+    query = Query(RUNS, [("status", "=", status)], ("created", "id"), True, None, limit, light)
+    found = []
+    for row in await store.select(query):
+        kind, message, _ = describe_error(row.outcome or b"")
+        for opening in (f"Run {row.id!r} failed: ", f"Run {row.id!r} is stuck: "):
+            message = message.removeprefix(opening)
+        error = message if kind in ("RunFailed", "RunStuck") else f"{kind}: {message}"
+        time = as_datetime(row.ended or row.updated)
+        found.append(Trouble(row.id, row.workflow, status, time, error[:_LONGEST_ERROR]))
+    return found

@@ -1,0 +1,85 @@
+"""The processes that have a store open, and how to ask one for something from outside."""
+
+import asyncio
+import time
+import uuid
+
+from msgspec import Struct
+
+from regrow.actors.durable.post import PROCESS, inbox_row
+from regrow.runtime.inspection.lookout import LOOK
+from regrow.runtime.inspection.snapshot import Snapshot
+from regrow.storage.codec import pack, unpack
+from regrow.storage.store import Member, Store
+from regrow.storage.table import SHARDS, Query, shard_of
+from regrow.storage.tables.actors import INBOX, Letter
+from regrow.storage.tables.members import SNAPSHOTS
+from regrow.storage.writer import Writer
+
+POLL_SECONDS = 0.04
+ANSWER_SECONDS = 5.0
+
+
+class Process(Struct):
+    """One that has the store open. If its event loop is held up, it gives no `snapshot`."""
+
+    pid: int
+    host: str
+    shards: int
+    snapshot: Snapshot | None = None
+
+
+async def live_members(store: Store) -> list[Member]:
+    while True:
+        members = await store.members()
+        if all(member.liveness != "unsure" for member in members):
+            return [member for member in members if member.liveness == "alive"]
+        await asyncio.sleep(POLL_SECONDS)
+
+
+async def workers(store: Store) -> list[Member]:
+    """The live members that do durable work. With none, the service is down."""
+    return [member for member in await live_members(store) if not member.client]
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+def letter_to(kind: str, key: str, message: str, payload: object, id: str = "") -> Letter:
+    """Whoever sends it does not join the store, so that no shard moves on its account."""
+    shard = SHARDS + int(key) if kind == PROCESS else shard_of(kind, key)
+    id, position = id or new_id(), time.time_ns() // 1_000
+    return Letter(
+        id, shard, kind, key, message, pack(payload), position, 0.0, None, None, None, 0, None
+    )
+
+
+def post(writer: Writer, letter: Letter) -> None:
+    writer.append(INBOX, inbox_row(letter, time.time()))
+
+
+async def look_at(
+    writer: Writer, members: list[Member], patience: float = ANSWER_SECONDS
+) -> list[Process]:
+    """Ask each member to show itself, and wait up to `patience` seconds for the answers."""
+    found = {each.epoch: Process(each.pid, each.host, len(each.shards)) for each in members}
+    if not found:
+        return []
+    store, answered = writer.store, Query(SNAPSHOTS, without=("snapshot",))
+    before = set(await store.select(answered))
+    # One that is held up would otherwise collect a letter for every look.
+    looks = Query(INBOX, [("kind", "=", PROCESS), ("key", "=", LOOK)])
+    unread = await store.count(looks, ["shard"])
+    for epoch in found:
+        if (SHARDS + epoch,) not in unread and writer.failure is None:
+            post(writer, letter_to(PROCESS, str(epoch), LOOK, None)._replace(key=LOOK))
+    waiting, deadline = set(found), time.monotonic() + patience
+    while waiting and time.monotonic() < deadline:
+        await asyncio.sleep(POLL_SECONDS)
+        fresh = [row.epoch for row in await store.select(answered) if row not in before]
+        for row in await store.get(SNAPSHOTS, [(epoch,) for epoch in waiting.intersection(fresh)]):
+            if row is not None:
+                found[row.epoch].snapshot = unpack(row.snapshot, "A snapshot", Snapshot)
+                waiting.discard(row.epoch)
+    return list(found.values())

@@ -1,0 +1,83 @@
+"""Pruning on an operator's word. Live processes prune their own shards; a stopped store, we do."""
+
+import asyncio
+import time
+from functools import partial
+
+from regrow.actors.durable import archive
+from regrow.actors.durable.post import PROCESS
+from regrow.runtime.inspection.lookout import PRUNE
+from regrow.runtime.inspection.orders import enter
+from regrow.runtime.inspection.processes import POLL_SECONDS, letter_to, new_id, workers
+from regrow.storage.errors import StoreError
+from regrow.storage.store import Member, Store
+from regrow.storage.table import Query
+from regrow.storage.tables.actors import DEAD_LETTERS, INBOX, MAIL, ONCE
+from regrow.storage.tables.operations import AUDIT, AuditRow
+from regrow.storage.tables.runs import RUNS
+from regrow.storage.writer import Writer
+from regrow.workflows.audit import prune_audit
+from regrow.workflows.names import RUN
+from regrow.workflows.pruning import prune_cache, prune_runs
+from regrow.workflows.schedules.timekeeper import prune_ticks
+from regrow.workflows.wording import quantity
+
+
+async def old_rows(store: Store, before: float) -> dict[str, int]:
+    """How many of the things that an operator would miss are from before `before`."""
+    return {
+        "run": (await store.count(Query(RUNS, [("ended", "<", before)])))[()],
+        "dead letter": (await store.count(Query(DEAD_LETTERS, [("created", "<", before)])))[()],
+        "once key": (await store.count(Query(ONCE, [("created", "<", before)])))[()],
+    }
+
+
+async def prune(writer: Writer, age: float, by: str) -> None:
+    """Delete what ended over `age` seconds ago."""
+    detail = f"older than {quantity(age)} s"
+    if members := await workers(writer.store):
+        await _ask(writer, members, age, by, detail)
+        return
+    await _prune_stopped(writer, time.time() - age)
+    writer.put(AUDIT, AuditRow(new_id(), time.time(), by, "prune", None, detail, "taken", None))
+    await writer.committed()
+    while await writer.persist(writer.store.compact):
+        pass
+
+
+async def _prune_stopped(writer: Writer, before: float) -> None:
+    addressed = {  # such as a failed run with a retry that waits for the service
+        key
+        for table in (INBOX, MAIL)
+        for (key,) in await writer.count(Query(table, [("kind", "=", RUN)]), ["key"])
+    }
+    for pruner in (
+        partial(prune_runs, writer, before, in_use=addressed.__contains__),
+        partial(archive.prune, writer, before),
+        partial(prune_audit, writer, before),
+        partial(prune_ticks, writer, before),
+        partial(prune_cache, writer, time.time()),
+    ):
+        while await pruner():
+            await writer.committed()
+            if await workers(writer.store):
+                raise StoreError("The service has started, so pruning stopped. Prune again.")
+
+
+async def _ask(writer: Writer, members: list[Member], age: float, by: str, detail: str) -> None:
+    store, waiting = writer.store, {}
+    for member in members:
+        letter = letter_to(PROCESS, str(member.epoch), PRUNE, age)
+        enter(writer, letter, by, "prune", None, f"{detail}, in process {member.pid}")
+        waiting[letter.id] = member
+    await writer.committed()
+    for id, member in waiting.items():
+        while True:
+            alive = any(each.epoch == member.epoch for each in await workers(store))
+            [row] = await store.get(AUDIT, [(id,)])
+            if row is None or row.outcome == "taken":
+                break
+            if row.outcome == "refused" or not alive:
+                cause = row.reason or "It has stopped."
+                raise StoreError(f"Process {member.pid} did not finish pruning. {cause}")
+            await asyncio.sleep(POLL_SECONDS)

@@ -1,0 +1,182 @@
+"""One run in full, from its rows: its calls, their attempts, and what was ordered."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from msgspec import UNSET, Struct, UnsetType
+
+from regrow.actors.errors import NotFound
+from regrow.runtime.inspection.dag import DrawnNode, draw
+from regrow.runtime.inspection.finding import find_run
+from regrow.runtime.inspection.orders import Record, audit_trail
+from regrow.storage.codec import describe_error, readable, unpack
+from regrow.storage.store import Store
+from regrow.storage.table import Condition, Query
+from regrow.storage.tables.runs import CALLS, RunRow
+from regrow.workflows.graphs.layout import StoredNode
+from regrow.workflows.journal import OPEN, Call
+from regrow.workflows.reading import error_text, read_all
+from regrow.workflows.wording import as_datetime
+
+_VALUES = ("arguments", "outcome")
+
+
+class Attempt(Struct):
+    number: int
+    status: str  # as its call's; "interrupted" if the process stopped under it
+    started: datetime
+    ended: datetime | None
+    error: str | None = None
+
+
+class CallReport(Struct):
+    number: int
+    kind: str
+    name: str
+    status: str
+    site: str | None
+    started: datetime | None
+    ended: datetime | None
+    due: datetime | None
+    attempts: list[Attempt]
+    error: str | None
+    note: str | None
+    child: str | None
+    arguments: Any | UnsetType = UNSET
+    result: Any | UnsetType = UNSET
+    traceback: str | UnsetType = UNSET
+
+
+class RunReport(Struct):
+    id: str
+    workflow: str
+    status: str
+    version: int
+    generation: int
+    parent: str | None
+    created: datetime
+    updated: datetime
+    ended: datetime | None
+    deadline: datetime
+    input: Any
+    result: Any
+    error: str | None
+    total_calls: int
+    calls: list[CallReport]
+    graph: list[DrawnNode] | None
+    audit: list[Record]
+
+
+def _when(seconds: float | None) -> datetime | None:
+    return None if seconds is None else as_datetime(seconds)
+
+
+def shown(blob: bytes | None, largest: int | None) -> Any:
+    """A stored value as JSON can hold it, or a note if it has over `largest` bytes."""
+    if blob is None:
+        return None
+    if largest is not None and len(blob) > largest:
+        return f"<{len(blob):,} bytes. With --json, the regrow command prints it all.>"
+    return readable(blob)
+
+
+def status_of(call: Call) -> str:
+    if call.status not in OPEN:
+        return call.status
+    if call.kind == "step":
+        return "retrying" if call.due is not None else call.status
+    return (call.detail and call.detail.child_status) or "waiting"
+
+
+def _attempts(call: Call) -> list[Attempt]:
+    setbacks = call.detail.setbacks if call.detail else []
+    statuses = {"error": "failed", "cancel": "cancelled"}
+    attempts = [
+        Attempt(
+            each.attempt,
+            statuses.get(each.cause, "interrupted"),
+            *(as_datetime(each.started), as_datetime(each.ended), each.error),
+        )
+        for each in setbacks
+    ]
+    began = (call.detail and call.detail.began) or call.started
+    if call.kind == "step" and began and call.attempts > (setbacks[-1].attempt if setbacks else 0):
+        attempts.append(Attempt(call.attempts, call.status, as_datetime(began), _when(call.ended)))
+    return attempts
+
+
+def _describe(call: Call) -> CallReport:
+    attempts, detail = _attempts(call), call.detail
+    error = attempts[-1].error if attempts and call.status != "completed" else None
+    if error is None and call.status == "failed" and call.outcome is not None:
+        error = error_text(call.outcome)
+    return CallReport(
+        *(call.number, call.kind, call.name, status_of(call), call.site),
+        *(_when(call.started), _when(call.ended), _when(call.due), attempts, error),
+        note=None if detail is None else "cached" if detail.cached else detail.note,
+        child=None if detail is None else detail.child,
+    )
+
+
+def _with_values(call: Call, largest: int | None) -> CallReport:
+    report = _describe(call)
+    report.arguments = shown(call.arguments, largest)
+    if call.status == "failed" and call.outcome is not None:
+        report.traceback = describe_error(call.outcome)[2]
+    elif call.status == "completed" and call.kind != "stop":
+        report.result = shown(call.outcome, largest)
+    return report
+
+
+async def _calls(
+    store: Store, where: list[Condition], limit: int, without: Sequence[str] = ()
+) -> list[Call]:
+    query = Query(CALLS, where, ("number",), limit=limit, without=without)
+    return [Call.of(row) for row in await store.select(query)]
+
+
+async def call_report(store: Store, id: str, number: int, largest: int | None) -> CallReport:
+    for call in await _calls(store, [("run", "=", id), ("number", "=", number)], 1):
+        return _with_values(call, largest)
+    raise NotFound(f"Run {id!r} has no call {number}.")
+
+
+def structure_of(row: RunRow) -> list[StoredNode] | None:
+    if row.structure is None:
+        return None
+    nodes: list[StoredNode] = unpack(row.structure, f"The graph of {row.id!r}", list[StoredNode])
+    return nodes
+
+
+async def run_report(
+    store: Store, id: str, *, after: int, limit: int, largest: int | None, call_values: bool
+) -> RunReport:
+    """The run, with up to `limit` calls from beyond the number `after`."""
+    row = await find_run(store, id, ("detail", "baggage"))
+    its: Condition = ("run", "=", id)
+    page: list[Condition] = [its, ("number", ">", after)]
+    if call_values:
+        calls = [_with_values(call, largest) for call in await _calls(store, page, limit)]
+    else:
+        failed = await _calls(store, [*page, ("status", "=", "failed")], limit, ("arguments",))
+        errors = {call.number: call for call in failed}
+        light = await _calls(store, page, limit, _VALUES)
+        calls = [_describe(errors.get(call.number, call)) for call in light]
+    graph = None
+    if (nodes := structure_of(row)) is not None:
+        journal = await read_all(store, Query(CALLS, [its], ("number",), without=_VALUES))
+        graph = draw(nodes, [(call, status_of(call)) for call in map(Call.of, journal)])
+    completed = row.status == "completed"
+    return RunReport(
+        *(row.id, row.workflow, row.status, row.version, row.generation, row.parent),
+        *(as_datetime(row.created), as_datetime(row.updated), _when(row.ended)),
+        as_datetime(row.deadline),
+        input=shown(row.input, largest),
+        result=shown(row.outcome, largest) if completed else None,
+        error=None if completed or row.outcome is None else error_text(row.outcome),
+        total_calls=(await store.count(Query(CALLS, [its])))[()],
+        calls=calls,
+        graph=graph,
+        audit=await audit_trail(store, id),
+    )

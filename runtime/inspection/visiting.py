@@ -1,0 +1,43 @@
+"""Opens a store as a visitor, which creates nothing, migrates nothing, and joins nothing."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from os import PathLike
+
+from regrow.storage.errors import StoreError
+from regrow.storage.opening import make_store
+from regrow.storage.store import Store
+from regrow.storage.writer import Writer
+
+
+@asynccontextmanager
+async def opened(store: Store) -> AsyncIterator[Store]:
+    try:
+        await store.open()
+        yield store
+    finally:
+        await store.close()
+
+
+@asynccontextmanager
+async def reading(location: str | PathLike[str]) -> AsyncIterator[Store]:
+    store = make_store(location, read_only=True)
+    if store.name == ":memory:":
+        raise StoreError("A store in memory is seen only by its own process. Give a file or a URL.")
+    async with opened(store):
+        yield store
+
+
+@asynccontextmanager
+async def writing(location: str | PathLike[str]) -> AsyncIterator[Writer]:
+    """What has not been awaited with `committed` is dropped on leaving."""
+    async with reading(location):  # refuses an older format, which a running service may need
+        pass
+    async with opened(make_store(location, create=False)) as store:
+        writer = Writer(store)
+        writer.start()
+        try:
+            yield writer
+        finally:
+            writer.abort()
+            await writer.close()

@@ -1,0 +1,71 @@
+// One run: why it stands where it does, its graph, and the timeline of its calls.
+
+import { buttons } from "./actions.js";
+import { address, adjust } from "./client.js";
+import { dag } from "./dag.js";
+import { h } from "./dom.js";
+import { duration, moment, now, plural, seconds } from "./format.js";
+import { ORDER_COLUMNS } from "./lists.js";
+import { card, code, labelled, pager, pill, runLink, table, tone, when } from "./parts.js";
+import { timeline } from "./timeline.js";
+
+function facts(run) {
+  const length = (run.ended ? seconds(run.ended) : now()) - seconds(run.created);
+  const fact = (label, value) => h("div", h("dt", label), h("dd", value));
+  return h("dl.facts",
+    fact("Workflow", [h("a", { href: address("runs", { workflow: run.workflow }) }, run.workflow), ` v${run.version}`]),
+    fact("Created", moment(run.created)),
+    fact(run.ended ? "Took" : "So far", duration(length, run.ended ? 3 : 0)),
+    !run.ended && fact("Deadline", when(run.deadline)),
+    run.generation > 1 && fact("Generation", run.generation),
+    run.parent != null && fact("Parent", runLink(run.parent)));
+}
+
+function details(call) {
+  const attempts = table([
+    ["#", "", (each) => each.number],
+    ["Outcome", "", (each) => pill(each.status)],
+    ["Error", "wrap", (each) => each.error],
+    ["Started", "num", (each) => moment(each.started)],
+    ["Took", "num", (each) => each.ended && duration(seconds(each.ended) - seconds(each.started))],
+  ], call.attempts);
+  return h("div.body.details",
+    h("p", pill(call.status), ` ${call.kind} `, h("strong", call.name), " ",
+      call.child != null && runLink(call.child), " ", h("span.faint.mono", call.site), call.note && ` (${call.note})`),
+    call.attempts.some((each) => each.error) && attempts,
+    h("div.halves",
+      call.arguments !== "null" && labelled("Arguments", code(call.arguments)),
+      call.result && labelled("Result", code(call.result))),
+    call.traceback && labelled("Error", code(call.traceback)));
+}
+
+export const run = {
+  title: "Run",
+  parts: ({ id, after, call }) => ({
+    report: ["run", { id, after }],
+    call: call != null && ["call", { id, number: call }],
+  }),
+  draw({ asked, data: { report, call }, summary, refresh }) {
+    if (!report) return null;
+    const { run, why, more } = report;
+    const story = h("pre.why", { class: tone(run?.status), "aria-label": "Why" }, why);
+    if (!run) return [h("div.heading", h("h1.mono", asked.id)), story];
+    const chosen = asked.call == null ? null : Number(asked.call);
+    const choose = (number) => adjust("run", { ...asked, call: number === chosen ? null : number });
+    const opened = call?.number === chosen && details(call);
+    return [
+      h("div.heading",
+        h("div.line", h("h1.mono", run.id), pill(run.status)),
+        h("div.tools", summary.actions && buttons(run, refresh))),
+      facts(run),
+      (run.status !== "completed" || why.includes("\n")) && story,
+      run.graph && dag(run, chosen, choose, opened),
+      card("Timeline", plural(run.total_calls, "call"), timeline(run, chosen, choose, !run.graph && opened)),
+      pager("run", { ...asked, call: null }, more ? run.calls.at(-1).number : null),
+      h("div.halves",
+        card("Input", null, h("div.body", code(run.input))),
+        run.status === "completed" && card("Result", null, h("div.body", code(run.result)))),
+      run.audit.length > 0 && card("Orders", null, table(ORDER_COLUMNS, run.audit)),
+    ];
+  },
+};
