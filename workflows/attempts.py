@@ -48,7 +48,7 @@ def note_death(call: Call, now: float) -> None:
 
 def was_cut_off(call: Call) -> bool:
     """Its last attempt began, and may have had its effect, but never came to an end of its own."""
-    setbacks = call.detail.setbacks if call.detail is not None else ()
+    setbacks = call.detail.setbacks if call.detail is not None else []
     return bool(setbacks) and setbacks[-1].cause in ("death", "shutdown", "kill")
 
 

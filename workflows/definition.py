@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
 from typing import (
     TYPE_CHECKING,
@@ -25,7 +25,7 @@ from regrow.storage.codec import Codec, Codecs, Signature
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.loop import user_site
 from regrow.workflows.names import check_name
-from regrow.workflows.request import BODY
+from regrow.workflows.request import BODY, Pending
 
 if TYPE_CHECKING:
     from regrow.workflows.flow import Flow
@@ -100,7 +100,7 @@ class Workflow(Generic[_P, _R_co]):
         """What the store calls it."""
         return self._spec.name
 
-    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> Coroutine[Any, Any, _R_co]:
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> Pending[_R_co]:
         return self._call(args, kwargs, user_site(sys._getframe(1)) if BODY.get() else None)
 
     async def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], site: str | None) -> _R_co:

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 from uuid import UUID
@@ -19,7 +19,7 @@ from regrow.workflows.definition import Signal
 from regrow.workflows.endings import ContinueAsNew
 from regrow.workflows.loop import user_site
 from regrow.workflows.recording import PathRef
-from regrow.workflows.request import Request
+from regrow.workflows.request import Pending, Request
 from regrow.workflows.wording import as_datetime
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class Flow(Directory):
 
     # These are plain functions so as to see the caller's line, which `gather` would hide.
 
-    def sleep(self, delay: Duration | datetime) -> Coroutine[Any, Any, None]:
+    def sleep(self, delay: Duration | datetime) -> Pending[None]:
         """Wait for a length of time, or until a moment. The timer outlives restarts."""
         request = self._body.request("sleep", "sleep", user_site(sys._getframe(1)))
         if not isinstance(delay, datetime):
@@ -88,7 +88,7 @@ class Flow(Directory):
             request.until = delay.timestamp()
         return self._submit(request)
 
-    def wait(self, signal: Signal[_T], timeout: Duration | None = None) -> Coroutine[Any, Any, _T]:
+    def wait(self, signal: Signal[_T], timeout: Duration | None = None) -> Pending[_T]:
         """Take the next `signal` sent to this run. Raises `TimeoutError` after `timeout`."""
         if not isinstance(signal, Signal):
             raise TypeError(f"flow.wait was given {signal!r}. Give a Signal[...]('name').")

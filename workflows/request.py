@@ -1,9 +1,9 @@
 """A recorded call as the body sees it: what was asked for, and a future for the outcome."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from regrow.workflows.loop import Deferred
 
@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from regrow.workflows.journal import Call, Kind
 
 BODY: ContextVar["Body | None"] = ContextVar("regrow_body", default=None)
+
+_T = TypeVar("_T")
+# With `Any` for the first two, mypy would lose the types of the results of `gather`.
+Pending: TypeAlias = Coroutine[object, None, _T]
 
 
 @dataclass(slots=True)

@@ -34,7 +34,7 @@ from regrow.storage.errors import DefinitionError
 from regrow.workflows.admission import Demand
 from regrow.workflows.loop import user_site
 from regrow.workflows.names import check_name
-from regrow.workflows.request import BODY
+from regrow.workflows.request import BODY, Pending
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -204,7 +204,7 @@ class Step(Generic[_P, _R_co]):
         """The same work, with these options changed."""
         return type(self)(self._spec.work, self._spec.options | options)
 
-    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> Coroutine[Any, Any, _R_co]:
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> Pending[_R_co]:
         # Under `gather` the caller's frame is gone by the time the coroutine runs.
         return self._call(args, kwargs, user_site(sys._getframe(1)) if BODY.get() else None)
 
