@@ -61,8 +61,8 @@ class Folds(Memory):
 
     async def _read_back(self) -> None:
         writer, version = self.post.writer, self.actor_class._regrow_stored.version
-        fetches = [writer.fetch(table, self.kind, self.key) for table in (HISTORIES, STATES)]  # type: ignore[misc]
-        head, row = [await fetch for fetch in fetches]
+        history = writer.fetch(HISTORIES, self.kind, self.key)
+        row, head = await writer.fetch(STATES, self.kind, self.key), await history
         if row is not None and head is None:
             raise EncodingError(
                 f"{self.what} was stored without events, by a class that was not event-sourced."
@@ -71,7 +71,7 @@ class Folds(Memory):
         state, covered = None, 0
         if row is not None and row.version > version:
             self._read(row)  # which refuses it
-        elif row is not None and row.version == version:
+        elif row is not None and head is not None and row.version == version:
             with suppress(EncodingError):  # the events are the truth
                 state, covered = self.codec.decode(row.state, self.what), head.length
         if not covered:

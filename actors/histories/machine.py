@@ -144,7 +144,8 @@ class Machine(DurableActor[_S], Generic[_S, _E]):
                 await self._take(row, row._after, pack(None))
 
     async def _take(self, row: Transition, event: object, payload: bytes) -> None:
-        made, target = None, row._target
+        made: Any = None
+        target = row._target
         if row._action is not None:
             made = row._action(self.state, event)
             made = await made if inspect.isawaitable(made) else made

@@ -13,8 +13,8 @@ from regrow.storage.table import Condition, Query, Row, Table
 
 def specialise(kind: type, base: type, message: str, annotations: Mapping[str, Any]) -> None:
     """Give `kind` its own copy of a generic message, as calls are stored by their annotations."""
-    generic = vars(base)[message]
-    if getattr(getattr(kind, message), "__code__", None) is generic.__code__:
+    generic: FunctionType = vars(base)[message]
+    if generic.__code__ is getattr(getattr(kind, message), "__code__", message):
         copy = FunctionType(generic.__code__, generic.__globals__, message, generic.__defaults__)
         copy.__doc__, copy.__qualname__ = generic.__doc__, f"{kind.__qualname__}.{message}"
         copy.__annotations__ = dict(annotations)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from regrow.actors.durable.residents import Residents
 
 _T = TypeVar("_T")
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
 
 
 def address_of(topic: str, subscription: str) -> str:
@@ -84,6 +85,17 @@ class TopicRef(Generic[_T]):
             later: list[Condition] = [("topic", "=", topic), ("position", ">", position)]
             unread[name] = (await writer.count(Query(EVENTS, later)))[()]
         return unread
+
+    async def drain(self) -> None:
+        """Wait until each subscription that the store knows has handled all that is published now.
+
+        One that no process runs keeps this waiting.
+        """
+        residents = self._stored("drain()")
+        end, pause = await residents.log.place_of(self._topic.name, "end"), _FIRST_PAUSE
+        while any(place.position < end for place in await self._places()):
+            await residents.system.clock.sleep(pause)
+            pause = min(pause * 1.5, _LONGEST_PAUSE)
 
     async def seek(self, subscription: str, start: Start) -> None:
         """Have a subscription go on from `"beginning"`, `"end"`, an event's position or a time.

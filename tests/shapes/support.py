@@ -42,8 +42,7 @@ def simulated(test):
 
 async def caught_up(runtime, topic=orders):
     async with asyncio.timeout(100):
-        while any((await runtime.topic(topic).subscriptions()).values()):
-            await asyncio.sleep(0.02)
+        await runtime.topic(topic).drain()
 
 
 async def publish(runtime, *payloads, topic=orders):

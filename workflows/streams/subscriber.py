@@ -215,8 +215,6 @@ class Subscriber(DurableActor[Place], name="@subscription"):
                 if failures >= retry.attempts:
                     await self._have("_bury", row, reason)
                     return
-                deaths = 0  # a process that dies during the pause does not die of this event
-                await self._have("_move", self.state.position, deaths)
                 delay = next_delay(retry.backoff, failures, system.random) if failures else None
                 await self._pause(_STORE_PATIENCE if delay is None else delay)
             if await self._have("_take", row, deaths, failing=row):
@@ -247,6 +245,8 @@ class Subscriber(DurableActor[Place], name="@subscription"):
     def _note(self, row: EventRow, error: BaseException) -> None:
         if isinstance(error, _Failed | ActorCrashed | ActorStopped):
             error = error.__cause__ or error
+        self.state.deaths = 0  # it has outlived the event, and may die of anything in the pause
+        self._bookmark.write(self)
         retry = self.terms.retry
         position, failures, _ = self._bookmark.failures
         failures = failures if position == row.position else 0
