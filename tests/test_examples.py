@@ -11,6 +11,8 @@ EXAMPLES = sorted(
 )
 # For examples whose outcome no other test checks.
 LAST_LINES = {
+    "approval.py": "'the budget, with travel' was approved by finance",
+    "checkout.py": "8 tea in stock, and orders 17 and 20 are paid",
     "chat_room.py": "* blue left",
     "crawler.py": "Fetched 30 of 30 pages, with 2 restarts",
     "supervised_tree.py": "8 / 4 = 2.0, says instance 2",
