@@ -14,6 +14,7 @@ from fastapi import Body, FastAPI, Header, Path, Query, Request
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from shop import Inventory, Order, Receipt, approval, checkout
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from regrow import (
@@ -73,7 +74,7 @@ def with_request_id(inner: ASGIApp) -> ASGIApp:
 
 app = FastAPI(title="Orders", lifespan=runtime.lifespan)
 app.add_middleware(with_request_id)
-app.add_route("/metrics", metrics)
+app.routes.append(Route("/metrics", metrics))
 app.mount("/dashboard", Dashboard(runtime, token=os.environ.get("DASHBOARD_TOKEN")))
 
 Name = Annotated[str, Path(pattern=r"^[\w-]{1,64}$")]

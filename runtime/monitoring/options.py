@@ -33,7 +33,7 @@ class Metrics:
 
     They go into `registry`, or into a new one of their own. `name` is their `runtime` label, which
     tells apart runtimes that share a registry. It is also an ASGI app that serves the registry:
-    `app.add_route("/metrics", metrics)`.
+    `app.routes.append(Route("/metrics", metrics))`.
     """
 
     def __init__(

@@ -161,6 +161,7 @@ def test_it_serves_health_metrics_and_the_dashboard(server):
     assert ended in server.call("GET", "/metrics")[1]
     code, page = server.call("GET", "/dashboard/")
     assert code == 200 and "regrow" in page
+    assert "shown" in json.dumps(server.call("GET", "/dashboard/api/runs")[1])
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
