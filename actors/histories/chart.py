@@ -5,7 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from datetime import timedelta
 from enum import Enum
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from regrow.actors.topics.catalog import class_of, members_of
 from regrow.actors.units import positive_seconds
@@ -14,9 +14,27 @@ from regrow.storage.errors import DefinitionError
 _S = TypeVar("_S")
 _E = TypeVar("_E")
 _T = TypeVar("_T")
+_V_co = TypeVar("_V_co", covariant=True)
 
 Label: TypeAlias = Enum | type  # what the table calls a state or an event
 TIMEOUT = timedelta  # the label of the event that no one sends
+
+
+# With `type[_S] | _S`, mypy cannot tell which side a class is meant for, and infers nothing.
+class _Member(Protocol[_V_co]):
+    """A member of the enum `_V_co`."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[_V_co]: ...
+    @property
+    def _name_(self) -> str: ...
+
+
+class _Span(Protocol[_V_co]):
+    """A `timedelta`, which `_V_co` then stands for."""
+
+    def __abs__(self) -> _V_co: ...
+    def total_seconds(self) -> float: ...
 
 
 class Transition:
@@ -32,9 +50,9 @@ class Transition:
 
     def __init__(
         self,
-        source: type[_S] | _S,
-        event: type[_E] | _E,
-        target: type[_T] | _T,
+        source: type[_S] | _Member[_S],
+        event: type[_E] | _Member[_E] | _Span[_E],
+        target: type[_T] | _Member[_T],
         *,
         guard: Callable[[_S, _E], bool] | None = None,
         action: Callable[[_S, _E], Awaitable[_T | None]] | None = None,

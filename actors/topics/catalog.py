@@ -80,8 +80,9 @@ class Catalog:
         self._names = {class_of(member): name for name, member in self.members.items()}
 
     def name_of(self, payload: object) -> str:
-        if (name := self._names.get(type(payload))) is not None:
-            return name
+        for kind in type(payload).__mro__:  # the codec refuses a subclass; in memory it will do
+            if (name := self._names.get(kind)) is not None:
+                return name
         if self.untyped:
             return type(payload).__name__
         if len(self.members) == 1 and not _has_instances(next(iter(self._names))):
@@ -131,6 +132,7 @@ def _has_instances(kind: object) -> bool:
         and kind is not float
         and kind.__module__ not in ("typing", "collections.abc", "pathlib")
         and not hasattr(kind, "__required_keys__")
+        and not getattr(kind, "_is_protocol", False)
     )
 
 

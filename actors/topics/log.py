@@ -25,6 +25,16 @@ class Reader:
     def __init__(self) -> None:
         self.position = 0  # of the last event that it has fetched
         self.news = asyncio.Event()
+        self.resting = False  # it has dealt with all that it has fetched
+
+    @property
+    def busy(self) -> bool:
+        return self.news.is_set() or not self.resting
+
+    async def rest(self) -> None:
+        self.resting = True
+        await self.news.wait()
+        self.resting = False
 
 
 class EventLog:

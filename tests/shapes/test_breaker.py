@@ -25,7 +25,7 @@ breaker = CircuitBreaker("rates", failures=2, reset=30, on=(OSError,))
 
 
 async def call(error=None, takes=0):
-    with suppress(type(error)) if error else suppress(), breaker.guard():
+    with suppress(type(error) if error else ()), breaker.guard():
         await asyncio.sleep(takes)
         if error is not None:
             raise error

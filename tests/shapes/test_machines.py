@@ -16,7 +16,9 @@ from regrow import (
     Transition,
     context,
 )
+from regrow.storage.maintenance import copy
 from tests.shapes.support import Tally, simulated
+from tests.storage.helpers import opened
 
 Door = Enum("Door", "SHUT OPEN GONE")
 Push = Enum("Push", "OPEN SHUT REMOVE")
@@ -157,6 +159,22 @@ async def test_keep_prunes_the_history_of_ended_machines_and_delete_removes_all(
         assert len(await story(live)) == 2
         await rt.delete(Gate, "live")
         assert (await story(live), await rt.keys(Gate)) == ([], ["ended"])
+
+
+def test_a_machine_is_copied_to_postgresql_with_its_history(store, postgres_url):
+    async def fire(location, event):
+        async with Runtime(store=location, entities=[Gate]) as rt:
+            await rt.entity(Gate, "a").ask(Gate.fire, event)
+            assert await rt.verify() == []
+            return await story(rt.entity(Gate, "a"))
+
+    async def main():
+        await fire(store, Push.OPEN)
+        async with opened(store) as source, opened(postgres_url) as target:
+            await copy(source, target)
+        assert await fire(postgres_url, Push.SHUT) == [("OPEN", "OPEN"), ("SHUT", "SHUT")]
+
+    asyncio.run(main())
 
 
 def define(*rows, states=Door, events=Push, **changes):

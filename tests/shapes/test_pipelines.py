@@ -151,7 +151,7 @@ async def test_a_killed_worker_costs_no_item_and_a_shutdown_ends_the_run():
         await asyncio.sleep(5)
         next(each.ref for each in runtime.actors() if each.path == "/p/dawdle-0").kill()
         await asyncio.sleep(20)
-    assert out == [0, 1]
+        assert out == [0, 1]
     with pytest.raises(ActorStopped, match="before its source had ended"):
         await running
 

@@ -27,7 +27,7 @@ from regrow import (
     context,
     workflow,
 )
-from regrow.testing import Process, simulate
+from regrow.testing import Process, simulate, until_idle
 from tests.shapes.support import (
     Paid,
     Placed,
@@ -214,7 +214,7 @@ async def test_a_poison_event_is_retried_buried_and_can_be_delivered_again():
     tree = Supervisor("tree", Subscription("fragile", orders, fragile), max_restarts=0)
     async with Runtime(tree, store="a.db", entities=[Tally]) as runtime:
         await publish(runtime, *map(Placed, range(3)))
-        await caught_up(runtime)
+        await until_idle(runtime)
         assert [n for n, _ in tries] == [0, 1, 1, 1, 2]
         (letter,) = await runtime.stored_dead_letters()
         assert letter.kwargs["payload"] == {"n": 1} and "cannot" in letter.reason
@@ -402,6 +402,18 @@ async def test_a_topic_in_memory_reaches_those_who_listen_and_needs_no_store():
         await asyncio.sleep(1)
         await publish(runtime, Placed(4), topic=ticks)
         assert await everything.ask(Screen.seen) == [4]
+
+
+@simulated
+async def test_a_subclass_may_be_published_in_memory_but_cannot_be_stored():
+    class Rushed(Placed, frozen=True): ...
+
+    async with Runtime(store="a.db") as runtime:
+        screen = await runtime.spawn(Screen)
+        await publish(runtime, Rushed(1), topic=ticks)
+        assert await screen.ask(Screen.seen) == [1]
+        with pytest.raises(EncodingError, match="Rushed"):
+            await publish(runtime, Rushed(1))
 
 
 @simulated

@@ -149,9 +149,7 @@ class Conveyor(Actor):
                 turn, working = asyncio.Lock(), set(range(stage.workers))
                 for n in range(stage.workers):
                     make, name = partial(Worker, stage.work), f"{stage.name[:240]}-{n}"
-                    worker = await ctx.spawn(
-                        make, name, budget=stage.budget, restart="permanent", shutdown=0
-                    )
+                    worker = await ctx.spawn(make, name, budget=stage.budget, restart="permanent")
                     jobs.append(partial(self._feed, stage, worker, inlet, outlet, turn, working))
             inlet = outlet
         for job in (*jobs, partial(self._drain, inlet)):

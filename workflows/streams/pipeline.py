@@ -104,8 +104,8 @@ class Pipeline(Generic[_T_co]):
         """Run it until the source has ended and its last item is through.
 
         `host` is the runtime, or an actor's `ctx`. The pipeline lives below it, under its name.
-        Cancelling this call stops the pipeline, and drops the items under way. An error from the
-        source is raised once the items before it are through.
+        Cancelling this call gives the workers 5 s to finish their items, and drops those queued.
+        An error from the source is raised once the items before it are through.
         """
         if recorder.get() is not None:
             raise DefinitionError("A pipeline is not recorded. Run it in a step, with context().")

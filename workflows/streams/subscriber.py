@@ -173,7 +173,7 @@ class Subscriber(DurableActor[Place], name="@subscription"):
                     await self._go_through(rows, first)
                     first = False
                 if len(rows) < limit and not self._sought:
-                    await reader.news.wait()
+                    await reader.rest()
                 elif rows:
                     fitting = len(rows) * _PAGE_BYTES // sum(len(row.payload) + 1 for row in rows)
                     limit = max(1, min(_LARGEST_PAGE, limit * 4, fitting))

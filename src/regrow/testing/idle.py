@@ -65,6 +65,9 @@ def _busy(assembly: Assembly) -> Iterator[str]:
             yield f"{node.path} is {node.phase.value}"
         elif node.queued:
             yield f"{node.path} has mail"
+    for topic, readers in () if residents is None else residents.log.readers.items():
+        if any(reader.busy for reader in readers):
+            yield f"a subscription to {topic!r} has events to handle"
     if residents is not None and residents.writer.busy:
         yield "a commit is under way"
     if assembly.engine is not None:
