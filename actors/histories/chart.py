@@ -25,7 +25,7 @@ class _Member(Protocol[_V_co]):
     """A member of the enum `_V_co`."""
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type[_V_co]: ...
+    def __class__(self) -> type[_V_co]: ...  # type: ignore[override]
     @property
     def _name_(self) -> str: ...
 
