@@ -107,7 +107,8 @@ class Host:
     async def crash(self, *workflows, **options):
         """Lose all that is not committed, as the death of the process would, and start again."""
         residents = self.runtime._assembly.system.residents
-        residents.writer.abort()
+        residents.writer.on_fenced = residents.writer.abort
+        residents.writer.fence(StoreError("The process has died."))
         residents.post.lose()
         self.runtime._assembly.rush()
         with suppress(StoreError):

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
@@ -354,3 +355,57 @@ async def test_a_result_of_the_wrong_type_is_a_bug_and_undoes_nothing(host):
     with pytest.raises(RunStuck) as raised:
         await (await host.start(job)).result()
     assert isinstance(raised.value.__cause__, EncodingError) and not host.world.events
+
+
+async def test_the_rest_of_asyncio_that_needs_no_clock_works_across_a_crash(host):
+    @asynccontextmanager
+    async def session():
+        await do("open")
+        try:
+            yield
+        finally:
+            await do("close")
+
+    async def pages():
+        for name in "xy":
+            yield await do(name)
+
+    @workflow
+    async def job(flow: Flow) -> list[str]:
+        queue, two = asyncio.Queue(), asyncio.Semaphore(2)
+
+        async def produce(name):
+            async with two:
+                await queue.put(await do(name))
+
+        async with session():
+            await asyncio.wait([asyncio.create_task(produce(name)) for name in "abc"])
+            seen = sorted([await queue.get() for _ in range(3)])
+            seen += [page async for page in pages()]
+            seen += sorted([await next for next in asyncio.as_completed([do("p"), do("q")])])
+            return [*seen, await asyncio.shield(do("z"))]
+
+    host.world.hold("z")
+    await host.start(job)
+    await host.world.begun("z")
+    await host.crash()
+    host.world.release()
+    assert await host.run().result() == list("abcxypqz")
+    assert sorted(host.world.done) == sorted([*"abcxypqz", "open", "close"])
+
+
+@pytest.mark.parametrize(
+    ("order", "status", "done"),
+    [("cancel", "cancelled", ["undo"]), ("abandon", "cancelled", []), ("pause", "paused", [])],
+)
+async def test_a_body_can_give_an_order_to_its_own_run(host, order, status, done):
+    @workflow
+    async def job(flow: Flow) -> None:
+        flow.undo(lambda: do("undo"))
+        await getattr(flow.run(job, flow.id), order)()
+        await do("next")
+
+    await host.start(job)
+    await host.reaches(status)
+    await host.restart()
+    assert await host.run().status() == status and host.world.done == done

@@ -154,3 +154,50 @@ async def test_many_children_run_side_by_side_through_a_crash(host):
     host.world.release()
     assert await host.run().result() == [f"{n}2" for n in range(30)]
     assert len(host.world.done) == 60
+
+
+async def test_a_child_that_is_undoing_when_its_parent_is_cancelled_finishes_that(host):
+    host.world.failures["a2"] = [Declined()]
+    host.world.hold("undo a")
+    run = await host.start(parent, also=[child])
+    await host.world.begun("undo a")
+    await run.cancel()
+    await host.crash()
+    host.world.release()
+    with pytest.raises(RunCancelled):
+        await host.run().result()
+    assert host.world.done == ["a", "undo a", "undo parent"]
+
+
+async def test_a_child_whose_undo_fails_keeps_its_cancelled_parent_stuck_until_a_retry(host):
+    await waiting_child(host)
+    host.world.failures["undo b"] = [OSError("bank down")] * 3
+    await host.run().cancel()
+    with pytest.raises(RunStuck, match="bank down"):
+        await host.run().result()
+    await host.restart()
+    await host.run().retry()
+    with pytest.raises(RunCancelled):
+        await host.run().result()
+    assert host.world.done == ["a", "a2", "b", "undo b", "undo parent"]
+
+
+async def test_a_child_that_continues_as_new_still_answers_its_parent(host):
+    @workflow
+    async def countdown(flow: Flow, left: int) -> str:
+        await do(str(left))
+        if left:
+            flow.continue_as_new(left - 1)
+        return "lift-off"
+
+    @workflow
+    async def job(flow: Flow) -> str:
+        return await countdown(2)
+
+    host.world.hold("1")
+    await host.start(job, also=[countdown])
+    await host.world.begun("1")
+    await host.crash()
+    host.world.release()
+    assert await host.run().result() == "lift-off"
+    assert host.world.done == list("210") and (await host.run().usage()).steps == 4

@@ -219,7 +219,9 @@ async def test_a_client_leaves_letters_while_the_service_is_down(host):
         assert await run.status() == "pending"
         post = client._engine().post
         for data in ({"type": "Maybe"}, {"type": "Approve", "by": "ops"}):
-            assert not await letters.send(post, "r", "signal", letters.json_signal("decision", data))
+            assert not await letters.send(
+                post, "r", "signal", letters.json_signal("decision", data)
+            )
         with pytest.raises(NotFound):
             await client.run(approval, "nobody").cancel()
         result = asyncio.create_task(run.result())

@@ -1,5 +1,7 @@
 """Changing the code under a run that waits."""
 
+from uuid import uuid4
+
 import msgspec
 import pytest
 
@@ -170,3 +172,15 @@ async def test_a_dry_run_names_runs_whose_workflow_is_gone_and_leaves_the_store_
     before = host.store.read_bytes()
     [stuck] = await Runtime(store=host.store).dry_run()
     assert "no workflow named 'job'" in stuck.reason and host.store.read_bytes() == before
+
+
+async def test_an_argument_that_differs_on_replay_leaves_the_run_stuck(host):
+    @workflow(name="job")
+    async def job(flow: Flow) -> None:
+        await do(uuid4().hex)
+        await flow.wait(go)
+
+    assert len(await deploy(host, job, job)) == 1
+    with pytest.raises(RunStuck, match=r"once called step do.*now it calls step do"):
+        await host.run().result()
+    assert len(host.world.done) == 1

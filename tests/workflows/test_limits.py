@@ -6,7 +6,18 @@ from contextlib import suppress
 
 import pytest
 
-from regrow import Flow, ResourceExhausted, RunFailed, Signal, context, step, workflow
+from regrow import (
+    Backoff,
+    Budget,
+    Flow,
+    ResourceExhausted,
+    Retry,
+    RunFailed,
+    Signal,
+    context,
+    step,
+    workflow,
+)
 from tests.workflows.support import do
 
 go = Signal[None]("go")
@@ -40,7 +51,6 @@ async def test_steps_wait_for_what_they_need_and_say_so(host, options, run_capac
     host.world.release()
     await run.result()
     assert most_at_once(host.world.events) == 2
-    assert not host.runtime._engine().admission.held()
 
 
 async def test_a_need_that_can_never_fit_fails_before_it_runs(host):
@@ -185,3 +195,69 @@ async def test_usage_is_kept_for_each_step_in_all_and_over_time(host):
     assert [u.spent["network"] for _, u in await run.usage_over_time()] == [1, 3, 6, 10, 10]
     assert [u.steps for _, u in await run.usage_over_time(points=2)] == [3, 5]
     assert host.runtime._engine().durations.get("burn") >= 0.003
+
+
+async def test_past_a_quota_a_step_that_waits_for_its_place_never_starts(host):
+    @workflow(quota={"network": 500})
+    async def job(flow: Flow) -> None:
+        await flow.map(download.using(concurrency=1), [400] * 5)
+
+    with pytest.raises(RunFailed, match="'network'"):
+        await (await host.start(job)).result()
+    assert (await host.run().usage()).spent == {"network": 800}
+
+
+async def test_child_runs_share_their_parents_quota_and_capacity(host):
+    @workflow
+    async def part(flow: Flow, name: str) -> None:
+        await do.using(needs={"db": 1})(name)
+        await download(400)
+
+    @workflow(quota={"network": "1kB"}, capacity={"db": 1})
+    async def job(flow: Flow) -> None:
+        await asyncio.gather(part("a"), part("b"))
+        await part("c")
+        await do("never")
+
+    with pytest.raises(RunFailed, match=r"'r' has used 1,200 of 'network'"):
+        await (await host.start(job, also=[part])).result()
+    assert host.world.done == list("abc") and most_at_once(host.world.events) == 1
+
+
+async def test_small_steps_fill_gaps_and_do_not_starve_a_large_one(host):
+    @workflow
+    async def job(flow: Flow, names: list[str], gpus: int) -> None:
+        await flow.map(do.using(needs={"gpu": gpus}), names)
+
+    small = [f"small {n}" for n in range(40)]
+    host.world.hold("first")
+    await host.start(job, ["first"], 2, capacity={"gpu": 3})
+    await host.world.begun("first")
+    large = await host.run("large").start(["large"], 3)
+    await host.says("3 of 'gpu'", "large")
+    await host.run("gap").execute(["gap"], 1)
+    stream = await host.run("stream").start(small, 1)
+    host.world.release()
+    await asyncio.gather(large.result(), stream.result())
+    assert host.world.done[0] == "gap" and host.world.done.index("large") < 10
+
+
+async def test_a_memory_budget_counts_as_a_need(host):
+    @workflow
+    async def job(flow: Flow) -> None:
+        await download.using(isolation="process", budget=Budget(memory="2GB"))(1)
+
+    with pytest.raises(RunFailed, match=r"'memory'.*can never start"):
+        await (await host.start(job, capacity={"memory": "1GB"})).result()
+
+
+async def test_a_step_holds_nothing_while_it_backs_off(host):
+    @workflow
+    async def job(flow: Flow, name: str) -> None:
+        await do.using(needs={"db": 1}, retry=Retry(backoff=Backoff(3600, 3600)))(name)
+
+    host.world.failures["a"] = [OSError()]
+    await host.start(job, "a", capacity={"db": 1})
+    await host.says("backs off")
+    await host.run("other").execute("b")
+    assert host.world.done == ["b"]

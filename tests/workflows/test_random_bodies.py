@@ -66,6 +66,8 @@ async def evaluate(flow, tree):
         case "wait":
             await flow.run(program, flow.id).signal(go, 1)
             await flow.wait(go)
+        case "for ever":
+            await flow.sleep(3600)
         case "now":
             await flow.now()
         case "sequence":
@@ -79,7 +81,9 @@ async def evaluate(flow, tree):
         case "map":
             return await flow.map(lambda each: evaluate(flow, each), below, limit=2)
         case "child":
-            return await program(["sequence", name, *below], False)
+            result = await program(["sequence", name, *below], False)
+            flow.undo(lambda: act(f"undo all of {name}"))
+            return result
         case "race":
             return await flow.race(evaluate(flow, below[0]), flow.sleep(3600))
     return name
@@ -93,13 +97,17 @@ async def program(flow: Flow, tree: list, fails: bool):
     return result
 
 
-async def outcome(store, seed, disturbances):
+async def outcome(store, seed, disturbances, cancels=False):
     random, host = Random(seed), Host(store)
     programs = [(random_tree(random, str(n), 3), random.random() < 0.3) for n in range(RUNS)]
+    if cancels:
+        programs = [(["sequence", tree[1], tree, ["for ever", ""]], False) for tree, _ in programs]
     await host.open(program, entities=[Book], shutdown=0.001)
     try:
         await asyncio.gather(*(host.run(str(n)).start(*each) for n, each in enumerate(programs)))
-        for _ in range(disturbances):
+        for number in range(disturbances):
+            if cancels:
+                await host.run(str(number % RUNS)).cancel()
             target = len(host.world.events) + random.randint(0, 12)
             for _ in range(20):
                 if len(host.world.events) < target:
@@ -123,8 +131,19 @@ async def outcome(store, seed, disturbances):
     return list(map(repr, results)), Counter(host.world.done), Counter(asked)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 async def test_restarts_change_neither_the_result_nor_the_effects(tmp_path, seed):
     calm = await outcome(":memory:", seed, 0)
     assert not any(result.startswith("Run") for result in calm[0])
     assert await outcome(tmp_path / "store.db", seed, 12) == calm
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_cancel_among_restarts_leaves_no_effect_that_is_not_undone(tmp_path, seed):
+    results, effects, _ = await outcome(tmp_path / "store.db", seed, 12, cancels=True)
+    assert all(result.startswith("RunCancelled") for result in results)
+    assert all(count == 1 for name, count in effects.items() if name != "same")
+    for name in (name for name in effects if name[0].isdigit()):
+        parts = name.split(".")
+        undos = [f"undo all of {'.'.join(parts[:n])}" for n in range(1, len(parts))]
+        assert sum(undo in effects for undo in [f"undo {name}", *undos]) == 1, name

@@ -5,6 +5,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -170,6 +171,7 @@ async def test_runs_that_only_wait_are_not_read_at_start_up(host):
     await asyncio.gather(*(host.run(f"r{n}").start() for n in range(20)))
     await until(lambda: not host.runtime.actors())
     replays.clear()
+    assert await host.run("r0").status() == "waiting"  # and all so far is committed
     await host.crash()
     await host.run("r3").signal(go, None)
     await host.run("r3").result()
@@ -197,3 +199,28 @@ async def test_recovery_waits_for_the_actors_that_runs_need(host):
     await host.reaches("waiting")
     await host.down_for(60)
     assert await host.run().result() == 1
+
+
+@pytest.mark.parametrize("anyio_backend", [("asyncio", {"use_uvloop": True})])
+async def test_no_timer_is_early_lost_or_doubled_when_the_clock_is_set_back(host, anyio_backend):
+    @workflow
+    async def sleeper(flow: Flow) -> None:
+        await asyncio.gather(*(flow.sleep(3600 + 0.0003 * n) for n in range(50)))
+
+    await host.open(sleeper)
+    ids = [f"r{n}" for n in range(20)]
+    await asyncio.gather(*(host.run(id).start() for id in ids))
+    for id in ids:
+        await host.reaches("waiting", id)
+    infos = await host.runtime.runs()
+    first = min(info.created for info in infos).timestamp() + 3600
+    await host.close()
+    host.time.ahead = first - 0.1 - time.time()
+    await host.open()
+    host.time.ahead -= 3600
+    await asyncio.sleep(0.15)  # the timers that were armed have fired
+    await host.down_for(3600 - 0.15)
+    await asyncio.gather(*(host.run(id).result() for id in ids))
+    with closing(sqlite3.connect(host.store)) as database:
+        query = "select count(*), sum(ended < due) from calls where kind = 'sleep'"
+        assert database.execute(query).fetchone() == (1000, 0)

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from regrow import Conflict, Flow, RunCancelled, RunFailed, RunStuck, Signal, workflow
-from tests.workflows.support import ONCE, Declined, do
+from tests.workflows.support import ONCE, Declined, do, until
 
 go = Signal[None]("go")
 
@@ -274,3 +274,105 @@ async def test_a_retry_after_the_deadline_gets_a_new_one(host):
     await host.run().retry()
     await host.run().signal(go, None)
     await host.run().result()
+
+
+async def test_a_cancel_that_comes_as_a_generation_ends_reaches_the_next(host):
+    @workflow
+    async def job(flow: Flow, first: bool) -> None:
+        if first:
+            await flow.race(do("loser"), do("winner"))
+            flow.continue_as_new(False)
+        await do("never")
+
+    host.world.hold("loser")
+    run = await host.start(job, True)
+    await until(lambda: host.world.done)
+    await run.status()
+    await run.cancel()
+    host.world.release()
+    with pytest.raises(RunCancelled):
+        await run.result()
+    assert not host.world.starts("never")
+
+
+async def test_a_step_that_waits_for_the_place_of_one_that_fails_the_run_never_starts(host):
+    @workflow
+    async def job(flow: Flow) -> None:
+        await asyncio.gather(*map(do.using(concurrency=1), "abc"))
+
+    host.world.failures["a"] = [Declined()]
+    with pytest.raises(Declined):
+        await (await host.start(job)).result()
+    assert host.world.events == ["+a"]
+
+
+async def test_a_race_does_not_wait_for_its_loser_whose_effect_can_still_be_undone(host):
+    @workflow
+    async def job(flow: Flow) -> None:
+        await flow.race(booked(flow, "slow"), flow.wait(go))
+        await do("next")
+        raise Declined
+
+    host.world.hold("slow")
+    run = await host.start(job)
+    await host.world.begun("slow")
+    await run.signal(go, None)
+    await until(lambda: host.world.done == ["next"])
+    await host.crash()
+    host.world.release()
+    with pytest.raises(Declined):
+        await host.run().result()
+    assert host.world.done == ["next", "slow", "undo slow"]
+
+
+@pytest.mark.parametrize("how", ["shutdown", "kill"])
+async def test_a_cancelled_attempt_that_is_cut_off_still_finishes_and_is_undone(host, how):
+    host.world.hold("b")
+    run = await host.start(saga, shutdown=0)
+    await host.world.begun("b")
+    await run.cancel()
+    await run.status()
+    if how == "shutdown":
+        await host.restart()
+    else:
+        next(info for info in host.runtime.actors() if info.kind == "step").ref.kill()
+    await until(lambda: host.world.starts("b") == 2)
+    host.world.release()
+    with pytest.raises(RunCancelled):
+        await host.run().result()
+    assert host.world.done == ["a", "b", "undo b", "undo a"]
+
+
+async def test_a_pending_run_fails_at_its_deadline_without_starting(host):
+    @workflow(concurrency=1, deadline=3600)
+    async def job(flow: Flow, name: str) -> None:
+        await do(name)
+        await flow.wait(go)
+
+    await host.start(job, "first")
+    await host.reaches("waiting")
+    await host.run("second").start("second")
+    await host.down_for(3600)
+    with pytest.raises(RunFailed, match="deadline"):
+        await host.run("second").result()
+    assert host.world.done == ["first"]
+
+
+async def test_undo_after_the_deadline_may_sleep_and_run_a_child(host):
+    @workflow
+    async def refund(flow: Flow) -> None:
+        await flow.sleep(0.001)
+        await do("refund")
+
+    @workflow(deadline=3600)
+    async def job(flow: Flow) -> None:
+        flow.undo(refund)
+        flow.undo(lambda: flow.sleep(0.001))
+        await flow.wait(go)
+
+    await host.start(job, also=[refund])
+    await host.reaches("waiting")
+    await host.down_for(3600)
+    with pytest.raises(RunFailed, match="deadline"):
+        await host.run().result()
+    assert host.world.done == ["refund"]
