@@ -1,6 +1,7 @@
 """The parts of one open runtime, and the order in which they start and stop."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Protocol
@@ -136,37 +137,35 @@ class Assembly:
         self.pruners.append(partial(prune_ticks, writer))
 
     async def _leave_store(self, residents: Residents) -> None:
-        post = residents.post
+        post, writer = residents.post, residents.writer
+        last_moment = max(self._closes_by, self.system.clock.monotonic()) + _LAST_COMMIT
+
+        def out_of_time() -> bool:
+            now = self.system.clock.monotonic()
+            over = self._rushed or now >= self._closes_by
+            return (over and writer.failure is not None) or now >= last_moment
+
         try:
-            if post.writer.busy and not await self._flush(post.writer, _LAST_COMMIT):
-                cause = (
-                    post.writer.failure or f"The store {post.writer.store.name} does not answer."
-                )
-                raise StoreError(
-                    f"The runtime has closed, and its last writes are not confirmed. {cause}"
-                )
-        except BaseException:
-            post.writer.abort()  # it has been waited for once
-            raise
+            if not await self._flush(writer, out_of_time):
+                cause = writer.failure or f"The store {writer.store.name} does not answer."
+                text = f"The runtime has closed, and its last writes are not confirmed. {cause}"
+                post.refuse_requests(StoreError(text))
+                writer.abort()
+                raise StoreError(text)
         finally:
             post.refuse_requests(ActorStopped("The runtime was closed before the answer came."))
-            await post.ownership.stop()
+            # In a Task of its own, since this one ignores cancellation, and so timeouts too.
+            await asyncio.wait([self.system.task(post.ownership.stop())])
 
-    async def _flush(self, writer: Writer, grace: float) -> bool:
-        """Wait for a commit until the shutdown time is over, and `grace` more unless it fails."""
-        clock, confirmed = self.system.clock, asyncio.Event()
+    async def _flush(self, writer: Writer, give_up: Callable[[], bool]) -> bool:
+        """Wait until all that was handed to `writer` is committed. False if it was not."""
         if not writer.busy:
             return True
-        writer.after(confirmed.set)
-        while not confirmed.is_set() and writer.busy:
-            if self._rushed or clock.monotonic() >= self._closes_by:
-                if grace <= 0 or writer.failure is not None:
-                    return False
-                grace -= _FLUSH_POLL
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_FLUSH_POLL):
-                    await confirmed.wait()
-        return confirmed.is_set()
+        confirmed = self.system.loop.create_future()
+        writer.after(partial(confirmed.set_result, None))
+        while not confirmed.done() and writer.busy and not give_up():
+            await asyncio.wait([confirmed], timeout=_FLUSH_POLL)
+        return confirmed.done()
 
     def rush(self) -> None:
         """Kill whatever has not stopped yet."""
@@ -175,8 +174,7 @@ class Assembly:
             part.rush()
         self.root.rush()
         if (residents := self.system.residents) is not None:
-            for cell in list(residents.entities.cells.values()):
-                cell.rush()
+            residents.entities.rush()
 
     async def close(self) -> None:
         system = self.system
@@ -203,14 +201,18 @@ class Assembly:
             # Entities and the tree may each need the other, so entities drain before it and after.
             residents.post.sealed = True
             residents.post.timers.stop()
-            while residents.entities.busy() and not self._rushed:
-                await self.system.clock.sleep(_QUIET_POLL)
-            await self._flush(residents.writer, 0.0)  # that releases their mail for plain actors
+            clock, writer = self.system.clock, residents.writer
+            halfway = self._closes_by - self.plan.shutdown / 2
+
+            def move_on() -> bool:  # a failing store must leave the tree some time to stop in
+                return self._rushed or (writer.failure is not None and clock.monotonic() > halfway)
+
+            while residents.entities.busy() and not move_on():
+                await clock.sleep(_QUIET_POLL)
+            await self._flush(writer, move_on)  # that releases their mail for plain actors
         await passed(self.root.halt(True))
         self.root.end(None)
         if residents is not None:
-            if self._rushed:
-                self.system.clock.call_soon(self.rush)
             await residents.entities.close()
 
     async def _end_tasks(self) -> None:

@@ -32,7 +32,7 @@ def _position(message: Message) -> int:
 
 
 class Backlog:
-    __slots__ = ("_keeper", "_start", "_left", "_page", "_dropped")
+    __slots__ = ("_keeper", "_start", "_left", "_page", "_dropped", "skipped")
 
     def __init__(self, keeper: "Keeper") -> None:
         self._keeper = keeper
@@ -40,6 +40,7 @@ class Backlog:
         self._left = math.inf  # the oldest that was left in the store since the read began
         self._page = _FIRST_PAGE
         self._dropped: set[str] | None = None  # while reading
+        self.skipped: set[str] = set()  # messages that are left for a process with their code
 
     def leave(self, position: int) -> None:
         self._start, self._left = min(self._start, position), min(self._left, position)
@@ -59,7 +60,9 @@ class Backlog:
 
     async def read(self) -> None:
         keeper = self._keeper
-        query = Query(MAIL, mail_of(keeper.kind, keeper.key), ("position",), limit=self._page)
+        where = mail_of(keeper.kind, keeper.key)
+        where += [("message", "!=", name) for name in sorted(self.skipped)]
+        query = Query(MAIL, where, ("position",), limit=self._page)
         self._left = math.inf
         known = self._dropped = set()
         letters = await keeper.post.writer.select(query, patient=True)

@@ -134,7 +134,7 @@ class Entities:
         return self._endings.setdefault((kind, key), Latch())
 
     def _start(self, cell: EntityCell) -> None:
-        if cell.phase is DOWN and self._is_listed(cell):
+        if cell.phase is DOWN and self._is_listed(cell) and not self.closed:
             starting = cell.start()
             assert starting is not None
             starting.then(lambda error: self._started(cell, error))
@@ -234,6 +234,13 @@ class Entities:
             cell.keeper.evict_mail()
             cell.halt(False)
             cell.rush()
+
+    def rush(self) -> None:
+        """The shutdown time is over: kill those that cannot stop at once, and restart none."""
+        self.closed = True
+        for cell in list(self.cells.values()):
+            if cell.halt(False) is not None:
+                cell.rush()
 
     def busy(self) -> bool:
         return any(

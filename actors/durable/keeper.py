@@ -78,8 +78,7 @@ class Keeper:
                 await self.memory.load(cell.actor)
                 self.loaded = True
         except EncodingError as error:
-            self.unfit = error
-            logger("regrow.actors", actor=cell.path).error("parked", reason=str(error))
+            self._park(error)
         except Exception as error:
             self.waiting = None
             cell.interrupt(error)
@@ -151,6 +150,8 @@ class Keeper:
         post, parcel = self.post, message[3]
         if not self.loaded or post.writer.crowded or self.waiting or not post.active():
             return False
+        if self.shard in post.handover.held:
+            return False
         if not isinstance(parcel, Parcel):
             return True
         if parcel.needs > post.writer.confirmed:
@@ -188,7 +189,7 @@ class Keeper:
                 "ctx.save() in a ctx.task would commit half of the message that is running."
                 " Tell the actor a message that makes the change."
             )
-        self.memory.write(cell.actor)
+        self._write()
         if self.transaction is not None:
             self.transaction.hand_over()
         await self.post.writer.committed()
@@ -207,15 +208,19 @@ class Keeper:
             try:
                 wanted = parcel.awaited or parcel.letter.once
                 value = self.ref._encode_result(parcel.letter, result) if wanted else None
-                self.memory.write(cell.actor)
+                self._write()
             except EncodingError as refusal:
-                self.memory.roll_back(cell.actor)
+                self._roll_back()
                 self._fail(parcel, refusal, refusal)
                 return None
+            # A reply waits only for what was handed over before it. A timer has no reply, and its
+            # next tick must be stored before the handler's cancel of it.
+            if not parcel.letter.due:
+                transaction.write_out()
             self._settle(parcel, value, None)
             transaction.hand_over()
             return None
-        self.memory.roll_back(cell.actor)
+        self._roll_back()
         if isinstance(error, Rejected):
             if not parcel.awaited:
                 cell.answer((message[0], (), None, None), None, error)
@@ -231,6 +236,26 @@ class Keeper:
         else:
             self._fail(parcel, error, cell.for_asker(message[0], error))
         return error
+
+    # These two run users' code, such as a `__post_init__`, where nothing may escape.
+
+    def _write(self) -> None:
+        try:
+            self.memory.write(self.cell.actor)
+        except EncodingError:
+            raise
+        except Exception as error:
+            raise EncodingError(f"{self.memory.what} cannot be stored: {error!r}.") from error
+
+    def _roll_back(self) -> None:
+        try:
+            self.memory.roll_back(self.cell.actor)
+        except Exception as error:
+            self._park(EncodingError(f"{self.memory.what} could not be rolled back: {error}"))
+
+    def _park(self, reason: EncodingError) -> None:
+        self.loaded, self.unfit = False, reason
+        logger("regrow.actors", actor=self.cell.path).error("parked", reason=str(reason))
 
     def _was_cut_off(self, parcel: Parcel, error: BaseException, faulted: bool) -> bool:
         if isinstance(error, Killed):
@@ -250,12 +275,12 @@ class Keeper:
         cell = self.cell
         if error is None:
             try:
-                self.memory.write(cell.actor)
+                self._write()
                 transaction.hand_over()
             except EncodingError as refusal:
                 error = refusal
         if error is not None:
-            self.memory.roll_back(cell.actor)
+            self._roll_back()
         if cell.phase is RUNNING:
             if error is None and isinstance(message[3], asyncio.Future):
                 self.post.writer.watch(message[3])

@@ -4,9 +4,10 @@ It may not be committed yet, have been answered before under its `once` key, no 
 handler, or be the one that keeps killing the process. None of this waiting counts against a budget.
 """
 
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
+from regrow.actors.actor import is_message
 from regrow.actors.durable.backlog import mail_of
 from regrow.actors.durable.parcel import Answer, Parcel
 from regrow.actors.errors import ActorCrashed, Conflict
@@ -47,35 +48,46 @@ class Porter:
         if not isinstance(parcel, Parcel):
             parcel = None
         if self.behind:
-            self._wait(self._read_backlog())
+            self._wait(self._read_backlog)
         elif not keeper.loaded and keeper.unfit is None:
             self._pass_on(parcel)
-        elif not post.active():
-            self._wait(self.cell.system.clock.sleep(_LEASE_POLL))
+        elif not post.active() or keeper.shard in post.handover.held:
+            self._wait(self.cell.system.clock.sleep, _LEASE_POLL)
         elif parcel is not None and parcel.needs > writer.confirmed:
             writer.after(self.cell.poke, parcel.needs)
         elif parcel is not None and parcel.letter.message in (STOP, DELETE):
-            self._wait(self._obey(parcel))
+            self._wait(self._obey, parcel)
         elif keeper.unfit is not None:
             self._refuse(parcel, keeper.unfit)
         elif writer.crowded or parcel is None:
             writer.after(self.cell.poke)
         elif parcel.void:
             self._take()
+        elif self._is_for_other_code(parcel):
+            self._take()
+            post.hand_back(parcel)
+            if keeper.backlog is not None:
+                keeper.backlog.skipped.add(parcel.letter.message)
+            what = f"{self.cell.settings.kind.__name__}.{parcel.letter.message}"
+            post.warn_once(f"Mail for {what} waits, as this process has no code for it.")
         else:
-            self._wait(self._check(parcel))
+            self._wait(self._check, parcel)
 
-    def _wait(self, work: Coroutine[Any, Any, None]) -> None:
+    def _is_for_other_code(self, parcel: Parcel) -> bool:
+        """In a rolling deploy, the shard's next owner may have the handler that we lack."""
+        among_others = parcel.stored and not self.post.ownership.sole
+        return among_others and not is_message(self.cell.settings.kind, parcel.letter.message)
+
+    def _wait(self, work: Callable[..., Awaitable[None]], *args: object) -> None:
         keeper = self.keeper
 
         async def attempt() -> None:
             try:
-                await work
+                await work(*args)
             except StoreError as error:
                 await self._put_off(error)
 
         def resume(task: Any) -> None:
-            work.close()
             if keeper.waiting is task:
                 keeper.waiting = None
                 self.cell.poke()

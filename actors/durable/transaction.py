@@ -14,12 +14,13 @@ MOST_EFFECTS = 100_000
 
 
 class Transaction:
-    __slots__ = ("_post", "_cause", "_effects", "_derived")
+    __slots__ = ("_post", "_cause", "_effects", "_held", "_derived")
 
     def __init__(self, post: "Post", cause: Letter | None) -> None:
         self._post = post
         self._cause = cause
         self._effects: list[Callable[[], object]] = []
+        self._held: list[Callable[[], object]] | None = None  # until all is handed over
         self._derived = 0
 
     def write(self, effect: Callable[[], object]) -> None:
@@ -34,7 +35,9 @@ class Transaction:
         self.write(partial(self._post.send, letter))
 
     def after_commit(self, effect: Callable[[], object]) -> None:
-        self.write(partial(self._post.writer.after, effect))
+        if self._held is None:
+            self._held = []
+        self.write(partial(self._held.append, effect))
 
     def derive_id(self) -> str:
         """A new id, which is the same if this message is delivered again."""
@@ -43,7 +46,16 @@ class Transaction:
         tick = f"-{cause.due:.3f}" if cause.period else ""
         return f"{cause.id}{tick}-{self._derived}"
 
-    def hand_over(self) -> None:
+    def write_out(self) -> None:
         effects, self._effects = self._effects, []
         for effect in effects:
             effect()
+
+    def hand_over(self) -> None:
+        """The last step: what waits for the commit must wait for every write of the message."""
+        if self._effects:
+            self.write_out()
+        if (held := self._held) is not None:
+            self._held = None
+            for effect in held:
+                self._post.writer.after(effect)
