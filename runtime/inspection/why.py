@@ -1,5 +1,7 @@
 """Why a run stands where it does: its own rows, the runs it waits for, and who is there to act."""
 
+import re
+
 from regrow.runtime.inspection.finding import NotStarted, find_run
 from regrow.runtime.inspection.orders import audit_trail
 from regrow.runtime.inspection.processes import workers
@@ -15,6 +17,13 @@ from regrow.workflows.wording import moment
 _MOST_CHILDREN = 3  # explained under one run
 _DEEPEST = 4
 _COMPARED = 1_000
+_OUR_FRAME = re.compile(
+    r'^Traceback \(most recent call last\):\n(  File ".*workflows.body\.py", .*\n(    .*\n)*)?',
+    re.M,
+)
+_STUCK = (
+    "Once the cause is mended, `regrow retry` carries it on. `regrow abandon` ends it as it is."
+)
 _DOWN = "No process is working on this store, so nothing moves until the service starts."
 
 
@@ -25,6 +34,8 @@ async def why(store: Store, id: str) -> str:
         lines = await _story(store, id, _DEEPEST)
     except NotStarted as error:
         lines = [str(error)]
+    if row is not None and row.status == "stuck":
+        lines.append(_STUCK)
     waiting = [each for each in await audit_trail(store, id) if each.outcome == "stored"]
     for each in reversed(waiting):
         order = f"{each.action} {each.detail}".strip()
@@ -40,7 +51,7 @@ async def why(store: Store, id: str) -> str:
 
 
 async def _story(store: Store, id: str, depth: int) -> list[str]:
-    lines = (await explain(store, id)).split("\n")
+    lines = _OUR_FRAME.sub("It was raised at:\n", await explain(store, id)).split("\n")
     for child in await _children(store, id) if depth else []:
         lines += ["", *(f"    {line}" for line in await _story(store, child, depth - 1)), ""]
     return [line for at, line in enumerate(lines) if line or lines[at - 1]]

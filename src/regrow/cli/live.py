@@ -44,7 +44,7 @@ def _cells(line: Line) -> Sequence[object]:
     state: object = Status(line.state)
     if line.count is not None:
         state = "" if line.kind == "more" else f"{line.count:,} in memory"
-    remark = f"{line.message}()" if line.message else line.error and f"last: {line.error}"
+    remark = f"{line.message}()" if line.message else line.error and f"last crash: {line.error}"
     kind, remark = "" if line.kind == "more" else line.kind, output.clipped(remark or "", 100)
     return kind, state, line.restarts, line.queued, f"{line.cpu:.1%}", remark
 

@@ -86,7 +86,9 @@ function navigate() {
   refresh();
 }
 
-const refreshIfSeen = () => document.hidden || refresh();
+// A list holds still while the pointer is on one of its links, or a click could hit another run.
+const aiming = () => document.querySelector(":is(tbody, .troubles) a:hover") && matchMedia("(hover)").matches;
+const refreshIfSeen = () => document.hidden || aiming() || refresh();
 
 addEventListener("hashchange", navigate);
 document.addEventListener("visibilitychange", refreshIfSeen);

@@ -4,20 +4,17 @@ import { charts } from "./charts.js";
 import { address } from "./client.js";
 import { h } from "./dom.js";
 import { count, seconds } from "./format.js";
-import { card, empty, pill, runLink, tone, when } from "./parts.js";
+import { STATUSES, card, empty, pill, runLink, tone, when } from "./parts.js";
 import { trees } from "./tree.js";
 
 const WINDOWS = { 300: "5 min", 3600: "1 hour", 86400: "1 day", 604800: "1 week" };
 const ALWAYS = ["running", "waiting", "stuck", "failed", "completed"];
-const ORDER = [
-  "pending", "running", "waiting", "paused", "undoing", "stuck", "failed", "cancelled", "completed",
-];
 const MOST_TROUBLES = 6;
 
 const windowOf = (asked) => (Object.hasOwn(WINDOWS, asked.seconds) ? asked.seconds : "3600");
 
 function tiles(statuses) {
-  const shown = ORDER.filter((status) => statuses[status] || ALWAYS.includes(status));
+  const shown = STATUSES.filter((status) => statuses[status] || ALWAYS.includes(status));
   return h("div.tiles", shown.map((status) =>
     h("a.tile", { href: address("runs", { status }), class: statuses[status] ? tone(status) : "plain" },
       h("span.label", status), h("strong", count(statuses[status] ?? 0)))));

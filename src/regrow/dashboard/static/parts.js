@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 import { ago, moment } from "./format.js";
 
 export const STATUSES = [
-  "running", "waiting", "pending", "paused", "undoing", "stuck", "failed", "cancelled", "completed",
+  "pending", "running", "waiting", "paused", "undoing", "stuck", "failed", "cancelled", "completed",
 ];
 
 const TONES = {

@@ -48,7 +48,7 @@ export function timeline(run, chosen, choose, opened) {
     return [
       h("button.call", { type: "button", "aria-expanded": String(call.number === chosen), onclick: () => choose(call.number) },
         h("span.label", { title: call.name }, h("i.dot", { class: tone(call.status) }), h("span.name", call.name),
-          KINDS[call.kind] !== call.name && h("span.kind", KINDS[call.kind]), tries > 1 && h("span.figure.warn", `×${tries}`)),
+          ![undefined, call.name].includes(KINDS[call.kind]) && h("span.kind", KINDS[call.kind]), tries > 1 && h("span.figure.warn", `×${tries}`)),
         h("span.track", { style: `background-size: ${share(tick)} 100%` }, span && bars(call, span)),
         h("span.took", { class: !timed && "faint" }, timed || call.status)),
       call.number === chosen && opened,
