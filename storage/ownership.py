@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -17,6 +18,7 @@ from regrow.storage.writer import Writer
 LOOK_SECONDS = 0.2
 LOOK_ALONE_SECONDS = 1.0
 LOOK_UNSURE_SECONDS = 0.05
+SPARE_SECONDS = 0.1  # between two looks for shards that are quiet enough to give away
 LEAVE_SECONDS = 2.0  # after that the others find out as they would after a crash
 RETRY_SECONDS = 1.0
 
@@ -26,6 +28,9 @@ class Listener(Protocol):
 
     async def acquire(self, shards: frozenset[int]) -> None:
         """These are now ours, and already in `Ownership.shards`: take up their work."""
+
+    def spare(self, count: int) -> frozenset[int]:
+        """Up to `count` shards that can be released at once. Asked again and again, last with 0."""
 
     async def release(self, shards: frozenset[int]) -> None:
         """These have left `Ownership.shards`: hand over their last writes."""
@@ -54,10 +59,12 @@ class Ownership:
         self.epoch = 0
         self.shards: set[int] = set()
         self.alone = True  # no other member, not even a client
+        self.sole = True  # no other member that takes shards
         self._store = store
         self._writer = writer
         self._listener = listener
         self._client = client
+        self._ready = True
         self._joined = False
         self._frozen = False
         self._unsure = False
@@ -67,8 +74,13 @@ class Ownership:
         self._poll_now = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def start(self) -> None:
-        """Join, and acquire the shards that are free now. Others follow as they are given up."""
+    async def start(self, *, ready: bool = True) -> None:
+        """Join, and acquire the shards that are free now. Others follow as they are given up.
+
+        A process that is not `ready` would keep their work waiting. So until `take_share` it is
+        listed as a client, unless there is nobody else to own them.
+        """
+        self._ready = ready
         dropped: list[StoreError | None] = []
 
         def note_drop() -> None:
@@ -102,6 +114,13 @@ class Ownership:
         self._balanced.clear()
         self._balance_now.set()
         await self._balanced.wait()
+
+    async def take_share(self) -> None:
+        """The process has become ready."""
+        self._ready = True
+        if self._joined and not self._client and not self.shards:
+            with suppress(Fenced):  # it joins again by itself
+                await self._look(patient=False)
 
     def freeze(self) -> None:
         """Neither take nor give up any more shards, for a shutdown has begun."""
@@ -150,14 +169,14 @@ class Ownership:
         task.add_done_callback(self._tasks.discard)
 
     async def _join(self, *, patient: bool) -> None:
-        join = partial(self._store.join, client=self._client)
+        join = partial(self._store.join, client=self._client or not self._ready)
         self.epoch = await self._writer.persist(join, patient=patient)
         self._writer.resume()
         self._joined = True
         await self._look(patient=patient)
 
     async def _look(self, *, patient: bool = True) -> list[Member]:
-        """Read the members, and evict the dead."""
+        """Read the members, evict the dead, and enlist if it is time."""
         tried: list[int] = []
         while True:
             members = await self._writer.persist(self._store.members, patient=patient)
@@ -167,11 +186,16 @@ class Ownership:
                     f"{self._store.name}."
                 )
             dead = [m.epoch for m in members if m.liveness == "dead" and m.epoch != self.epoch]
-            if not dead or dead == tried:  # the store declined: leave it to the next look
+            owners = {member.epoch for member in members if not member.client}
+            could_own = not (self._client or self._frozen or self.epoch in owners)
+            if dead and dead != tried:  # if the store declined, that is left to the next look
+                tried, change = dead, partial(self._store.evict, dead)
+            elif could_own and (self._ready or not owners):
+                change = partial(self._store.enlist, if_needed=not self._ready)
+            else:
                 break
-            tried = dead
-            await self._writer.persist(partial(self._store.evict, dead), patient=patient)
-        self.alone = len(members) == 1
+            await self._writer.persist(change, patient=patient)
+        self.alone, self.sole = len(members) == 1, owners <= {self.epoch}
         self._unsure = any(m.liveness == "unsure" and m.epoch != self.epoch for m in members)
         if any(plan(members, self.epoch)):
             self._balance_now.set()
@@ -185,22 +209,28 @@ class Ownership:
                 return
             wanted, spare = plan(members, self.epoch)
             mine = next(member.shards for member in members if member.epoch == self.epoch)
+            if not spare:
+                self._listener.spare(0)
+            gained = mine - self.shards
             if wanted:
                 await persist(partial(self._store.claim, wanted))
+            elif spare and gained:
+                await persist(partial(self._store.free, sorted(gained)[-len(spare) :]))
             elif spare:
-                if leaving := frozenset(self.shards.intersection(spare)):
+                if leaving := self._listener.spare(len(spare)):
                     self.shards -= leaving
                     await self._listener.release(leaving)
                     confirmed = asyncio.Event()
                     self._writer.after(confirmed.set)
                     await confirmed.wait()
-                await persist(partial(self._store.free, spare))
-            elif gained := mine - self.shards:
-                self.shards |= gained
-                await self._listener.acquire(gained)
-                self._poll_now.set()
-                return
+                    await persist(partial(self._store.free, leaving))
+                if len(leaving) < len(spare):
+                    await asyncio.sleep(SPARE_SECONDS)
             else:
+                if gained:
+                    self.shards |= gained
+                    await self._listener.acquire(gained)
+                    self._poll_now.set()
                 return
 
     async def _look_for_ever(self) -> None:
@@ -242,6 +272,8 @@ class Ownership:
                 log.exception("Moving shards failed.")
                 await asyncio.sleep(RETRY_SECONDS)
                 self._writer.fence(StoreError(f"Moving shards failed: {error!r}"))
+            finally:
+                self._listener.spare(0)
 
     async def _poll_for_ever(self) -> None:
         while True:

@@ -75,6 +75,9 @@ class Store(Protocol):
     async def join(self, *, client: bool) -> int:
         """Become a member, in place of any earlier membership, and return the new epoch."""
 
+    async def enlist(self, *, if_needed: bool) -> None:
+        """Stop being a client. With `if_needed`, only if every member is one."""
+
     async def leave(self) -> None:
         """Give up the membership, with its shards and unread replies."""
 

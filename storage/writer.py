@@ -213,6 +213,7 @@ class Writer:
         if self._committing is not None:
             self._committing.cancel()
         self._drop(error)
+        self.crowded = True  # so that senders wait for the error, and do not write into the void
         self._fetcher.fail(error)
         _call(self.on_fenced or self.resume)
 

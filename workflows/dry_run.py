@@ -43,6 +43,8 @@ async def dry_run(reader: Reader, setting: Surroundings) -> list[StuckRun]:
 async def _objection(reader: Reader, setting: Surroundings, row: RunRow) -> str | None:
     if (workflow := setting.workflows.get(row.workflow)) is None:
         return f"no workflow named {row.workflow!r} is registered."
+    if workflow.version < row.version:
+        return f"it began at version {row.version}, and this code is at {workflow.version}."
     try:
         calls = await read_calls(reader, row.id)
     except EncodingError as error:

@@ -1,7 +1,7 @@
 """The workflows of one open runtime: it takes their letters, and starts and stops their runs."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
@@ -77,12 +77,18 @@ class Engine:
             workflow.check()
             workflow.signature(self.codecs)
         self.post.recipients[RUN] = self
+        self.post.handover.steps = self._busy_shards
 
     def log(self, **fields: object) -> "FilteringBoundLogger":
         return logger("regrow.workflows", **fields)
 
     def serves(self, shard: int) -> bool:
         return shard in self._shards and not self._stopping
+
+    def code_for(self, name: str, version: int) -> WorkflowSpec | None:
+        """Older code must leave a run alone, or the journal would fit neither version."""
+        workflow = self.workflows.get(name)
+        return workflow if workflow is not None and workflow.version >= version else None
 
     # Steps
 
@@ -145,6 +151,13 @@ class Engine:
         if self._held is None:
             self.recovery.resume()
         self.outcomes.rouse()
+
+    def _busy_shards(self) -> Iterator[int]:
+        for run in self.residence.runs.values():
+            yield from (run.shard for attempt in run.attempts.values() if attempt.under_way)
+            for number in run.operations:
+                if run.journal.calls[number].more().note != "watching":
+                    yield run.shard
 
     async def release(self, shards: frozenset[int]) -> None:
         self._shards -= shards

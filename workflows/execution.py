@@ -71,7 +71,7 @@ class Execution:
     ) -> None:
         self.engine = engine
         self.id, self.name, self.shard = row.id, row.workflow, row.shard
-        self.workflow = engine.workflows.get(row.workflow)
+        self.workflow = engine.code_for(row.workflow, row.version)
         self.version, self.generation, self.input = row.version, row.generation, row.input
         self.created, self.started, self.deadline = row.created, row.started, row.deadline
         self.status = cast(RunStatus, row.status)
@@ -278,6 +278,9 @@ class Execution:
     def _launch(self, body: Body) -> bool:
         writer = self.engine.writer
         if self.leaving:
+            return False
+        if self.shard in (handover := self.engine.post.handover).draining:
+            handover.when_open(self.shard, self.poke)
             return False
         if writer.crowded:
             writer.after(self.poke)

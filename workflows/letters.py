@@ -24,7 +24,7 @@ async def send(post: Post, id: str, message: str, payload: Start | Signalled | O
     letter = post.letter(RUN, id, message, pack(payload))
     while post.writer.crowded:
         await post.writer.committed()
-    if not (post.client and post.ownership.alone):
+    if not (post.client and post.ownership.sole):
         await post.request(letter)
         return True
     row = await post.writer.get(RUNS, id)

@@ -66,7 +66,7 @@ class Recovery:
         self._engine.residence.visit(id, partial(self._placed, id))
 
     def _placed(self, id: str, run: Execution | None) -> None:
-        if run is not None and not run.final:
+        if run is not None and not run.final and run.workflow is not None:
             run.poke()
             return
         for gate in self._engine.gates.values():

@@ -92,7 +92,7 @@ class Residence:
     ) -> None:
         engine = self._engine
         now = engine.wall()
-        free = start.workflow in engine.workflows and (
+        free = engine.code_for(start.workflow, start.version) is not None and (
             parent is not None or start.workflow not in engine.gates
         )
         row = RunRow(
@@ -134,6 +134,8 @@ class Residence:
         waits_for = None
         if run.workflow is None:
             waits_for = f"a process that registers the workflow {run.name!r}"
+            if run.name in self._engine.workflows:
+                waits_for += f" at version {run.version} or later"
             run.log().warning("a run waits for a process that registers its workflow")
         if waits_for != run.detail.waits_for and not run.final:
             run.detail.waits_for = waits_for

@@ -68,6 +68,8 @@ class Keeper:
     async def _load(self) -> None:
         cell = self.cell
         self.unfit = None
+        if self.kind in self.residents.parked_kinds:
+            self.leave_unread()
         try:
             if self.post.client:  # it registered nothing, and yet has started a durable actor
                 await self.post.ownership.take_a_share()
@@ -255,6 +257,7 @@ class Keeper:
 
     def _park(self, reason: EncodingError) -> None:
         self.loaded, self.unfit = False, reason
+        self.residents.parked_kinds.add(self.kind)
         logger("regrow.actors", actor=self.cell.path).error("parked", reason=str(reason))
 
     def _was_cut_off(self, parcel: Parcel, error: BaseException, faulted: bool) -> bool:

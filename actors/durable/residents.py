@@ -45,6 +45,7 @@ class Residents:
         self.log = EventLog(self.post)
         self.last_chance: Latch | None = None  # held by the one suspect letter that may run
         self.redelivering: set[str] = set()
+        self.parked_kinds: set[str] = set()  # any actor of these may have left mail in the store
         self.post.recipients = {"/": self.named, **dict.fromkeys(classes, self.entities)}
         self.post.on_mail_found = {
             "/": self.named.mail_found,

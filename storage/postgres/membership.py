@@ -16,7 +16,7 @@ from typing import Any
 from regrow.storage.errors import Fenced, StoreError
 from regrow.storage.postgres.address import Address
 from regrow.storage.postgres.link import Connection, Link
-from regrow.storage.sql import SWEEP
+from regrow.storage.sql import SWEEP, enlisting
 from regrow.storage.store import Liveness, Member, Notice
 
 GRACE_SECONDS = 0.4  # for a live member to come back after its connection was cut
@@ -74,6 +74,14 @@ class Membership:
         self._valid_until = asked + self._address.lease
         self._keeper = asyncio.create_task(self._keep(), name="regrow-lease")
         return self.epoch
+
+    async def enlist(self, if_needed: bool) -> None:
+        # One at a time, or two could each find that there is no other.
+        async with self._link.use(self._address.lease) as connection:
+            await connection.execute(
+                f"SELECT pg_advisory_xact_lock({self._address.key}, -1);"
+                f"{enlisting(self.epoch, if_needed)}; {self._notify}"
+            )
 
     async def leave(self) -> None:
         await self._stop_keeping()

@@ -141,6 +141,9 @@ class PostgresStore:
         self._confirmed = 0
         return epoch
 
+    async def enlist(self, *, if_needed: bool) -> None:
+        await self._membership.enlist(if_needed)
+
     async def leave(self) -> None:
         await self._membership.leave()
 

@@ -78,6 +78,9 @@ class Process:
         assert not self.held & shards
         self.held |= shards
 
+    def spare(self, count):
+        return frozenset(sorted(self.held, reverse=True)[:count])
+
     async def release(self, shards):
         assert shards <= self.held
         self.held -= shards
@@ -127,6 +130,7 @@ class Proxy:
         self._writers = set()
         self._tasks = set()
         self.lose_answer_to = None  # bytes that mark a request
+        self.stall_at = None  # the same, for one that clears `flowing`
         self.lost = 0
         self.flowing = asyncio.Event()
         self.flowing.set()
@@ -160,6 +164,9 @@ class Proxy:
             nonlocal doomed
             with suppress(OSError):
                 while data := await reader.read(65536):
+                    if self.stall_at and self.stall_at in data:
+                        self.stall_at = None
+                        self.flowing.clear()
                     await self.flowing.wait()
                     if writer is to_server and self.lose_answer_to and self.lose_answer_to in data:
                         self.lose_answer_to, doomed = None, True

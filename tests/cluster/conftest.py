@@ -1,0 +1,35 @@
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.fleet import Fleet
+
+
+@pytest.fixture
+def anyio_backend():
+    """The runtimes are in other processes, so one kind of loop will do here."""
+    return "asyncio", {"use_uvloop": True}
+
+
+@pytest.fixture(scope="session")
+def nursery():
+    ours, theirs = socket.socketpair()
+    command = [sys.executable, "-W", "ignore:This process", "-m", "tests.cluster.worker"]
+    with subprocess.Popen(command, stdin=theirs, cwd=Path(__file__).parents[2]), ours:
+        theirs.close()
+        yield ours
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def location(request, store):
+    return store if request.param == "sqlite" else request.getfixturevalue("postgres_url")
+
+
+@pytest.fixture
+async def fleet(nursery, location, tmp_path):
+    fleet = Fleet(nursery, location, tmp_path)
+    yield fleet
+    await fleet.close()
