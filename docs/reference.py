@@ -131,7 +131,7 @@ def describe(name, value, nodes):
 
 def options_and_choices(text):
     """The source of the TypedDicts and Literal aliases that the signatures in `text` name."""
-    names = set(re.findall(r"(?:: |\| |Unpack\[|Iterable\[)([A-Z]\w+)", text))
+    names = set(re.findall(r"(?:[:|>] |\[)(?=([A-Z]\w+))", text))
     found = {}
     homes = {definitions(module.__name__, name)[0] for module in MODULES for name in module.__all__}
     for module in sorted(homes):
