@@ -45,6 +45,12 @@ class Wait:
         assert self.sender.waits is not None and self.target.awaited is not None
         del self.sender.waits[self], self.target.awaited[self]
 
+    def redirect(self, heir: "Cell") -> None:
+        """Its message has been moved to the mailbox of `heir`."""
+        self.__exit__()
+        self.target = heir
+        self.__enter__()
+
     def needs_target(self) -> bool:
         """False once it is answered, even if the answer is held back until a commit."""
         message, target = self.message, self.target

@@ -97,9 +97,12 @@ class PoolNode(Supervision):
         def movable(message: Message) -> bool:
             return not isinstance(message[3], Notice) and worker.keeper is None
 
+        waits = {id(wait.message): wait for wait in worker.awaited or ()}
         for message in worker.take_out(movable):
             heir = self.route(message[1], message[2] or {})
             heir.accept(message)
+            if (wait := waits.get(id(message))) is not None:
+                wait.redirect(heir)
 
     def retire(self, child: Node, error: BaseException | None, *, forget: bool = False) -> None:
         if isinstance(child, Cell) and child not in self.declared and self.phase is RUNNING:

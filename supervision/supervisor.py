@@ -109,10 +109,18 @@ class Supervision(Nursery):
     async def start_child(self, child: Node, after_it: Collection[Node]) -> Outcome:
         self._in_order[child] = after_it
         try:
-            error = await passed(child.start())
+            error = await passed(starting := child.start())
+        except asyncio.CancelledError:  # nobody else will hear if that start fails
+            if starting is not None:
+                starting.then(lambda error: self._failed_unawaited(child, error))
+            raise
         finally:
             del self._in_order[child]
         return None if child.phase is ENDED else error
+
+    def _failed_unawaited(self, child: Node, error: Outcome) -> None:
+        if error is not None and self.phase is STOPPING and child.phase is DOWN:
+            self.exited(child, error)
 
     def check_open(self, name: str | None = None) -> None:
         if self.phase is not RUNNING and self.phase is not STARTING:
@@ -229,6 +237,8 @@ class Supervision(Nursery):
     # Stopping
 
     def hold(self, restart: object) -> None:
+        if restart is None and self.phase is STOPPING and not self._final:
+            restart = self  # its children that are down will not be back before it is
         self.held = restart
         for child in self.children():
             child.hold(restart)
@@ -293,6 +303,7 @@ class Supervision(Nursery):
             await passed(down)
         for child in reversed(list(self.members.values())):
             await passed(self._stop_child(child))
+        self.phase = DOWN
         if self.held is self:
             self.hold(None)
         starting, self.starting = self.starting, None

@@ -161,3 +161,16 @@ async def test_stopping_a_pool_drains_every_worker(script):
         assert sorted(notes) == list(range(30))
         with pytest.raises(ActorStopped):
             pool.tell(Probe.ping)
+
+
+@virtual
+async def test_an_ask_that_is_passed_on_to_the_worker_who_made_it_is_a_deadlock(script):
+    async with pool_of(script, 2) as runtime:
+        first, second = refs(runtime, "/pool", "12")
+        await occupy(first)
+        asking = await begun(second.ask(Probe.do, first.ask, Probe.ping))
+        await rest()
+        script.bad_starts["1"] = 1
+        first.kill()
+        with pytest.raises(ActorCrashed, match="/pool/2 -> /pool/2"):
+            await asking

@@ -301,3 +301,33 @@ async def test_a_significant_child_that_ends_during_a_group_restart_still_counts
         await stopping
         await rest()
         assert paths(runtime) == []
+
+
+@virtual
+async def test_a_restart_that_fails_during_shutdown_keeps_no_sibling_waiting(script):
+    async def fail_late(ctx):
+        await asyncio.sleep(1)
+        raise Boom
+
+    async with Runtime(*script.children("ab")) as runtime:
+        a, b = refs(runtime, "", "ab")
+        script.cues["start a"] = fail_late
+        await crash(a)
+        asking = await begun(b.ask(Probe.do, a.ask, Probe.ping))
+    with pytest.raises(ActorCrashed, match="/a has ended"):
+        await asking
+    assert now() == 1
+
+
+@virtual
+async def test_a_shutdown_that_overtakes_a_giving_up_keeps_no_sibling_waiting(script):
+    async def ask_a_later():
+        await asyncio.sleep(1)
+        await a.ask(Probe.ping)
+
+    async with Runtime(Supervisor("s", *script.children("ab"), max_restarts=0)) as runtime:
+        a, b = refs(runtime, "/s", "ab")
+        b.tell(Probe.do, ask_a_later)
+        await rest()
+        await crash(a)
+    assert now() == 1
