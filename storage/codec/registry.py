@@ -41,6 +41,10 @@ class Codecs:
             make = partial(Signature, function, skip, self._compiler)
         return self._cached(self._signatures, (function, skip), make)
 
+    def derived(self, key: object, make: Callable[[], Signature]) -> Signature:
+        """Cache a signature built elsewhere. Kept there, it would keep its whole runtime alive."""
+        return self._cached(self._signatures, key, make)
+
     @staticmethod
     def _cached(cache: dict[Any, _Made], key: Any, make: Callable[[], _Made]) -> _Made:
         try:

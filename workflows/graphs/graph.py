@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, Literal, TypeVar, Unpack, get_args
-from weakref import WeakKeyDictionary
 
 from regrow.actors.policies import longest_delay
 from regrow.actors.units import check_choice, whole
@@ -48,7 +47,6 @@ class GraphSpec(WorkflowSpec):
         super().__init__(graph, options)
         self.input: Node[Any] = Node("input", self)
         self._vertices: list[Vertex] = []
-        self._signatures: WeakKeyDictionary[Codecs, Signature] = WeakKeyDictionary()
 
     def takes(self, annotation: object) -> None:
         self.body.__annotations__ = {"input": annotation}
@@ -57,7 +55,6 @@ class GraphSpec(WorkflowSpec):
 
     def add(self, vertex: Vertex) -> None:
         self._vertices.append(vertex)
-        self._signatures.clear()
         for cached in ("ordered", "_structure"):
             vars(self).pop(cached, None)
 
@@ -90,16 +87,20 @@ class GraphSpec(WorkflowSpec):
 
     def signature(self, codecs: Codecs) -> Signature:
         """Each value in the result is stored as the type that its node returns."""
-        if (signature := self._signatures.get(codecs)) is None:
+        plain = super().signature
+
+        def make() -> Signature:
             results = {
                 vertex.name: work.signature(codecs).result
                 if isinstance(work := vertex.work, WorkflowSpec)
                 else codecs.signature(work.function, int(work.is_class)).result
                 for vertex in self.ordered
             }
-            signature = self._signatures[codecs] = copy.copy(super().signature(codecs))
+            signature = copy.copy(plain(codecs))
             signature.result = Codec.by_key(results)
-        return signature
+            return signature
+
+        return codecs.derived((self, len(self._vertices)), make)
 
     def longest(self) -> float:
         total = sum(_longest(step) for vertex in self.ordered for step in vertex.steps())
