@@ -5,6 +5,8 @@ import itertools
 import random
 from functools import partial
 
+import pytest
+
 from regrow import Actor, Budget, BudgetExceeded, Child, Runtime, Scheduling, cooperate
 from tests.simulation.harness import as_a_guest, chance, insist, no_internal_errors
 
@@ -51,18 +53,15 @@ async def crowds():
 
             # Rounds are shuffled, so one actor's turn may end a round and begin the next.
             assert heard_after <= 2 * fuel * sum(weights.values()), "the quiet actor starved"
-            for name, turn in list((name, len(list(run))) for name, run in itertools.groupby(log))[
-                :-1
-            ]:
+            turns = [(name, len(list(run))) for name, run in itertools.groupby(log)]
+            for name, turn in turns[:-1]:  # the last has nobody to give way to
                 assert turn <= 2 * fuel * weights[name], f"{name} took {turn} messages in a row"
 
             if chance(0.5):
                 await host_gets_its_passes(runtime, log, random.choice(list(weights)))
             else:
-                try:
+                with pytest.raises(BudgetExceeded, match="fuel"):
                     await insist(lambda: runtime.ref(Hog, "/runaway").ask(Hog.spin))
-                except BudgetExceeded as error:
-                    assert error.limit == "fuel"
 
 
 async def host_gets_its_passes(runtime, log, name):

@@ -13,7 +13,7 @@ from regrow import Child, DurableActor, Mailbox, Rejected, Runtime, Supervisor
 from tests.simulation.harness import (
     UNSURE,
     a_while,
-    as_a_guest,
+    audit,
     chance,
     dawdle,
     insist,
@@ -114,7 +114,7 @@ async def entities():
     )
     with no_internal_errors():
         await serve(make_runtime, clients, lambda runtime: dawdle())
-        async with as_a_guest(make_runtime()) as runtime:
+        async with audit(make_runtime, Ledger) as runtime:
             await asyncio.sleep(1_000)
             books = {
                 key: await insist(partial(ledger(runtime, key).ask, Ledger.read)) for key in KEYS

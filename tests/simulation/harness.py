@@ -121,6 +121,14 @@ async def as_a_guest(runtime):
         assert not now - before[what], f"it left {what} behind: {now - before[what]}"
 
 
+@asynccontextmanager
+async def audit(make_runtime, entity):
+    """One last runtime, which does not crash. A first write sees out what is left of an outage."""
+    async with within(20_000), as_a_guest(make_runtime(shutdown=60)) as runtime:
+        await insist(lambda: runtime.delete(entity, "nobody"))
+        yield runtime
+
+
 async def begin_an_outage(runtime):
     """For long enough that callers are told "not confirmed"."""
     inject("failed_commit", times=80)

@@ -36,7 +36,7 @@ from regrow import (
 from tests.simulation.harness import (
     UNSURE,
     a_while,
-    as_a_guest,
+    audit,
     chance,
     dawdle,
     insist,
@@ -358,7 +358,7 @@ async def runs():
 
     with no_internal_errors():
         await serve(make_runtime, [case.script() for case in cases], finish)
-        async with within(DEADLINE + 1_000), as_a_guest(make_runtime()) as runtime:
+        async with audit(make_runtime, Stock) as runtime, within(DEADLINE + 1_000):
             for case in cases:
                 await case.catch_up(runtime)
             results = [await case.outcome(runtime) for case in cases]

@@ -9,9 +9,10 @@ from regrow.testing import simulate
 from tests.simulation.crowds import crowds
 from tests.simulation.entities import entities
 from tests.simulation.runs import runs
+from tests.simulation.topics import topics
 from tests.simulation.trees import trees
 
-SCENARIOS = {each.__name__: each for each in (trees, crowds, entities, runs)}
+SCENARIOS = {each.__name__: each for each in (trees, crowds, entities, topics, runs)}
 SHOWN_IN_FULL = 3
 
 

@@ -68,8 +68,12 @@ def _busy(assembly: Assembly) -> Iterator[str]:
     for topic, readers in () if residents is None else residents.log.readers.items():
         if any(reader.busy for reader in readers):
             yield f"a subscription to {topic!r} has events to handle"
-    if residents is not None and residents.writer.busy:
-        yield "a commit is under way"
+    if residents is not None:
+        if residents.writer.busy:
+            yield "a commit is under way"
+        for topic, readers in residents.log.readers.items():
+            if any(reader.busy for reader in readers):
+                yield f"topic {topic!r} has unread events"
     if assembly.engine is not None:
         residence = assembly.engine.residence
         yield from (f"run {id!r} is loading" for id in (*residence.visits, *residence.recovering))

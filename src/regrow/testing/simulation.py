@@ -186,7 +186,10 @@ def _bury(world: World) -> None:
                         work.close()
                     if any(stack_of(work)):
                         break
+        # anyio keeps a Task that never left its scopes for good, and with it this whole world.
+        scopes = getattr(sys.modules.get("anyio._backends._asyncio"), "_task_states", {})
         for task in tasks:
+            scopes.pop(task, None)
             task._log_destroy_pending = False  # type: ignore[attr-defined]
     finally:
         asyncio._set_running_loop(None)

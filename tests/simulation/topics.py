@@ -1,0 +1,175 @@
+"""Events from four kinds of publisher, read by two subscriptions. Promises 1, 3 and 5."""
+
+import asyncio
+import itertools
+import random
+from collections import Counter, defaultdict
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+
+from regrow import (
+    Backoff,
+    DurableActor,
+    Event,
+    EventSourcedActor,
+    Flow,
+    Rejected,
+    Retry,
+    Runtime,
+    Subscription,
+    Supervisor,
+    Topic,
+    context,
+    workflow,
+)
+from tests.simulation.harness import (
+    UNSURE,
+    audit,
+    chance,
+    dawdle,
+    insist,
+    no_internal_errors,
+    serve,
+    some_scheduling,
+)
+
+READERS = ("first", "second")
+
+
+class Note(msgspec.Struct):
+    text: str
+    manner: str
+
+
+notes = Topic[Note]("notes")
+
+
+class Texts(msgspec.Struct):
+    texts: list[str] = []
+
+
+class Desk(DurableActor[Texts], idle=1):
+    async def keep(self, text: str) -> None:
+        self.state.texts.append(text)
+
+    async def announce(self, note: Note, regret: bool) -> None:
+        self.state.texts.append(note.text)
+        await self.ctx.topic(notes).publish(note)
+        if regret:
+            raise Rejected(note.text)
+
+    async def read(self) -> list[str]:
+        return self.state.texts
+
+
+class Diary(EventSourcedActor[Texts, Note], topic=notes, snapshot_every=2, idle=1):
+    @staticmethod
+    def apply(state: Texts, event: Note) -> Texts:
+        return Texts([*state.texts, event.text])
+
+    async def announce(self, note: Note, regret: bool) -> None:
+        self.emit(note)
+        if regret:
+            raise Rejected(note.text)
+
+    async def read(self) -> list[str]:
+        return self.state.texts
+
+
+@workflow
+async def herald(flow: Flow, note: Note) -> None:
+    await flow.topic(notes).publish(note)
+    await flow.sleep(1)
+
+
+class Seen(defaultdict):
+    """The ids under which the outside world was shown each note, by reader."""
+
+
+async def take(name, event: Event[Note]) -> None:
+    ctx, note = context(), event.payload
+    ids = ctx.resource(Seen)[name, note.text]
+    ids.append(event.id)
+    ctx.entity(Desk, name).tell(Desk.keep, note.text)
+    if chance(0.3):
+        await dawdle()
+    if note.manner == "poison" or (note.manner == "flaky" and len(ids) == 1):
+        raise OSError(note.text)
+
+
+async def first(event: Event[Note]) -> None:
+    await take("first", event)
+
+
+async def second(event: Event[Note]) -> None:
+    await take("second", event)
+
+
+class Publication:
+    def __init__(self, text):
+        self.note = Note(text, random.choice(["well"] * 6 + ["flaky", "poison"]))
+        self.by = random.choice(("host", "host", Desk, Diary, herald))
+        self.regret = self.by in (Desk, Diary) and chance(0.2)
+        self.confirmed = False
+
+    async def __call__(self, runtime):
+        with suppress(Rejected, *UNSURE):
+            if self.by == "host":
+                await runtime.topic(notes).publish(self.note)
+            elif self.by is herald:
+                await runtime.run(herald, self.note.text).start(self.note)
+            else:
+                await runtime.entity(self.by, "own").ask(self.by.announce, self.note, self.regret)
+            self.confirmed = True
+
+
+async def topics():
+    numbers, seen = itertools.count(), Seen(list)
+    clients = [
+        [Publication(f"n{next(numbers)}") for _ in range(random.randint(1, 5))]
+        for _ in range(random.randint(1, 2))
+    ]
+    retry = Retry(3, Backoff(0.1, 1))
+    make_runtime = partial(
+        Runtime,
+        Subscription("first", notes, first, retry=retry),
+        Supervisor("tree", Subscription("second", notes, second, retry=retry)),
+        store="notes.db",
+        entities=[Desk, Diary],
+        workflows=[herald],
+        resources={Seen: seen},
+        scheduling=some_scheduling(),
+        shutdown=random.choice((0.01, 20)),
+    )
+    with no_internal_errors():
+        await serve(make_runtime, clients, lambda runtime: dawdle())
+        async with audit(make_runtime, Desk) as runtime:
+            await asyncio.sleep(1_000)
+            events = await runtime.topic(notes).read()
+            kept = {
+                (kind, key): await insist(partial(runtime.entity(kind, key).ask, kind.read))
+                for kind, key in [(Desk, "own"), (Diary, "own"), *((Desk, n) for n in READERS)]
+            }
+            letters = await runtime.stored_dead_letters()
+
+    log = [event.payload.text for event in events]
+    assert len(set(log)) == len(log), f"published twice: {log}"
+    for client in clients:
+        for each in client:
+            text = each.note.text
+            assert text in log or not each.confirmed, f"{text} was confirmed, and is lost"
+            assert text not in log or not each.regret, f"{text} was not rolled back"
+            if each.by in (Desk, Diary):
+                assert (text in log) == (text in kept[each.by, "own"]), f"{text} is half committed"
+        ours = [each.note.text for each in client if each.confirmed and each.by is not herald]
+        assert ours == sorted(ours, key=log.index), f"out of order: {log}"
+    sound = [event.payload.text for event in events if event.payload.manner != "poison"]
+    for name in READERS:
+        assert kept[Desk, name] == sound, f"{name} passed on {kept[Desk, name]} of {sound}"
+        buried = [each.kwargs["payload"]["text"] for each in letters if each.path.endswith(name)]
+        assert Counter(buried) == Counter(log) - Counter(sound), f"{name} buried {buried}"
+        for event in events:
+            assert set(seen[name, event.payload.text]) == {event.id}
+    assert {text for _, text in seen} <= set(log), "an event was seen, and never committed"
