@@ -18,11 +18,9 @@ import pytest
 
 from regrow import (
     Actor,
-    Backoff,
     Budget,
     DefinitionError,
     Flow,
-    Retry,
     RunCancelled,
     RunFailed,
     RunStuck,
@@ -35,19 +33,9 @@ from regrow import (
 from regrow.actors.policies import Limits
 from regrow.workflows.cells import RunActor
 from tests.budgets import guests, work
-from tests.budgets.support import ENVIRONMENT, until
+from tests.budgets.support import ENVIRONMENT, ONCE, TWICE, calling, until
 
 STEPS, RUNS = 300, 200
-ONCE = Retry(attempts=1)
-TWICE = Retry(attempts=2, backoff=Backoff(first=0))
-
-
-def calling(one, *args):
-    @workflow
-    async def job(flow: Flow):
-        return await one(*args)
-
-    return job
 
 
 async def failure_of(one, *args, **options):

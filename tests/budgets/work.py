@@ -126,8 +126,27 @@ def throw(kind):
     raise kind()
 
 
+ERRORS = {
+    "TimeoutError": TimeoutError,
+    "CancelledError": asyncio.CancelledError,
+    "StopIteration": StopIteration,
+    "SystemExit": SystemExit,
+    "ExceptionGroup": lambda: ExceptionGroup("both", [ValueError(), Rejected()]),
+}
+
+
+def throw_by_name(name):
+    throw(ERRORS[name])
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_the_first_time(folder):
+    if not os.listdir(folder):
+        announce(folder)
+        die()
 
 
 def a_socket():

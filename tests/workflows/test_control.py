@@ -22,6 +22,7 @@ from regrow import (
     workflow,
 )
 from regrow.storage.opening import make_store
+from regrow.testing import simulate
 from regrow.workflows import letters, reading, waits
 from regrow.workflows.explain import explain
 from tests.workflows.support import do, until
@@ -302,3 +303,32 @@ async def test_finished_runs_and_expired_results_are_pruned_and_live_runs_are_no
     assert counts() == [2, 4, 1, 1]
     await host.down_for(7200)
     await until(lambda: counts() == [1, 2, 0, 0])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_signal_in_the_very_tick_of_its_timeout_is_received_or_stays_queued(seed):
+    @workflow
+    async def job(flow: Flow, due: datetime) -> int:
+        try:
+            await flow.wait(go, due - await flow.now())
+        except TimeoutError:
+            await flow.wait(go)
+        return await flow.wait(go)
+
+    @workflow
+    async def sender(flow: Flow, due: datetime) -> None:
+        await flow.sleep(due)
+        for value in (1, 2):
+            await flow.run(job, "r").signal(go, value)
+
+    @workflow
+    async def both(flow: Flow) -> int:
+        due = await flow.now() + timedelta(seconds=60)
+        results = await asyncio.gather(flow.run(job, "r").execute(due), sender(due))
+        return results[0]
+
+    async def main():
+        async with Runtime(store=":memory:", workflows=[job, sender, both]) as runtime:
+            return await runtime.run(both).execute()
+
+    assert simulate(main, seed=seed) == 2

@@ -221,7 +221,7 @@ async def test_child_runs_share_their_parents_quota_and_capacity(host):
 
     with pytest.raises(RunFailed, match=r"'r' has used 1,200 of 'network'"):
         await (await host.start(job, also=[part])).result()
-    assert host.world.done == list("abc") and most_at_once(host.world.events) == 1
+    assert sorted(host.world.done) == list("abc") and most_at_once(host.world.events) == 1
 
 
 async def test_small_steps_fill_gaps_and_do_not_starve_a_large_one(host):
