@@ -27,16 +27,20 @@ class Cancellable(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Demand:
-    """What one attempt of a step asks for. `rate` is so many starts in any so many seconds."""
+    """What one attempt of a step asks for. `rate` is so many starts in any so many seconds.
+
+    `pool` is what it needs one of to run, such as "threads", and how many of those there are.
+    """
 
     step: str
     needs: Mapping[str, float] = field(default_factory=dict)
     concurrency: int | None = None
     rate: tuple[int, float] | None = None
+    pool: tuple[str, int] | None = None
 
     @property
     def free(self) -> bool:
-        return not self.needs and self.concurrency is None and self.rate is None
+        return not (self.needs or self.concurrency or self.rate or self.pool)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -192,6 +196,7 @@ class Admission:
         self._now, self._call_later = now, call_later
         self._all = Account(self, _resources(capacity, "the runtime's"), None)
         self._slots: dict[tuple[str, int], Gate] = {}
+        self._pools: dict[tuple[str, int], Gate] = {}
         self._rates: dict[tuple[str, int, float], _Rate] = {}
         self._queue = Queue(self._watch)
         self._timers_to_check: dict[_Rate, None] = {}
@@ -212,6 +217,10 @@ class Admission:
             if (step, most) not in self._slots:
                 self._slots[step, most] = Gate(f"the concurrency of {step!r}: {most} at once", most)
             ticket.amounts[self._slots[step, most]] = 1
+        if (pool := demand.pool) is not None:
+            if pool not in self._pools:
+                self._pools[pool] = Gate(f"one of the {pool[1]} {pool[0]}", pool[1])
+            ticket.amounts[self._pools[pool]] = 1
         if demand.rate is not None:
             if (key := (step, *demand.rate)) not in self._rates:
                 self._rates[key] = _Rate(*key)

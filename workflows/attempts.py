@@ -128,10 +128,10 @@ class Attempt:
     def _ask(self) -> None:
         if self._over:
             return
-        if self.step.demand.free:
+        if (demand := self.engine.demand_of(self.step)).free:
             self._admitted()
             return
-        ticket = self.run.account().request(self.step.demand, self._admitted, self.priority)
+        ticket = self.run.account().request(demand, self._admitted, self.priority)
         self._ticket = ticket
         if not ticket.granted:
             self._waits(ticket.waits_for())

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
@@ -14,7 +15,7 @@ from regrow.actors.node import Node
 from regrow.storage.codec import pack
 from regrow.storage.table import shard_of
 from regrow.workflows import launching, standing
-from regrow.workflows.admission import Admission
+from regrow.workflows.admission import Admission, Demand
 from regrow.workflows.control import Control
 from regrow.workflows.definition import WorkflowSpec
 from regrow.workflows.execution import Execution
@@ -96,6 +97,12 @@ class Engine:
         if step not in self._checked and not self.runs_inline(step):
             self.isolator.check(step.isolation, step.name, step.work, step.limits)
             self._checked.add(step)
+
+    def demand_of(self, step: StepSpec) -> Demand:
+        """A step waits for its thread or worker in admission, in turn, and not as if it ran."""
+        if step.isolation == "loop" or self.runs_inline(step):
+            return step.demand
+        return replace(step.demand, pool=self.isolator.pool(step.isolation))
 
     def runs_inline(self, step: StepSpec) -> bool:
         return (self.system.simulated and step.isolation != "wasm") or step.name in self.substitutes

@@ -40,6 +40,9 @@ class Isolator(Protocol):
     ) -> None:
         """Raise `DefinitionError` if `function` can never run that way."""
 
+    def pool(self, isolation: str) -> tuple[str, int] | None:
+        """What runs such steps, in the plural, and how many at once. None if it is not known."""
+
     async def run(self, job: Job) -> object:
         """Return the function's result, or raise its error or `BudgetExceeded`.
 

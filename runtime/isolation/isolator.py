@@ -49,6 +49,17 @@ class Isolation:
         elif isolation == "wasm":
             function.__regrow_wasm__.check(limits)  # type: ignore[attr-defined]
 
+    def pool(self, isolation: str) -> tuple[str, int] | None:
+        if isolation == "process":
+            from regrow.runtime.isolation import processes
+
+            return "worker processes", processes.SIZE
+        if isolation in self._executors:
+            return None
+        from regrow.runtime.isolation import threads
+
+        return "threads", threads.SIZE
+
     async def run(self, job: Job) -> object:
         self._check_options(job.isolation, job.step, job.function, job.limits)
         if job.isolation == "process":
