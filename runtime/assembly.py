@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
 from typing import Protocol
 
@@ -34,6 +34,7 @@ from regrow.workflows.pruning import prune_cache, prune_runs
 from regrow.workflows.schedules.timekeeper import Timekeeper, prune_ticks
 
 _QUIET_POLL = 0.002
+_STEP_DOWN = 0.5  # how long running steps may keep all of a stopping process's shards waiting
 _FLUSH_POLL = 0.05
 _LAST_COMMIT = 10.0  # beyond the shutdown time, for a store that is slow and reports no failure
 
@@ -193,10 +194,14 @@ class Assembly:
 
     async def _stop_actors(self) -> None:
         residents = self.system.residents
-        if residents is not None:
-            residents.post.ownership.freeze()
-        for part in reversed(self.parts):
-            await part.stop()
+        with ExitStack() as stack:
+            if residents is not None:
+                ownership = residents.post.ownership
+                ownership.freeze()
+                stack.callback(ownership.freeze)
+                stack.callback(self.system.clock.call_later(_STEP_DOWN, ownership.step_down).cancel)
+            for part in reversed(self.parts):
+                await part.stop()
         if residents is not None:
             # Entities and the tree may each need the other, so entities drain before it and after.
             residents.post.sealed = True

@@ -46,11 +46,12 @@ def plan(members: Sequence[Member], epoch: int) -> tuple[list[int], list[int]]:
     """The shards that member `epoch` should claim, and those it should free, to have its share."""
     owners = [member for member in members if not member.client]
     rank = next((i for i, member in enumerate(owners) if member.epoch == epoch), None)
-    if rank is None:
-        return [], []
+    if rank is None:  # a client, which has shards only if it has resigned
+        held = (shard for member in members if member.epoch == epoch for shard in member.shards)
+        return [], sorted(held) if owners else []
     share = SHARDS // len(owners) + (rank < SHARDS % len(owners))
     mine = sorted(owners[rank].shards)
-    unowned = sorted(set(range(SHARDS)).difference(*(member.shards for member in owners)))
+    unowned = sorted(set(range(SHARDS)).difference(*(member.shards for member in members)))
     return unowned[: max(0, share - len(mine))], mine[share:]
 
 
@@ -126,6 +127,12 @@ class Ownership:
         """Neither take nor give up any more shards, for a shutdown has begun."""
         self._frozen = True
 
+    def step_down(self) -> None:
+        """The shutdown is taking a while, so give what can be spared to those who stay."""
+        if not self.sole:
+            self._client, self._frozen = True, False
+            self._look_now.set()
+
     async def stop(self) -> None:
         """Leave, so that the others take over at once."""
         self.freeze()
@@ -176,7 +183,7 @@ class Ownership:
         await self._look(patient=patient)
 
     async def _look(self, *, patient: bool = True) -> list[Member]:
-        """Read the members, evict the dead, and enlist if it is time."""
+        """Read the members, evict the dead, and enlist or resign if it is time."""
         tried: list[int] = []
         while True:
             members = await self._writer.persist(self._store.members, patient=patient)
@@ -192,6 +199,8 @@ class Ownership:
                 tried, change = dead, partial(self._store.evict, dead)
             elif could_own and (self._ready or not owners):
                 change = partial(self._store.enlist, if_needed=not self._ready)
+            elif self._client and self.epoch in owners:
+                change = partial(self._store.resign)
             else:
                 break
             await self._writer.persist(change, patient=patient)

@@ -78,6 +78,9 @@ class Store(Protocol):
     async def enlist(self, *, if_needed: bool) -> None:
         """Stop being a client. With `if_needed`, only if every member is one."""
 
+    async def resign(self) -> None:
+        """Become a client, which keeps its shards until it frees them."""
+
     async def leave(self) -> None:
         """Give up the membership, with its shards and unread replies."""
 

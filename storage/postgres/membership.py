@@ -83,6 +83,10 @@ class Membership:
                 f"{enlisting(self.epoch, if_needed)}; {self._notify}"
             )
 
+    async def resign(self) -> None:
+        async with self._link.use(self._address.lease) as connection:
+            await connection.execute("UPDATE members SET client = 1 WHERE epoch = $1", self.epoch)
+
     async def leave(self) -> None:
         await self._stop_keeping()
         async with self._link.use(self._address.lease) as connection:

@@ -144,6 +144,9 @@ class PostgresStore:
     async def enlist(self, *, if_needed: bool) -> None:
         await self._membership.enlist(if_needed)
 
+    async def resign(self) -> None:
+        await self._membership.resign()
+
     async def leave(self) -> None:
         await self._membership.leave()
 

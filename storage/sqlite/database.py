@@ -188,6 +188,10 @@ class Database:
         with self.transaction() as connection:
             connection.execute(enlisting(epoch, if_needed))
 
+    def resign(self, epoch: int) -> None:
+        with self.transaction() as connection:
+            connection.execute("UPDATE members SET client = 1 WHERE epoch = ?", (epoch,))
+
     def remove(self, epochs: Collection[int]) -> None:
         with self.transaction():
             self._remove(epochs)

@@ -115,6 +115,10 @@ class SQLiteStore(ABC):
         await self._run(self._writing, lambda database: database.enlist(epoch, if_needed))
         self._presence.ring("members")
 
+    async def resign(self) -> None:
+        epoch = self._epoch
+        await self._run(self._writing, lambda database: database.resign(epoch))
+
     async def leave(self) -> None:
         epoch = self._epoch
         try:

@@ -93,7 +93,7 @@ async def test_runs_go_on_in_shards_that_cannot_be_drained(fleet):
     await fleet.balanced(first, second)
 
 
-async def test_a_worker_that_stops_finishes_its_steps_and_leaves_the_rest(fleet):
+async def test_a_worker_that_stops_finishes_its_steps_and_meanwhile_hands_over_the_rest(fleet):
     leaving, staying = await fleet.start_together(2)
     run = await fleet.run_on(leaving)
     result = staying.run("gated", run, "execute", "gate")
@@ -101,10 +101,11 @@ async def test_a_worker_that_stops_finishes_its_steps_and_leaves_the_rest(fleet)
 
     closed = leaving.close()
 
-    async def stopping():
-        return (await leaving.call("health")).status == "stopping"
+    async def keeps_only_the_busy_shard():
+        return len((await fleet.shards())[staying.pid]) == SHARDS - 1
 
-    await until(stopping)
+    await until(keeps_only_the_busy_shard)
+    assert not closed.done()
     fleet.ledger.open("gate")
     await closed
 

@@ -126,7 +126,7 @@ async def test_timers_and_waiting_runs_of_a_killed_worker_go_on_unprompted(fleet
     key, run = await fleet.key_on(victim), await fleet.run_on(victim)
     await survivor.run("approved", run, "start")
     await until(lambda: fleet.has_status(run, "waiting"))
-    await survivor.ask(key, "add_later", 0.3, "timer")
+    await victim.ask(key, "add_later", 0.3, "timer")  # it changes no state, yet must be stored
 
     await victim.kill()
 
