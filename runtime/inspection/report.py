@@ -1,5 +1,6 @@
 """One run in full, from its rows: its calls, their attempts, and what was ordered."""
 
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
@@ -20,6 +21,10 @@ from regrow.workflows.reading import error_text, read_all
 from regrow.workflows.wording import as_datetime
 
 _VALUES = ("arguments", "outcome")
+_OUR_FRAME = re.compile(
+    r'^  File ".*[/\\]regrow[/\\](storage|actors|supervision|workflows|runtime)[/\\].*\n(    .*\n)*',
+    re.MULTILINE,
+)
 
 
 class Attempt(Struct):
@@ -81,6 +86,10 @@ def shown(blob: bytes | None, largest: int | None) -> Any:
     return readable(blob)
 
 
+def without_our_frames(traceback: str) -> str:
+    return _OUR_FRAME.sub("", traceback)
+
+
 def status_of(call: Call) -> str:
     if call.status not in OPEN:
         return call.status
@@ -123,7 +132,7 @@ def _with_values(call: Call, largest: int | None) -> CallReport:
     report = _describe(call)
     report.arguments = shown(call.arguments, largest)
     if call.status == "failed" and call.outcome is not None:
-        report.traceback = describe_error(call.outcome)[2]
+        report.traceback = without_our_frames(describe_error(call.outcome)[2])
     elif call.status == "completed" and call.kind != "stop":
         report.result = shown(call.outcome, largest)
     return report

@@ -1,10 +1,9 @@
 """Why a run stands where it does: its own rows, the runs it waits for, and who is there to act."""
 
-import re
-
 from regrow.runtime.inspection.finding import NotStarted, find_run
 from regrow.runtime.inspection.orders import audit_trail
 from regrow.runtime.inspection.processes import workers
+from regrow.runtime.inspection.report import without_our_frames
 from regrow.storage.errors import EncodingError
 from regrow.storage.store import Store
 from regrow.storage.table import Condition, Query
@@ -17,10 +16,6 @@ from regrow.workflows.wording import moment
 _MOST_CHILDREN = 3  # explained under one run
 _DEEPEST = 4
 _COMPARED = 1_000
-_OUR_FRAME = re.compile(
-    r'^Traceback \(most recent call last\):\n(  File ".*workflows.body\.py", .*\n(    .*\n)*)?',
-    re.M,
-)
 _STUCK = (
     "Once the cause is mended, `regrow retry` carries it on. `regrow abandon` ends it as it is."
 )
@@ -51,7 +46,8 @@ async def why(store: Store, id: str) -> str:
 
 
 async def _story(store: Store, id: str, depth: int) -> list[str]:
-    lines = _OUR_FRAME.sub("It was raised at:\n", await explain(store, id)).split("\n")
+    text = without_our_frames(await explain(store, id))
+    lines = text.replace("Traceback (most recent call last):", "It was raised at:").split("\n")
     for child in await _children(store, id) if depth else []:
         lines += ["", *(f"    {line}" for line in await _story(store, child, depth - 1)), ""]
     return [line for at, line in enumerate(lines) if line or lines[at - 1]]

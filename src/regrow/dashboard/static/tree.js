@@ -36,9 +36,9 @@ function doing(line) {
   if (line.kind === "more") return null;
   if (line.count != null) return h("span.faint", `${count(line.count)} in memory`);
   if (line.state !== "running") return h("span", { title: line.error }, pill(line.state), " ", h("span.faint", line.error));
-  const last = line.error && h("span.faint", { title: line.error }, ` · last crash: ${line.error}`);
-  if (line.message) return [h("i.dot.busy"), h("span.mono", `${line.message}()`), last];
-  return [h("i.dot.good"), h("span.faint", "running"), last];
+  const last = line.error && h("span.faint", { title: line.error }, `last crash: ${line.error}`);
+  if (line.message) return [h("i.dot.busy"), h("span.mono", `${line.message}() `), last];
+  return [h("i.dot.good"), line.error ? last : h("span.faint", "running")];
 }
 
 const figure = (value, tone) => h("span", { class: value ? `figure ${tone}` : "faint" }, count(value));
