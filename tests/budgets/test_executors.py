@@ -7,10 +7,11 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
+from regrow import Budget, Retry, Runtime, step
 from regrow.runtime.isolation import Isolation
 from regrow.storage.errors import DefinitionError, EncodingError
 from tests.budgets import work
-from tests.budgets.support import job, overrun, until
+from tests.budgets.support import calling, job, overrun, until
 
 
 @pytest.fixture(scope="module")
@@ -58,12 +59,29 @@ async def test_equal_calls_each_run(away):
     assert len(set(results)) == 3
 
 
-async def test_a_step_survives_the_death_of_its_dask_worker(cluster, tmp_path):
-    away = Isolation({"away": cluster})
-    task = asyncio.create_task(away.run(job("away", work.hang_the_first_time, str(tmp_path))))
-    (victim,) = map(int, await until(lambda: os.listdir(tmp_path)))
-    os.kill(victim, signal.SIGKILL)
-    assert await task != victim
+async def test_a_run_survives_the_death_of_a_dask_worker_in_mid_step(cluster, tmp_path):
+    flow = calling(step(work.hang_the_first_time, isolation="cluster"), str(tmp_path))
+    async with Runtime(
+        store=":memory:", workflows=[flow], executors={"cluster": cluster}
+    ) as runtime:
+        run = await runtime.run(flow).start()
+        (victim,) = map(int, await until(lambda: os.listdir(tmp_path)))
+        assert [record.status for record in await run.history()] == ["running"]
+        os.kill(victim, signal.SIGKILL)
+        assert await run.result() not in (victim, os.getpid())
+
+
+async def test_a_step_on_dask_has_its_time_budget_and_its_retries(cluster, tmp_path):
+    options = {"isolation": "cluster", "budget": Budget(time=1), "retry": Retry(attempts=20)}
+    flow = calling(step(work.hang_the_first_time, **options), str(tmp_path))
+    async with Runtime(
+        store=":memory:", workflows=[flow], executors={"cluster": cluster}
+    ) as runtime:
+        run = runtime.run(flow)
+        await run.execute()
+        [record] = await run.history()
+        assert (record.status, record.attempts > 1) == ("completed", True)
+    os.kill(int(os.listdir(tmp_path)[0]), signal.SIGKILL)  # the first call still hangs there
 
 
 async def test_the_time_budget_holds_and_other_limits_are_refused():
