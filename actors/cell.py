@@ -321,6 +321,7 @@ class Cell(Mailboxed):
         self.held = restart
         self.poke()
         if restart is not None:
+            self.draining = False  # it could neither take its mail nor go down
             self.system.clock.call_soon(lambda: fail_hopeless(self))
 
     def stop(self) -> Latch | None:

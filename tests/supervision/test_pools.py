@@ -4,8 +4,19 @@ from collections import Counter
 
 import pytest
 
-from regrow import ActorCrashed, ActorStopped, Mailbox, Pool, Runtime
-from tests.actors.support import Probe, Scripted, begun, now, occupy, paths, refs, rest, virtual
+from regrow import ActorCrashed, ActorStopped, Mailbox, Pool, Runtime, Supervisor
+from tests.actors.support import (
+    Probe,
+    Scripted,
+    begun,
+    crash,
+    now,
+    occupy,
+    paths,
+    refs,
+    rest,
+    virtual,
+)
 
 
 class Worker(Scripted):
@@ -174,3 +185,18 @@ async def test_an_ask_that_is_passed_on_to_the_worker_who_made_it_is_a_deadlock(
         first.kill()
         with pytest.raises(ActorCrashed, match="/pool/2 -> /pool/2"):
             await asking
+
+
+@virtual
+async def test_a_pool_that_is_draining_does_not_hold_up_a_group_restart(script):
+    children = Pool("pool", Probe, size=1), script.child("a")
+    async with Runtime(Supervisor("s", *children, strategy="one_for_all")) as runtime:
+        pool, a = refs(runtime, "/s", ["pool", "a"])
+        gate = await occupy(pool)
+        asking = await begun(pool.ask(Probe.ping))
+        stopping = await begun(pool.stop())
+        await rest()
+        await crash(a)
+        gate.set()
+        await stopping
+        assert (await asking, now()) == (2, 0)
