@@ -7,13 +7,14 @@ WORKERS ?= 4
 # The tests and the demo start many processes. Let them share the compiled library.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint format bench bench-peers soak base dev
+.PHONY: help demo test lint format reference bench bench-peers soak base dev
 
 help:
 	@echo "make demo         a supervised workflow that survives kill -9"
 	@echo "make test         the test suite"
 	@echo "make lint         ruff, mypy --strict and the order of the layers"
 	@echo "make format       format the code, and mend what ruff can"
+	@echo "make reference    write docs/api.md, and record new public names"
 	@echo "make bench        the benchmarks"
 	@echo "make bench-peers  the benchmarks, beside other libraries"
 	@echo "make soak         a long run under simulated faults"
@@ -33,6 +34,10 @@ lint: dev
 format: dev
 	$(VENV_PYTHON) -m ruff check --fix-only
 	$(VENV_PYTHON) -m ruff format
+
+reference: dev
+	$(VENV_PYTHON) -m docs.reference
+	$(VENV_PYTHON) -m tests.release.surface
 
 bench: dev
 	$(VENV_PYTHON) -m benchmarks $(ARGS)

@@ -1,0 +1,40 @@
+import subprocess
+import sys
+
+from docs import reference
+from tests.release import surface
+
+
+def test_the_public_surface_has_lost_nothing():
+    assert sorted(surface.recorded() - surface.current()) == []
+
+
+def test_all_of_the_public_surface_is_recorded():
+    assert sorted(surface.current() - surface.recorded()) == [], "run `make reference`"
+
+
+def test_a_renamed_a_moved_or_a_newly_required_parameter_is_a_loss():
+    def released(a, b=1): ...
+    def widened(a, b=1, *, c=2): ...
+    def renamed(a, bee=1): ...
+    def moved(a, c=2, b=1): ...
+    def demanding(a, b=1, *, c): ...
+
+    before = set(surface.of_function("f", released))
+    kept = [
+        after
+        for after in (widened, renamed, moved, demanding)
+        if before <= set(surface.of_function("f", after))
+    ]
+    assert kept == [widened]
+
+
+def test_the_api_reference_is_up_to_date():
+    assert reference.PAGE.read_text() == reference.render(), "run `make reference`"
+
+
+def test_importing_regrow_loads_no_front_end_no_extra_and_no_engine():
+    script = "import regrow, sys; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    heavy = {"click", "rich", "asyncpg", "wasmtime", "starlette", "prometheus_client", "pydantic"}
+    assert loaded & {*heavy, "opentelemetry", "regrow.runtime.assembly"} == set()
