@@ -1,0 +1,1 @@
+from tests.cli.conftest import location, undisturbed  # noqa: F401
