@@ -230,6 +230,7 @@ class Keeper:
         elif parcel.stored and self._was_cut_off(parcel, error, faulted):
             if parcel.letter.deliveries and not parcel.void:
                 self.post.writer.update(MAIL, (parcel.letter.id,), deliveries=0)
+                parcel.counted = False
             cell.mail().appendleft(message)
         elif parcel.stored and cell.system.closing and isinstance(error, ActorStopped):
             # What it needed has shut down before it. The mail behind it must not overtake it.

@@ -53,7 +53,9 @@ class Named:
         for parcel in keeper.evict_mail():
             if parcel.letter.due:
                 self._unclaimed.setdefault(keeper.key, []).append(parcel)
-            elif not parcel.stored:
+            elif parcel.stored:
+                self.post.hand_back(parcel)
+            else:
                 parcel.set_exception(keeper.cell.stopped())
 
     def deliver(self, parcel: Parcel) -> None:
@@ -61,7 +63,7 @@ class Named:
         if (keeper := self.keepers.get(path)) is not None:
             keeper.deliver(parcel)
             return
-        running = self.post.system.root.phase is RUNNING
+        running = self.post.system.root.phase is RUNNING or self.post.system.closing
         if running and not parcel.stored:
             parcel.set_exception(ActorStopped(f"No actor runs at {path}."))
             return

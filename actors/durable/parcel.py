@@ -24,7 +24,10 @@ class Answer(msgspec.Struct, array_like=True):
 class Parcel:
     """It is also the receipt of the message that carries it through a mailbox."""
 
-    __slots__ = ("post", "letter", "future", "stored", "needs", "suspect", "void", "cuts", "call")
+    __slots__ = (
+        *("post", "letter", "future", "stored", "needs"),
+        *("suspect", "counted", "void", "cuts", "call"),
+    )
 
     def __init__(
         self, post: "Post", letter: Letter, future: asyncio.Future[bytes | None] | None = None
@@ -35,6 +38,7 @@ class Parcel:
         self.stored = False  # it has a row in the mail table
         self.needs = 0  # the batch that must be confirmed before a handler may see it
         self.suspect = False  # found at a start: the process may have died under it
+        self.counted = False  # its `deliveries` includes this one
         self.void = False  # a timer that was cancelled or replaced after it fired
         self.cuts = 0  # times that a fault beside its handler has cut that off
         self.call: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # once it may be handled

@@ -195,9 +195,7 @@ class Porter:
                 await self._take_last_chance()
             if parcel.void:
                 return
-            parcel.letter = letter._replace(deliveries=letter.deliveries + 1)
-            parcel.suspect = False
-            post.store(parcel)
+            post.count_delivery(parcel)
         if not parcel.void:
             parcel.call = call
 

@@ -166,6 +166,9 @@ class Post:
         """Leave `parcel` to whoever owns its shard next."""
         if parcel.stored:
             self.timers.landed(parcel)
+            if parcel.counted and not parcel.void:  # and yet the process has not died
+                letter = parcel.letter
+                self.writer.update(MAIL, (letter.id,), deliveries=letter.deliveries - 1)
         elif self.system.closing and self.owns(parcel.letter.shard):
             parcel.set_exception(ActorStopped("The runtime is shutting down."))
         else:
@@ -283,9 +286,14 @@ class Post:
         if letter.deliveries:
             parcel.suspect = True
         elif letter.position <= self._inherited:
-            parcel.letter = letter._replace(deliveries=1)
-            self.store(parcel)
+            self.count_delivery(parcel)
         return parcel
+
+    def count_delivery(self, parcel: Parcel) -> None:
+        """Put on record, before its handler runs, that the process may die under `parcel`."""
+        parcel.letter = parcel.letter._replace(deliveries=parcel.letter.deliveries + 1)
+        parcel.suspect, parcel.counted = False, True
+        self.store(parcel)
 
     def spare(self, count: int) -> frozenset[int]:
         return self.handover.spare(self.local, count)

@@ -13,7 +13,7 @@ from regrow import (
     Runtime,
     workflow,
 )
-from regrow.testing import Process
+from regrow.testing import Process, inject
 from tests.durable.support import STORE, Notes, runtime, simulated
 
 
@@ -65,6 +65,19 @@ async def test_clean_shutdowns_never_make_a_dead_letter(world):
             await asyncio.sleep(1)
             assert await rt.stored_dead_letters() == []
     assert world.seen == ["hold"] * 8
+
+
+@simulated
+async def test_starts_and_stops_are_not_counted_as_deaths(world):
+    async with runtime(world, shutdown=0) as rt:
+        await rt.entity(Notes, "a").send(Notes.hold)
+    for _ in range(7):
+        async with runtime(world, shutdown=0):
+            inject("slow_commit")  # so that its turn goes on record, and never comes
+            await asyncio.sleep(0.001)
+    world.gate.set()
+    async with runtime(world) as rt:
+        assert await rt.entity(Notes, "a").ask(Notes.read) == ["held"]
 
 
 @simulated

@@ -103,6 +103,23 @@ async def test_state_that_no_longer_fits_parks_that_actor_until_the_code_is_mend
 
 
 @simulated
+async def test_an_actor_that_loads_after_being_parked_takes_its_old_mail_first(world):
+    class Hesitant(Third, name="Stock"):
+        @classmethod
+        def migrate(cls, version, old):
+            assert world.gate.is_set()
+            return super().migrate(version, old)
+
+    await add(world, First, 5)
+    async with runtime(world, entities=[Hesitant]) as rt:
+        tea = rt.entity(Hesitant, "tea")
+        await tea.send(Third.add, 10)
+        await tea.stop()
+        world.gate.set()
+        assert (await tea.ask(Third.add, 0)).units == 15
+
+
+@simulated
 async def test_old_code_leaves_a_newer_version_alone(world):
     await add(world, Third, 5)
     with pytest.raises(EncodingError, match="version 3, and this code is at 1"):
