@@ -44,12 +44,12 @@ def _revisit(run: "Execution", request: Request, call: Call, child: "Execution |
     run.residents -= 1
     if run.gone or call.status != "pending" or call.number not in run.journal.open:
         return
-    if child is None or child.status != "failed" or child.detail.undone or child.parent is None:
+    if child is None or child.parent is None or not child.resumable:
         _start(run, request, call)
     else:
         call.status = "running"
         run.journal.write(call)
-        run.engine.control.retry(child, Order(by=PARENT))
+        run.engine.control.take_up(child, Order(by=PARENT))
     run.poke()
 
 

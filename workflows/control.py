@@ -182,17 +182,19 @@ class Control:
         standing.finish(run, Ending("cancelled", reason="abandoned"), "abandon")
 
     def retry(self, run: Execution, order: Order) -> None:
-        detail = run.detail
         if run.status not in ("failed", "stuck"):
             raise not_retried(run.id, run.status)
         if run.damage is not None:
             raise run.damage
-        failed = run.status == "failed"
-        if failed:
+        self.take_up(run, order)
+
+    def take_up(self, run: Execution, order: Order) -> None:
+        detail, ended = run.detail, run.final
+        if ended:
             self._reopen(run)
         run.accepting = order.accept_changes
         run.drop_body()
-        run.journal.rewind(detail.culprits, stops=failed)
+        run.journal.rewind(detail.culprits, stops=ended)
         for call in list(run.journal.open.values()):
             if call.detail is None:
                 continue

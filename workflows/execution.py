@@ -102,6 +102,16 @@ class Execution:
         return self.status in FINAL
 
     @property
+    def resumable(self) -> bool:
+        """It has ended, but what it completed still holds, so a retry goes on from there.
+
+        That includes a child that was cancelled because another branch of its parent failed.
+        """
+        cancelled = self.parent_id is not None and self.journal.stopped_by("cancel")
+        ended = self.status == "failed" or (self.status == "cancelled" and cancelled)
+        return ended and not self.detail.undone
+
+    @property
     def paused(self) -> bool:
         return self.detail.paused or (self.parent is not None and self.parent.paused)
 

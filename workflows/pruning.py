@@ -24,7 +24,7 @@ async def prune_runs(
         old.append(("shard", "in", shards))
     rows = await writer.select(Query(RUNS, old, ("ended",), limit=_AT_ONCE, without=LARGE))
     # A retry may have reopened one since that read, and only a fetch sees writes on their way.
-    fetches = [writer.fetch(RUNS, row.id) for row in rows if row.status == "failed"]
+    fetches = [writer.fetch(RUNS, row.id) for row in rows if row.status != "completed"]
     reopened = {row.id for fetch in fetches if (row := await fetch) and row.ended is None}
     ids = [row.id for row in rows if row.id not in reopened and not in_use(row.id)]
     for id in ids:

@@ -51,7 +51,8 @@ class Residence:
     ) -> None:
         """Call `action` with the run, or with None if there is none. Visits keep their order.
 
-        A run that has ended comes without its journal, unless the visit is `deep` and it failed.
+        A run that has ended comes without its journal, unless the visit is `deep` and the run
+        did not complete.
         `first` is awaited when the visit's turn has come.
         """
         queue = self.visits.get(id)
@@ -146,7 +147,7 @@ class Residence:
         row = await self.loader.row(id)
         if row is None:
             return None
-        ended = row.status in FINAL and not (deep and row.status == "failed")
+        ended = row.status in FINAL and not (deep and row.status != "completed")
         calls, signals = ([], []) if ended else await self.loader.journal(id)
         try:
             detail = unpack(row.detail, f"The record of run {id!r}", RunDetail)

@@ -142,13 +142,14 @@ def finish(run: "Execution", ending: Ending, order: str = "cancel") -> None:
     if run.journal.open:
         _close_leftovers(run, order)
     run.drop_body()
-    run.waits.discard_signals()
     if ending.kind == "completed":
         run.status, run.outcome = "completed", ending.value
     else:
         run.status = "failed" if ending.kind == "failed" else "cancelled"
         error = _error_of(run, ending)
         run.outcome = encode_error(error)
+    if not run.resumable:  # else a retry may yet wait for them
+        run.waits.discard_signals()
     detail, watchers = run.detail, run.detail.watchers
     detail.culprits, detail.watchers = ending.culprits, []
     detail.paused, detail.stuck_on, detail.waits_for = False, None, None

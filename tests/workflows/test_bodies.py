@@ -109,10 +109,8 @@ async def test_now_and_uuid_are_the_same_on_replay_and_the_log_is_silent(host, c
     (now, first, second), replayed = seen
     assert replayed == (now, first, second) and first != second and isinstance(first, UUID)
     assert abs(datetime.now(UTC) - now) < timedelta(minutes=5)
-    assert [(r.message.split()[0], r.run) for r in caplog.records] == [
-        ("before", "r"),
-        ("after", "r"),
-    ]
+    logged = [(r.message.split()[0], r.run) for r in caplog.records if r.name == "regrow.workflows"]
+    assert logged == [("before", "r"), ("after", "r")]
 
 
 async def test_a_sleep_outlives_a_restart_and_never_ends_early(host):

@@ -201,3 +201,29 @@ async def test_a_child_that_continues_as_new_still_answers_its_parent(host):
     host.world.release()
     assert await host.run().result() == "lift-off"
     assert host.world.done == list("210") and (await host.run().usage()).steps == 4
+
+
+async def test_a_retry_keeps_the_steps_of_a_child_that_the_failure_cancelled(host):
+    @workflow
+    async def slow(flow: Flow) -> None:
+        await do("charge")
+        await flow.wait(go)
+
+    @workflow
+    async def job(flow: Flow) -> None:
+        await asyncio.gather(slow(), do("bad"))
+
+    host.world.hold("bad")
+    host.world.failures["bad"] = [Declined()]
+    run = await host.start(job, also=[slow])
+    await host.world.begun("charge")
+    host.world.release()
+    with pytest.raises(Declined):
+        await run.result()
+    await host.restart()
+    await host.run().retry()
+    [info] = await host.runtime.runs(workflow=slow)
+    await host.reaches("waiting", info.id)
+    await host.run(info.id, slow).signal(go, None)
+    await host.run().result()
+    assert host.world.starts("charge") == 1

@@ -44,7 +44,14 @@ async def act(name: str, kind: str = "step") -> str:
         raise Declined(name)
     if kind == "flaky" and context().attempt == 1:
         raise OSError
+    if context().resource(World).failures.pop(name, None):
+        raise Rejected("out of order")
     return await context().resource(World).do(name)
+
+
+def undo(flow, name):
+    if not flow.id.startswith("no undo"):
+        flow.undo(lambda: act(name))
 
 
 async def evaluate(flow, tree):
@@ -53,7 +60,7 @@ async def evaluate(flow, tree):
     match kind:
         case "step" | "flaky":
             await act(name, kind)
-            flow.undo(lambda: act(f"undo {name}"))
+            undo(flow, f"undo {name}")
         case "same":
             await act("same")
         case "declined":
@@ -82,7 +89,7 @@ async def evaluate(flow, tree):
             return await flow.map(lambda each: evaluate(flow, each), below, limit=2)
         case "child":
             result = await program(["sequence", name, *below], False)
-            flow.undo(lambda: act(f"undo all of {name}"))
+            undo(flow, f"undo all of {name}")
             return result
         case "race":
             return await flow.race(evaluate(flow, below[0]), flow.sleep(3600))
@@ -147,3 +154,36 @@ async def test_a_cancel_among_restarts_leaves_no_effect_that_is_not_undone(tmp_p
         parts = name.split(".")
         undos = [f"undo all of {'.'.join(parts[:n])}" for n in range(1, len(parts))]
         assert sum(undo in effects for undo in [f"undo {name}", *undos]) == 1, name
+
+
+def steps_of(tree):
+    kind, name, *below = tree
+    below = below[:1] if kind == "race" else below
+    return [name] * (kind == "step") + [step for each in below for step in steps_of(each)]
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_failures_and_retries_change_neither_the_result_nor_the_effects(host, seed):
+    random = Random(seed)
+    trees = [random_tree(random, str(n), 3) for n in range(RUNS)]
+    await host.open(program, entities=[Book])
+
+    async def finish(id, tree):
+        run = await host.run(id).start(tree, False)
+        while True:
+            try:
+                return await run.result()
+            except Rejected:
+                await run.retry()
+
+    async def play(label):
+        before = Counter(host.world.done)
+        runs = (finish(f"no undo, {label} {n}", tree) for n, tree in enumerate(trees))
+        return await asyncio.gather(*runs), Counter(host.world.done) - before
+
+    calm = await play("calm")
+    names = [name for tree in trees for name in steps_of(tree)]
+    host.world.failures = {name: True for name in random.sample(names, len(names) // 2)}
+    assert await play("rough") == calm and not host.world.failures
+    asked = Counter(await host.runtime.entity(Book, "book").ask(Book.names))
+    assert set(asked.values()) == {2}

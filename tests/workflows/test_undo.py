@@ -376,3 +376,19 @@ async def test_undo_after_the_deadline_may_sleep_and_run_a_child(host):
     with pytest.raises(RunFailed, match="deadline"):
         await host.run().result()
     assert host.world.done == ["refund"]
+
+
+async def test_a_signal_that_was_queued_when_a_run_failed_is_there_for_its_retry(host):
+    @workflow
+    async def job(flow: Flow) -> None:
+        await do("a")
+        await flow.wait(go, timeout=0)
+
+    host.world.hold("a")
+    host.world.failures["a"] = [Declined()]
+    await (await host.start(job)).signal(go, None)
+    host.world.release()
+    await host.reaches("failed")
+    await host.restart()
+    await host.run().retry()
+    await host.run().result()
