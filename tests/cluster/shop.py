@@ -233,6 +233,11 @@ class Shop:
     async def send(self, key, message, *args):
         await self._ref(key).send(getattr(self.account, message), *args)
 
+    async def tell_all(self, key, entries):
+        for entry in entries:
+            self._ref(key).tell(Account.add, entry, 0)
+        await self.send(key, "count")
+
     async def run(self, name, id, method, *args):
         run = self.runtime.run(self.workflows[name], id)
         result = await getattr(run, method)(*([approval] if method == "signal" else []), *args)

@@ -32,6 +32,20 @@ async def test_no_step_runs_twice_and_mail_keeps_its_order_as_workers_come_and_g
     assert [worker.log for worker in fleet.workers] == [""] * 5
 
 
+@on_sqlite
+async def test_a_backlog_from_another_process_keeps_its_order_across_a_kill(fleet):
+    victim, sender = await fleet.start_together(2)
+    key, entries = await fleet.key_on(victim), [str(number) for number in range(1_200)]
+    await sender.send(key, "add_at", "gate", "first")
+    await sender.tell_all(key, entries)
+    await until(lambda: fleet.ledger.notes("at gate"))
+
+    await victim.kill()
+    fleet.ledger.open("gate")
+
+    assert (await sender.ask(key, "book")).entries == ["first", *entries]
+
+
 async def test_a_long_step_holds_up_no_shard_and_can_still_ask_its_neighbours(fleet):
     first = await fleet.start()
     run, neighbour = run_in(LAST), key_in({LAST})
