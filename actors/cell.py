@@ -175,6 +175,7 @@ class Cell(Mailboxed):
             self.trouble = None
         if self.parked and not self.queued and self._plain():
             self.parked = self.attention = False
+            self.queue = None  # an empty one would hide the message that a Ref puts in `first`
             self.idle = True
         else:
             self.poke()

@@ -236,7 +236,7 @@ async def _drop(tasks: list[asyncio.Task[None]]) -> None:
     """End Tasks that ignore cancellation, for which `asyncio.run` would wait for ever."""
     for task in tasks:
         with suppress(RuntimeError):  # it ignores this too
-            task.get_coro().close()  # type: ignore[union-attr]
+            task.get_coro().close()
         task.cancel()
         task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
     await asyncio.wait(tasks, timeout=GRACE)

@@ -187,3 +187,14 @@ async def test_a_parent_that_is_slow_to_die_takes_its_children_with_it():
         parent.tell(Probe.do, linger)
         await parent.stop()
         assert "was killed" in str((await child.wait()).error) and now() == 1.5
+
+
+async def test_no_mail_is_lost_after_a_crash_on_the_last_queued_message(runtime):
+    ref, notes = await runtime.spawn(Probe), []
+    ref.tell(Probe.note, notes, 0)
+    ref.tell(Probe.fail)
+    await rest()
+    ref.tell(Probe.note, notes, 1)
+    ref.tell(Probe.note, notes, 2)
+    await ref.stop()
+    assert notes == [0, 1, 2]

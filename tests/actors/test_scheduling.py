@@ -1,10 +1,11 @@
 import asyncio
 import itertools
 import time
+from contextlib import nullcontext
 
 import pytest
 
-from regrow import DefinitionError, Mailbox, Runtime, Scheduling, cooperate
+from regrow import Child, DefinitionError, Mailbox, Runtime, Scheduling, context, cooperate
 from tests.actors.support import Probe
 
 ENDLESS_SLICE = 600  # so that only fuel ends a turn, however slow the machine
@@ -115,6 +116,35 @@ async def test_busy_handlers_that_yield_resume_one_to_a_pass_of_the_host(runtime
     assert {run for run in runs(notes) if run.startswith("actor")} == {"actor1"}
 
 
+async def test_calls_yield_exactly_when_the_manual_says(script):
+    async def yields(call):
+        passed = []
+        asyncio.get_running_loop().call_soon(passed.append, True)
+        await call
+        return bool(passed)
+
+    async def work():
+        ctx, root = context(), runtime.supervisor("/")
+        assert not await yields(ctx.spawn(Probe))
+        assert await yields(ctx.spawn(script.factory))
+        assert await yields(ctx.enter(nullcontext()))
+        assert await yields(bare.ask(Probe.ping))
+        assert not await yields(bare.stop())
+        assert not await yields(bare.wait())
+        assert not await yields(hooked.send(Probe.ping))
+        assert await yields(hooked.send(Probe.ping))  # it is full
+        assert await yields(hooked.stop())
+        assert not await yields(root.add(Child("added", Probe)))
+        assert not await yields(root.remove("added"))
+        assert await yields(root.add(script.child("added")))
+        assert not await yields(ctx.me.stop())
+
+    async with Runtime(scheduling=Scheduling(slice=ENDLESS_SLICE)) as runtime:
+        bare = await runtime.spawn(Probe)
+        hooked = await runtime.spawn(script.factory, mailbox=Mailbox(1))
+        await (await runtime.spawn(Probe)).ask(Probe.do, work)
+
+
 async def test_idle_actors_own_no_task(runtime):
     before = len(asyncio.all_tasks())
     for _ in range(50):
@@ -123,17 +153,15 @@ async def test_idle_actors_own_no_task(runtime):
 
 
 @pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="it came with Python 3.12")
-async def test_a_hosts_eager_task_factory_changes_nothing(script):
-    loop = asyncio.get_running_loop()
-    loop.set_task_factory(asyncio.eager_task_factory)
-    try:
+def test_a_hosts_eager_task_factory_changes_nothing(script):
+    async def main():
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
         async with Runtime(*script.children("ab")) as runtime:
             a, b = runtime.ref(Probe, "/a"), runtime.ref(Probe, "/b")
             a.tell(Probe.fail)
-            both = await a.ask(Probe.do, lambda: asyncio.gather(b.ask(Probe.ping), cooperate()))
-            assert both == [1, None]
-    finally:
-        loop.set_task_factory(None)
+            return await a.ask(Probe.do, lambda: asyncio.gather(b.ask(Probe.ping), cooperate()))
+
+    assert asyncio.run(main()) == [1, None]  # not on uvloop, which on 3.13.0 cannot use the factory
     assert script.take() == "start a, start b, stop a, start a, stop b, stop a"
 
 
