@@ -164,7 +164,7 @@ class Porter:
         """It was kept for a parked actor, and must not reach the new one under that key."""
         keeper, post = self.keeper, self.post
         where = [*mail_of(keeper.kind, keeper.key), ("position", "<", order.letter.position)]
-        query = Query(MAIL, where, ("position",), limit=_BURIED_AT_ONCE)  # type: ignore[arg-type]
+        query = Query(MAIL, where, ("position",), limit=_BURIED_AT_ONCE)
         while letters := await post.writer.select(query, patient=True):
             ids = {letter.id for letter in letters}
             self.cell.take_out(lambda each: _is_one_of(each, ids))  # noqa: B023
