@@ -68,7 +68,7 @@ class Porter:
             post.hand_back(parcel)
             if keeper.backlog is not None:
                 keeper.backlog.skipped.add(parcel.letter.message)
-            what = f"{self.cell.settings.kind.__name__}.{parcel.letter.message}"
+            what = f"{keeper.memory.actor_class.__name__}.{parcel.letter.message}"
             post.warn_once(f"Mail for {what} waits, as this process has no code for it.")
         else:
             self._wait(self._check, parcel)
@@ -76,7 +76,9 @@ class Porter:
     def _is_for_other_code(self, parcel: Parcel) -> bool:
         """In a rolling deploy, the shard's next owner may have the handler that we lack."""
         among_others = parcel.stored and not self.post.ownership.sole
-        return among_others and not is_message(self.cell.settings.kind, parcel.letter.message)
+        return among_others and not is_message(
+            self.keeper.memory.actor_class, parcel.letter.message
+        )
 
     def _wait(self, work: Callable[..., Awaitable[None]], *args: object) -> None:
         keeper = self.keeper
