@@ -14,8 +14,10 @@ from regrow.storage.codec import describe_error
 from regrow.storage.store import Store
 from regrow.storage.table import Condition, Query, Table
 from regrow.storage.tables.actors import DEAD_LETTERS, MAIL, STATES
+from regrow.storage.tables.histories import ACTOR_EVENTS, HISTORIES
 from regrow.storage.tables.runs import RUNS
 from regrow.workflows.names import step_states
+from regrow.workflows.reading import read_all
 from regrow.workflows.wording import as_datetime
 
 _MOST_MAIL = 100
@@ -41,8 +43,17 @@ class Mail(Struct):
     due: datetime | None
 
 
+class Event(Struct):
+    position: int
+    type: str
+    data: Any
+
+
 class State(Entity):
+    """An event-sourced actor's `state` is a snapshot. Only its code can apply `later_events`."""
+
     state: Any
+    later_events: list[Event]
     mail: list[Mail]
 
 
@@ -102,6 +113,14 @@ async def entities(
     return [Entity(row.kind, row.key, row.version, as_datetime(row.updated)) for row in rows]
 
 
+async def _later_events(store: Store, address: list[Condition], largest: int | None) -> list[Event]:
+    for head in await store.select(Query(HISTORIES, address)):
+        query = Query(ACTOR_EVENTS, [*address, ("number", ">", head.length)], ("number",))
+        rows = await read_all(store, query)
+        return [Event(row.number, row.type, shown(row.payload, largest)) for row in rows]
+    return []
+
+
 async def state(store: Store, kind: str, key: str, largest: int | None) -> State:
     address: list[Condition] = [("kind", "=", kind), ("key", "=", key)]
     for row in await store.select(Query(STATES, address)):
@@ -110,8 +129,8 @@ async def state(store: Store, kind: str, key: str, largest: int | None) -> State
             Mail(letter.message, as_datetime(letter.due) if letter.due else None)
             for letter in await store.select(query)
         ]
-        updated = as_datetime(row.updated)
-        return State(kind, key, row.version, updated, shown(row.state, largest), mail)
+        updated, events = as_datetime(row.updated), await _later_events(store, address, largest)
+        return State(kind, key, row.version, updated, shown(row.state, largest), events, mail)
     await _check_kind(store, kind)
     hint = await similar(store, STATES, "key", key, address[:1])
     raise NotFound(f"{path_of(kind, key)} has no stored state.{hint}")

@@ -19,6 +19,7 @@ from regrow.runtime.housekeeping import tidy
 from regrow.runtime.inspection.ledger import Ledger
 from regrow.runtime.inspection.snapshot import Mishap, Snapshot
 from regrow.runtime.inspection.survey import MOST_TEXT, Survey, error_line
+from regrow.runtime.inspection.sweeping import pruners
 from regrow.storage.codec import pack, unpack
 from regrow.storage.errors import RegrowError
 from regrow.storage.tables.actors import Letter
@@ -49,7 +50,8 @@ class Lookout:
         self._subscription.cancel()
 
     async def look(self) -> Snapshot:
-        self._waiters.append(waiter := self._system.loop.create_future())
+        waiter: asyncio.Future[Snapshot] = self._system.loop.create_future()
+        self._waiters.append(waiter)
         self._wake()
         return await waiter
 
@@ -64,10 +66,11 @@ class Lookout:
 
     async def _prune(self, letter: Letter) -> None:
         """Only a run's owner can tell that it is not being retried at this very moment."""
-        assert self._system.residents is not None
-        post = self._system.residents.post
+        engine = self._assembly.engine
+        assert engine is not None
+        post, chosen = engine.post, pruners(engine.writer, engine.residence.holds)
         try:
-            await tidy(post, unpack(letter.arguments, "An age", float), self._assembly.pruners)
+            await tidy(post, unpack(letter.arguments, "An age", float), chosen)
         except RegrowError as error:
             audit.record(post.writer, letter.id, "refused", str(error))
         else:

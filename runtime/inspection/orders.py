@@ -147,7 +147,8 @@ async def _follow(store: Store, record: str, id: str, name: str | None, until: f
         awaited = [] if name is None else await _awaited(store, id)
         up = bool(await workers(store))
         [row] = await store.get(AUDIT, [(record,)])
-        assert row is not None
+        if row is None:  # under a very short `keep`
+            return Receipt("taken", f"Run {id!r} has dealt with it, and its record is pruned.")
         what = f"the {row.action}" if name is None else f"the signal {name!r}"
         if row.outcome == "taken":
             return Receipt("taken", f"Run {id!r} has taken {what}.")

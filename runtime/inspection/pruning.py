@@ -2,24 +2,21 @@
 
 import asyncio
 import time
-from functools import partial
 
-from regrow.actors.durable import archive
 from regrow.actors.durable.post import PROCESS
 from regrow.runtime.inspection.lookout import PRUNE
 from regrow.runtime.inspection.orders import enter
 from regrow.runtime.inspection.processes import POLL_SECONDS, letter_to, new_id, workers
+from regrow.runtime.inspection.sweeping import pruners
 from regrow.storage.errors import StoreError
 from regrow.storage.store import Member, Store
-from regrow.storage.table import Query
+from regrow.storage.table import SHARDS, Query
 from regrow.storage.tables.actors import DEAD_LETTERS, INBOX, MAIL, ONCE
 from regrow.storage.tables.operations import AUDIT, AuditRow
 from regrow.storage.tables.runs import RUNS
 from regrow.storage.writer import Writer
-from regrow.workflows.audit import prune_audit
+from regrow.workflows.audit import record
 from regrow.workflows.names import RUN
-from regrow.workflows.pruning import prune_cache, prune_runs
-from regrow.workflows.schedules.timekeeper import prune_ticks
 from regrow.workflows.wording import quantity
 
 
@@ -51,14 +48,8 @@ async def _prune_stopped(writer: Writer, before: float) -> None:
         for table in (INBOX, MAIL)
         for (key,) in await writer.count(Query(table, [("kind", "=", RUN)]), ["key"])
     }
-    for pruner in (
-        partial(prune_runs, writer, before, in_use=addressed.__contains__),
-        partial(archive.prune, writer, before),
-        partial(prune_audit, writer, before),
-        partial(prune_ticks, writer, before),
-        partial(prune_cache, writer, time.time()),
-    ):
-        while await pruner():
+    for pruner in pruners(writer, addressed.__contains__):
+        while await pruner(before, list(range(SHARDS))):
             await writer.committed()
             if await workers(writer.store):
                 raise StoreError("The service has started, so pruning stopped. Prune again.")
@@ -79,5 +70,7 @@ async def _ask(writer: Writer, members: list[Member], age: float, by: str, detai
                 break
             if row.outcome == "refused" or not alive:
                 cause = row.reason or "It has stopped."
+                record(writer, id, "refused", cause)
+                await writer.committed()
                 raise StoreError(f"Process {member.pid} did not finish pruning. {cause}")
             await asyncio.sleep(POLL_SECONDS)

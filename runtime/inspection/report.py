@@ -22,7 +22,8 @@ from regrow.workflows.wording import as_datetime
 
 _VALUES = ("arguments", "outcome")
 _OUR_FRAME = re.compile(
-    r'^  File ".*[/\\]regrow[/\\](storage|actors|supervision|workflows|runtime)[/\\].*\n(    .*\n)*',
+    r'^  File ".*[/\\]regrow[/\\](storage|actors|supervision|workflows|runtime)[/\\].*\n'
+    r"(    .*\n)*",
     re.MULTILINE,
 )
 

@@ -105,6 +105,22 @@ def test_check_fails_for_code_that_would_leave_a_run_stuck(location, module):
     assert [each["id"] for each in listed("check", f"{name}:runtime", code=1)] == ["a"]
 
 
+def test_a_run_that_new_code_left_stuck_goes_on_when_its_changes_are_accepted(store, module):
+    name = module(
+        "from regrow import *\n"
+        "@workflow\nasync def approve(flow, item: str) -> str:\n"
+        "    await flow.sleep(0)\n"
+        "    return 'new'\n"
+    )
+    with Service(store) as service:
+        service.start(shop.approve, "a", "tea")
+    again = "run", f"{name}:approve", '"tea"', "--id", "a", "--store", store
+    regrow("signal", "a", "decision", '{"approved": true}', "--store", store)
+    assert "is stuck" in regrow(*again, code=1).stderr
+    regrow("retry", "a", "--accept-changes", "--store", store)
+    assert regrow(*again).stdout == '"new"\n'
+
+
 def test_graph_draws_the_same_from_code_and_from_a_stored_run(store):
     with Service(store) as service:
         service.start(shop.etl, "nightly")

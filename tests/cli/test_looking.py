@@ -1,3 +1,4 @@
+import asyncio
 import os
 import sqlite3
 import subprocess
@@ -6,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from regrow import EventSourcedActor, Runtime
 from tests.cli import shop
 from tests.cli.support import ROOT, Service, listed, regrow, site
 
@@ -158,6 +160,28 @@ def test_users_text_cannot_drive_the_terminal(store):
             assert "茶\\" in printed and "[2J" in printed
             assert not set(printed) & set(odd[1:]) - set("[2J")
     assert listed("runs", "--store", store)[0]["id"] == odd
+
+
+class Tally(EventSourcedActor[shop.Stock, shop.Decision]):
+    @staticmethod
+    def apply(state: shop.Stock, event: shop.Decision) -> shop.Stock:
+        return shop.Stock(state.on_hand + 1)
+
+    async def vote(self, note: str) -> None:
+        self.emit(shop.Decision(True, note))
+
+
+def test_a_snapshot_is_shown_with_the_events_that_it_lacks(store):
+    async def vote():
+        async with Runtime(store=store, entities=[Tally]) as runtime:
+            for note in "abc":
+                await runtime.entity(Tally, "x").ask(Tally.vote, note)
+
+    asyncio.run(vote())
+    found = listed("state", "Tally", "x", "--store", store)
+    assert found["state"]["on_hand"] == 1
+    assert [event["data"]["note"] for event in found["later_events"]] == ["b", "c"]
+    assert "snapshot" in regrow("state", "Tally", "x", "--store", store).stderr
 
 
 def test_a_damaged_run_is_still_listed_and_explained(store):

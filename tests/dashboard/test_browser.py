@@ -75,6 +75,7 @@ def go(page, address):
 
 
 def test_the_overview_shows_counts_charts_and_the_live_tree(page, service):
+    go(page, "")
     expect(page.locator(".tile", has_text="stuck")).to_have_text("stuck2")
     expect(page.get_by_role("img", name="Throughput: 59 runs ended")).to_be_visible()
     restarts = page.locator("tr", has_text="rates").locator("td").nth(2)

@@ -65,6 +65,10 @@ def state(kind: str, key: str | None, store: str, as_json: bool) -> None:
         return
     output.say(output.value(found.state))
     notes = [f"Version {found.version}, updated {output.moment(found.updated)}."]
+    if found.later_events:
+        notes.append("That is a snapshot, and these events came after it:")
+    for event in found.later_events:
+        notes.append(f"  {event.position} {event.type} {output.value(event.data, 200)}")
     for mail in found.mail:
         timer = mail.due and f"A timer for {mail.message} is due at {output.moment(mail.due)}."
         notes.append(timer or f"A message {mail.message} waits.")

@@ -85,8 +85,10 @@ class _Commands(click.Group):
         except RegrowError as error:
             raise click.ClickException(_fit_to_print(str(error))) from None
         except click.ClickException as error:
-            error.message = _fit_to_print(error.message)
-            raise
+            message = _fit_to_print(error.format_message())
+            if isinstance(error, click.UsageError):
+                raise click.UsageError(message, error.ctx) from None
+            raise click.ClickException(message) from None
 
 
 @click.group("regrow", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

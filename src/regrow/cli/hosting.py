@@ -52,7 +52,8 @@ def check(target: str, store: str | None, as_json: bool) -> None:
     It executes no step and writes nothing, so the old code may still be serving.
     """
     runtime = load_runtime(target, store)
-    location = require_store(runtime._plan.store and os.fspath(runtime._plan.store))
+    own = runtime._plan.store
+    location = require_store(None if own is None else os.fspath(own))
     counts = read(location, lambda store: tally(store, RUNS, "status"))
     live = counted(sum(n for status, n in counts.items() if status not in FINAL), "live run")
     stuck = asyncio.run(runtime.dry_run())

@@ -33,6 +33,7 @@ from regrow.workflows.explain import describe
 from regrow.workflows.journal import OPEN, WORK
 from regrow.workflows.reading import LARGE, read_calls, read_run
 from regrow.workflows.records import FINAL
+from regrow.workflows.run import Run
 
 _FIRST_POLL, _LONGEST_POLL = 0.01, 0.25
 
@@ -122,7 +123,7 @@ class _Progress:
         retries = await read_calls(store, id, ("status", "=", "pending"), ("due", "!=", None))
         lines = [describe(call) for call in (*waits, *retries)]
         if row.status in ("pending", "paused"):
-            lines.append(f"It is {row.status}. `regrow why` says more.")
+            lines += (await why(store, id)).split("\n")
         for line in dict.fromkeys(lines):
             if line not in self._said:
                 say(line, err=True)
@@ -164,7 +165,7 @@ def run(target: str, json: str | None, store: str | None, id: str | None, quiet:
     served = store is not None and _served(store)
     runtime = Runtime(store=store, keep=None) if served else _host(module, workflow, location)
     arguments = _arguments(workflow._spec, closed_codecs(runtime._plan, runtime), given)
-    handle = runtime.run(workflow, id)
+    handle: Run[..., object] = runtime.run(workflow, id)
     if not (logger := logging.getLogger("regrow")).hasHandlers():
         logger.addHandler(handler := logging.StreamHandler())
         handler.setFormatter(_OneLine())

@@ -25,6 +25,7 @@ PAGE = 50
 CALLS_A_PAGE = 200
 LARGEST_SHOWN = 64_000  # bytes of one stored value
 _FRESH_SECONDS = 1.0  # so that many open pages cost the service no more than one
+_STALEST_SECONDS = 20.0
 _ORDER_SECONDS = 3.0
 _WINDOWS = (300, 3_600, 86_400, 604_800)
 
@@ -86,15 +87,17 @@ class Api:
             "audit": self._audit,
         }
 
-    async def _shared(self, key: object, read: Callable[[], Awaitable[_T]]) -> _T:
+    async def _shared(self, key: object, read: Callable[[], Awaitable[_T]], rest: int = 10) -> _T:
+        """A read that is slow, as on a very large store, lasts for `rest` times what it took."""
         while (busy := self._reading.get(key)) is not None:
             await busy.wait()
         until, value = self._recent.get(key, (0.0, None))
         if until <= time.monotonic():
             done = self._reading[key] = asyncio.Event()
             try:
-                value = await read()
-                self._recent[key] = time.monotonic() + _FRESH_SECONDS, value
+                began, value, now = time.monotonic(), await read(), time.monotonic()
+                lasts = min(max(rest * (now - began), _FRESH_SECONDS), _STALEST_SECONDS)
+                self._recent[key] = now + lasts, value
             finally:
                 del self._reading[key]
                 done.set()
@@ -121,11 +124,11 @@ class Api:
             raise DefinitionError(f"The charts cover one of {_WINDOWS} seconds.")
         async with self._source.writer() as writer:
             return await self._shared(
-                seconds, lambda: self._series.read(writer.store, seconds, time.time())
+                seconds, lambda: self._series.read(writer.store, seconds, time.time()), rest=3
             )
 
     async def _processes(self) -> list[Process]:
-        return await self._shared("processes", self._source.processes)
+        return await self._shared("processes", self._source.processes, rest=0)
 
     async def _runs(self, asked: Asked) -> object:
         status, workflow, search, after = (
@@ -179,7 +182,9 @@ class Api:
     async def _state(self, asked: Asked) -> object:
         kind, key = _text(asked, "kind"), _text(asked, "key")
         async with self._source.writer() as writer:
-            return _spelled(await listings.state(writer.store, kind, key, LARGEST_SHOWN), "state")
+            state = await listings.state(writer.store, kind, key, LARGEST_SHOWN)
+            state.later_events = [_spelled(event, "data") for event in state.later_events]
+            return _spelled(state, "state")
 
     async def _dead_letters(self, asked: Asked) -> object:
         async with self._source.writer() as writer:

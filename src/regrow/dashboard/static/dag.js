@@ -5,10 +5,21 @@ import { count, duration } from "./format.js";
 import { layOut } from "./layout.js";
 import { card, empty, tone } from "./parts.js";
 
-const LONGEST_LABEL = 16;
 const SMALLEST_SCALE = 0.7; // below which it scrolls instead
 
+const ruler = document.createElement("canvas").getContext("2d");
 let laidOut = {};
+
+/** Names in one graph often differ only at their ends, so the middle gives way. */
+function fitted(name, room) {
+  ruler.font = `600 13px ${getComputedStyle(document.body).fontFamily}`;
+  const letters = [...name];
+  let label = name;
+  for (let kept = Math.min(letters.length - 1, 40); ruler.measureText(label).width > room && kept > 1; kept--) {
+    label = `${letters.slice(0, Math.ceil(kept / 2)).join("")}…${letters.slice(-Math.floor(kept / 2)).join("")}`;
+  }
+  return label;
+}
 
 function caption(node) {
   const timed = node.status === "completed" && node.seconds != null;
@@ -16,10 +27,9 @@ function caption(node) {
     .filter(Boolean).join(" · ");
 }
 
-function box(node, { dense, size: { width, height }, slots }, chosen, choose) {
+function box(node, { dense, roomy, size: { width, height }, slots }, chosen, choose) {
   const { x, y } = slots.get(node.name);
-  const letters = [...node.name];
-  const label = letters.length > LONGEST_LABEL ? `${letters.slice(0, LONGEST_LABEL - 1).join("")}…` : node.name;
+  const middle = roomy ? 17 : height / 2;
   const called = node.call != null;
   const marks = { critical: node.critical, chosen: called && node.call === chosen, hollow: ["unreached", "skipped"].includes(node.status) };
   return h("g.node", {
@@ -31,11 +41,11 @@ function box(node, { dense, size: { width, height }, slots }, chosen, choose) {
     onkeydown: called ? ({ key }) => void (key === "Enter" && choose(node.call)) : null,
   },
     h("title", `${node.name}: ${node.status}${node.seconds == null ? "" : `, ${duration(node.seconds)}`}`),
-    h("rect", { width, height, rx: dense ? 3 : 8 }),
+    h("rect", { width, height, rx: roomy ? 8 : height / 4 }),
     !dense && [
-      h("circle", { cx: 16, cy: 17, r: 4 }),
-      h("text.name", { x: 27, y: 21 }, label),
-      h("text.caption", { x: 27, y: 37 }, caption(node)),
+      h("circle", { cx: 16, cy: middle, r: 4 }),
+      h("text.name", { x: 27, y: middle + 4.5 }, fitted(node.name, width - 34)),
+      roomy && h("text.caption", { x: 27, y: 37 }, caption(node)),
     ]);
 }
 
@@ -58,7 +68,7 @@ export function dag({ id, created, graph }, chosen, choose, opened) {
     h("div.canvas", h("svg.dag", { class: dense && "dense", viewBox: `0 0 ${width} ${height}`, style },
       lines("", (edge) => !edge.gate && !onPath(edge)),
       lines("gate", (edge) => edge.gate && !onPath(edge)),
-      lines("critical", onPath),
-      graph.map((node) => box(node, laidOut, chosen, choose)))),
+      graph.map((node) => box(node, laidOut, chosen, choose)),
+      lines("critical", onPath))),
     opened);
 }

@@ -1,8 +1,10 @@
 // Places a graph's nodes in columns, left to right. Nodes come parents first.
 
 const ROOMY = { width: 148, height: 48, across: 40, down: 14, lane: 8 };
+const SLIM = { width: 148, height: 22, across: 40, down: 5, lane: 0 };
 const DENSE = { width: 12, height: 12, across: 72, down: 4 };
 const MOST_LABELLED = 80;
+const MOST_ROOMY_ROWS = 7;
 const MOST_LANES = 400;
 const DENSE_ROWS = 28;
 const MARGIN = 6;
@@ -49,8 +51,7 @@ function untangle(columns) {
 }
 
 /** Each slot's `x` is its left edge, and its `y` its middle. */
-function placeRoomy(columns) {
-  const { width, height, across, down, lane } = ROOMY;
+function placeLabelled(columns, { width, height, across, down, lane }) {
   const room = (slot) => (slot.name == null ? lane : height) + down;
   const heights = columns.map((column) => column.reduce((total, slot) => total + room(slot), -down));
   const tallest = Math.max(...heights);
@@ -68,10 +69,11 @@ function placeRoomy(columns) {
 function placeDense(columns) {
   const pitch = DENSE.height + DENSE.down;
   const across = columns.length > 16 ? DENSE.across / 4 : DENSE.across;
-  const tallest = Math.min(columns.reduce((most, each) => Math.max(most, each.length), 0), DENSE_ROWS);
+  const widthOf = (column) => Math.ceil(column.length / DENSE_ROWS);
+  const tallest = columns.reduce((most, each) => Math.max(most, Math.ceil(each.length / widthOf(each))), 0);
   let x = MARGIN;
   for (const column of columns) {
-    const wide = Math.ceil(column.length / DENSE_ROWS);
+    const wide = widthOf(column);
     const top = MARGIN + ((tallest - Math.ceil(column.length / wide)) * pitch + DENSE.height) / 2;
     column.forEach((slot, at) =>
       Object.assign(slot, { x: x + (at % wide) * pitch, y: top + Math.floor(at / wide) * pitch }));
@@ -91,10 +93,11 @@ function curve(route, width) {
 
 export function layOut(nodes) {
   const dense = nodes.length > MOST_LABELLED;
-  const size = dense ? DENSE : ROOMY;
   const { columns, slots, edges } = arrange(nodes, dense ? 0 : MOST_LANES);
   untangle(columns);
-  const [width, height] = (dense ? placeDense : placeRoomy)(columns);
+  const tall = (column) => column.filter((slot) => slot.name != null).length > MOST_ROOMY_ROWS;
+  const size = dense ? DENSE : columns.some(tall) ? SLIM : ROOMY;
+  const [width, height] = dense ? placeDense(columns) : placeLabelled(columns, size);
   for (const edge of edges) edge.path = curve(edge.route, size.width);
-  return { dense, size, slots, edges, width: width + 2 * MARGIN, height: height + 2 * MARGIN };
+  return { dense, roomy: size === ROOMY, size, slots, edges, width: width + 2 * MARGIN, height: height + 2 * MARGIN };
 }

@@ -91,8 +91,16 @@ function stateCard(state) {
     ["Message", "mono", (each) => each.message],
     ["Due", "num", (each) => (each.due ? when(each.due) : "now")],
   ], state.mail);
+  const events = table([
+    ["#", "", (each) => each.position],
+    ["Event", "", (each) => each.type],
+    ["Data", "wrap mono", (each) => each.data],
+  ], state.later_events);
+  const behind = state.later_events.length > 0;
   return card(state.key, [`version ${state.version} · `, when(state.updated)],
-    h("div.body", labelled("State", code(state.state)), state.mail.length > 0 && labelled("Timers and mail", mail)));
+    h("div.body", labelled(behind ? "Snapshot" : "State", code(state.state)),
+      behind && labelled("Events since the snapshot", events),
+      state.mail.length > 0 && labelled("Timers and mail", mail)));
 }
 
 export const entities = {
