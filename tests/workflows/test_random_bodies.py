@@ -168,18 +168,18 @@ async def test_failures_and_retries_change_neither_the_result_nor_the_effects(ho
     trees = [random_tree(random, str(n), 3) for n in range(RUNS)]
     await host.open(program, entities=[Book])
 
-    async def finish(id, tree):
-        run = await host.run(id).start(tree, False)
-        while True:
-            try:
-                return await run.result()
-            except Rejected:
-                await run.retry()
-
     async def play(label):
-        before = Counter(host.world.done)
-        runs = (finish(f"no undo, {label} {n}", tree) for n, tree in enumerate(trees))
-        return await asyncio.gather(*runs), Counter(host.world.done) - before
+        before, ids = Counter(host.world.done), [f"no undo, {label} {n}" for n in range(RUNS)]
+        await asyncio.gather(*(host.run(ids[n]).start(trees[n], False) for n in range(RUNS)))
+        while True:
+            ends = (host.run(id).result() for id in ids)
+            results = await asyncio.gather(*ends, return_exceptions=True)
+            failed = [ids[n] for n in range(RUNS) if isinstance(results[n], Rejected)]
+            if not failed:
+                return results, Counter(host.world.done) - before
+            await asyncio.gather(*(host.run(id).retry() for id in failed))
+            if random.random() < 0.5:
+                await host.crash()
 
     calm = await play("calm")
     names = [name for tree in trees for name in steps_of(tree)]
