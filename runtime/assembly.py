@@ -151,6 +151,7 @@ class Assembly:
                 cause = writer.failure or f"The store {writer.store.name} does not answer."
                 text = f"The runtime has closed, and its last writes are not confirmed. {cause}"
                 post.refuse_requests(StoreError(text))
+                post.ownership.abort()  # or it would report the reads that now fail under it
                 writer.abort()
                 raise StoreError(text)
         finally:
