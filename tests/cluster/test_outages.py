@@ -18,7 +18,7 @@ def location(postgres_url):
 
 
 async def test_a_worker_paused_past_its_lease_commits_nothing_and_joins_again(fleet):
-    paused = await fleet.start(f"{fleet.store}&lease=1.5")
+    paused = await fleet.start(f"{fleet.store}&lease=2")
     others = await fleet.start_together(2)
     run, key = await fleet.run_on(paused), await fleet.key_on(paused)
     await paused.run("gated", run, "start", "step")
@@ -52,42 +52,42 @@ async def test_a_worker_paused_past_its_lease_commits_nothing_and_joins_again(fl
 
 async def test_a_worker_that_cannot_renew_its_lease_starts_no_step_and_no_message(fleet):
     async with Proxy(fleet.store) as proxy:
-        cut_off = await fleet.start(f"{proxy.url}&lease=1.5")
+        cut_off = await fleet.start(f"{proxy.url}&lease=2")
         other = await fleet.start()
         run, key = await fleet.run_on(cut_off), await fleet.key_on(cut_off)
         assert await cut_off.ask(key, "count") == 0
-        await other.run("gated", run, "start", "gate")
-        await until(lambda: fleet.ledger.notes("at gate"))
 
-        proxy.flowing.clear()
+        # The step's start is committed, but the worker hears so only once its lease is over.
+        proxy.stall_after = b"stand"
+        result = other.run("gated", run, "execute", "gate")
         await fleet.balanced(other)
+        proxy.answering.set()
         assert not (await cut_off.call("health")).ready
         await other.ask(key, "add", "fresh", 1)
         stale = cut_off.ask(key, "count")
         fleet.ledger.open("gate")
-        assert await other.run("gated", run, "result") == other.pid
-        await until(lambda: len(fleet.ledger.notes("past gate")) == 2)
+        assert await result == other.pid
         assert not stale.done()
+        proxy.resume()
 
-        proxy.flowing.set()
         with pytest.raises(StoreError):
             await stale
         await fleet.balanced(cut_off, other)
         assert await cut_off.run("gated", run, "result") == other.pid
-        assert fleet.ledger.notes("after") == [(other.pid, run)]
+        assert fleet.ledger.notes("at gate", "after") == [(other.pid, run)] * 2
 
 
 async def test_every_ask_ends_while_a_fenced_worker_cannot_join_again(fleet):
     async with Proxy(fleet.store) as proxy:
         worker = await fleet.start(proxy.url)
-        proxy.stall_at = b"pg_advisory_unlock_all"  # the first thing that it does to join
+        proxy.stall_after = b"pg_advisory_unlock_all"  # the first thing that it does to join
         server, _, schema = fleet.store.rpartition("schema=")
         execute(server[:-1], f"DELETE FROM {schema}.members; DELETE FROM {schema}.owners")
         await until(lambda: not proxy.flowing.is_set())
 
         answer = worker.ask("a", "add", "meanwhile", 1)
         assert not (await worker.call("health")).ready
-        proxy.flowing.set()
+        proxy.resume()
 
         with pytest.raises(StoreError):
             await answer

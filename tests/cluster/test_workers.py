@@ -146,13 +146,13 @@ async def test_a_forked_child_refuses_the_runtime_and_leaves_its_parent_unharmed
 
 async def test_a_step_that_outlasts_every_timeout_runs_once(fleet):
     if isinstance(fleet.store, str):
-        fleet.store += "&lease=2"
+        fleet.store += "&lease=3"
     owner, other = await fleet.start_together(2)
     run = await fleet.run_on(owner)
     result = other.run("gated", run, "execute", "gate")
     await until(lambda: fleet.ledger.notes("at gate"))
 
-    await asyncio.sleep(2.5)
+    await asyncio.sleep(3.5)
     fleet.ledger.open("gate")
 
     assert await result == owner.pid

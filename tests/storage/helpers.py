@@ -130,10 +130,10 @@ class Proxy:
         self._writers = set()
         self._tasks = set()
         self.lose_answer_to = None  # bytes that mark a request
-        self.stall_at = None  # the same, for one that clears `flowing`
+        self.stall_after = None  # the same, for the last to pass before both directions stall
         self.lost = 0
-        self.flowing = asyncio.Event()
-        self.flowing.set()
+        self.flowing, self.answering = asyncio.Event(), asyncio.Event()  # one for each direction
+        self.resume()
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
@@ -144,9 +144,13 @@ class Proxy:
 
     async def __aexit__(self, *_):
         self._server.close()
-        self.flowing.set()
+        self.resume()
         self.cut()
         await asyncio.gather(*self._tasks)
+
+    def resume(self):
+        self.flowing.set()
+        self.answering.set()
 
     def cut(self):
         for writer in self._writers:
@@ -164,10 +168,11 @@ class Proxy:
             nonlocal doomed
             with suppress(OSError):
                 while data := await reader.read(65536):
-                    if self.stall_at and self.stall_at in data:
-                        self.stall_at = None
+                    await (self.flowing if writer is to_server else self.answering).wait()
+                    if writer is to_server and self.stall_after and self.stall_after in data:
+                        self.stall_after = None
                         self.flowing.clear()
-                    await self.flowing.wait()
+                        self.answering.clear()
                     if writer is to_server and self.lose_answer_to and self.lose_answer_to in data:
                         self.lose_answer_to, doomed = None, True
                     elif writer is to_client and doomed:
