@@ -88,7 +88,8 @@ class Chaos:
             error.add_note("\n  ".join([head, *map(str, self.log[-KILLS_IN_A_NOTE:])]))
 
     def _arm(self) -> None:
-        delay = self._random.uniform(0, 2 * self._every)
+        # With a longest gap, a step that needs longer than that would be killed for ever.
+        delay = self._random.expovariate(1 / self._every)
         self._timer = asyncio.get_running_loop().call_later(delay, self._strike, context=Context())
 
     def _strike(self) -> None:

@@ -97,8 +97,12 @@ class Injector:
                 self._ordered.remove(order)
                 self.unmet.pop(order, None)
                 return True
-        if fault not in self._chances or self._random.random() >= self._chances[fault]:
-            return False
+        return self._draws(fault) and self._is_left(fault)
+
+    def _draws(self, fault: Fault) -> bool:
+        return fault in self._chances and self._random.random() < self._chances[fault]
+
+    def _is_left(self, fault: Fault) -> bool:
         kind, most = ("crash", MOST_CRASHES) if "crash" in fault else (fault, MOST_OF_A_KIND)
         self._struck[kind] = self._struck.get(kind, 0) + 1
         return self._struck[kind] <= most
@@ -139,13 +143,13 @@ class Injector:
 
     def after_opening(self) -> None:
         """Plain actors make no commits, so kills also come at times from 1 ms to 100 s."""
-        for _ in range(KILL_CHANCES_A_RUNTIME if "kill" in self._chances else 0):
-            if self._strikes("kill"):
+        for _ in range(KILL_CHANCES_A_RUNTIME):
+            if self._draws("kill"):
                 delay = 100 * 1e-5 ** self._random.random()
                 self._world.loop.call_later(delay, self._kill_after, 0, context=Context())
 
     def _maybe_kill(self) -> None:
-        if self._strikes("kill"):
+        if self._draws("kill"):
             # In no actor's context: the kill must not count as an act of whoever is running.
             passes = self._random.randrange(8)
             self._world.loop.call_soon(self._kill_after, passes, context=Context())
@@ -153,7 +157,7 @@ class Injector:
     def _kill_after(self, passes: int) -> None:
         if passes:
             self._world.loop.call_soon(self._kill_after, passes - 1)
-        elif "kill" in self._chances:
+        elif "kill" in self._chances and self._is_left("kill"):
             self._kill("*")
 
     def _kill(self, pattern: str) -> bool:

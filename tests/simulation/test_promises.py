@@ -1,0 +1,71 @@
+"""The five promises, over random histories. `make soak` tries many more."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from regrow.testing import explore, simulate
+from tests.simulation import soak
+from tests.simulation.soak import SCENARIOS
+
+SEEDS = {"trees": 150, "crowds": 20, "entities": 40, "topics": 30, "runs": 60}
+# Each of these failed once. A change to the order of work gives a seed another history, so
+# test_findings.py also has each fault in a form that stays put.
+FAILED_ONCE = {
+    "trees": [21, 31, 67, 699],
+    "entities": [1128],
+    "topics": [466, 675],
+    "runs": [32, 378],
+}
+PRINT_TIMELINES = """
+from regrow.testing import simulate
+from tests.simulation.soak import SCENARIOS
+
+async def main():
+    await scenario()
+    raise LookupError
+
+for scenario in SCENARIOS.values():
+    try:
+        simulate(main, seed=3, faults="all")
+    except LookupError as error:
+        print(error.__notes__)
+"""
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_the_promises_hold_under_all_faults(name):
+    explore(SCENARIOS[name], seeds=SEEDS[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "seed"), [(name, seed) for name, seeds in FAILED_ONCE.items() for seed in seeds]
+)
+def test_a_seed_that_once_failed_passes(name, seed):
+    simulate(SCENARIOS[name], seed=seed, faults="all")
+
+
+def test_a_seed_gives_the_same_histories_in_another_interpreter(capsys):
+    exec(PRINT_TIMELINES, {})
+    elsewhere = subprocess.run(
+        [sys.executable, "-c", PRINT_TIMELINES],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "PYTHONHASHSEED": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert elsewhere.stdout.count("Timeline of seed 3") == len(SCENARIOS), elsewhere.stderr
+    assert elsewhere.stdout == capsys.readouterr().out
+
+
+def test_the_soak_goes_on_after_a_failure_and_says_how_to_repeat_it(monkeypatch, capsys):
+    async def broken():
+        raise AssertionError("a promise is broken")
+
+    monkeypatch.setitem(SCENARIOS, "trees", broken)
+    assert soak.main(["--only", "crowds", "--seeds", "1"]) == 0
+    assert soak.main(["--only", "trees", "--first", "8", "--seeds", "2"]) == 1
+    assert "FAILED --only trees --first 9 --seeds 1" in capsys.readouterr().out
