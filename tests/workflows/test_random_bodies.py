@@ -183,7 +183,7 @@ async def test_failures_and_retries_change_neither_the_result_nor_the_effects(ho
 
     calm = await play("calm")
     names = [name for tree in trees for name in steps_of(tree)]
-    host.world.failures = {name: True for name in random.sample(names, len(names) // 2)}
+    host.world.failures = dict.fromkeys(random.sample(names, len(names) // 2), True)
     assert await play("rough") == calm and not host.world.failures
     asked = Counter(await host.runtime.entity(Book, "book").ask(Book.names))
     assert set(asked.values()) == {2}
