@@ -390,11 +390,11 @@ class Cell(Mailboxed):
         self.phase, self.attention = STOPPING, True
         if self.idle:
             self.idle, self.parked = False, True
-        if self.ctx._owned is None and not stops:
+        if (owned := self.ctx._owned) is not None:
+            owned.silence()
+        if not stops and (owned is None or owned.empty):
             self._gone(error)
             return
-        if self.ctx._owned is not None:
-            self.ctx._owned.silence()
         fail_hopeless(self)
         self.system.chore(self._tear_down(self.ctx, error, stops), self.rush)
         if self.options.shutdown != 0:  # with no time to give, a crash still gets its on_stop

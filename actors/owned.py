@@ -36,6 +36,12 @@ class Owned:
         self._out_of_time = Latch()
         self._given_up: tuple[asyncio.Task[None], ...] = ()
 
+    @property
+    def empty(self) -> bool:
+        """Whether there is nothing left to wait for, so that stopping needs no Task."""
+        children = () if self.nursery is None else self.nursery.children()
+        return not (self.tasks or self.entered or any(True for _ in children))
+
     def silence(self) -> None:
         for timer in list(self.timers):
             timer.cancel()
