@@ -9,7 +9,7 @@ from functools import partial
 
 import msgspec
 
-from regrow import Child, DurableActor, Mailbox, Rejected, Runtime, Supervisor
+from regrow import Cancellable, Child, DurableActor, Mailbox, Rejected, Runtime, Supervisor
 from tests.simulation.harness import (
     UNSURE,
     a_while,
@@ -23,11 +23,21 @@ from tests.simulation.harness import (
 )
 
 KEYS = ("a", "b", "c", "/tree/named")
-DEEDS = {"keep": 6, "pass on": 4, "later": 2, "save": 1, "reject": 1, "crash": 1}
+DEEDS = {
+    "keep": 6,
+    "pass on": 4,
+    "later": 2,
+    "ask": 1,
+    "tick": 1,
+    "save": 1,
+    "reject": 1,
+    "crash": 1,
+}
 
 
 class Entries(msgspec.Struct):
     entries: list[str] = []
+    timers: dict[str, Cancellable] = {}
 
 
 class Ledger(DurableActor[Entries], idle=1, mailbox=Mailbox(3)):
@@ -39,6 +49,10 @@ class Ledger(DurableActor[Entries], idle=1, mailbox=Mailbox(3)):
                 await self.ctx.save()
         elif deed == "later":
             self.ctx.after(a_while() * 10, Ledger.enter, f"{entry} echo")
+        elif deed == "tick":
+            self.state.timers[entry] = self.ctx.every(0.01 + a_while(), Ledger.tick, entry)
+        elif deed == "ask":  # of one that asks nobody, so that there is no cycle
+            await self.ctx.entity(Ledger, "last").once(entry).ask(Ledger.enter, f"{entry} echo")
         elif deed != "keep":
             ledger(self.ctx, other).tell(Ledger.enter, f"{entry} echo")
         self.state.entries.append(entry)
@@ -47,6 +61,13 @@ class Ledger(DurableActor[Entries], idle=1, mailbox=Mailbox(3)):
         if deed in ("reject", "crash"):
             raise Rejected(entry) if deed == "reject" else ValueError(entry)
         return self.state.entries
+
+    async def tick(self, entry: str) -> None:
+        if f"{entry} ticked" in self.state.entries:
+            self.state.timers.pop(entry).cancel()
+            self.state.entries.append(f"{entry} echo")
+        else:
+            self.state.entries.append(f"{entry} ticked")
 
     async def read(self) -> list[str]:
         return self.state.entries
@@ -61,6 +82,7 @@ class Request:
         self.entry = entry
         self.key, self.other = random.choice(KEYS), random.choice(KEYS)
         [self.deed] = random.choices(list(DEEDS), DEEDS.values())
+        self.other = {"later": self.key, "tick": self.key, "ask": "last"}.get(self.deed, self.other)
         self.how = random.choice(("ask", "ask", "send", "send", "once", "read"))
         self.confirmed = False
         self.seen = []
@@ -88,12 +110,16 @@ class Request:
         assert book[: len(self.seen)] == self.seen, f"{entry} saw state that was never committed"
         if self.deed in ("reject", "crash"):
             assert not landed, f"{entry} was not rolled back"
+        elif buried[entry]:  # the one that it asked was killed
+            assert not landed, f"{entry} is a dead letter, and took effect"
         elif self.confirmed:
             assert landed, f"{entry} was confirmed, and is lost"
         if self.deed == "crash" and self.how == "send" and self.confirmed:
             assert buried[entry] == 1, f"{entry} became {buried[entry]} dead letters"
         sent = f"{entry} saved" in book or (landed and self.deed != "keep")
-        echoed = f"{entry} echo" in books[self.key if self.deed == "later" else self.other]
+        echoed = f"{entry} echo" in books[self.other]
+        if self.deed == "ask":  # which goes out before the commit
+            sent |= echoed
         assert echoed == sent, f"the mail of {entry} did not commit with its state"
 
 
@@ -117,15 +143,17 @@ async def entities():
         async with audit(make_runtime, Ledger) as runtime:
             await asyncio.sleep(1_000)
             books = {
-                key: await insist(partial(ledger(runtime, key).ask, Ledger.read)) for key in KEYS
+                key: await insist(partial(ledger(runtime, key).ask, Ledger.read))
+                for key in (*KEYS, "last")
             }
             letters = await runtime.stored_dead_letters()
 
     buried = Counter(letter.kwargs["entry"] for letter in letters)
     counts = Counter(itertools.chain(*books.values()))
     assert not [entry for entry, count in counts.items() if count > 1], f"twice: {counts}"
-    crashes = {each.entry for client in clients for each in client if each.deed == "crash"}
-    assert set(buried) <= crashes, f"buried for no reason: {letters}"
+    # An ask is buried if the one who was asked is killed, and so is one whose asker has gone.
+    excused = [each.entry for each in itertools.chain(*clients) if each.deed in ("crash", "ask")]
+    assert all(entry.split()[0] in excused for entry in buried), f"buried: {letters}"
     for client in clients:
         for request in client:
             request.check(books, buried)

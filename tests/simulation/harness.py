@@ -135,7 +135,7 @@ async def begin_an_outage(runtime):
 
 
 async def serve(make_runtime, clients, finish):
-    """Have one or two processes, which crash and are redeployed, work through `clients`.
+    """Have up to three processes, which crash and are redeployed, work through `clients`.
 
     A client is a list of async functions of a runtime. Each is called once, in order: one that a
     crash cuts off is not tried again. `finish` is then called in each process, until it returns.
@@ -164,7 +164,7 @@ async def serve(make_runtime, clients, finish):
 
         return Process(main, downtime=random.choice((0, 0.1, 1, 10)))
 
-    count = random.choice((1, 1, 2))
+    count = random.choice((1, 1, 1, 1, 2, 2, 3))
     processes = [program(queues[index::count]) for index in range(count)]
     async with within(20_000):
         for process in processes:

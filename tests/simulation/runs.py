@@ -1,38 +1,15 @@
-"""Random workflow bodies, with an operator who interferes. Promises 3, 4 and 5.
-
-A body is a program of nested lists, which `Interpreter` carries out. `Outside` stands for the world
-beyond the processes: it sees each attempt of each step, and survives every crash.
-"""
+"""Random workflow bodies, with an operator who interferes. Promises 3, 4 and 5."""
 
 import asyncio
 import itertools
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
-import msgspec
+import pytest
 
-from regrow import (
-    Backoff,
-    Budget,
-    Conflict,
-    DurableActor,
-    Flow,
-    Graph,
-    NotFound,
-    Rejected,
-    Retry,
-    RunCancelled,
-    RunFailed,
-    Runtime,
-    Signal,
-    StepFailed,
-    context,
-    step,
-    workflow,
-)
+from regrow import Conflict, NotFound, Rejected, RunCancelled, RunFailed, Runtime
 from tests.simulation.harness import (
     UNSURE,
     a_while,
@@ -45,153 +22,23 @@ from tests.simulation.harness import (
     some_scheduling,
     within,
 )
-
-DEADLINE = 2_000
-news = Signal[int]("news")
-
-
-class Outside:
-    def __init__(self):
-        self.tokens = itertools.count(1)
-        self.key_of = {}  # by token
-        self.latest = {}  # the token of each key's latest attempt
-        self.settled = set()  # keys whose result a later step has been given
-        self.keys = defaultdict(set)  # by label
-        self.failed_once = set()
-        self.undone = defaultdict(dict)  # for each run, its undos in the order they first ran
-        self.wrongs = []
-
-    def attempt(self, label, after):
-        key = context().key
-        if key in self.settled:
-            self.wrongs.append(f"{label} ran again, after its result had been used")
-        if after:
-            if self.latest[self.key_of[after]] != after:
-                self.wrongs.append(f"{label} was given a result that is not the last")
-            self.settled.add(self.key_of[after])
-        token = self.latest[key] = next(self.tokens)
-        self.key_of[token] = key
-        self.keys[label].add(key)
-        return token
-
-
-@step(retry=Retry(3, Backoff(0.1, 1)), budget=Budget(time=10), needs={"slot": 1})
-async def act(label: str, after: int, manner: str = "well") -> int:
-    outside = context().resource(Outside)
-    token = outside.attempt(label, after)
-    await dawdle()
-    if manner == "flaky" and label not in outside.failed_once:
-        outside.failed_once.add(label)
-        raise OSError("try again")
-    if manner == "hang":
-        await asyncio.Event().wait()
-    if manner in ("reject", "break"):
-        raise Rejected(label) if manner == "reject" else OSError(label)
-    return token
-
-
-@step
-def compute(label: str) -> int:
-    return context().resource(Outside).attempt(label, 0)
-
-
-@step
-async def unact(run: str, depth: int, label: str) -> None:
-    context().resource(Outside).undone[run][depth] = label
-    await dawdle()
-
-
-class Held(msgspec.Struct):
-    taken: list[str] = []
-    returned: list[str] = []
-
-
-class Stock(DurableActor[Held], idle=1):
-    async def take(self, label: str) -> None:
-        self.state.taken.append(label)
-
-    async def give_back(self, label: str) -> None:
-        self.state.returned.append(label)
-
-    async def read(self) -> Held:
-        return self.state
-
-
-diamond = Graph[str]("diamond")
-_top = diamond.add("top", compute, diamond.input)
-_sides = [diamond.add(side, act, diamond.input, _top) for side in ("left", "right")]
-diamond.add("bottom", act, diamond.input, _sides[0], after=_sides)
-
-
-class Interpreter:
-    def __init__(self, flow):
-        self.flow = flow
-        self.last = 0
-        self.depth = 0
-        self.tokens, self.heard = [], []
-
-    async def run(self, node):
-        flow = self.flow
-        match node:
-            case ["act", label, manner]:
-                self.last = await act(label, self.last, manner)
-                self.tokens.append(self.last)
-                flow.undo(partial(unact, flow.id, self.depth, label))
-                self.depth += 1
-            case ["twins", label]:
-                self.tokens += [await compute(label), await compute(label)]
-            case ["take", label]:
-                stock = flow.entity(Stock, "stock")
-                await stock.ask(Stock.take, label)
-                flow.undo(partial(stock.ask, Stock.give_back, label))
-            case ["tell", label]:
-                flow.entity(Stock, "told").tell(Stock.take, label)
-            case ["sleep", seconds]:
-                await flow.sleep(seconds)
-            case ["hear"]:
-                self.heard.append(await flow.wait(news))
-            case ["values", label]:
-                await compute(f"{label} {await flow.uuid()} {await flow.now()}")
-            case ["graph", label]:
-                self.tokens += (await diamond(label)).values()
-            case ["child", body]:
-                self.tokens += (await interpret([body]))[0]
-            case ["catch", body]:
-                with suppress(StepFailed, Rejected):
-                    await self.run(body)
-            case ["in turn", *parts]:
-                for part in parts:
-                    await self.run(part)
-            case ["gather", *parts]:
-                await asyncio.gather(*map(self.run, parts))
-            case ["map", *parts]:
-                await flow.map(self.run, parts, limit=2)
-            case ["group", *parts]:
-                async with asyncio.TaskGroup() as group:
-                    for part in parts:
-                        group.create_task(self.run(part))
-            case ["race", *parts]:
-                await flow.race(*map(self.run, parts))
-            case ["for ever"]:
-                await flow.wait(Signal[int]("silence"))
-            case _:
-                raise AssertionError(node)
-
-
-@workflow(deadline=DEADLINE)
-async def interpret(flow: Flow, generations: list[Any]) -> tuple[list[int], list[int]]:
-    interpreter = Interpreter(flow)
-    await interpreter.run(generations[0])
-    if generations[1:]:
-        flow.continue_as_new(generations[1:])
-    return interpreter.tokens, interpreter.heard
+from tests.simulation.programs import (
+    DEADLINE,
+    Outside,
+    Stock,
+    diamond,
+    hasty,
+    in_line,
+    interpret,
+    news,
+)
 
 
 class Case:
     """One run: its random program, what an operator does to it, and what must come of both."""
 
-    def __init__(self, id):
-        self.id = id
+    def __init__(self, id, workflow, outside):
+        self.id, self.workflow, self.outside = id, workflow, outside
         self.numbers = itertools.count()
         self.doomed = False
         self.signals = 0
@@ -201,7 +48,12 @@ class Case:
         self.program.append(["in turn", *(self.grow(2) for _ in range(random.randint(1, 3)))])
         if chance(0.25):
             self.doomed = True
-            self.program[-1].append(random.choice((self.failure(), self.failure(), ["for ever"])))
+            # One that waits for ever would keep the next in line waiting past its own deadline.
+            endings = [self.failure(), self.failure() if workflow is in_line else ["for ever"]]
+            self.program[-1].append(random.choice(endings))
+        self.needs_mending = workflow is interpret and chance(0.15)
+        if self.needs_mending:
+            self.program[0] = ["in turn", ["act", self.id, "unmended"], self.program[0]]
         self.started = self.cancelled = self.paused = False
         self.sent = []
         self.seen = set()
@@ -223,7 +75,12 @@ class Case:
             return [random.choice(("in turn", "gather", "map", "group")), *parts]
         if depth and roll < 0.38:
             return ["child", self.grow(depth - 1, own=False)]
-        match random.choice(["act"] * 4 + ["twins", "take", "tell", "sleep", "hear", "rare"]):
+        if depth and roll < 0.43:
+            self.expected[label] = 1
+            return ["tidy", label, self.grow(depth - 1, own)]
+        match random.choice(
+            ["act"] * 4 + ["twins", "take", "tell", "sleep", "hear", *["rare"] * 2]
+        ):
             case "twins":
                 self.expected[label] = 2
                 return ["twins", label]
@@ -237,7 +94,7 @@ class Case:
                 return ["sleep", a_while() * 10]
             case "hear" if own:
                 self.signals += 1
-                return ["hear"]
+                return random.choice((["hear"], ["poll", "race"], ["poll", "timeout"]))
             case "rare":
                 return self.rarity(label, own)
         self.expected[label] = 1
@@ -247,7 +104,13 @@ class Case:
         return ["act", label, manner]
 
     def rarity(self, label, own):
-        match random.choice(("values", "graph", "catch", "race")):
+        match random.choice(("values", "graph", "catch", "race", "pack", "glance")):
+            case "pack":
+                self.tells += [f"{label} box 0", f"{label} box 1"]
+                return ["pack", label]
+            case "glance":
+                self.expected[label] = 1
+                return ["glance", label]
             case "graph":
                 self.expected[label] = 4
                 return ["graph", label]
@@ -269,12 +132,21 @@ class Case:
     async def start(self, runtime):
         """Each request is repeated until it is confirmed, and then never again."""
         if not self.started:
-            await insist(partial(runtime.run(interpret, self.id).start, self.program))
+            await insist(partial(runtime.run(self.workflow, self.id).start, self.program))
             self.started = True
+        if self.needs_mending:
+            run = runtime.run(self.workflow, self.id)
+            if self.id not in self.outside.mended:
+                with pytest.raises(Rejected):
+                    await insist(run.result)
+                self.outside.mended.add(self.id)
+            with suppress(Conflict):
+                await insist(run.retry)
+            self.needs_mending = False
 
     async def signal(self, number, runtime):
         await self.start(runtime)
-        run = runtime.run(interpret, self.id)
+        run = runtime.run(self.workflow, self.id)
         with suppress(Conflict):
             for each in range(len(self.sent), number + 1):
                 await insist(partial(run.signal, news, each, key=str(each)))
@@ -284,21 +156,21 @@ class Case:
         await self.start(runtime)
         self.paused = True
         with suppress(Conflict, *UNSURE):
-            await runtime.run(interpret, self.id).pause()
+            await runtime.run(self.workflow, self.id).pause()
             await dawdle()
             await self.resume(runtime)
 
     async def resume(self, runtime):
         if self.paused:
             with suppress(Conflict):
-                await insist(runtime.run(interpret, self.id).resume)
+                await insist(runtime.run(self.workflow, self.id).resume)
             self.paused = False
 
     async def cancel(self, runtime):
         await self.start(runtime)
         self.cancelled = True
         with suppress(*UNSURE):
-            await runtime.run(interpret, self.id).cancel()
+            await runtime.run(self.workflow, self.id).cancel()
 
     async def catch_up(self, runtime):
         """Make the requests that a crash cut off."""
@@ -306,23 +178,26 @@ class Case:
         await self.resume(runtime)
 
     async def outcome(self, runtime):
+        if self.needs_mending:
+            return None
         try:
-            result = await insist(runtime.run(interpret, self.id).result)
+            result = await insist(runtime.run(self.workflow, self.id).result)
         except (Rejected, RunFailed, RunCancelled) as error:
             self.seen.add(type(error).__name__)
             return None
         self.seen.add(repr(result))
         return result
 
-    def check(self, status, result, outside, stock, told):
+    def check(self, status, result, stock, told):
+        outside = self.outside
         allowed = {"failed" if self.doomed else "completed", *["cancelled"] * self.cancelled}
+        allowed |= {"failed"} if self.workflow is hasty else set()
         assert status in allowed, f"run {self.id} is {status}: {self.seen} {self.program}"
         assert len(self.seen) == 1, f"run {self.id} had several outcomes: {self.seen}"
         undone = outside.undone[self.id]
         taken = [label for label in self.takes if label in stock.taken]
         returned = [label for label in self.takes if label in stock.returned]
         if status != "completed":
-            assert list(undone) == list(range(len(undone)))[::-1], f"undone as {undone}"
             acted = {label for label in self.undoable if outside.keys[label]}
             assert acted <= set(undone.values()), f"undid only {undone} of {self.program}"
             assert taken == returned, f"took {taken}, and gave back {returned}"
@@ -330,7 +205,8 @@ class Case:
         tokens, heard = result
         assert not undone and not returned and taken == self.takes
         assert set(self.tells) <= set(told.taken), "a body's tell is lost"
-        assert heard == list(range(self.signals)), f"heard {heard}"
+        assert sorted(heard) == list(range(self.signals)), f"heard {heard}"
+        assert heard == sorted(heard) or "poll" in repr(self.program), f"heard {heard}"
         assert len(set(tokens)) == len(tokens), "two calls share a result"
         assert all(outside.latest[outside.key_of[token]] == token for token in tokens)
         for label, calls in self.expected.items():
@@ -339,11 +215,12 @@ class Case:
 
 async def runs():
     outside = Outside()
-    cases = [Case(f"r{number}") for number in range(random.randint(1, 2))]
+    workflow = random.choice((interpret, interpret, interpret, in_line, hasty))
+    cases = [Case(f"r{number}", workflow, outside) for number in range(random.randint(1, 2))]
     make_runtime = partial(
         Runtime,
         store="runs.db",
-        workflows=[interpret, diamond],
+        workflows=[interpret, in_line, hasty, diamond],
         entities=[Stock],
         resources={Outside: outside},
         capacity={"slot": random.choice((1, 2, 100))},
@@ -373,5 +250,7 @@ async def runs():
     assert set(statuses.values()) <= {"completed", "failed", "cancelled"}, statuses
     for labels in (stock.taken, stock.returned, told.taken):
         assert max(Counter(labels).values(), default=1) == 1, f"twice: {labels}"
+    for run, undone in outside.undone.items():
+        assert list(undone) == list(range(len(undone)))[::-1], f"{run} was undone as {undone}"
     for case, result in zip(cases, results, strict=True):
-        case.check(statuses[case.id], result, outside, stock, told)
+        case.check(statuses[case.id], result, stock, told)

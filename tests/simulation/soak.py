@@ -13,7 +13,7 @@ from tests.simulation.topics import topics
 from tests.simulation.trees import trees
 
 SCENARIOS = {each.__name__: each for each in (trees, crowds, entities, topics, runs)}
-SHOWN_IN_FULL = 3
+SHOWN_IN_FULL = 20
 
 
 def main(arguments=None):

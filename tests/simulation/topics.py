@@ -167,9 +167,9 @@ async def topics():
         assert ours == sorted(ours, key=log.index), f"out of order: {log}"
     sound = [event.payload.text for event in events if event.payload.manner != "poison"]
     for name in READERS:
-        assert kept[Desk, name] == sound, f"{name} passed on {kept[Desk, name]} of {sound}"
         buried = [each.kwargs["payload"]["text"] for each in letters if each.path.endswith(name)]
-        assert Counter(buried) == Counter(log) - Counter(sound), f"{name} buried {buried}"
+        assert Counter(buried) == Counter(log) - Counter(sound), f"{name} buried {letters}"
+        assert kept[Desk, name] == sound, f"{name} passed on {kept[Desk, name]} of {sound}"
         for event in events:
             assert set(seen[name, event.payload.text]) == {event.id}
     assert {text for _, text in seen} <= set(log), "an event was seen, and never committed"
