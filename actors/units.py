@@ -1,6 +1,5 @@
 """Durations, amounts and choices as users write them, checked once where they are declared."""
 
-import difflib
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -62,6 +61,8 @@ def whole(value: int, what: str, least: int = 1) -> int:
 
 def suggestion(word: object, known: Iterable[str]) -> str:
     """ " Did you mean 'x'?" if one of `known` is close to `word`, else nothing."""
+    import difflib
+
     close = difflib.get_close_matches(str(word), list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 

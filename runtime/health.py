@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from regrow.actors.node import DOWN, ENDED, Node
-from regrow.runtime.assembly import Assembly
 from regrow.storage.errors import DefinitionError
 from regrow.supervision.specs import Pool, Spec, Supervisor
+
+if TYPE_CHECKING:
+    from regrow.runtime.assembly import Assembly
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Health:
     problems: tuple[str, ...] = ()
 
 
-def examine(assembly: Assembly | None) -> Health:
+def examine(assembly: "Assembly | None") -> Health:
     if assembly is None or assembly.system.closed or assembly.system.loop.is_closed():
         return Health("closed", False, False, ("The runtime is not open.",))
     system = assembly.system

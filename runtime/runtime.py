@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from os import PathLike
-from typing import Any, Literal, ParamSpec, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack
 
 import anyio
 
@@ -30,7 +30,6 @@ from regrow.actors.ref import Ref
 from regrow.actors.settings import ActorOptions
 from regrow.actors.system import System
 from regrow.actors.units import Amount, Duration, amounts, check_choice, check_type, seconds, whole
-from regrow.runtime.assembly import Assembly
 from regrow.runtime.dry_run import dry_run_closed
 from regrow.runtime.health import Health, examine
 from regrow.runtime.monitoring.options import Alerts, Metrics, Tracing
@@ -43,13 +42,15 @@ from regrow.supervision.specs import Child, Pool, Service, Supervisor, check_chi
 from regrow.supervision.supervisor import Supervision
 from regrow.workflows.definition import Workflow, spec_of
 from regrow.workflows.dry_run import StuckRun, dry_run
-from regrow.workflows.engine import Engine
 from regrow.workflows.reading import RunInfo, list_runs
 from regrow.workflows.records import RunStatus
 from regrow.workflows.run import Run, new_id
 from regrow.workflows.schedules.schedule import Schedule, Tick, schedules_by_name
-from regrow.workflows.schedules.timekeeper import read_ticks
 from regrow.workflows.setting import workflows_by_name
+
+if TYPE_CHECKING:
+    from regrow.runtime.assembly import Assembly
+    from regrow.workflows.engine import Engine
 
 _A = TypeVar("_A", bound=Actor)
 _D = TypeVar("_D", bound=DurableActor[Any])
@@ -129,6 +130,9 @@ class Runtime(Directory):
     # Its life
 
     async def __aenter__(self) -> Self:
+        # Not at the top: worker processes and the command line import regrow, and run no engine.
+        from regrow.runtime.assembly import Assembly
+
         if self._assembly is not None and not self._assembly.system.closed:
             raise DefinitionError("This runtime is open already. Enter it once, and share it.")
         self._assembly = assembly = Assembly(self._plan, self, self._events)
@@ -233,6 +237,8 @@ class Runtime(Directory):
 
     async def ticks(self, schedule: str, *, limit: int = 100) -> list[Tick]:
         """What became of the latest ticks of the schedule with that name, oldest first."""
+        from regrow.workflows.schedules.timekeeper import read_ticks
+
         return await read_ticks(self._stored().writer, schedule, limit)
 
     async def runs(
@@ -269,7 +275,7 @@ class Runtime(Directory):
         engine = self._engine()
         return await dry_run(engine.writer, engine.setting)
 
-    def _engine(self) -> Engine:
+    def _engine(self) -> "Engine":
         self._stored()
         assert self._assembly is not None and self._assembly.engine is not None
         if (sender := current.get()) is not None and sender._guarded:
@@ -350,7 +356,7 @@ def _describe(node: Node) -> ActorInfo:
     return ActorInfo(node.path, node.role, max(node.attempt - 1, 0), node.queued, ref)
 
 
-async def _close(assembly: Assembly, *, at_once: bool) -> None:
+async def _close(assembly: "Assembly", *, at_once: bool) -> None:
     """Close in full, even in a cancelled scope. Being cancelled meanwhile only hurries it."""
     system = assembly.system
     closing = system.chore(assembly.close(), assembly.rush)

@@ -1,7 +1,9 @@
 """Supervised actors and durable workflows inside an asyncio service."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from regrow.actors.actor import Actor, DurableActor, Exit
-from regrow.actors.breaker import CircuitBreaker, CircuitOpen
 from regrow.actors.clock import Cancellable
 from regrow.actors.context import Context, context, cooperate
 from regrow.actors.errors import (
@@ -15,9 +17,6 @@ from regrow.actors.errors import (
     ResourceExhausted,
 )
 from regrow.actors.events import ActorEvent, DeadLetter
-from regrow.actors.histories.chart import Transition
-from regrow.actors.histories.machine import InvalidTransition, Machine, TransitionRecord
-from regrow.actors.histories.sourced import EventSourcedActor
 from regrow.actors.policies import Backoff, Budget, Mailbox, Scheduling
 from regrow.actors.ref import Ref
 from regrow.actors.topics.ref import TopicRef
@@ -35,17 +34,51 @@ from regrow.workflows.definition import Signal, Workflow, workflow
 from regrow.workflows.dry_run import StuckRun
 from regrow.workflows.errors import RunCancelled, RunFailed, RunStuck, StepFailed
 from regrow.workflows.flow import Flow
-from regrow.workflows.graphs.graph import Graph
-from regrow.workflows.graphs.layout import Node
 from regrow.workflows.reading import Progress, RunInfo, StepRecord
 from regrow.workflows.records import ResourceUsage, RunStatus
 from regrow.workflows.run import Run
 from regrow.workflows.schedules.schedule import Schedule, Tick
 from regrow.workflows.steps import Retry, Step, step
-from regrow.workflows.streams.conveyor import StageStats
-from regrow.workflows.streams.pipeline import Pipeline
-from regrow.workflows.streams.subscription import Subscription
-from regrow.workflows.wasm import wasm_command, wasm_function
+
+if TYPE_CHECKING:
+    from regrow.actors.breaker import CircuitBreaker, CircuitOpen
+    from regrow.actors.histories.chart import Transition
+    from regrow.actors.histories.machine import InvalidTransition, Machine, TransitionRecord
+    from regrow.actors.histories.sourced import EventSourcedActor
+    from regrow.workflows.graphs.graph import Graph
+    from regrow.workflows.graphs.layout import Node
+    from regrow.workflows.streams.conveyor import StageStats
+    from regrow.workflows.streams.pipeline import Pipeline
+    from regrow.workflows.streams.subscription import Subscription
+    from regrow.workflows.wasm import wasm_command, wasm_function
+else:
+    # Many programs use none of these, so each is imported when it is first named.
+    _ON_DEMAND = {
+        "CircuitBreaker": "actors.breaker",
+        "CircuitOpen": "actors.breaker",
+        "Transition": "actors.histories.chart",
+        "InvalidTransition": "actors.histories.machine",
+        "Machine": "actors.histories.machine",
+        "TransitionRecord": "actors.histories.machine",
+        "EventSourcedActor": "actors.histories.sourced",
+        "Graph": "workflows.graphs.graph",
+        "Node": "workflows.graphs.layout",
+        "StageStats": "workflows.streams.conveyor",
+        "Pipeline": "workflows.streams.pipeline",
+        "Subscription": "workflows.streams.subscription",
+        "wasm_command": "workflows.wasm",
+        "wasm_function": "workflows.wasm",
+    }
+
+    def __getattr__(name):
+        if name not in _ON_DEMAND:
+            raise AttributeError(f"module 'regrow' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"regrow.{_ON_DEMAND[name]}"), name)
+        return value
+
+    def __dir__():
+        return __all__
+
 
 __all__ = [
     "Actor",
