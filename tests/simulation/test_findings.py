@@ -8,15 +8,19 @@ import pytest
 from regrow import (
     Actor,
     Child,
+    Event,
     Flow,
     RunCancelled,
     Runtime,
+    StoreError,
+    Subscription,
     Supervisor,
+    Topic,
     context,
     step,
     workflow,
 )
-from regrow.testing import Process, inject, simulate
+from regrow.testing import Process, explore, inject, simulate
 from tests.simulation.harness import no_internal_errors
 
 
@@ -133,3 +137,30 @@ def test_a_supervisor_can_give_up_on_a_restart_that_fails():
 
     simulate(main)
     assert len(starts) == 3
+
+
+news = Topic[int]("news")
+
+
+async def note(event: Event[int]) -> None:
+    context().resource(Effects).append(event.payload)
+
+
+def test_shutdowns_that_run_out_of_time_do_not_count_as_deaths_of_an_event():
+    effects = Effects()
+    options = {"store": "news.db", "resources": {Effects: effects}}
+
+    async def main():
+        async with Runtime(**options) as runtime:
+            await runtime.topic(news).publish(1)
+        for _ in range(6):
+            with suppress(StoreError):
+                async with Runtime(Subscription("reader", news, note), shutdown=1e-3, **options):
+                    inject("slow_commit", times=2)
+                    await asyncio.sleep(1e-3)
+        async with Runtime(Subscription("reader", news, note), **options) as runtime:
+            await runtime.topic(news).drain()
+            assert not await runtime.stored_dead_letters()
+
+    explore(main, seeds=3, faults=())
+    assert set(effects) == {1}

@@ -137,9 +137,6 @@ class Subscriber(DurableActor[Place], name="@subscription"):
     async def on_start(self) -> None:
         self.ctx.task(self._follow)
 
-    async def on_stop(self, error: BaseException | None) -> None:
-        self.state.deaths = 0
-
     # Stored mail
 
     async def seek(self, position: int) -> None:
@@ -179,6 +176,10 @@ class Subscriber(DurableActor[Place], name="@subscription"):
                     limit = max(1, min(_LARGEST_PAGE, limit * 4, fitting))
         finally:
             del readers[reader]
+            # The process has outlived the event. Not in on_stop, which a hurried stop skips.
+            if self._keeper.loaded and self._bookmark.row is not None:
+                self.state = Place(self._bookmark.row.position)
+                self._bookmark.write(self)
 
     async def _go_through(self, rows: list[EventRow], first: bool) -> None:
         """Each read waits for the place to be committed, so an event that kills the process soon
