@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from regrow import Runtime
 from regrow.testing import explore, simulate
 from tests.simulation import soak
 from tests.simulation.soak import SCENARIOS
@@ -46,6 +47,12 @@ def test_the_promises_hold_under_all_faults(name):
 )
 def test_a_seed_that_once_failed_passes(name, seed):
     simulate(SCENARIOS[name], seed=seed, faults="all")
+
+
+async def test_a_runtime_syncs_each_commit_as_the_simulated_disk_takes_for_granted(store):
+    async with Runtime(store=store) as runtime:
+        connection = runtime._stored().writer.store._writing
+        assert await connection.run(lambda db: db.value("PRAGMA synchronous")) == 2  # FULL
 
 
 def test_a_seed_gives_the_same_histories_in_another_interpreter(capsys):
