@@ -130,7 +130,11 @@ class Injector:
     async def _crash_point(self, side: str) -> None:
         if (owner := life.get()) is not None:
             self.crash_points += 1
-            if self.crash_points == self._crash_at or self._strikes("crash"):
+            chosen = self.crash_points == self._crash_at
+            if chosen or self._strikes("crash"):
+                # Let it do all that it will on the strength of a commit that is not confirmed.
+                if chosen or self._random.random() < 0.5:
+                    await self._world.loop.at_rest()
                 self._world.crash(owner, f" just {side} a commit")
                 await asyncio.sleep(0)  # from which the dead do not wake
 

@@ -44,8 +44,7 @@ async def until_idle(runtime: Runtime, *, timeout: Duration = 30.0) -> None:
 
 async def _let_others_run(loop: asyncio.AbstractEventLoop) -> None:
     if isinstance(loop, VirtualLoop):
-        loop.on_idle.append(rested := loop.create_future())
-        await asyncio.wait([rested], timeout=_SHORTEST_PAUSE)
+        await loop.at_rest()
     else:
         for _ in range(_PASSES):
             await asyncio.sleep(0)

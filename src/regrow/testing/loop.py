@@ -53,7 +53,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         super().__init__()
         self.set_debug(False)
         self.remains: list[object] = []  # of the dead: collecting them would run their `finally`
-        self.on_idle: list[asyncio.Future[None]] = []
+        self._on_idle: list[asyncio.Future[None]] = []
         self.ended = False  # it still takes callbacks, and will run none
         self._now = 0.0
         self._worked = self._charged = 0.0
@@ -92,6 +92,11 @@ class VirtualLoop(asyncio.BaseEventLoop):
         if options.get("eager_start") is None:
             options.pop("eager_start", None)
         return NumberedTask(coro, next(self._numbers), loop=self, **options)
+
+    async def at_rest(self) -> None:
+        """Wait until everything else waits, or has been busy for a long stretch."""
+        self._on_idle.append(rested := self.create_future())
+        await asyncio.wait([rested], timeout=PASS_SECONDS)
 
     def living_tasks(self) -> list[NumberedTask]:
         """The unfinished Tasks of all but crashed processes, oldest first."""
@@ -141,8 +146,8 @@ class VirtualLoop(asyncio.BaseEventLoop):
         timers = self._timers
         while timers and not self._is_live(timers[0][2]):
             heapq.heappop(timers)
-        if self.on_idle and not (timers and timers[0][0] <= self._now):
-            waiters, self.on_idle = self.on_idle, []
+        if self._on_idle and not (timers and timers[0][0] <= self._now):
+            waiters, self._on_idle = self._on_idle, []
             for waiter in waiters:
                 if not waiter.done():
                     waiter.set_result(None)
