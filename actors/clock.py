@@ -19,7 +19,7 @@ class Cancellable(Protocol):
 
 
 class Clock:
-    """The machine's time. A simulation overrides the three readings."""
+    """The machine's time. A simulation overrides its readings."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
@@ -28,6 +28,10 @@ class Clock:
         self.ticks: Callable[[], float] = time.perf_counter  # measures slices
         # A callback must not run as, or keep alive, whichever actor happened to arm it.
         self.context = contextvars.copy_context()
+
+    def stamp(self) -> int:
+        """Microseconds since 1970, by which the mail of different processes is put in order."""
+        return int(self.wall() * 1e6)
 
     def call_soon(self, callback: Callable[[], object]) -> Cancellable:
         return self.loop.call_soon(callback, context=self.context)

@@ -83,7 +83,7 @@ class Post:
         if self.system.baggage is not None and baggage is None and not due and message != REPLY:
             baggage = self.system.baggage.encode()
         # Microseconds, made to rise strictly: one sender's order then holds across processes.
-        position = max(self._position + 1, int(self.system.clock.wall() * 1e6))
+        position = max(self._position + 1, self.system.clock.stamp())
         self._position = position
         return Letter(
             id or f"{self._prefix}{position:x}",

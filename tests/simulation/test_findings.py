@@ -21,6 +21,7 @@ from regrow import (
     workflow,
 )
 from regrow.testing import Process, explore, inject, simulate
+from tests.simulation.entities import Ledger
 from tests.simulation.harness import no_internal_errors
 
 
@@ -164,3 +165,15 @@ def test_shutdowns_that_run_out_of_time_do_not_count_as_deaths_of_an_event():
 
     explore(main, seeds=3, faults=())
     assert set(effects) == {1}
+
+
+def test_mail_keeps_its_order_when_its_senders_come_and_go_in_one_instant():
+    async def main():
+        for entries in ("abc", "d"):
+            async with Runtime(store="app.db") as client:
+                for entry in entries:
+                    await client.entity(Ledger, "one").send(Ledger.enter, entry)
+        async with Runtime(store="app.db", entities=[Ledger]) as runtime:
+            return await runtime.entity(Ledger, "one").ask(Ledger.read)
+
+    assert simulate(main) == list("abcd")

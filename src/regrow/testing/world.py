@@ -1,8 +1,10 @@
 """What a runtime finds around it in a simulation: the clock, randomness and disks."""
 
 import asyncio
+import itertools
 import os
 from collections import deque
+from collections.abc import Iterator
 from functools import partial
 from random import Random
 from typing import TYPE_CHECKING, Any, Literal
@@ -41,6 +43,18 @@ class Turns(deque[Any]):
         return super().popleft()
 
 
+class VirtualClock(Clock):
+    def __init__(self, loop: VirtualLoop, stamps: Iterator[int]) -> None:
+        super().__init__(loop)
+        self.monotonic, self.ticks = loop.time, loop.ticks
+        self.wall = lambda: START + loop.time()
+        self._stamps = stamps
+
+    def stamp(self) -> int:
+        """A whole process can come and go in no virtual time, and its mail must still be older."""
+        return super().stamp() + next(self._stamps)
+
+
 class World(Environment):
     simulated = True
 
@@ -54,6 +68,7 @@ class World(Environment):
         # Two streams, so that a history is the same with and without a fault, up to the fault.
         self._random = Random(f"order {seed}")
         self.faults = Injector(self, Random(f"faults {seed}"), faults, crash_at)
+        self._stamps = itertools.count()
         self._disks: dict[str, Disk] = {}
 
     @staticmethod
@@ -67,10 +82,7 @@ class World(Environment):
         return world
 
     def clock(self, loop: asyncio.AbstractEventLoop) -> Clock:
-        clock = Clock(loop)
-        clock.monotonic, clock.ticks = self.loop.time, self.loop.ticks
-        clock.wall = lambda: START + loop.time()
-        return clock
+        return VirtualClock(self.loop, self._stamps)
 
     def random(self) -> Random:
         return Random(self._random.getrandbits(64))
