@@ -66,6 +66,19 @@ def test_a_process_can_be_crashed_from_outside_and_its_error_is_raised():
         simulate(main)
 
 
+@pytest.mark.parametrize("wait", [partial(asyncio.sleep, 1), lambda: asyncio.Event().wait()])
+def test_the_error_of_a_process_that_nobody_awaits_fails_the_simulation(wait):
+    async def service():
+        raise LookupError
+
+    async def main():
+        Process(service)
+        await wait()
+
+    with pytest.raises(LookupError):
+        simulate(main)
+
+
 def test_a_crash_after_a_step_repeats_that_step_alone():
     async def main():
         effects = Effects()

@@ -23,7 +23,7 @@ from regrow import (
     workflow,
 )
 from regrow.testing import Process, Standstill, simulate
-from tests.testing.support import Echo, Effects, notes, order, ship, shop
+from tests.testing.support import Counter, Echo, Effects, notes, order, ship, shop
 
 
 @workflow
@@ -144,12 +144,15 @@ def test_an_error_comes_with_its_timeline_and_the_line_that_repeats_it():
         async with shop(Effects()) as runtime:
             await asyncio.sleep(90_061)
             await runtime.run(order, "one\x1b[2J").execute()
+            await runtime.entity(Counter, "a").send(Counter.add)
         raise ValueError("mine")
 
     with pytest.raises(ValueError, match="mine") as raised:
         simulate(scenario, seed=7, faults={"slow_commit": 0})
     text = notes(raised.value)
     assert "1d 01:01:01.000  run one\\x1b[2J: step pay completed (attempt 1)" in text
+    assert "commit: mail for /Counter/a\n" in text
+    assert "commit: state of /Counter/a\n" in text
     assert "simulate(scenario, seed=7, faults={'slow_commit': 0})" in text
 
 
@@ -182,7 +185,6 @@ def test_nothing_is_kept_of_a_simulation_even_one_that_crashed_while_closing():
         loops.append(weakref.ref(asyncio.get_running_loop()))
         async with Runtime(store="a.db", workflows=[parcel], resources={Effects: []}) as runtime:
             await runtime.run(parcel, "1").execute()
-            runtime.run(parcel, "1")
             await runtime.spawn(Echo)
 
     async def main():

@@ -3,7 +3,6 @@
 import asyncio
 from collections import deque
 from collections.abc import Iterable
-from contextvars import Context
 from dataclasses import dataclass
 from datetime import datetime
 from random import Random
@@ -90,7 +89,7 @@ class Chaos:
     def _arm(self) -> None:
         # With a longest gap, a step that needs longer than that would be killed for ever.
         delay = self._random.expovariate(1 / self._every)
-        self._timer = asyncio.get_running_loop().call_later(delay, self._strike, context=Context())
+        self._timer = asyncio.get_running_loop().call_later(delay, self._strike)
 
     def _strike(self) -> None:
         self._arm()
@@ -103,7 +102,7 @@ class Chaos:
             victim = self._random.choice(found)
             self.kills += 1
             self._log.append(Kill(self._runtime._events.now(), victim.kind, victim.path))
-            kill(victim)
+            kill(self._runtime, victim)
 
 
 def _patterns(given: str | Iterable[str], what: str) -> list[str]:

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
-from contextvars import Context
 from random import Random
 from typing import TYPE_CHECKING, Literal, TypeAlias, cast, get_args
 
 from regrow.actors.errors import NotFound
 from regrow.actors.units import check_choice, whole
+from regrow.storage.batch import Batch
 from regrow.storage.errors import DefinitionError, StoreUnavailable
 from regrow.testing.loop import Life, life
 from regrow.testing.victims import kill, victims
@@ -75,7 +75,6 @@ class Injector:
         self._random = random
         self._chances = _chances(faults, random)
         self._crash_at = None if crash_at is None else whole(crash_at, "crash_at")
-        self._commits = 0
         self._struck: dict[str, int] = {}
         self._ordered: list[tuple[Fault, str | None]] = []
         self.unmet: dict[tuple[Fault, str | None], None] = {}  # orders that have not struck once
@@ -108,20 +107,19 @@ class Injector:
         return self._struck[kind] <= most
 
     async def before_commit(self) -> None:
-        self._commits += 1
-        number, note = self._commits, self._world.timeline.note
+        note = self._world.timeline.note
         self._maybe_kill()
         if self._strikes("slow_commit"):
             delay = SLOWEST_COMMIT_SECONDS * 0.001 ** self._random.random()
-            note(f"FAULT: commit {number} takes {delay:.3f} s")
+            note(f"FAULT: a commit takes {delay:.3f} s")
             await asyncio.sleep(delay)
         await self._crash_point("before")
         if self._strikes("failed_commit"):
-            note(f"FAULT: commit {number} fails")
+            note("FAULT: a commit fails")
             raise StoreUnavailable("The simulated store failed to commit.")
 
-    async def after_commit(self) -> None:
-        self._world.timeline.note("commit")
+    async def after_commit(self, batch: Batch) -> None:
+        self._world.timeline.note_commit(batch)
         await self._crash_point("after")
         if self._strikes("unconfirmed_commit"):
             self._world.timeline.note("FAULT: the commit landed, but its confirmation is lost")
@@ -150,13 +148,11 @@ class Injector:
         for _ in range(KILL_CHANCES_A_RUNTIME):
             if self._draws("kill"):
                 delay = 100 * 1e-5 ** self._random.random()
-                self._world.loop.call_later(delay, self._kill_after, 0, context=Context())
+                self._world.loop.call_later(delay, self._kill_after, 0)
 
     def _maybe_kill(self) -> None:
         if self._draws("kill"):
-            # In no actor's context: the kill must not count as an act of whoever is running.
-            passes = self._random.randrange(8)
-            self._world.loop.call_soon(self._kill_after, passes, context=Context())
+            self._world.loop.call_soon(self._kill_after, self._random.randrange(8))
 
     def _kill_after(self, passes: int) -> None:
         if passes:
@@ -165,12 +161,13 @@ class Injector:
             self._kill("*")
 
     def _kill(self, pattern: str) -> bool:
-        found: list[ActorInfo] = []
+        found: list[tuple[Runtime, ActorInfo]] = []
         for assembly in self._world.assemblies:
             if assembly.opened:  # a failure in the first start is the opener's, by design
-                found += victims(cast("Runtime", assembly.system.directory), [pattern])
+                runtime = cast("Runtime", assembly.system.directory)
+                found += [(runtime, each) for each in victims(runtime, [pattern])]
         if found:
-            victim = self._random.choice(found)
+            runtime, victim = self._random.choice(found)
             self._world.timeline.note(f"FAULT: {victim.path} is killed")
-            kill(victim)
+            kill(runtime, victim)
         return bool(found)

@@ -68,8 +68,8 @@ def _busy(assembly: Assembly) -> Iterator[str]:
         if any(reader.busy for reader in readers):
             yield f"a subscription to {topic!r} has events to handle"
     if residents is not None:
-        if residents.writer.busy:
-            yield "a commit is under way"
+        if residents.writer.busy or residents.writer._reads:
+            yield "the store is at work"
         for topic, readers in residents.log.readers.items():
             if any(reader.busy for reader in readers):
                 yield f"topic {topic!r} has unread events"

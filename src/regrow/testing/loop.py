@@ -20,7 +20,8 @@ READING_SECONDS = 10e-6  # the scheduler reads `ticks` about once a message
 class Life:
     """One process from its start to its crash. Whatever it schedules carries it along."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.over = False
         self.on_crash: list[Callable[[], object]] = []
 

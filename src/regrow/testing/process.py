@@ -20,6 +20,7 @@ class Process(Generic[_T]):
     A crash is like `kill -9`: `main`, its tasks and its runtimes stop where they are, no `finally`
     or hook runs, and what was not committed is lost. After `downtime`, `main` starts again from
     the top. What stands for the outside world belongs outside `main`, where it survives.
+    An error that nobody awaits fails the simulation.
     """
 
     crashes: int
@@ -35,7 +36,9 @@ class Process(Generic[_T]):
         self._downtime = 0.0 if downtime == 0 else seconds(downtime, "downtime")
         self._context = copy_context()
         self._outcome: asyncio.Future[_T] = self._world.loop.create_future()
-        self._world.processes += 1
+        self._world.processes.append(self._outcome)
+        number = len(self._world.processes)
+        self._name = "the process" if number == 1 else f"process {number}"
         self._start()
 
     def __await__(self) -> Generator[Any, None, _T]:
@@ -50,8 +53,8 @@ class Process(Generic[_T]):
 
     def _start(self) -> None:
         if self.crashes:
-            self._world.timeline.note("the process starts again")
-        self._life = Life()
+            self._world.timeline.note(f"{self._name} starts again")
+        self._life = Life(self._name)
         self._life.on_crash.append(self._crashed)
         context = self._context.copy()
         context.run(life.set, self._life)

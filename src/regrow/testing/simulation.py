@@ -86,6 +86,7 @@ class Simulation(Generic[_T]):
     def run(self) -> _T:
         async def main() -> _T:
             result = await self._main()
+            self._raise_unheard_errors()
             self._check_that_faults_could_strike()
             return result
 
@@ -96,6 +97,7 @@ class Simulation(Generic[_T]):
                 return self.world.loop.run_until_complete(main())
             except Stalled:
                 pass
+            self._raise_unheard_errors()
             raise explain(self.world)
         except BaseException as error:
             error.add_note(self._report())
@@ -105,6 +107,11 @@ class Simulation(Generic[_T]):
                 _clear_up(self.world)
             finally:
                 random.setstate(state)
+
+    def _raise_unheard_errors(self) -> None:
+        for outcome in self.world.processes:
+            if outcome._log_traceback:
+                outcome.result()
 
     def _check_that_faults_could_strike(self) -> None:
         """Else the test would pass without having tried what it says."""
@@ -159,7 +166,7 @@ def _bury(world: World) -> None:
 
     Left to the collector, it would run at some instant of a later simulation.
     """
-    loop, nobody = world.loop, Life()
+    loop, nobody = world.loop, Life("nobody")
     nobody.over = True
     token, hook = life.set(nobody), sys.unraisablehook
     sys.unraisablehook = lambda _: None

@@ -28,7 +28,7 @@ class SimulatedStore(InlineStore):
     async def commit(self, batch: Batch) -> None:
         await self._faults.before_commit()
         await super().commit(batch)
-        await self._faults.after_commit()
+        await self._faults.after_commit(batch)
 
     async def _run(self, runner: Runner | None, job: Callable[[Database], T]) -> T:
         await self._dawdle()

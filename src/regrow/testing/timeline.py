@@ -1,9 +1,14 @@
 """What happened in a simulation, in order, for a person to read."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from regrow.actors.durable.post import path_of
 from regrow.actors.events import ActorEvent
+from regrow.storage.batch import Batch
+from regrow.storage.tables.actors import INBOX, MAIL, STATES
+from regrow.storage.tables.runs import CALLS, RUNS, SIGNALS
+from regrow.storage.tables.topics import EVENTS, SUBSCRIPTIONS
 from regrow.workflows.observing import RunEvent
 
 KEPT_LINES = 200
@@ -36,11 +41,32 @@ class Timeline:
             text = f"run {event.run}: step {event.step} {verb} (attempt {event.attempt})"
         self.note(text + _cause(event.error))
 
+    def note_commit(self, batch: Batch) -> None:
+        self.note(f"commit: {', '.join(dict.fromkeys(_contents(batch))) or 'bookkeeping'}")
+
     def __str__(self) -> str:
         lines = [f"  {_clock(time):>16}  {_printable(text)}" for time, text in self._lines]
         if left_out := self._count - len(lines):
             lines.insert(0, f"  ({left_out} earlier events are left out)")
         return "\n".join(lines) or "  (nothing happened)"
+
+
+def _contents(batch: Batch) -> Iterator[str]:
+    for changes in batch.changes.values():
+        table, rows = changes.table, [*changes.puts(), *changes.appended]
+        if table in (RUNS, CALLS, SIGNALS):
+            yield from (f"run {key[0]}" for key in (*changes.rows, *changes.patches))
+        elif table is STATES:
+            yield from (f"state of {path_of(row.kind, row.key)}" for row in rows)
+        elif table in (MAIL, INBOX):
+            for row in rows:
+                if not row.kind.startswith("@"):  # regrow's own letters would only confuse
+                    what = "timer" if getattr(row, "due", 0) else "mail"
+                    yield f"{what} for {path_of(row.kind, row.key)}"
+        elif table is EVENTS:
+            yield from (f"{row.type} on topic {row.topic}" for row in rows)
+        elif table is SUBSCRIPTIONS:
+            yield from (f"subscription {row.name} at {row.position}" for row in rows)
 
 
 def _cause(error: BaseException | None) -> str:

@@ -1,7 +1,6 @@
 """Choosing which live actors a fault may kill, and killing them."""
 
 from collections.abc import Sequence
-from contextvars import Context
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
@@ -24,6 +23,6 @@ def _is_up(actor: "ActorInfo") -> bool:
     return node is None or node.phase is RUNNING or node.phase is STARTING
 
 
-def kill(victim: "ActorInfo") -> None:
+def kill(runtime: "Runtime", victim: "ActorInfo") -> None:
     """As a stranger would. In a workflow's body, `Ref.kill` would be a recorded call."""
-    Context().run(victim.ref.kill)
+    runtime._open_system().variables.copy().run(victim.ref.kill)

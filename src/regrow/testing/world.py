@@ -64,7 +64,7 @@ class World(Environment):
         self.timeline = Timeline(self.loop.time)
         self.assemblies: dict[Assembly, Life | None] = {}  # those that are open
         self.crashed: list[Assembly] = []
-        self.processes = 0
+        self.processes: list[asyncio.Future[Any]] = []  # the outcome of each
         # Two streams, so that a history is the same with and without a fault, up to the fault.
         self._random = Random(f"order {seed}")
         self.faults = Injector(self, Random(f"faults {seed}"), faults, crash_at)
@@ -136,7 +136,7 @@ class World(Environment):
 
     def crash(self, victim: Life, when: str) -> None:
         if not victim.over:
-            self.timeline.note(f"FAULT: the process crashes{when}")
+            self.timeline.note(f"FAULT: {victim.name} crashes{when}")
             victim.over = True
             self.loop.remains += asyncio.all_tasks(self.loop)
             for callback in victim.on_crash:
