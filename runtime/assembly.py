@@ -94,6 +94,8 @@ class Assembly:
         if (error := await passed(self.root.start())) is not None:
             cause = error.__cause__
             raise cause if isinstance(cause, DefinitionError) else error
+        if system.residents is not None:
+            system.residents.named.tree_started()
         if self.engine is not None:
             self.engine.begin()
             await self.engine.post.ownership.take_share()

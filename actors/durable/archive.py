@@ -2,7 +2,8 @@
 
 from datetime import UTC, datetime
 
-from regrow.actors.durable.post import Post, path_of
+from regrow.actors.durable.parcel import REDELIVERY
+from regrow.actors.durable.post import path_of
 from regrow.actors.durable.residents import Residents
 from regrow.actors.errors import NotFound
 from regrow.actors.events import DeadLetter
@@ -51,7 +52,7 @@ async def dead_letters(writer: Writer, after: DeadLetter | None, limit: int) -> 
 
 
 async def redeliver(residents: Residents, id: str) -> None:
-    post: Post = residents.post
+    post = residents.post
     row = None
     if id not in residents.redelivering:
         residents.redelivering.add(id)
@@ -62,7 +63,8 @@ async def redeliver(residents: Residents, id: str) -> None:
     if row is None:
         raise NotFound(f"There is no stored dead letter {id!r}. It may have been delivered again.")
     post.writer.delete(DEAD_LETTERS, id)
-    letter = post.letter(row.kind, row.key, row.message, row.arguments, once=row.once)
+    once = row.once or REDELIVERY + id  # another process may be sending the same letter again
+    letter = post.letter(row.kind, row.key, row.message, row.arguments, once=once)
     post.send(letter._replace(baggage=row.baggage))
     await post.writer.committed()
 

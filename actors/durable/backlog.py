@@ -32,7 +32,7 @@ def _position(message: Message) -> int:
 
 
 class Backlog:
-    __slots__ = ("_keeper", "_start", "_left", "_page", "_dropped", "skipped")
+    __slots__ = ("_keeper", "_start", "_left", "_page", "_dropped", "skipped", "put_off")
 
     def __init__(self, keeper: "Keeper") -> None:
         self._keeper = keeper
@@ -41,14 +41,19 @@ class Backlog:
         self._page = _FIRST_PAGE
         self._dropped: set[str] | None = None  # while reading
         self.skipped: set[str] = set()  # messages that are left for a process with their code
+        self.put_off = False  # a shutdown got in the way of its first letter
+
+    @property
+    def is_due(self) -> bool:
+        """Whether to read it once the mailbox is empty. If not, only later mail has it read."""
+        return not (self.put_off or self._keeper.post.sealed)
 
     def leave(self, position: int) -> None:
         self._start, self._left = min(self._start, position), min(self._left, position)
 
     def precedes(self, message: Message | None) -> bool:
-        if message is None:
-            return not self._keeper.post.sealed  # else it is left for the next start
-        return _position(message) > self._start
+        """Whether it must be read before `message` runs or, with None, before the actor rests."""
+        return self.is_due if message is None else _position(message) > self._start
 
     def may_drop_oldest(self) -> None:
         """The mailbox overflows. A read that is under way must not bring back what that drops."""

@@ -198,6 +198,8 @@ class Entities:
 
     def _forget(self, cell: EntityCell) -> None:
         self._unlist(cell)
+        if cell.keeper.backlog is not None and self.system.closing:
+            self.residents.kinds_with_unread.add(cell.keeper.kind)
         for parcel in cell.keeper.evict_mail():
             self.post.hand_back(parcel)
         if cell.phase is DOWN:

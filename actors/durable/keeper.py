@@ -8,7 +8,7 @@ from regrow.actors.ambient import beside, current_transaction
 from regrow.actors.durable.address import DurableRef
 from regrow.actors.durable.backlog import PAGE_BYTES, PAGE_LETTERS, Backlog
 from regrow.actors.durable.memory import Memory
-from regrow.actors.durable.parcel import Answer, Parcel
+from regrow.actors.durable.parcel import REDELIVERY, Answer, Parcel
 from regrow.actors.durable.porter import DELETE, Porter
 from regrow.actors.durable.post import PROCESS
 from regrow.actors.durable.transaction import Transaction
@@ -68,7 +68,7 @@ class Keeper:
     async def _load(self) -> None:
         cell = self.cell
         self.unfit = None
-        if self.kind in self.residents.parked_kinds:
+        if self.kind in self.residents.kinds_with_unread:
             self.leave_unread()
         try:
             if self.post.client:  # it registered nothing, and yet has started a durable actor
@@ -112,17 +112,19 @@ class Keeper:
         else:
             cell.accept((letter.message, (), None, parcel))
 
-    def leave_unread(self, position: int = 0) -> None:
+    def leave_unread(self, position: int = 0) -> Backlog:
         """The store may hold mail for it, from `position` on, that is not in the mailbox."""
         if self.backlog is None:
             self.backlog = Backlog(self)
         self.backlog.leave(position)
+        return self.backlog
 
     def must_read(self, message: Message | None) -> bool:
         return self.backlog is not None and self.loaded and self.backlog.precedes(message)
 
     def has_mail(self) -> bool:
-        return bool(self.cell.queued) or (self.backlog is not None and self.unfit is None)
+        in_store = self.backlog is not None and self.backlog.is_due and self.unfit is None
+        return in_store or bool(self.cell.queued)
 
     def overflow(self, message: Message) -> bool:
         if self.backlog is not None:
@@ -208,7 +210,8 @@ class Keeper:
             return self._finish_unstored(message, transaction, result, error)
         if error is None:
             try:
-                wanted = parcel.awaited or parcel.letter.once
+                once = parcel.letter.once
+                wanted = parcel.awaited or (once and not once.startswith(REDELIVERY))
                 value = self.ref._encode_result(parcel.letter, result) if wanted else None
                 self._write()
             except EncodingError as refusal:
@@ -236,6 +239,7 @@ class Keeper:
             # What it needed has shut down before it. The mail behind it must not overtake it.
             for each in (parcel, *self.evict_mail()):
                 self.post.hand_back(each)
+            self.leave_unread().put_off = True
         else:
             self._fail(parcel, error, cell.for_asker(message[0], error))
         return error
@@ -258,7 +262,7 @@ class Keeper:
 
     def _park(self, reason: EncodingError) -> None:
         self.loaded, self.unfit = False, reason
-        self.residents.parked_kinds.add(self.kind)
+        self.residents.kinds_with_unread.add(self.kind)
         logger("regrow.actors", actor=self.cell.path).error("parked", reason=str(reason))
 
     def _was_cut_off(self, parcel: Parcel, error: BaseException, faulted: bool) -> bool:

@@ -24,9 +24,8 @@ class Named:
         self.residents = residents
         self.post = residents.post
         self.keepers: dict[str, Keeper] = {}
-        self._unclaimed: dict[
-            str, list[Parcel]
-        ] = {}  # asks and timers, for paths with no actor yet
+        # Asks and timers, for paths with no actor yet.
+        self._unclaimed: dict[str, list[Parcel]] = {}
 
     def adopt(self, cell: Cell, address: str | None = None) -> None:
         """A subscription has an `address` that does not depend on its place in the tree."""
@@ -71,6 +70,13 @@ class Named:
             self._unclaimed.setdefault(path, []).append(parcel)
         if running:
             self.post.warn_once(f"Mail for {path} waits until an actor starts at that path.")
+
+    def tree_started(self) -> None:
+        """Refuse the asks that have waited for an actor which did not come."""
+        waiting, self._unclaimed = self._unclaimed, {}
+        for parcels in waiting.values():
+            for parcel in parcels:
+                self.deliver(parcel)
 
     def mail_found(self, shards: frozenset[int]) -> None:
         for keeper in self.keepers.values():

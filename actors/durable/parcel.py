@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from regrow.actors.durable.post import Post
 
 REPLY = "reply"  # the message of a letter whose arguments are an `Answer`
+REDELIVERY = "!redelivery "  # begins the `once` key that a dead letter gets if it had none
 
 
 class Answer(msgspec.Struct, array_like=True):

@@ -45,6 +45,7 @@ class Post:
         self.on_request: Callable[[Letter], object] = bool  # takes those for the process itself
         # The kinds whose recipients read stored mail for themselves, once told where there is some.
         self.on_mail_found: dict[str, Callable[[frozenset[int]], None]] = {}
+        self.on_left_unread: Callable[[Letter], object] = bool  # stored while `sealed`
         self.on_poll: Callable[[], object] = bool  # another process may have published events
         self.timers = StoredTimers(self)
         self.handover = Handover(system.clock)
@@ -111,7 +112,9 @@ class Post:
             self.store(parcel)
             if letter.due:
                 self.timers.add(parcel)
-            elif not self.sealed:
+            elif self.sealed:
+                self.on_left_unread(letter)
+            else:
                 self.deliver(parcel)
         else:
             self.writer.append(INBOX, inbox_row(letter, self.system.clock.wall()))

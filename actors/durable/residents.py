@@ -45,13 +45,24 @@ class Residents:
         self.log = EventLog(self.post)
         self.last_chance: Latch | None = None  # held by the one suspect letter that may run
         self.redelivering: set[str] = set()
-        self.parked_kinds: set[str] = set()  # any actor of these may have left mail in the store
+        self.kinds_with_unread: set[str] = set()  # each of these looks for stored mail as it loads
         self.post.recipients = {"/": self.named, **dict.fromkeys(classes, self.entities)}
         self.post.on_mail_found = {
             "/": self.named.mail_found,
             **dict.fromkeys(classes, lambda _: self.entities.waker.start()),
         }
+        self.post.on_left_unread = self._note_unread
         self.post.handover.handlers = self._busy_shards
+
+    def _note_unread(self, letter: Letter) -> None:
+        """`letter` is left for the next start, unless later mail would overtake it."""
+        cell = self.entities.cells.get((letter.kind, letter.key))
+        if cell is not None:
+            cell.keeper.leave_unread(letter.position)
+        elif letter.kind == "/" and letter.key in self.named.keepers:
+            self.named.keepers[letter.key].leave_unread(letter.position)
+        else:
+            self.kinds_with_unread.add(letter.kind)
 
     def _busy_shards(self) -> Iterator[int]:
         entities = (cell.keeper for cell in self.entities.cells.values())

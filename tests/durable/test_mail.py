@@ -129,6 +129,25 @@ async def test_mail_whose_handler_crashes_is_kept_and_can_be_delivered_again(wor
         assert await rt.stored_dead_letters() == []
 
 
+@simulated
+async def test_a_dead_letter_that_two_processes_deliver_again_takes_effect_once(world):
+    class Careless(Notes):
+        async def fail(self, how: str):
+            await super().fail(how)
+            return object()  # nobody waits for it, so it need not be storable
+
+    one, other = (runtime(world, entities=[Careless]) for _ in range(2))
+    async with one, other:
+        await one.entity(Careless, "a").send(Careless.fail, "crash")
+        await asyncio.sleep(5)
+        [letter] = await one.stored_dead_letters()
+        world.gate.set()
+        await asyncio.gather(one.redeliver(letter), other.redeliver(letter))
+        await asyncio.sleep(5)
+        assert await one.entity(Careless, "a").ask(Notes.read) == ["crash"]
+        assert await one.stored_dead_letters() == []
+
+
 tenant = ContextVar("tenant", default="nobody")
 
 
