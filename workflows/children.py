@@ -42,7 +42,8 @@ def launch(run: "Execution", request: Request, call: Call) -> None:
 
 def _revisit(run: "Execution", request: Request, call: Call, child: "Execution | None") -> None:
     run.residents -= 1
-    if run.gone or call.status != "pending" or call.number not in run.journal.open:
+    if call.status != "pending" or call.number not in run.journal.open or run.gone:
+        run.poke()  # this visit may be all that has kept it in memory
         return
     if child is None or child.parent is None or not child.resumable:
         _start(run, request, call)

@@ -169,6 +169,8 @@ class Engine:
     async def release(self, shards: frozenset[int]) -> None:
         self._shards -= shards
         await self._let_go(lambda id: shard_of(RUN, id) in shards)
+        if self._held is None:
+            self.recovery.resume()  # the places that those runs held are free here now
         self.outcomes.rouse()
 
     def abort(self) -> None:

@@ -24,6 +24,7 @@ class Recovery:
         self._task: asyncio.Task[None] | None = None
 
     async def survey(self, shards: frozenset[int]) -> None:
+        """Find the runs that have work to do, and those that hold or await a place at a gate."""
         engine = self._engine
         residence = engine.residence
         mine: list[Condition] = [] if len(shards) == SHARDS else [("shard", "in", sorted(shards))]
@@ -31,23 +32,28 @@ class Recovery:
         async def find(*where: Condition, order: tuple[str, ...]) -> list[RunRow]:
             return await residence.loader.all(Query(RUNS, [*where, *mine], order, without=LARGE))
 
+        by_age = ("created", "id")
         awake = await find(("awake", "=", 1), order=("id",))
+        under_way: list[RunRow] = []
+        for name in engine.gates:
+            under_way += await find(
+                ("workflow", "=", name), ("status", "in", _UNDER_WAY), order=by_age
+            )
+        pending = await find(("status", "=", "pending"), order=by_age)
+        if engine.workflows:
+            await residence.loader.persist(engine.durations.load)
+        # No await from here until the shards are served. A run that was woken before that would
+        # leave memory again at once, and nothing would come back for it.
         for row in sorted(awake, key=lambda row: row.created):
             residence.recovering[row.id] = None
-        by_age = ("created", "id")
-        for name, gate in engine.gates.items():
-            for row in await find(
-                ("workflow", "=", name), ("status", "in", _UNDER_WAY), order=by_age
-            ):
-                if row.started is not None and row.parent is None:
-                    gate.holders[row.id] = None
-        for row in await find(("status", "=", "pending"), order=by_age):
+        for row in under_way:
+            if row.started is not None and row.parent is None:
+                engine.gates[row.workflow].holders[row.id] = None
+        for row in pending:
             if row.workflow in engine.gates and row.parent is None:
                 engine.gates[row.workflow].line[row.id] = None
             else:  # its workflow has lost its `concurrency`
                 residence.recovering[row.id] = None
-        if engine.workflows:
-            await residence.loader.persist(engine.durations.load)
 
     def resume(self) -> None:
         for gate in self._engine.gates.values():

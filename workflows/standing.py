@@ -28,7 +28,8 @@ def seek_place(run: "Execution") -> None:
     if run.workflow is None or run.detail.paused:
         return
     gate = run.engine.gates.get(run.name) if run.parent_id is None else None
-    if gate is None or gate.enter(run.id):
+    # One that is leaving would keep its place here for ever. It lines up where it is taken up.
+    if gate is None or (not run.leaving and gate.enter(run.id)):
         run.started = run.engine.wall()
         run.engine.writer.update(RUNS, (run.id,), started=run.started)
 

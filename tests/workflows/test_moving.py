@@ -1,0 +1,55 @@
+"""Runs whose shards move between two runtimes on one store."""
+
+from itertools import count
+
+from regrow import Flow, Runtime, Signal, workflow
+from regrow.storage.table import SHARDS, shard_of
+from regrow.workflows.memory import Durations
+from regrow.workflows.names import RUN
+from tests.workflows.support import do, until
+
+go = Signal[None]("go")
+
+
+@workflow(concurrency=1)
+async def single(flow: Flow) -> None:
+    await flow.wait(go)
+
+
+def run_id(*, moves):
+    """An id whose shard goes to a second runtime, or else stays with the first."""
+    ids = (f"r{n}" for n in count())
+    return next(id for id in ids if (shard_of(RUN, id) >= SHARDS // 2) == moves)
+
+
+async def test_the_place_of_a_run_that_moves_away_goes_to_the_next_in_line(host):
+    moving, staying = run_id(moves=True), run_id(moves=False)
+    await host.open(single)
+    await host.run(moving).start()
+    await host.reaches("waiting", moving)
+    await host.run(staying).start()
+    assert await host.run(staying).status() == "pending"
+    async with Runtime(store=host.store, workflows=[single]):
+        await host.reaches("waiting", staying)
+
+
+async def test_a_run_that_is_looked_at_while_its_shard_arrives_is_taken_up(host, monkeypatch):
+    @workflow
+    async def job(flow: Flow) -> str:
+        return await do("a")
+
+    host.world.hold("a")
+    await host.start(job, shutdown=0.001)
+    await host.world.begun("a")
+    await host.close()
+    host.world.release()
+    load = Durations.load
+
+    async def look_then_load(durations):  # the last read before the shards are served
+        await second.run(job, "r").status()
+        await load(durations)
+
+    monkeypatch.setattr(Durations, "load", look_then_load)
+    second = Runtime(store=host.store, workflows=[job], resources={type(host.world): host.world})
+    async with second:
+        await until(lambda: host.world.done == ["a"])
