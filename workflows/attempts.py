@@ -52,6 +52,14 @@ def was_cut_off(call: Call) -> bool:
     return bool(setbacks) and setbacks[-1].cause in ("death", "shutdown", "kill")
 
 
+def _resumes(call: Call) -> bool:
+    """Its process ended under its last attempt, so the next one goes by the same number."""
+    detail = call.detail
+    if detail is None or not detail.setbacks or call.attempts <= detail.spared:
+        return False
+    return detail.setbacks[-1].cause in ("death", "shutdown")
+
+
 class Attempt:
     """The parent of the step's actor, and the receipt of its one message."""
 
@@ -94,9 +102,12 @@ class Attempt:
         run, call = self.run, self.call
         cuts = call.detail.interruptions if call.detail is not None else 0
         if cuts >= self.step.retry.interruptions:
+            cause = "an outage of the store"
+            if was_cut_off(call):
+                cause = "the end of its process, and may be the cause"
             reason = (
-                f"step {call.name} was cut off {cuts} time{'s' * (cuts > 1)} by the end of its "
-                "process, and may be the cause. Check what it did, then retry or cancel the run."
+                f"step {call.name} was cut off {cuts} time{'s' * (cuts > 1)} by {cause}. "
+                "Check what it did, then retry or cancel the run."
             )
             run.get_stuck(Ending("stuck", reason=reason, stuck_on="poison"))
             return
@@ -150,10 +161,8 @@ class Attempt:
         resumed = False
         if (detail := call.detail) is not None:
             detail.note = None
-            if detail.setbacks:
-                detail.began = now
-                resumed = detail.setbacks[-1].cause in ("death", "shutdown")
-                resumed = resumed and call.attempts > detail.spared
+            if detail.setbacks or detail.spared:
+                detail.began, resumed = now, _resumes(call)
         call.attempts += not resumed
         if call.started is None:
             call.started = now
@@ -343,16 +352,18 @@ class Attempt:
             detail.interruptions += self.step.at_most_once and self.cell is not None
             run.postpone(call, None)
             return
+        outage = engine.writer.failure is not None
+        if outage and isinstance(error, StoreError):
+            self._wait_out_outage()
+            return
         killed = isinstance(error, Killed)
         note_setback(call, "kill" if killed else "error", summary(error), now)
         if isinstance(error, Rejected):
             run.close(call, "failed", encode_error(error))
             return
         # Neither a chaos test nor an outage of the store is the step's own failure.
-        outage = engine.writer.failure is not None and isinstance(
-            error, StoreError | BudgetExceeded
-        )
-        spared = (killed or outage) and not self.step.at_most_once
+        held_up = outage and isinstance(error, BudgetExceeded)
+        spared = (killed or held_up) and not self.step.at_most_once
         detail.spared += spared
         used = call.attempts - detail.spared
         if not spared and (
@@ -364,6 +375,19 @@ class Attempt:
         else:
             delay = 0.0 if killed else next_delay(retry.backoff, max(used, 1), engine.random)
             run.postpone(call, now + delay)
+
+    def _wait_out_outage(self) -> None:
+        """The store failed under it. That costs no attempt, and is none of the step's errors."""
+        call, engine = self.call, self.engine
+        detail = call.more()
+        if self.withdrawn:
+            self.run.close(call, "cancelled", None)
+            return
+        detail.interruptions += self.step.at_most_once  # what it wrote may have landed
+        detail.spared += not _resumes(call)
+        used = max(call.attempts - detail.spared, 1)
+        delay = next_delay(self.step.retry.backoff, used, engine.random)
+        self.run.postpone(call, engine.wall() + delay)
 
 
 def worth_retrying(error: BaseException, on: tuple[type[Exception], ...]) -> bool:

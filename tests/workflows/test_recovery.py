@@ -13,7 +13,7 @@ import pytest
 
 from regrow import Actor, Child, Flow, Retry, RunStuck, Signal, StoreError, workflow
 from regrow.storage.tables.runs import CALLS
-from tests.workflows.support import ONCE, do, until
+from tests.workflows.support import ONCE, QUICK, do, until
 
 go = Signal[None]("go")
 
@@ -125,6 +125,35 @@ async def test_runs_wait_while_the_store_is_locked_and_no_step_is_blamed(host):
         assert not host.world.starts("last")
     assert await run.result() == "last"
     assert [record.errors for record in await run.history()] == [(), ()]
+
+
+@pytest.mark.parametrize("at_most_once", [False, True])
+async def test_a_store_error_in_an_outage_is_none_of_the_steps_errors(host, at_most_once):
+    retry = Retry(attempts=1, interruptions=1 if at_most_once else 3, backoff=QUICK.backoff)
+
+    @workflow
+    async def careful(flow: Flow) -> None:
+        await do.using(retry=retry)("a")
+
+    host.world.hold("a")
+    host.world.failures["a"] = [StoreError("Not confirmed.")]
+    run = await host.start(careful)
+    await host.world.begun("a")
+    writer = host.runtime._engine().writer
+    with closing(sqlite3.connect(host.store, isolation_level=None)) as database:
+        database.execute("begin immediate")
+        other = asyncio.create_task(host.run("other").start())
+        await until(lambda: writer.failure)
+        host.world.release()
+        await until(lambda: not any(each.kind == "step" for each in host.runtime.actors()))
+    await other
+    if at_most_once:
+        with pytest.raises(RunStuck, match="by an outage of the store"):
+            await run.result()
+        await run.retry()
+    await run.result()
+    [record] = await run.history()
+    assert (record.errors, record.attempts) == ((), 2)
 
 
 @pytest.mark.parametrize(
