@@ -21,6 +21,10 @@ class StoreError(RegrowError):
     """The store cannot be used. After a write it means "not confirmed": it may still land."""
 
 
+class StoreMissing(StoreError):
+    """There is no store at that place, and the caller did not want one made."""
+
+
 class StoreUnavailable(StoreError):
     """Locked, full or unreachable for now: the same call is worth repeating."""
 

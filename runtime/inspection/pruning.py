@@ -4,9 +4,10 @@ import asyncio
 import time
 
 from regrow.actors.durable.post import PROCESS
+from regrow.runtime.inspection import processes
 from regrow.runtime.inspection.lookout import PRUNE
 from regrow.runtime.inspection.orders import enter
-from regrow.runtime.inspection.processes import POLL_SECONDS, letter_to, new_id, workers
+from regrow.runtime.inspection.processes import POLL_SECONDS, letter_to, look_at, new_id, workers
 from regrow.runtime.inspection.sweeping import pruners
 from regrow.storage.errors import StoreError
 from regrow.storage.store import Member, Store
@@ -56,21 +57,32 @@ async def _prune_stopped(writer: Writer, before: float) -> None:
 
 
 async def _ask(writer: Writer, members: list[Member], age: float, by: str, detail: str) -> None:
-    store, waiting = writer.store, {}
+    waiting = {}
     for member in members:
         letter = letter_to(PROCESS, str(member.epoch), PRUNE, age)
         enter(writer, letter, by, "prune", None, f"{detail}, in process {member.pid}")
         waiting[letter.id] = member
     await writer.committed()
     for id, member in waiting.items():
-        while True:
-            alive = any(each.epoch == member.epoch for each in await workers(store))
-            [row] = await store.get(AUDIT, [(id,)])
-            if row is None or row.outcome == "taken":
-                break
-            if row.outcome == "refused" or not alive:
-                cause = row.reason or "It has stopped."
-                record(writer, id, "refused", cause)
-                await writer.committed()
-                raise StoreError(f"Process {member.pid} did not finish pruning. {cause}")
-            await asyncio.sleep(POLL_SECONDS)
+        if (cause := await _await_pruning(writer, member, id)) is not None:
+            record(writer, id, "refused", cause)
+            await writer.committed()
+            raise StoreError(f"Process {member.pid} did not finish pruning. {cause}")
+
+
+async def _await_pruning(writer: Writer, member: Member, order: str) -> str | None:
+    """Why `member` has not pruned, or None once it has. It may take long, if it still answers."""
+    store, answering, heard = writer.store, True, time.monotonic()
+    while True:
+        alive = any(each.epoch == member.epoch for each in await workers(store))
+        [row] = await store.get(AUDIT, [(order,)])
+        if row is None or row.outcome == "taken":
+            return None
+        if row.outcome == "refused" or not alive:
+            return row.reason or "It has stopped."
+        if not answering:
+            return "It does not answer, and may be frozen. If it goes on, it will still prune."
+        await asyncio.sleep(POLL_SECONDS)
+        if time.monotonic() - heard > processes.ANSWER_SECONDS:
+            [process] = await look_at(writer, [member])
+            answering, heard = process.snapshot is not None, time.monotonic()

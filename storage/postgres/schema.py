@@ -1,7 +1,7 @@
 """The store's own schema: refusing one that is not ours, creating it, and migrating it."""
 
 from regrow.storage import tables
-from regrow.storage.errors import StoreError
+from regrow.storage.errors import StoreError, StoreMissing
 from regrow.storage.migrations import check_format, current_format, upgrade
 from regrow.storage.postgres.address import Address
 from regrow.storage.postgres.link import Connection
@@ -45,7 +45,9 @@ async def prepare(connection: Connection, address: Address, create: bool, read_o
         )
     found = await _format(connection, address)
     if found == 0 and not create:
-        raise StoreError(f"There is no store at {address.name}. Check the database and the schema.")
+        raise StoreMissing(
+            f"There is no store at {address.name}. Check the database and the schema."
+        )
     check_format(address.name, found, read_only=read_only)
     if found == current_format():
         return

@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from regrow.storage.errors import StoreError
+from regrow.storage.errors import StoreError, StoreMissing
 from regrow.storage.migrations import check_format, current_format, upgrade
 from regrow.storage.sql import SQLITE
 from regrow.storage.sqlite.database import LOCK_WAIT_SECONDS, WAL_LIMIT_BYTES, Database
@@ -63,7 +63,7 @@ def _inspect(path: Path, name: str, *, create: bool, read_only: bool) -> None:
         )
     if not path.exists():
         if not create:
-            raise StoreError(f"There is no store at {name}. Check the path.")
+            raise StoreMissing(f"There is no store at {name}. Check the path.")
         if not os.access(path.parent, os.W_OK):
             raise StoreError(
                 f"The store {name} cannot be created: the folder {path.parent} is read-only."

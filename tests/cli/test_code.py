@@ -42,7 +42,7 @@ def test_run_takes_arguments_alone_by_position_or_by_name(workflow, given, resul
 
 
 def test_run_reports_progress_apart_from_the_result(store):
-    result = regrow("run", f"{SHOP}:etl", "--store", store, "--id", "one")
+    result = regrow("run", f"{SHOP}:etl", "--store", store, "--create", "--id", "one")
     assert json.loads(result.stdout)["last"] == "charged"
     for expected in ("Created the store", "[5/5]", "2 attempts", "skipped  never"):
         assert expected in result.stderr
@@ -57,8 +57,16 @@ def test_run_fails_with_the_reason_when_the_run_fails_or_is_stuck():
 
 def test_input_that_does_not_fit_creates_no_store(store):
     for given, complaint in (([], "verdict"), (['{"approved": 3}'], "approved")):
-        assert complaint in regrow("run", f"{SHOP}:judge", *given, "--store", store, code=1).stderr
+        command = "run", f"{SHOP}:judge", *given, "--store", store, "--create"
+        assert complaint in regrow(*command, code=1).stderr
     assert not store.exists()
+
+
+def test_serve_and_run_create_no_store_unless_they_are_told_to(location):
+    for command in (("serve", f"{SHOP}:make"), ("run", f"{SHOP}:etl")):
+        assert "add --create" in regrow(*command, "--store", location, code=1).stderr
+        assert "add --create" in regrow(*command, env={"REGROW_STORE": location}, code=1).stderr
+    assert "no store" in regrow("runs", "--store", location, code=1).stderr
 
 
 def test_run_leaves_the_work_to_a_live_service(location):
@@ -80,14 +88,14 @@ def test_run_borrows_the_resources_of_the_modules_runtime_but_not_its_store(modu
 
 
 def test_an_interrupted_run_stays_in_the_store(store):
-    with process("run", f"{SHOP}:approve", '"tea"', "--store", store, "--id", "a") as child:
+    command = "run", f"{SHOP}:approve", '"tea"', "--store", store, "--id", "a"
+    with process(*command, "--create") as child:
         assert any("waits for signal 'decision'" in line for line in child.stderr)
         child.send_signal(signal.SIGINT)
         assert child.wait() == 130
         assert "--id 'a'" in child.stderr.read()
     regrow("signal", "a", "decision", '{"approved": true}', "--store", store)
-    again = regrow("run", f"{SHOP}:approve", '"tea"', "--store", store, "--id", "a")
-    assert again.stdout == '"tea: True"\n'
+    assert regrow(*command).stdout == '"tea: True"\n'
 
 
 def test_check_fails_for_code_that_would_leave_a_run_stuck(location, module):

@@ -63,7 +63,7 @@ def test_a_process_measures_nothing_unless_it_is_being_watched(store, monkeypatc
 
 def test_serve_can_be_watched_frozen_killed_and_stopped(location, monkeypatch):
     store = "--store", location
-    with process("serve", "tests.cli.shop:make", *store) as server:
+    with process("serve", "tests.cli.shop:make", *store, "--create") as server:
         assert f"as process {server.pid}" in server.stderr.readline()
         assert [each["pid"] for each in listed("tree", *store)] == [server.pid]
         server.send_signal(signal.SIGSTOP)
@@ -71,6 +71,7 @@ def test_serve_can_be_watched_frozen_killed_and_stopped(location, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(processes, "ANSWER_SECONDS", 0.1)
             assert "did not answer" in regrow("tree", *store).stdout
+            assert "frozen" in regrow("prune", "--older-than", "1d", *store, code=1).stderr
         server.kill()
         server.wait()
         until(lambda: listed("tree", *store) == [])

@@ -8,7 +8,14 @@ import click
 
 from regrow.cli import output
 from regrow.cli.loading import load, load_runtime
-from regrow.cli.options import json_option, optional_store, read, require_store
+from regrow.cli.options import (
+    check_exists,
+    create_option,
+    json_option,
+    optional_store,
+    read,
+    require_store,
+)
 from regrow.cli.output import counted, say
 from regrow.runtime.inspection.finding import find_run
 from regrow.runtime.inspection.listings import tally
@@ -24,12 +31,16 @@ from regrow.workflows.records import FINAL
 @click.command()
 @click.argument("target", metavar="MODULE:RUNTIME")
 @optional_store
-def serve(target: str, store: str | None) -> None:
+@create_option
+def serve(target: str, store: str | None, create: bool) -> None:
     """Run a Runtime until SIGINT or SIGTERM, and then close it cleanly.
 
-    A store that is given takes the place of the runtime's own.
+    A store that is given takes the place of the runtime's own. It must exist, unless you add
+    --create.
     """
     runtime = load_runtime(target, store)
+    if store is not None:
+        check_exists(store, create=create)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s %(message)s")
 
     async def main() -> None:

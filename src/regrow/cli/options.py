@@ -15,7 +15,7 @@ import click
 
 from regrow.runtime.inspection.visiting import reading, writing
 from regrow.storage.codec import MAX_BYTES
-from regrow.storage.errors import EncodingError
+from regrow.storage.errors import EncodingError, StoreError, StoreMissing, StoreUnavailable
 from regrow.storage.store import Store
 from regrow.storage.writer import Writer
 from regrow.workflows.wording import as_datetime
@@ -55,6 +55,9 @@ store_option = click.option(
     metavar="PATH|URL",
     help=_STORE_HELP,
     callback=lambda *given: require_store(_given_store(*given)),
+)
+create_option = click.option(
+    "--create", is_flag=True, help="Create the store that is given, if it does not exist."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 limit_option = click.option(
@@ -136,3 +139,18 @@ def write(location: str, work: Callable[[Writer], Awaitable[_T]]) -> _T:
             return await work(writer)
 
     return asyncio.run(visit())
+
+
+def check_exists(location: str, *, create: bool) -> bool:
+    """Whether there is a store. Without `create` a missing one is refused, as a likely typo."""
+    try:
+        read(location, lambda store: store.members())
+    except StoreMissing as error:
+        if not create:
+            raise click.ClickException(f"{error} To start a new one, add --create.") from None
+        return False
+    except StoreUnavailable:
+        raise
+    except StoreError:
+        pass  # it may be empty or of an older format; the runtime that opens it will judge
+    return True

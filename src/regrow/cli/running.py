@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import logging
-import os
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
@@ -14,7 +13,7 @@ from regrow.actors.actor import DurableActor
 from regrow.actors.durable.memory import state_type
 from regrow.cli import output
 from regrow.cli.loading import load
-from regrow.cli.options import json_argument, optional_store, read
+from regrow.cli.options import check_exists, create_option, json_argument, optional_store, read
 from regrow.cli.output import Status, say
 from regrow.runtime.dry_run import closed_codecs
 from regrow.runtime.inspection.processes import workers
@@ -150,9 +149,12 @@ class _OneLine(logging.Formatter):
 @click.argument("target", metavar="MODULE:WORKFLOW")
 @click.argument("json", required=False)
 @optional_store
+@create_option
 @click.option("--id", help="The run's id. The same id and input join the run that there is.")
 @click.option("-q", "--quiet", is_flag=True, help="Print no progress.")
-def run(target: str, json: str | None, store: str | None, id: str | None, quiet: bool) -> None:
+def run(
+    target: str, json: str | None, store: str | None, create: bool, id: str | None, quiet: bool
+) -> None:
     """Run a workflow or a graph, with progress on standard error, and print its result as JSON.
 
     JSON is its one argument, a list of them, or an object of them by name; or @FILE, or - for
@@ -170,14 +172,13 @@ def run(target: str, json: str | None, store: str | None, id: str | None, quiet:
         logger.addHandler(handler := logging.StreamHandler())
         handler.setFormatter(_OneLine())
         handler.setLevel(logging.CRITICAL if quiet else logging.WARNING)
-    path = getattr(make_store(location), "path", None)
-    created = path is not None and not os.path.exists(path)
+    created = store is not None and not check_exists(store, create=create)
 
     async def main() -> None:
         async with runtime:
             await handle.start(*arguments[0], **arguments[1])
             if created:
-                say(f"Created the store {path}.", err=True)
+                say(f"Created the store {make_store(location).name}.", err=True)
             if not quiet:
                 say(f"Run {handle.id!r} of {workflow.name}{', in the service' * served}", err=True)
             await handle.status()  # one that was stuck gets its try under this code first
