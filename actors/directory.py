@@ -49,6 +49,8 @@ class Directory:
 
     def ref(self, kind: type[_A], path: str) -> Ref[_A]:
         """The actor or pool at `path`, such as `/supervisor/child`. Raises `NotFound`."""
+        if not isinstance(path, str):
+            raise TypeError(f'The path is {path!r}. Give the class first: ref(Till, "/shop/till").')
         node = find(self._open_system(), path)
         actual = None if kind is Actor else node.receiver()
         if actual and not getattr(kind, "_is_protocol", False) and not issubclass(actual, kind):
@@ -83,6 +85,11 @@ def walk(root: Node) -> list[Node]:
 def find(system: "System", path: str) -> Node:
     node = system.find(path)
     if node is None:
-        near = suggestion(path, (each.path for each in walk(system.root)[:1000]))
+        paths = [each.path for each in walk(system.root)[:1000]]
+        # A path that leaves out its supervisors is not close to the right one in spelling.
+        longer = next(
+            (each for each in paths if each.endswith(f"/{path}".replace("//", "/"))), None
+        )
+        near = f" Did you mean {longer!r}?" if longer else suggestion(path, paths)
         raise NotFound(f"Nothing lives at {path!r}.{near}")
     return node

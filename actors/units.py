@@ -88,4 +88,5 @@ def check_options(given: Iterable[str], owner: str, known: Iterable[str]) -> Non
 
 def check_type(value: object, what: str, kind: type) -> None:
     if not isinstance(value, kind):
-        raise DefinitionError(f"{what} is {value!r}. Give a {kind.__name__}(...).")
+        article = "an" if kind.__name__[0] in "AEIOU" else "a"
+        raise DefinitionError(f"{what} is {value!r}. Give {article} {kind.__name__}(...).")

@@ -68,6 +68,16 @@ def _any_durable(children: Iterable[Spec]) -> bool:
     return False
 
 
+def check_collections(lists: Mapping[str, object], mappings: Mapping[str, object]) -> None:
+    """Each is the runtime's arguments of that shape, by name."""
+    for name, given in lists.items():
+        if isinstance(given, str) or not isinstance(given, Iterable):
+            raise DefinitionError(f"{name} is {given!r}. Give a list, as in {name}=[...].")
+    for name, given in mappings.items():
+        if given is not None and not isinstance(given, Mapping):
+            raise DefinitionError(f"{name} is {given!r}. Give a mapping, as in {name}={{...}}.")
+
+
 def check_entity_class(kind: object) -> str:
     """Its name in the store."""
     if not isinstance(kind, type) or not issubclass(kind, DurableActor):

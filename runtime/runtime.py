@@ -33,7 +33,7 @@ from regrow.actors.units import Amount, Duration, amounts, check_choice, check_t
 from regrow.runtime.dry_run import dry_run_closed
 from regrow.runtime.health import Health, examine
 from regrow.runtime.monitoring.options import Alerts, Metrics, Tracing
-from regrow.runtime.plan import Plan, check_entity_class, entities_by_name
+from regrow.runtime.plan import Plan, check_collections, check_entity_class, entities_by_name
 from regrow.runtime.portal import Portal
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import check_text
@@ -104,6 +104,10 @@ class Runtime(Directory):
     ) -> None:
         check_choice(sync, "sync", ("full", "normal"))
         check_type(scheduling, "scheduling", Scheduling)
+        check_collections(
+            lists={"workflows": workflows, "entities": entities, "schedules": schedules},
+            mappings={"resources": resources, "executors": executors},
+        )
         timed = schedules_by_name(schedules)
         self._plan = Plan(
             children=check_children(children, "The runtime"),

@@ -140,7 +140,7 @@ def check_children(children: Sequence[Spec], owner: str) -> Sequence[Spec]:
         if not isinstance(child, Spec):
             raise DefinitionError(
                 f"{owner} was given {child!r}. A child is a Child(name, factory), a Service, a Pool"
-                " or a Supervisor."
+                " or a Supervisor. Anything else goes by keyword, as in Runtime(store=...)."
             )
         if child.name in names:
             raise DefinitionError(f"{owner} has two children named {child.name!r}.")

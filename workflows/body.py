@@ -356,15 +356,20 @@ class Body:
             return ending
         if not self._matcher.owed:
             return None
-        recorded = describe_call(self._matcher.missing()[0])
+        old = self._matcher.missing()[0]
         new = next((request for request in self.fresh if request.call is None), None)
         now = f"calls {describe_call(new)}" if new else "ends" if ending else "does not"
-        return Ending(
-            "stuck",
-            reason=f"its code has changed: it once called {recorded}, and now it {now}. "
+        reason = (
+            f"its code has changed: it once called {describe_call(old)}, and now it {now}. "
             "Put the old code back and guard the change with flow.version, or go on regardless "
-            "with retry(accept_changes=True).",
+            "with retry(accept_changes=True)."
         )
+        if new is not None and (new.kind, new.name) == (old.kind, old.name):
+            reason += (
+                " If the code is the same, an argument differs on each replay: get times, ids and"
+                " random numbers from flow.now(), flow.uuid() or a step."
+            )
+        return Ending("stuck", reason=reason)
 
     def missing(self) -> list[Call]:
         return self._matcher.missing()

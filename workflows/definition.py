@@ -21,7 +21,7 @@ from typing import (
 )
 
 from regrow.actors.units import Amount, Duration, amounts, check_options, positive_seconds, whole
-from regrow.storage.codec import Codec, Codecs, Signature
+from regrow.storage.codec import Codec, Codecs, Signature, signature_of
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.loop import user_site
 from regrow.workflows.names import check_name
@@ -121,8 +121,17 @@ def spec_of(workflow: object) -> WorkflowSpec:
     return workflow._spec
 
 
+def _takes_a_flow(body: Callable[..., object]) -> bool:
+    """False if its first parameter is plainly something else, such as `order: str` or `self`."""
+    first = next(iter(signature_of(body).parameters.values()), None)
+    if first is None or first.name in ("self", "cls"):
+        return False
+    spelled = f"{first.name}: {getattr(first.annotation, '__name__', first.annotation)}".lower()
+    return "flow" in spelled or first.annotation in (first.empty, Any, "Any", object, "object")
+
+
 def _declare(body: Callable[..., Awaitable[Any]], options: WorkflowOptions) -> Workflow[..., Any]:
-    if not inspect.iscoroutinefunction(body) or not inspect.signature(body).parameters:
+    if not inspect.iscoroutinefunction(body) or not _takes_a_flow(body):
         raise DefinitionError(
             f"workflow() was given {body!r}. Give an `async def` whose first parameter is a Flow, "
             "and options by keyword."

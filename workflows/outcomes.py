@@ -118,6 +118,7 @@ class Outcomes:
                         "start, where result() can be awaited again."
                     )
                 if not engine.post.owns(shard_of(RUN, id)):
+                    engine.post.warn_if_unserved()
                     timer = engine.clock.call_later(pause, partial(_resolve, [waiter], None))
                     pause = min(pause * 1.5, _LONGEST_POLL)
                 if (outcome := await waiter) is not None:

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any, Literal, Protocol, cast, get_args
 
 from regrow.actors.errors import NotFound
-from regrow.actors.units import check_choice, whole
+from regrow.actors.units import check_choice, check_type, whole
 from regrow.storage.codec import describe_error, unpack
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import Condition, Key, Query, Row
@@ -152,8 +152,10 @@ async def list_runs(
     if search:
         where.append(("id", "contains", search))
     if since is not None:
+        check_type(since, "since", datetime)
         where.append(("created", ">=", since.timestamp()))
     if until is not None:
+        check_type(until, "until", datetime)
         where.append(("created", "<", until.timestamp()))
     last = None if after is None else ((await read_run(reader, after, LARGE)).created, after)
     query = Query(RUNS, where, ("created", "id"), True, last, limit, LARGE)

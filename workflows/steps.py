@@ -30,6 +30,7 @@ from regrow.actors.units import (
     positive_seconds,
     whole,
 )
+from regrow.storage.codec import signature_of
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.admission import Demand
 from regrow.workflows.loop import user_site
@@ -177,7 +178,7 @@ def _function_of(work: object) -> Callable[..., Any]:
     owner = name.rpartition(".")[0]
     in_class = owner and not owner.endswith("<locals>") and inspect.isfunction(work)
     if inspect.ismethod(work) or (
-        in_class and next(iter(inspect.signature(work).parameters), None) in ("self", "cls")
+        in_class and next(iter(signature_of(work).parameters), None) in ("self", "cls")
     ):
         raise DefinitionError(
             f"{name} is a method, and its instance cannot be stored. Write the step as a function "

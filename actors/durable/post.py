@@ -177,11 +177,15 @@ class Post:
         else:
             letter = self._addressed_back(parcel.letter) if parcel.future else parcel.letter
             self.writer.append(INBOX, inbox_row(letter, self.system.clock.wall()))
-            if self.client and self.ownership.sole:
-                self.warn_once(
-                    "A request waits, as no process with code for it has this store open. To do the"
-                    " work here, pass Runtime(entities=[...], workflows=[...])."
-                )
+            self.warn_if_unserved()
+
+    def warn_if_unserved(self) -> None:
+        """A runtime whose author forgot to register anything would otherwise hang in silence."""
+        if self.client and self.ownership.sole:
+            self.warn_once(
+                "A request waits, as no process with code for it has this store open. To do the"
+                " work here, pass Runtime(entities=[...], workflows=[...])."
+            )
 
     def _addressed_back(self, letter: Letter) -> Letter:
         return letter._replace(reply_to=pack([PROCESS, str(self.ownership.epoch), letter.id]))

@@ -189,7 +189,8 @@ class Chart:
                 f" {', '.join(lost)}. Add one, or remove the state."
             )
         ending = _reach(filter(self.is_final, self.states), [(to, start) for start, to in edges])
-        if trapped := [name_of(each) for each in self.states if _key(each) not in ending]:
+        trapped = [name_of(each) for each in self.states if _key(each) not in ending]
+        if trapped and self.final:  # with none, it is meant to go on for ever
             raise DefinitionError(
                 f"In {self.owner}, no final state can be reached from {', '.join(trapped)}."
                 " Add a transition, or list a state in `final`."

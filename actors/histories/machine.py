@@ -62,7 +62,8 @@ class Machine(DurableActor[_S], Generic[_S, _E]):
 
     States and events are each an enum, or a union of Structs, which can carry data. The class body
     sets `initial`, `final` and `transitions`. Defining it fails if two rows are ambiguous, if a
-    state cannot be reached, or if no final state can be reached from one.
+    state cannot be reached, or if no final state can be reached from one. A machine that never
+    ends says so with `final = ()`.
 
     A machine begins with its first message. Its history is pruned once it has been in a final state
     for the runtime's `keep`; its state lasts until `Runtime.delete`.

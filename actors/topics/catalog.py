@@ -88,8 +88,8 @@ class Catalog:
         if len(self.members) == 1 and not _has_instances(next(iter(self._names))):
             return next(iter(self.members))  # such as a Literal, which its codec checks
         raise EncodingError(
-            f"{self.owner} takes {' | '.join(self.members)}, and was given a"
-            f" {type(payload).__name__}. Add that to its type."
+            f"{self.owner} takes {' | '.join(self.members)}, not {type(payload).__name__}."
+            " Add that to its type."
         )
 
     def encode(self, codecs: Codecs, payload: object) -> tuple[str, bytes]:

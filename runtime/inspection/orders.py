@@ -56,6 +56,8 @@ def parse_json(data: bytes, what: str) -> object:
     """`data` may be UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     if len(data) > MAX_BYTES:
         raise EncodingError(f"{what} is over the limit of {MAX_BYTES >> 20} MiB.")
+    if not data.strip():
+        raise EncodingError(f"{what} is empty. Give JSON, such as null.")
     too_deep = EncodingError(f"{what} is nested more than {MAX_DEPTH} deep.")
     try:
         value = json.loads(data)
@@ -63,7 +65,8 @@ def parse_json(data: bytes, what: str) -> object:
         raise too_deep from None
     except ValueError as error:
         raise EncodingError(
-            f"{what} is not JSON: {error}. Text goes in double quotes, as in '\"yes\"'."
+            f"{what} is not JSON: {error}. Text goes in double quotes, as in '\"yes\"', and true,"
+            " false and null are in lower case."
         ) from None
     level = [value]
     for _ in range(MAX_DEPTH + 1):

@@ -6,6 +6,7 @@ A value comes back equal and of its annotated type, or is refused when it is wri
 from regrow.storage.codec.custom import Custom
 from regrow.storage.codec.failures import ForeignError, decode_error, describe_error, encode_error
 from regrow.storage.codec.registry import Codecs
+from regrow.storage.codec.scope import signature_of
 from regrow.storage.codec.shape import MAX_BYTES, MAX_DEPTH
 from regrow.storage.codec.signature import Signature
 from regrow.storage.codec.values import Codec
@@ -25,5 +26,6 @@ __all__ = [
     "pack",
     "plain",
     "readable",
+    "signature_of",
     "unpack",
 ]

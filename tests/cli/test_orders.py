@@ -110,6 +110,8 @@ def test_json_comes_from_a_file_or_stdin_in_any_windows_spelling(store, tmp_path
     ("given", "complaint"),
     [
         ("yes", "double quotes"),
+        ("True", "lower case"),
+        (" ", "is empty"),
         ("@missing.json", "cannot be read"),
         ("missing.json", "cannot be read"),
         ("@/", "cannot be read"),

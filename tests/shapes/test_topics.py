@@ -451,7 +451,7 @@ def test_mistakes_in_a_declaration_are_named():
 @simulated
 async def test_a_wrong_payload_a_missing_store_and_a_name_used_twice_are_refused():
     async with Runtime(store="a.db") as runtime:
-        with pytest.raises(EncodingError, match="was given a int"):
+        with pytest.raises(EncodingError, match="not int"):
             await publish(runtime, 3)
         with pytest.raises(EncodingError, match="`n` is a str"):
             await publish(runtime, Placed("one"))

@@ -181,6 +181,6 @@ async def test_an_argument_that_differs_on_replay_leaves_the_run_stuck(host):
         await flow.wait(go)
 
     assert len(await deploy(host, job, job)) == 1
-    with pytest.raises(RunStuck, match=r"once called step do.*now it calls step do"):
+    with pytest.raises(RunStuck, match=r"once called step do.*now it calls step do.*flow\.uuid"):
         await host.run().result()
     assert len(host.world.done) == 1

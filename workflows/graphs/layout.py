@@ -1,7 +1,6 @@
 """A graph's nodes and edges, checked and put in order."""
 
 import graphlib
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
@@ -9,6 +8,7 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 
 from regrow.actors.units import suggestion
+from regrow.storage.codec import signature_of
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.definition import WorkflowSpec
 from regrow.workflows.steps import StepSpec
@@ -144,7 +144,7 @@ def _check_calls(owner: str, vertex: Vertex) -> None:
             (work.function, work.is_class) if isinstance(work, StepSpec) else (work.body, True)
         )
         try:
-            inspect.signature(function).bind(*[None] * (given + hidden))
+            signature_of(function).bind(*[None] * (given + hidden))
         except TypeError as error:
             raise DefinitionError(
                 f"{owner} calls {work.name} with {given} argument{'s' * (given != 1)}: {error}."

@@ -1,6 +1,5 @@
 """Schedules as users declare them, and the rules for overlap and for missed ticks."""
 
-import inspect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
@@ -8,6 +7,7 @@ from typing import ClassVar, Literal
 
 from regrow.actors.settings import check_name
 from regrow.actors.units import Duration, check_choice, seconds
+from regrow.storage.codec import signature_of
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import check_text
 from regrow.workflows.definition import Workflow, spec_of
@@ -66,7 +66,7 @@ class Schedule:
         else:
             raise DefinitionError(f"{owner} needs either cron='0 2 * * *' or every=60, not both.")
         try:
-            inspect.signature(self._spec.body).bind(None, *args)
+            signature_of(self._spec.body).bind(None, *args)
         except TypeError as error:
             raise DefinitionError(f"{owner} cannot call {workflow.name}: {error}.") from None
 

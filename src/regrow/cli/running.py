@@ -1,7 +1,6 @@
 """`regrow run`."""
 
 import asyncio
-import inspect
 import logging
 from contextlib import suppress
 from types import ModuleType
@@ -20,7 +19,7 @@ from regrow.runtime.inspection.processes import workers
 from regrow.runtime.inspection.why import why
 from regrow.runtime.runtime import Runtime
 from regrow.runtime.serve import serve
-from regrow.storage.codec import Codecs, readable
+from regrow.storage.codec import Codecs, readable, signature_of
 from regrow.storage.codec.signature import Call as Arguments
 from regrow.storage.errors import DefinitionError, EncodingError, StoreError, StoreUnavailable
 from regrow.storage.opening import make_store
@@ -39,7 +38,7 @@ _FIRST_POLL, _LONGEST_POLL = 0.01, 0.25
 
 def _arguments(workflow: WorkflowSpec, codecs: Codecs, given: list[object]) -> Arguments:
     """The first reading of the JSON that fits: by name, as the one argument, or by position."""
-    names = list(inspect.signature(workflow.body).parameters)[1:]
+    names = list(signature_of(workflow.body).parameters)[1:]
     readings: list[tuple[list[object], dict[str, Any]]] = [(given, {})]
     for value in given:
         if isinstance(value, dict):

@@ -10,6 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 from regrow.actors.actor import Actor, is_message, message_name
 from regrow.actors.units import Duration, check_type, seconds
 from regrow.runtime.runtime import Runtime
+from regrow.storage.codec import signature_of
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.steps import Step
 
@@ -28,7 +29,7 @@ class Call:
 
 
 def _call_of(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Call:
-    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound = signature_of(function).bind(*args, **kwargs)
     bound.apply_defaults()
     return Call(name, dict(bound.arguments))
 
