@@ -22,10 +22,12 @@ FAILED_ONCE = {
     "runs": [32, 378],
 }
 PRINT_TIMELINES = """
+from regrow.actors.log import logger
 from regrow.testing import simulate
 from tests.simulation.soak import SCENARIOS
 
 async def main():
+    logger("regrow")  # as the first crash does
     await scenario()
     raise LookupError
 

@@ -90,6 +90,9 @@ class Simulation(Generic[_T]):
             self._check_that_faults_could_strike()
             return result
 
+        # Else the first log line would import it, which draws from `random`, in one history alone.
+        import structlog  # noqa: F401
+
         state = random.getstate()
         random.seed(f"scenario {self._seed}")
         try:
