@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from regrow import Runtime
+from regrow.actors.log import logger
 from regrow.testing import explore, simulate
 from tests.simulation import soak
 from tests.simulation.soak import SCENARIOS
@@ -27,7 +28,7 @@ from regrow.testing import simulate
 from tests.simulation.soak import SCENARIOS
 
 async def main():
-    logger("regrow")  # as the first crash does
+    logger("regrow")  # a first log line imports modules
     await scenario()
     raise LookupError
 
@@ -58,6 +59,7 @@ async def test_a_runtime_syncs_each_commit_as_the_simulated_disk_takes_for_grant
 
 
 def test_a_seed_gives_the_same_histories_in_another_interpreter(capsys):
+    logger("regrow")  # here it is not the first, and there it is
     exec(PRINT_TIMELINES, {})
     elsewhere = subprocess.run(
         [sys.executable, "-c", PRINT_TIMELINES],
