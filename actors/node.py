@@ -162,8 +162,12 @@ class Node:
         raise NotImplementedError
 
     def holding_up(self, child: "Node") -> "Node | None":
-        """The actor whose start `child` must wait for."""
+        """The actor whose start `child` must wait for, or a supervisor stopped in its start."""
         return None
+
+    def keeps_down(self, child: "Node") -> bool:
+        """Whether `child`, which is down, stays so until its siblings have started or stopped."""
+        return False
 
     def emit(
         self, kind: EventKind, message: str | None = None, error: BaseException | None = None

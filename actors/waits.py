@@ -4,7 +4,7 @@ import asyncio
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from regrow.actors.errors import ActorCrashed, ActorStopped
-from regrow.actors.node import RUNNING, STARTING, STOPPING, Node
+from regrow.actors.node import DOWN, RUNNING, STARTING, STOPPING, Node
 
 if TYPE_CHECKING:
     from regrow.actors.cell import Cell
@@ -33,7 +33,7 @@ class Wait:
         if target.awaited is None:
             target.awaited = {}
         sender.waits[self] = target.awaited[self] = None
-        if (target.held is not None or target.phase is STOPPING) and self.fail_if_hopeless():
+        if (target.held is not None or target.phase is not RUNNING) and self.fail_if_hopeless():
             return
         # A cycle needs a way out of the target and a way into the sender.
         if (target.waits or target.phase is not RUNNING) and (
@@ -66,16 +66,28 @@ class Wait:
         return True
 
     def fail_if_hopeless(self) -> bool:
-        """The target takes no message until the sender has stopped, so neither could go on."""
+        """The target takes no message until the sender moves on, so neither ever could."""
         target = self.target
+        blocker = _kept_down_by(target)
         node: object = self.sender
         while self.message is not None and isinstance(node, Node):
-            if target.held is not None and node.held is target.held:
+            if node is blocker or (target.held is not None and node.held is target.held):
                 return self.fail(ActorCrashed(f"{target.path} is being restarted."))
             if node is target and target.phase is STOPPING:
                 return self.fail(ActorStopped(f"{target.path} is stopping."))
             node = node.parent
         return False
+
+
+def _kept_down_by(node: Node) -> Node | None:
+    """The node whose actors must all stop waiting before `node` can start."""
+    while node.phase is DOWN and isinstance(parent := node.parent, Node):
+        if parent.keeps_down(node):
+            return parent
+        if (earlier := parent.holding_up(node)) is not None and earlier.phase is STOPPING:
+            return earlier  # it was stopped as it started, and those after it wait for that to end
+        node = parent
+    return None
 
 
 def fail_hopeless(target: "Cell") -> None:

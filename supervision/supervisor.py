@@ -7,6 +7,7 @@ from typing import Any
 
 from regrow.actors.actor import Actor
 from regrow.actors.cell import Cell
+from regrow.actors.directory import walk
 from regrow.actors.errors import ActorCrashed, ActorStopped, Conflict
 from regrow.actors.latch import Latch, Outcome, passed
 from regrow.actors.node import (
@@ -22,9 +23,14 @@ from regrow.actors.node import (
 )
 from regrow.actors.settings import Options, check_name
 from regrow.actors.system import System
+from regrow.actors.waits import fail_hopeless
 from regrow.supervision.policy import Policy, RestartWindow, wants_restart
 from regrow.supervision.restart import Restart
 from regrow.supervision.specs import check_factory
+
+
+def _cells_of(top: Node) -> list[Cell]:
+    return [node for node in (top, *walk(top)) if isinstance(node, Cell)]
 
 
 class Supervision(Nursery):
@@ -67,9 +73,28 @@ class Supervision(Nursery):
         if self.phase is DOWN:
             return self.parent.holding_up(self) if isinstance(self.parent, Node) else None
         node = next((each for each, rest in self._in_order.items() if child in rest), None)
-        while isinstance(node, Supervision):
+        while isinstance(node, Supervision) and node.phase is not STOPPING:
             node = next(iter(node._in_order), None)
         return node
+
+    def keeps_down(self, child: Node) -> bool:
+        if self.phase is STOPPING:
+            return True
+        group_restart = self.restarts.get(self)  # which waits for our own start to end
+        return (
+            self.phase is STARTING and group_restart is not None and child in group_restart.failed
+        )
+
+    def _fail_waits_for(self, child: Node) -> None:
+        """Siblings that wait for a child which we keep down would hold us up in turn."""
+        for cell in _cells_of(child):
+            fail_hopeless(cell)
+
+    def _fail_waits_for_later_ones(self) -> None:
+        """Our start is cut short, and those after us cannot start until we are down."""
+        for cell in _cells_of(self):
+            for wait in list(cell.waits or ()):
+                wait.fail_if_hopeless()
 
     # Starting
 
@@ -181,6 +206,8 @@ class Supervision(Nursery):
             return
         restart = restart or self.restarts.setdefault(key, Restart(self, key))
         restart.add(child, error, on_message=on_message)
+        if self.keeps_down(child):
+            self._fail_waits_for(child)
 
     def finished(self, child: Node, error: BaseException | None) -> None:
         """`child` has ended by itself, and is not to be restarted."""
@@ -290,6 +317,8 @@ class Supervision(Nursery):
         self.streaks.clear()
         if self.held is None:
             self.hold(None if final else self)
+        if self.starting is not None:
+            self._fail_waits_for_later_ones()
         self.system.chore(self._stop_all(error), self.rush)
         self.until_down()
 
@@ -303,6 +332,7 @@ class Supervision(Nursery):
             await passed(down)
         for child in reversed(list(self.members.values())):
             await passed(self._stop_child(child))
+            self._fail_waits_for(child)
         self.phase = DOWN
         if self.held is self:
             self.hold(None)

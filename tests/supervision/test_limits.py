@@ -247,7 +247,7 @@ async def test_an_ask_does_not_wait_for_ever_on_a_restart_that_waits_for_the_ask
     with pytest.raises(ActorCrashed, match="/s/b failed to start"):
         async with mortal(*script.children("ab"), strategy="one_for_all"):
             pass
-    assert now() == 30
+    assert now() == 0
 
 
 @pytest.mark.parametrize("fault", ["task", "stop", "service"])

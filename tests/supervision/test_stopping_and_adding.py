@@ -331,3 +331,43 @@ async def test_a_shutdown_that_overtakes_a_giving_up_keeps_no_sibling_waiting(sc
         await rest()
         await crash(a)
     assert now() == 1
+
+
+@virtual
+async def test_a_permanent_supervisor_stops_at_once_though_a_child_is_down_with_mail(script):
+    async with Runtime(Supervisor("s", *script.children("ab"))) as runtime:
+        a, b = refs(runtime, "/s", "ab")
+        gate = await occupy(b)
+        b.tell(Probe.fail)
+        asking = await begun(a.ask(Probe.do, b.ask, Probe.ping))
+        await rest()
+        stopping = await begun(runtime.ref(Actor, "/s").stop())
+        gate.set()
+        await stopping
+        assert now() < 1
+        with pytest.raises(ActorCrashed, match="/s/b is being restarted"):
+            await asking
+
+
+@pytest.mark.parametrize("asks_first", [True, False])
+@virtual
+async def test_a_starting_supervisor_stops_at_once_though_it_asks_a_later_child(script, asks_first):
+    async def ask_later():
+        await asyncio.sleep(0 if asks_first else 0.2)
+        await context().ref(Probe, "/later").ask(Probe.ping)
+
+    async def stop_soon():
+        await asyncio.sleep(0.01)
+        asking = await begun(runtime.ref(Probe, "/s/a").ask(Probe.do, ask_later))
+        await asyncio.sleep(0.1)
+        await runtime.ref(Actor, "/s").stop()
+        with pytest.raises(ActorCrashed):
+            await asking
+
+    script.cues["start b"] = lambda _: asyncio.sleep(0.5)
+    runtime = Runtime(Supervisor("s", *script.children("ab")), script.child("later"))
+    stopping = asyncio.create_task(stop_soon())
+    with pytest.raises(ActorCrashed, match="stopped while it started"):
+        await runtime.__aenter__()
+    await stopping
+    assert now() < 1
