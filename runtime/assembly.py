@@ -83,7 +83,7 @@ class Assembly:
     async def open(self) -> None:
         system, plan = self.system, self.plan
         self.environment.attach(self)
-        self.cleanup.callback(Reporter(system.events, system.clock).close)
+        self.cleanup.callback(Reporter(system).close)
         watchdog = Watchdog(system, self.scheduler)
         self.cleanup.callback(watchdog.stop)
         watchdog.start()
@@ -151,6 +151,8 @@ class Assembly:
         try:
             if not await self._flush(writer, out_of_time):
                 cause = writer.failure or f"The store {writer.store.name} does not answer."
+                if writer.halted and writer.failure is None:
+                    cause = "Its Tasks were cancelled. Close the runtime before cancelling them."
                 text = f"The runtime has closed, and its last writes are not confirmed. {cause}"
                 post.refuse_requests(StoreError(text))
                 post.ownership.abort()  # or it would report the reads that now fail under it
@@ -167,7 +169,7 @@ class Assembly:
             return True
         confirmed = self.system.loop.create_future()
         writer.after(partial(confirmed.set_result, None))
-        while not confirmed.done() and writer.busy and not give_up():
+        while not confirmed.done() and writer.busy and not (writer.halted or give_up()):
             await asyncio.wait([confirmed], timeout=_FLUSH_POLL)
         return confirmed.done()
 
@@ -185,6 +187,8 @@ class Assembly:
         system.closing = True
         self._closes_by = system.clock.monotonic() + self.plan.shutdown
         timer = system.clock.call_later(self.plan.shutdown, self.rush)
+        if system.residents is not None and system.residents.writer.halted:
+            system.clock.call_soon(self.rush)  # nothing that is waited for could commit
         try:
             await self._stop_actors()
         finally:

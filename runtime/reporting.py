@@ -1,11 +1,13 @@
 """Life-cycle events as log lines. A storm of them becomes a count."""
 
+import asyncio
 import logging
 from collections import Counter
 
-from regrow.actors.clock import Cancellable, Clock
-from regrow.actors.events import EVENT_KINDS, ActorEvent, EventKind, Events
+from regrow.actors.clock import Cancellable
+from regrow.actors.events import EVENT_KINDS, ActorEvent, EventKind
 from regrow.actors.log import logger
+from regrow.actors.system import System
 
 WINDOW = 10.0
 MOST_ALIKE = 5  # lines in a window for one kind of fault: the same message, the same class of error
@@ -23,8 +25,9 @@ _LEVELS: dict[EventKind, int] = {
 
 
 class Reporter:
-    def __init__(self, events: Events, clock: Clock) -> None:
-        self._clock = clock
+    def __init__(self, system: System) -> None:
+        self._system = system
+        self._clock = system.clock
         self._stdlib = logging.getLogger("regrow.actors")
         self._seen: Counter[tuple[str, str | None, str]] = Counter()
         self._left_out: Counter[str] = Counter()
@@ -33,9 +36,22 @@ class Reporter:
         self._timer: Cancellable | None = None
         routine = self._stdlib.isEnabledFor(logging.DEBUG)
         kinds = [kind for kind in EVENT_KINDS if _LEVELS.get(kind, 0) > (0 if routine else 10)]
-        self._subscription = events.subscribe(self._report, kinds)
+        self._subscription = system.events.subscribe(self._report, kinds)
+        self._opener = asyncio.current_task()
+        self._sentinel: asyncio.Task[None] | None = None
+        if self._opener is not None:
+            self._opener.add_done_callback(self._watch_for_exit)
+
+    def _watch_for_exit(self, _opener: object) -> None:
+        """The runtime may never be closed. `asyncio.run` then cancels every Task, this one too,
+        and the crashes which that causes are nobody's fault.
+        """
+        if not self._system.closing:
+            self._sentinel = self._system.task(_wait_for_ever())
 
     def _report(self, event: ActorEvent) -> None:
+        if self._sentinel and self._sentinel.cancelling() and not self._system.closing:
+            return
         level = _LEVELS[event.kind]
         if not self._stdlib.isEnabledFor(level) or (
             level > logging.DEBUG and self._is_storm(event)
@@ -74,5 +90,11 @@ class Reporter:
         self._logged, self._timer = 0, None
 
     def close(self) -> None:
+        if self._opener is not None:
+            self._opener.remove_done_callback(self._watch_for_exit)
         self._subscription.cancel()
         self._summarize()
+
+
+async def _wait_for_ever() -> None:
+    await asyncio.Event().wait()

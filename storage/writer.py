@@ -81,6 +81,12 @@ class Writer:
         """Why the store is failing now, if it is."""
         return self._patience.failure or self._fenced
 
+    @property
+    def halted(self) -> bool:
+        """Whether it will never commit again: it was aborted, or a host cancelled every Task."""
+        cancelled = self._committing is not None and self._committing.cancelling() > 0
+        return self._ended is not None or (cancelled and self._fenced is None)
+
     def put(self, table: Table[Row], row: Row) -> None:
         """Insert `row`, or replace the one with its key."""
         self._pending.put(table, row)

@@ -163,6 +163,7 @@ def test_a_runtime_that_is_never_closed_does_not_keep_the_process_alive():
     """
     code, _, err = finish(launch(PRELUDE + program))
     assert code == 1 and "LookupError: the host's own" in err
+    assert "CancelledError" not in err
 
 
 @pytest.mark.parametrize("presses", [1, 2])

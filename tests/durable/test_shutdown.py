@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from regrow import Actor, ActorStopped, Child, DurableActor, Ref
+from regrow import Actor, ActorStopped, Child, DurableActor, Ref, StoreError
 from tests.durable.support import Notes, World, runtime, simulated
 
 
@@ -75,3 +75,22 @@ async def test_an_ask_made_during_the_start_fails_if_no_actor_comes_to_its_path(
     async with runtime(world, Child("early", Early), entities=[Caller]):
         await asyncio.sleep(1)
         assert world.seen == ["No actor runs at /gone."]
+
+
+@simulated
+async def test_a_host_that_cancels_every_task_is_not_kept_waiting_and_loses_no_mail(world):
+    async def serve():
+        async with runtime(world) as rt:
+            await rt.entity(Notes, "a").send(Notes.hold)
+            await asyncio.sleep(60)
+
+    before, serving = asyncio.all_tasks(), asyncio.create_task(serve())
+    await asyncio.sleep(1)
+    for task in asyncio.all_tasks() - before:
+        task.cancel()
+    with pytest.raises(StoreError, match="Close the runtime before cancelling"):
+        await serving
+    assert asyncio.get_running_loop().time() < 2
+    world.gate.set()
+    async with runtime(world) as rt:
+        assert await rt.entity(Notes, "a").ask(Notes.read) == ["held"]
