@@ -15,24 +15,35 @@ class Matcher:
     def __init__(self, calls: Iterable[Call]) -> None:
         self.unclaimed = {call.number: call for call in calls if call.kind != "stop"}
         self.owed = sum(not call.loose for call in self.unclaimed.values())
-        self._named: dict[tuple[str, str], list[Call]] = {}
+        self._named: dict[tuple[str, str], deque[Call]] = {}
         for call in self.unclaimed.values():
-            self._named.setdefault((call.kind, call.name), []).append(call)
+            self._named.setdefault((call.kind, call.name), deque()).append(call)
         self._alike: dict[tuple[str, str, Signature | None], dict[object, deque[Call]]] = {}
 
     def claim(self, request: Request) -> Call | None:
+        named = self._named.get((request.kind, request.name))
+        while named and named[0].number not in self.unclaimed:
+            named.popleft()
+        if not named:
+            return None
+        # Nearly always it is the earliest, byte for byte, and then nothing need be decoded.
+        call = named[0] if named[0].arguments == request.arguments else self._find(request, named)
+        if call is not None:
+            del self.unclaimed[call.number]
+            self.owed -= not call.loose
+        return call
+
+    def _find(self, request: Request, named: Iterable[Call]) -> Call | None:
         signature = request.signature
         group = (request.kind, request.name, signature)
         if (alike := self._alike.get(group)) is None:
             # Today's signature reads the old arguments, so that a new default changes nothing.
             alike = self._alike[group] = {}
-            for call in self._named.get(group[:2], ()):
+            for call in named:
                 alike.setdefault(_fingerprint(signature, call.arguments), deque()).append(call)
-        waiting = alike.get(_fingerprint(signature, request.arguments)) if alike else None
+        waiting = alike.get(_fingerprint(signature, request.arguments))
         while waiting:
-            call = waiting.popleft()
-            if self.unclaimed.pop(call.number, None) is not None:
-                self.owed -= not call.loose
+            if (call := waiting.popleft()).number in self.unclaimed:
                 return call
         return None
 
