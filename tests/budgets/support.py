@@ -1,6 +1,4 @@
-import asyncio
 import os
-import time
 from pathlib import Path
 
 import pytest
@@ -36,11 +34,3 @@ async def overrun(awaitable):
     with pytest.raises(BudgetExceeded) as caught:
         await awaitable
     return caught.value.limit
-
-
-async def until(condition):
-    give_up = time.monotonic() + 60
-    while not (value := condition()):
-        assert time.monotonic() < give_up
-        await asyncio.sleep(0.005)
-    return value

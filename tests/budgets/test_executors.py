@@ -11,7 +11,8 @@ from regrow import Budget, Retry, Runtime, step
 from regrow.runtime.isolation import Isolation
 from regrow.storage.errors import DefinitionError, EncodingError
 from tests.budgets import work
-from tests.budgets.support import calling, job, overrun, until
+from tests.budgets.support import calling, job, overrun
+from tests.waiting import until
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import pytest
 from regrow import Flow, RunCancelled, Runtime, step, workflow
 from regrow.runtime.isolation import processes, threads
 from tests.budgets import work
-from tests.budgets.support import until
+from tests.waiting import until
 
 
 class Crowd:

@@ -12,8 +12,9 @@ import pytest
 from regrow.runtime.isolation import Isolation
 from regrow.storage.errors import DefinitionError, EncodingError
 from tests.budgets import work
-from tests.budgets.support import ENVIRONMENT, job, overrun, until
+from tests.budgets.support import ENVIRONMENT, job, overrun
 from tests.budgets.work import running
+from tests.waiting import until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="limits and /proc are Linux's")
 

@@ -33,7 +33,8 @@ from regrow import (
 from regrow.actors.policies import Limits
 from regrow.workflows.cells import RunActor
 from tests.budgets import guests, work
-from tests.budgets.support import ENVIRONMENT, ONCE, TWICE, calling, until
+from tests.budgets.support import ENVIRONMENT, ONCE, TWICE, calling
+from tests.waiting import until
 
 STEPS, RUNS = 300, 200
 

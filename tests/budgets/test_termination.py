@@ -12,7 +12,7 @@ import pytest
 
 from regrow import Backoff, Budget, Flow, Retry, RunFailed, Runtime, StepFailed, step, workflow
 from tests.budgets import work
-from tests.budgets.support import until
+from tests.waiting import until
 
 TIME, BACKOFF = 0.02, 0.005
 STOPPING = 1.0  # what the guarantee allows for stopping an attempt that resists

@@ -9,7 +9,8 @@ import pytest
 from regrow.runtime.isolation.threads import Threads
 from regrow.storage.errors import DefinitionError
 from tests.budgets import work
-from tests.budgets.support import job, overrun, until
+from tests.budgets.support import job, overrun
+from tests.waiting import until
 
 
 def step_threads():

@@ -16,7 +16,8 @@ from regrow import Actor, ActorCrashed, Budget, Child, Runtime, Service, coopera
 from regrow.actors.policies import Limits
 from regrow.supervision.service import ServiceActor
 from tests.budgets import work
-from tests.budgets.support import ENVIRONMENT, overrun, until
+from tests.budgets.support import ENVIRONMENT, overrun
+from tests.waiting import until
 
 BLOCK = Budget(block=0.02)
 both_loops = pytest.mark.parametrize(

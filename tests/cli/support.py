@@ -3,7 +3,6 @@ import json
 import subprocess
 import sys
 import threading
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from click.testing import CliRunner
 from regrow import RegrowError, Rejected
 from regrow.cli import main
 from tests.cli import shop
+from tests.waiting import block_until
 
 ROOT = Path(__file__).parents[2]
 
@@ -26,14 +26,6 @@ def regrow(*args, code=0, input=None, env=None):
 
 def listed(*args, **options):
     return json.loads(regrow(*args, "--json", **options).stdout)
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return found
 
 
 def site(remark):
@@ -86,7 +78,7 @@ class Service:
 
     def start(self, workflow, id, *args):
         self.do(self.runtime.run(workflow, id).start(*args))
-        until(lambda: self.status(id) not in ("pending", "running"))
+        block_until(lambda: self.status(id) not in ("pending", "running"))
 
     def status(self, id):
         return self.do(self.runtime.run(shop.approve, id).status())

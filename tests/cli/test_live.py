@@ -4,7 +4,8 @@ import signal
 
 from regrow.runtime.inspection import lookout, processes, survey
 from tests.cli import shop
-from tests.cli.support import Service, listed, process, regrow, until
+from tests.cli.support import Service, listed, process, regrow
+from tests.waiting import block_until
 
 
 def lines_of(store):
@@ -22,7 +23,9 @@ def test_tree_and_top_show_restarts_queues_and_who_uses_the_cpu(location):
             service.runtime.ref(shop.Rates, "/pricing/spare").tell(shop.Rates.spin, 0.002)
 
         service.do(load)
-        lines = until(lambda: (found := lines_of(location))["/pricing/spare"]["cpu"] and found)
+        lines = block_until(
+            lambda: (found := lines_of(location))["/pricing/spare"]["cpu"] and found
+        )
         rates = lines["/pricing/rates"]
         assert (rates["restarts"], rates["queued"], rates["message"]) == (1, 3, "hang")
         assert rates["error"] == "ConnectionError: the feed closed"
@@ -58,7 +61,7 @@ def test_a_process_measures_nothing_unless_it_is_being_watched(store, monkeypatc
         scheduler = service.runtime._assembly.scheduler
         assert scheduler.ledger is None
         assert lines_of(store)
-        until(lambda: scheduler.ledger is None)
+        block_until(lambda: scheduler.ledger is None)
 
 
 def test_serve_can_be_watched_frozen_killed_and_stopped(location, monkeypatch):
@@ -74,7 +77,7 @@ def test_serve_can_be_watched_frozen_killed_and_stopped(location, monkeypatch):
             assert "frozen" in regrow("prune", "--older-than", "1d", *store, code=1).stderr
         server.kill()
         server.wait()
-        until(lambda: listed("tree", *store) == [])
+        block_until(lambda: listed("tree", *store) == [])
     if "://" not in location:
         with process("serve", "tests/cli/shop.py:make", *store) as server:
             server.stderr.readline()

@@ -4,7 +4,8 @@ import pytest
 
 from regrow import RunCancelled
 from tests.cli import shop
-from tests.cli.support import Service, listed, regrow, until
+from tests.cli.support import Service, listed, regrow
+from tests.waiting import block_until
 
 YES = '{"approved": true}'
 
@@ -64,7 +65,7 @@ def test_orders_to_a_stopped_service_are_carried_out_in_order_at_its_start(locat
     assert "Not taken yet: abandon" in regrow("why", "b", "--store", location).stdout
     with Service(location) as service:
         assert service.result(shop.approve, "a") == "tea: True"
-        until(lambda: ("pause", "stored") not in outcomes(location))
+        block_until(lambda: ("pause", "stored") not in outcomes(location))
     assert [outcome for _, outcome in outcomes(location)] == [
         "refused",
         "taken",

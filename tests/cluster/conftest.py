@@ -23,11 +23,6 @@ def nursery():
         yield ours
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-def location(request, store):
-    return store if request.param == "sqlite" else request.getfixturevalue("postgres_url")
-
-
 @pytest.fixture
 async def fleet(nursery, location, tmp_path):
     fleet = Fleet(nursery, location, tmp_path)

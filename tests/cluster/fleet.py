@@ -1,7 +1,6 @@
 """A test's hold on its worker processes."""
 
 import asyncio
-import inspect
 import itertools
 import os
 import signal
@@ -13,18 +12,14 @@ from regrow.storage.opening import make_store
 from regrow.storage.table import SHARDS, shard_of
 from regrow.storage.tables.runs import RUNS
 from regrow.workflows.names import RUN
+from tests import waiting
 from tests.cluster.ledger import Ledger
 from tests.cluster.worker import read, write
 
 
-async def until(condition):
-    """The first true value of `condition`, which may be async."""
-    async with asyncio.timeout(60):
-        while True:
-            value = condition()
-            if value := await value if inspect.isawaitable(value) else value:
-                return value
-            await asyncio.sleep(0.03)
+def until(condition):
+    """Polls slowly, since each look is a request to another process."""
+    return waiting.until(condition, every=0.03)
 
 
 class Worker:

@@ -1,1 +1,1 @@
-from tests.cli.conftest import location, undisturbed  # noqa: F401
+from tests.cli.conftest import undisturbed  # noqa: F401

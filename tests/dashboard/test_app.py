@@ -16,7 +16,7 @@ from regrow.runtime.inspection.visiting import writing
 from regrow.storage.tables.runs import RUNS
 from tests.cli import shop
 from tests.cli.support import Service, process, regrow
-from tests.storage.helpers import until
+from tests.waiting import until
 
 TOKEN = {"X-Regrow-Token": "sesame"}
 YES = {"id": "a", "action": "signal", "name": "decision", "value": '{"approved": true}'}

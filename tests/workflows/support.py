@@ -9,6 +9,7 @@ import pytest
 
 from regrow import Backoff, Rejected, Retry, Runtime, StoreError, context, step
 from regrow.runtime.environment import Environment
+from tests.waiting import until
 
 QUICK = Retry(backoff=Backoff(first=0.001))
 ONCE = Retry(attempts=1)
@@ -138,12 +139,6 @@ class Host:
 
     async def outline(self, id="r"):
         return [(record.name, record.status) for record in await self.run(id).history()]
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not (await met if asyncio.iscoroutine(met := condition()) else met):
-            await asyncio.sleep(0.002)
 
 
 @pytest.fixture

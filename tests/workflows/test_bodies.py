@@ -25,7 +25,8 @@ from regrow import (
     Signal,
     workflow,
 )
-from tests.workflows.support import Declined, do, until
+from tests.waiting import until
+from tests.workflows.support import Declined, do
 
 go = Signal[int]("go")
 

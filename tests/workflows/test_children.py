@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from regrow import Conflict, Flow, RunCancelled, RunFailed, RunStuck, Signal, workflow
-from tests.workflows.support import Declined, do, until
+from tests.waiting import until
+from tests.workflows.support import Declined, do
 
 go = Signal[None]("go")
 

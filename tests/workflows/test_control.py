@@ -25,7 +25,8 @@ from regrow.storage.opening import make_store
 from regrow.testing import simulate
 from regrow.workflows import letters, reading, waits
 from regrow.workflows.explain import explain
-from tests.workflows.support import do, until
+from tests.waiting import until
+from tests.workflows.support import do
 
 
 class Approve(msgspec.Struct, tag=True):

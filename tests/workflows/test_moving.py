@@ -4,9 +4,10 @@ from itertools import count
 
 from regrow import Flow, Runtime, Signal, workflow
 from regrow.storage.table import SHARDS, shard_of
-from regrow.workflows.memory import Durations
+from regrow.workflows.durations import Durations
 from regrow.workflows.names import RUN
-from tests.workflows.support import do, until
+from tests.waiting import until
+from tests.workflows.support import do
 
 go = Signal[None]("go")
 

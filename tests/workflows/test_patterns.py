@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from regrow import Flow, RunCancelled, Signal, workflow
-from tests.workflows.support import do, until
+from tests.waiting import until
+from tests.workflows.support import do
 
 more = Signal[str | None]("more")
 left, right = Signal[None]("left"), Signal[None]("right")

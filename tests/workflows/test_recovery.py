@@ -13,7 +13,8 @@ import pytest
 
 from regrow import Actor, Child, Flow, Retry, RunStuck, Signal, StoreError, workflow
 from regrow.storage.tables.runs import CALLS
-from tests.workflows.support import ONCE, QUICK, do, until
+from tests.waiting import until
+from tests.workflows.support import ONCE, QUICK, do
 
 go = Signal[None]("go")
 

@@ -23,7 +23,8 @@ from regrow import (
     step,
     workflow,
 )
-from tests.workflows.support import ONCE, QUICK, Declined, World, do, until
+from tests.waiting import until
+from tests.workflows.support import ONCE, QUICK, Declined, World, do
 
 
 def calling(work):

@@ -6,7 +6,8 @@ from contextlib import suppress
 import pytest
 
 from regrow import Conflict, Flow, RunCancelled, RunFailed, RunStuck, Signal, workflow
-from tests.workflows.support import ONCE, Declined, do, until
+from tests.waiting import until
+from tests.workflows.support import ONCE, Declined, do
 
 go = Signal[None]("go")
 
