@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Protocol, cast
+from typing import cast
 
+from regrow.actors.clock import Cancellable
 from regrow.actors.errors import ResourceExhausted
 from regrow.actors.units import suggestion
 from regrow.workflows.admission_queue import Claim, Gate, Queue
@@ -19,10 +20,6 @@ _UNLIMITED_UNLESS_DECLARED = ("memory", "files")
 _PARTS = 720_720 * 10**6
 
 _CLOCK_NOISE = 1e-9
-
-
-class Cancellable(Protocol):
-    def cancel(self) -> object: ...
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,6 @@ is at rest. Nothing here touches the store or the clock, so a dry run needs no m
 
 import asyncio
 import heapq
-import traceback
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import copy_context
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from regrow.storage.codec import Codecs, decode_error
 from regrow.storage.errors import DefinitionError, EncodingError, RegrowError, Rejected
-from regrow.workflows.endings import Ending, judge, summary
+from regrow.workflows.endings import Ending, judge, raised_at, summary
 from regrow.workflows.journal import Call, Kind
 from regrow.workflows.loop import BodyLoop, short_site, suspended_at
 from regrow.workflows.matching import Matcher, describe_call
@@ -395,13 +394,7 @@ def _undo_failed(ending: Ending) -> Ending:
 def _bug(error: BaseException) -> str:
     if isinstance(error, RegrowError):
         return str(error)
-    frames = traceback.walk_tb(error.__traceback__)
-    lines = [
-        f"{frame.f_code.co_filename}:{line}"
-        for frame, line in frames
-        if not f"{frame.f_globals.get('__name__')}.".startswith(("regrow.", "asyncio."))
-    ]
-    where = f" at {short_site(lines[-1])}" if lines else ""
+    where = f" at {short_site(site)}" if (site := raised_at(error)) else ""
     if isinstance(error, RuntimeError) and "different" in str(error) and "loop" in str(error):
         return (
             f"its body awaits something of the host's event loop{where}. "

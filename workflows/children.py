@@ -11,7 +11,7 @@ from regrow.storage.codec import encode_error
 from regrow.workflows import limits
 from regrow.workflows.journal import Call
 from regrow.workflows.names import call_of_child, child_id
-from regrow.workflows.records import Order, ResourceUsage, Start, add_usage
+from regrow.workflows.records import Order, ResourceUsage, add_usage
 from regrow.workflows.request import Request
 
 if TYPE_CHECKING:
@@ -36,12 +36,12 @@ def launch(run: "Execution", request: Request, call: Call) -> None:
     elif (earlier := call.more().child) is None:
         _start(run, request, call)
     else:  # its parent has been retried
-        run.residents += 1
+        run.pins += 1
         run.engine.residence.visit(earlier, partial(_revisit, run, request, call), deep=True)
 
 
 def _revisit(run: "Execution", request: Request, call: Call, child: "Execution | None") -> None:
-    run.residents -= 1
+    run.pins -= 1
     if call.status != "pending" or call.number not in run.journal.open or run.gone:
         run.poke()  # this visit may be all that has kept it in memory
         return
@@ -65,9 +65,7 @@ def _start(run: "Execution", request: Request, call: Call) -> None:
         detail.step = workflow.name
     run.journal.write(call)
     left = workflow.deadline if limits.undoing(run) else min(workflow.deadline, run.deadline - now)
-    start = Start(
-        workflow.name, workflow.version, left, call.arguments or b"", workflow.structure()
-    )
+    start = workflow.start_letter(call.arguments or b"", left)
     run.engine.residence.create(id, start, run.baggage, run)
 
 
@@ -77,7 +75,7 @@ def adopt(parent: "Execution", child: "Execution") -> bool:
     if call is None or call.detail is None or call.detail.child != child.id:
         return False
     child.parent, child.parent_call = parent, call
-    parent.residents += 1
+    parent.pins += 1
     # The parent's copy of the child's totals is only as new as its last write.
     behind = ResourceUsage()
     add_usage(behind, child.usage)

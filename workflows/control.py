@@ -152,7 +152,7 @@ class Control:
             run.note("pause", order.by)
             if run.started is None and (gate := self._engine.gates.get(run.name)) is not None:
                 gate.leave(run.id)
-            for each in list(self._engine.residence.runs.values()) if run.residents else [run]:
+            for each in list(self._engine.residence.runs.values()) if run.pins else [run]:
                 if each.paused and each.halted:
                     each.halt()
                     each.poke()

@@ -25,6 +25,7 @@ from regrow.storage.codec import Codec, Codecs, Signature, signature_of
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.loop import user_site
 from regrow.workflows.names import check_name
+from regrow.workflows.records import Start
 from regrow.workflows.request import BODY, Pending
 
 if TYPE_CHECKING:
@@ -75,6 +76,11 @@ class WorkflowSpec:
 
     def check(self) -> None:
         """Raise `DefinitionError` if it can never run. Called as the runtime starts."""
+
+    def start_letter(self, input: bytes, deadline: float | None = None) -> Start:
+        """What starts a run of it. A child run may be given fewer seconds than its own."""
+        seconds = self.deadline if deadline is None else deadline
+        return Start(self.name, self.version, seconds, input, self.structure())
 
     def structure(self) -> bytes | None:
         """A packed record to store with each run, for tools that do not have the code."""

@@ -1,12 +1,15 @@
 """What it means when a body returns, raises or is stopped."""
 
 import asyncio
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from regrow.storage.errors import RegrowError, Rejected
 from regrow.workflows.records import StuckOn
+
+_NOT_USERS = ("regrow.", "asyncio.", "importlib.")
 
 
 class ContinueAsNew(BaseException):
@@ -74,3 +77,12 @@ def summary(error: BaseException) -> str:
     except Exception:
         text = ""
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def raised_at(error: BaseException) -> str | None:
+    """`file:line` of the innermost frame of the user's own code in its traceback."""
+    site = None
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_NOT_USERS):
+            site = f"{frame.f_code.co_filename}:{line}"
+    return site

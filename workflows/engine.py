@@ -14,14 +14,15 @@ from regrow.actors.log import logger
 from regrow.actors.node import Node
 from regrow.storage.codec import pack
 from regrow.storage.table import shard_of
-from regrow.workflows import launching, standing
+from regrow.workflows import launching, parking
 from regrow.workflows.admission import Admission, Demand
+from regrow.workflows.cache import Cache
 from regrow.workflows.control import Control
 from regrow.workflows.definition import WorkflowSpec
+from regrow.workflows.durations import Durations
 from regrow.workflows.execution import Execution
-from regrow.workflows.gates import Gate
+from regrow.workflows.gates import RunGate
 from regrow.workflows.isolation import Isolator
-from regrow.workflows.memory import Cache, Durations
 from regrow.workflows.names import RUN, digest
 from regrow.workflows.observing import Observer
 from regrow.workflows.outcomes import Outcomes
@@ -65,7 +66,7 @@ class Engine:
         self.cache = Cache(self.writer, clock)
         self.durations = Durations(self.writer, clock)
         self.gates = {
-            name: Gate(workflow.concurrency, self.recovery.give_place)
+            name: RunGate(workflow.concurrency, self.recovery.give_place)
             for name, workflow in workflows.items()
             if workflow.concurrency is not None
         }
@@ -163,7 +164,7 @@ class Engine:
         for run in self.residence.runs.values():
             yield from (run.shard for attempt in run.attempts.values() if attempt.under_way)
             for number in run.operations:
-                if run.journal.calls[number].more().note != "watching":
+                if not run.journal.calls[number].watching:
                     yield run.shard
 
     async def release(self, shards: frozenset[int]) -> None:
@@ -224,7 +225,7 @@ class Engine:
             run.leaving = True
         for run in reversed(runs):
             run.step_back()
-            standing.review(run)
+            parking.review(run)
         if self._rushed:
             self._cut_short()
         residence.on_change = self._changed.set

@@ -16,7 +16,7 @@ from regrow.actors.policies import Limits
 from regrow.storage.codec import encode_error, pack
 from regrow.storage.errors import EncodingError
 from regrow.storage.tables.runs import RUNS, RunRow, SignalRow
-from regrow.workflows import launching, limits, standing
+from regrow.workflows import launching, limits, parking, standing
 from regrow.workflows.admission import Account, Ticket
 from regrow.workflows.attempts import Attempt, note_death
 from regrow.workflows.body import Body, Header
@@ -47,11 +47,11 @@ class Execution:
     parent: "Execution | None" = None
     parent_call: Call | None = None
     damage: EncodingError | None = None  # its rows cannot be read
-    residents = 0  # its child runs in memory, which need it there
+    pins = 0  # its child runs that are in memory or on their way there, which need it to stay
     busy = False  # its actor has a message to come, or is in it
     owes = False  # there is work that nothing but a start-up would take up again
     leaving = False  # it starts nothing more in this process
-    gone = False
+    gone = False  # it has left memory, so this object must write nothing more
     accepting = False  # the next replay may differ from the journal
     has_timer = False  # there may be a stored timer for it
     timer: Cancellable | None = None
@@ -194,7 +194,7 @@ class Execution:
             self._give_up_places()
         if self.cell is not None and self.cell.fault is None:
             self.busy = False
-            standing.review(self)
+            parking.review(self)
 
     def _give_up_places(self) -> None:
         places, self.places = self.places, ()

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 
-class Gate:
+class RunGate:
     """It keeps ids alone, so that pending and waiting runs can leave memory."""
 
     def __init__(self, places: int, wake: Callable[[str], object]) -> None:

@@ -24,6 +24,7 @@ StopReason: TypeAlias = Literal["cancel", "deadline", "limit", "force"]
 
 OPEN = ("pending", "running")
 WORK = ("step", "child")
+WATCHING = "watching"  # as the `note` of a call
 
 
 class Call:
@@ -66,7 +67,13 @@ class Call:
     def loose(self) -> bool:
         return self.detail is not None and self.detail.loose
 
+    @property
+    def watching(self) -> bool:
+        """It is an operation that only waits for something, and has no effect."""
+        return self.detail is not None and self.detail.note == WATCHING
+
     def more(self) -> CallDetail:
+        """Its `detail`, which is made on first use since most calls need none."""
         if self.detail is None:
             self.detail = CallDetail()
         return self.detail

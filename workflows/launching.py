@@ -10,7 +10,7 @@ from regrow.storage.errors import DefinitionError, StoreError
 from regrow.workflows import children, limits
 from regrow.workflows.attempts import Attempt, was_cut_off
 from regrow.workflows.body import Body
-from regrow.workflows.journal import WORK, Call
+from regrow.workflows.journal import WATCHING, WORK, Call
 from regrow.workflows.records import ResourceUsage
 from regrow.workflows.request import Operation, Request
 
@@ -127,7 +127,7 @@ def _operate(run: "Execution", request: Request, call: Call) -> None:
         return
     call.started = call.started or run.engine.wall()
     if operation.watches:
-        call.more().note = "watching"
+        call.more().note = WATCHING
     if operation.post is None:
         run.journal.write(call)
         system = run.engine.system
@@ -166,7 +166,7 @@ async def _perform(run: "Execution", call: Call, operation: Operation) -> None:
 def stop_watching(run: "Execution", every: bool = False) -> None:
     """Stop the operations that only wait for something, or `every` one. Their calls stay open."""
     for number in list(run.operations):
-        if every or run.journal.calls[number].more().note == "watching":
+        if every or run.journal.calls[number].watching:
             run.operations.pop(number).cancel()
 
 

@@ -12,7 +12,7 @@ from regrow.storage.errors import StoreError
 from regrow.storage.table import Condition, Query, Row
 from regrow.storage.tables.runs import CALLS, RUNS, SIGNALS, CallRow, RunRow, SignalRow
 from regrow.storage.writer import Writer
-from regrow.workflows.reading import PAGE, next_page
+from regrow.workflows.reading import read_all
 
 _RUNS_A_TRIP = 128
 _PATIENCE = 0.5
@@ -45,14 +45,10 @@ class Loader:
         return self.persist(partial(self._writer.fetch, RUNS, id))
 
     async def all(self, query: Query[Row]) -> list[Row]:
-        """Every row of an ordered query, a page at a time."""
-        rows: list[Row] = []
-        page: list[Row] | None = None
-        while page is None or len(page) == PAGE:
-            following = next_page(query, page)
-            page = await self.persist(partial(self._writer.select, following, patient=True))
-            rows += page
-        return rows
+        def select(page: Query[Row]) -> Awaitable[list[Row]]:
+            return self.persist(partial(self._writer.select, page, patient=True))
+
+        return await read_all(select, query)
 
     def journal(self, id: str) -> asyncio.Future[Rows]:
         future = self._wanted[id] = self._system.loop.create_future()

@@ -1,7 +1,7 @@
 """What the store says about runs. It takes no user code and no open runtime, and writes nothing."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal, Protocol, cast, get_args
@@ -88,16 +88,19 @@ def missing(id: str) -> NotFound:
     )
 
 
-def next_page(query: Query[Row], page: list[Row] | None) -> Query[Row]:
+def _next_page(query: Query[Row], page: list[Row] | None) -> Query[Row]:
     after = None if page is None else tuple(getattr(page[-1], name) for name in query.order)
     return replace(query, after=after, limit=PAGE)
 
 
-async def read_all(reader: Reader, query: Query[Row]) -> list[Row]:
+async def read_all(
+    select: Callable[[Query[Row]], Awaitable[list[Row]]], query: Query[Row]
+) -> list[Row]:
+    """Every row of an ordered query, a page at a time."""
     rows: list[Row] = []
     page: list[Row] | None = None
     while page is None or len(page) == PAGE:
-        page = await reader.select(next_page(query, page))
+        page = await select(_next_page(query, page))
         rows += page
     return rows
 
@@ -116,7 +119,7 @@ def detail_of(row: RunRow) -> RunDetail:
 async def read_calls(reader: Reader, id: str, *where: Condition) -> list[Call]:
     """The journal, in the order in which the calls were made."""
     query = Query(CALLS, [("run", "=", id), *where], ("number",))
-    return [Call.of(row) for row in await read_all(reader, query)]
+    return [Call.of(row) for row in await read_all(reader.select, query)]
 
 
 def info_of(row: RunRow) -> RunInfo:

@@ -9,7 +9,7 @@ from regrow.storage.codec import pack, unpack
 from regrow.storage.errors import EncodingError
 from regrow.storage.table import shard_of
 from regrow.storage.tables.runs import RUNS, RunRow
-from regrow.workflows import children, standing
+from regrow.workflows import children, parking, standing
 from regrow.workflows.endings import Ending
 from regrow.workflows.execution import Execution
 from regrow.workflows.journal import Call
@@ -30,12 +30,14 @@ class _Visit(NamedTuple):
 
 
 class Residence:
+    """All work on a run goes through `visit`, which loads the run first if it has to."""
+
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
         self.loader = Loader(engine.writer, engine.system)
         self.runs: dict[str, Execution] = {}
         self.idle: OrderedDict[str, Execution] = OrderedDict()  # the longest idle first
-        self.recovering: dict[str, None] = {}
+        self.recovering: dict[str, None] = {}  # awake in the store, and not loaded yet
         self.visits: dict[str, deque[_Visit]] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._settling: dict[str, list[asyncio.Future[None]]] = {}
@@ -58,7 +60,7 @@ class Residence:
         queue = self.visits.get(id)
         if queue is None and first is None and (run := self.runs.get(id)) is not None:
             action(run)
-            standing.review(run)
+            parking.review(run)
             return
         if queue is None:
             queue = self.visits[id] = deque()
@@ -67,9 +69,6 @@ class Residence:
 
     def holds(self, id: str) -> bool:
         return id in self.runs or id in self.visits
-
-    def expected(self, id: str) -> bool:
-        return id in self.visits
 
     async def _serve(self, id: str, queue: deque[_Visit]) -> None:
         while queue:
@@ -83,7 +82,7 @@ class Residence:
         del self.visits[id], self._tasks[id]
         self.recovering.pop(id, None)
         if (run := self.runs.get(id)) is not None:
-            standing.review(run)
+            parking.review(run)
         else:
             self._settle(id)
             self._changed()
@@ -162,8 +161,8 @@ class Residence:
         run.has_timer = True
         self._move_in(run, parent)
         if parent is not None:
-            parent.residents -= 1
-            standing.review(parent)
+            parent.pins -= 1
+            parking.review(parent)
         if run.damage is not None and not run.final:
             stuck = Ending("stuck", error=run.damage, reason=str(run.damage), stuck_on="store")
             run.get_stuck(stuck)
@@ -174,12 +173,12 @@ class Residence:
         return run
 
     async def _pin(self, id: str) -> Execution | None:
-        """The run, which stays in memory until its `residents` has been counted down."""
+        """The run, which stays in memory until its `pins` has been counted down."""
         pinned: asyncio.Future[Execution | None] = self._engine.system.loop.create_future()
 
         def pin(run: Execution | None) -> None:
             if run is not None and not run.gone:
-                run.residents += 1
+                run.pins += 1
             pinned.set_result(None if run is None or run.gone else run)
 
         self.visit(id, pin)
@@ -197,8 +196,8 @@ class Residence:
         run.drop_body()
         run.drop_cell()
         if (parent := run.parent) is not None:
-            parent.residents -= 1
-            standing.review(parent)
+            parent.pins -= 1
+            parking.review(parent)
         self._changed()
 
     def _changed(self) -> None:

@@ -70,9 +70,7 @@ class Run(Generic[_P, _R_co]):
             raise DefinitionError(f"Ids that end as {self._id!r} does are kept for child runs.")
         signature = workflow.signature(self._codecs())
         input = signature.encode(args, kwargs, f"The input of {workflow.name}")
-        start = Start(
-            workflow.name, workflow.version, workflow.deadline, input, workflow.structure()
-        )
+        start = workflow.start_letter(input)
         if (body := BODY.get()) is None:
             await self._send("start", start)
         else:

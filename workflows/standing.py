@@ -1,6 +1,5 @@
-"""Where a run stands: its status, how it ends, and when it leaves memory."""
+"""Where a run stands: its status, and how it gets stuck, continues as new or ends."""
 
-from functools import partial
 from typing import TYPE_CHECKING
 
 from regrow.storage.codec import decode_error, describe_error, encode_error
@@ -15,12 +14,6 @@ from regrow.workflows.records import ResourceUsage, RunStatus, add_usage
 
 if TYPE_CHECKING:
     from regrow.workflows.execution import Execution
-
-# An idle run stays in memory for a moment, since the next signal is often close behind. The longer
-# its journal, the more a replay costs, and the longer it stays.
-LINGER = 0.2
-LINGER_PER_CALL = 0.001
-MOST_IDLE = 1_000
 
 
 def seek_place(run: "Execution") -> None:
@@ -52,7 +45,7 @@ def _status(run: "Execution") -> tuple[RunStatus, str | None]:
         detail = call.detail
         if call.kind in ("sleep", "wait") or call.loose:
             continue
-        if detail is None or not (detail.child_status or detail.note == "watching"):
+        if detail is None or not (detail.child_status or call.watching):
             return active, None
         if detail.child_status == "stuck":
             stuck = stuck or f"its child is stuck. {detail.note}"
@@ -180,85 +173,3 @@ def _error_of(run: "Execution", ending: Ending) -> BaseException:
     error = RunFailed(f"Run {run.id!r} failed: {summary(cause)}")
     error.__cause__ = cause
     return error
-
-
-# Leaving memory
-
-
-def review(run: "Execution") -> None:
-    """It has done all that it can for now. Publish that, and arrange for what comes next."""
-    residence = run.engine.residence
-    if run.gone or run.busy:
-        return
-    publish(run)
-    residence.settled(run)
-    if run.attempts or run.operations or run.residents or residence.expected(run.id):
-        run.idle_since = None
-        residence.idle.pop(run.id, None)
-        if not run.final:
-            _wake_at(run, _next_due(run))
-        return
-    if run.body is None or run.leaving:
-        park(run)
-        return
-    now = run.idle_since = run.engine.wall()
-    residence.idle.pop(run.id, None)
-    residence.idle[run.id] = run
-    until = now + LINGER + LINGER_PER_CALL * len(run.journal.calls)
-    due = _next_due(run)
-    _wake_at(run, until if due is None else min(due, until))
-    while len(residence.idle) > MOST_IDLE:
-        _park_if_idle(residence.idle.popitem(last=False)[1])
-
-
-def _next_due(run: "Execution") -> float | None:
-    due = None if run.halted else run.waits.next_due()
-    if run.damage is not None or run.journal.stopped_by("deadline"):
-        return due
-    return run.deadline if due is None else min(due, run.deadline)
-
-
-def _wake_at(run: "Execution", due: float | None) -> None:
-    # A timer that is too early only costs a look, so it is left alone.
-    if due is not None and (run.timer is None or due < run.timer_due):
-        if run.timer is not None:
-            run.timer.cancel()
-        delay = max(due - run.engine.wall(), 0.0)
-        run.timer, run.timer_due = run.engine.clock.call_later(delay, partial(_woken, run)), due
-
-
-def _woken(run: "Execution") -> None:
-    run.timer = None
-    if run.gone or run.busy:
-        return
-    now, due = run.engine.wall(), _next_due(run)
-    if due is not None and due <= now:
-        run.poke()
-    elif run.idle_since is None:
-        review(run)
-    elif (until := run.idle_since + LINGER + LINGER_PER_CALL * len(run.journal.calls)) > now:
-        _wake_at(run, until if due is None else min(due, until))
-    else:
-        _park_if_idle(run)
-
-
-def _park_if_idle(run: "Execution") -> None:
-    run.idle_since = None
-    if not (run.gone or run.busy or run.attempts or run.operations or run.residents):
-        if not run.engine.residence.expected(run.id) and not (run.owes and not run.halted):
-            park(run)
-
-
-def park(run: "Execution") -> None:
-    """Leave memory. From here on it costs its rows, and one stored timer."""
-    engine = run.engine
-    if not run.final:
-        stuck_on_code = run.detail.stuck_on in ("code", "store")
-        awake = stuck_on_code or run.workflow is None or (run.owes and not run.halted)
-        if awake != run.awake:
-            engine.writer.update(RUNS, (run.id,), awake=int(awake))
-        engine.set_alarm(run, _next_due(run))
-        if run.parent is not None and run.parent_call is not None and not run.parent.gone:
-            if run.parent_call.number in run.parent.journal.open:
-                run.parent.journal.write(run.parent_call)  # with this run's totals
-    engine.residence.evict(run)

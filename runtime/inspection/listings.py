@@ -116,7 +116,7 @@ async def entities(
 async def _later_events(store: Store, address: list[Condition], largest: int | None) -> list[Event]:
     for head in await store.select(Query(HISTORIES, address)):
         query = Query(ACTOR_EVENTS, [*address, ("number", ">", head.length)], ("number",))
-        rows = await read_all(store, query)
+        rows = await read_all(store.select, query)
         return [Event(row.number, row.type, shown(row.payload, largest)) for row in rows]
     return []
 

@@ -6,7 +6,6 @@ finds the answer in the table `snapshots`.
 
 import asyncio
 import time
-import traceback
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
@@ -25,6 +24,7 @@ from regrow.storage.errors import RegrowError
 from regrow.storage.tables.actors import Letter
 from regrow.storage.tables.members import SNAPSHOTS, SnapshotRow
 from regrow.workflows import audit
+from regrow.workflows.endings import raised_at
 
 if TYPE_CHECKING:
     from regrow.runtime.assembly import Assembly
@@ -143,9 +143,6 @@ class Lookout:
             return
         text, site = "", None
         if (error := event.error) is not None:
-            text = error_line(error)
-            for frame, line in traceback.walk_tb(error.__traceback__):
-                if not str(frame.f_globals.get("__name__")).startswith(("regrow.", "asyncio.")):
-                    site = f"{frame.f_code.co_filename}:{line}"
+            text, site = error_line(error), raised_at(error)
         path = event.path[:MOST_TEXT]
         self._crashes.append(Mishap(event.time, event.kind, path, event.message, text, site))

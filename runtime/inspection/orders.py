@@ -28,7 +28,6 @@ from regrow.workflows.wording import as_datetime
 
 Action: TypeAlias = Literal["pause", "resume", "cancel", "retry", "abandon"]
 
-WAIT_SECONDS = 10.0
 _LONGEST_DETAIL = 500
 
 

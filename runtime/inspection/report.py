@@ -175,7 +175,7 @@ async def run_report(
         calls = [_describe(errors.get(call.number, call)) for call in light]
     graph = None
     if (nodes := structure_of(row)) is not None:
-        journal = await read_all(store, Query(CALLS, [its], ("number",), without=_VALUES))
+        journal = await read_all(store.select, Query(CALLS, [its], ("number",), without=_VALUES))
         graph = draw(nodes, [(call, status_of(call)) for call in map(Call.of, journal)])
     completed = row.status == "completed"
     return RunReport(

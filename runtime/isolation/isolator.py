@@ -104,10 +104,9 @@ class Isolation:
                 f"Step {step!r} has isolation={isolation!r}, but 'wasm' goes with wasm_function()"
                 " and wasm_command(), and they with nothing else. Leave the option out."
             )
+        enforced = _ENFORCED.get(isolation, ())
         for limit in ("cpu", "fuel", "memory", "files"):
-            if getattr(limits, limit, None) is not None and limit not in _ENFORCED.get(
-                isolation, ()
-            ):
+            if getattr(limits, limit, None) is not None and limit not in enforced:
                 raise DefinitionError(
                     f"Step {step!r} has a {limit} budget, which isolation={isolation!r} cannot"
                     " enforce. Use isolation='process', or drop that limit."

@@ -17,7 +17,7 @@ from regrow.storage.table import Condition, Query, shard_of
 from regrow.storage.tables.schedules import SCHEDULES, TICKS, ScheduleRow, TickRow
 from regrow.storage.writer import Writer
 from regrow.workflows.engine import Engine
-from regrow.workflows.records import FINAL, Order, Start
+from regrow.workflows.records import FINAL, Order
 from regrow.workflows.schedules.calendar import due
 from regrow.workflows.schedules.schedule import Schedule, Tick
 
@@ -105,9 +105,7 @@ class Timekeeper:
             engine.writer.put(TICKS, TickRow(name, tick, shard, id, reason))
             if id is not None:
                 input, last = self._input(schedule, tick), id
-                start = Start(
-                    workflow.name, workflow.version, workflow.deadline, input, workflow.structure()
-                )
+                start = workflow.start_letter(input)
                 engine.send(id, "start", start)
         if skipped := [reason for reason in reasons if reason]:
             engine.log(schedule=name).warning("ticks skipped", count=len(skipped), why=skipped[-1])

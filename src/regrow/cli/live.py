@@ -95,7 +95,7 @@ class _Frames:
         ended = await tally(store, RUNS, "status", ("ended", ">=", since), ("ended", "<", now))
         self._since, counts = now, await tally(store, RUNS, "status")
         runs = [f"{counts[each]:,} {each}" for each in get_args(RunStatus) if each in counts]
-        rate, failures = (n / (now - since) for n in (sum(ended.values()), ended.get("failed", 0)))
+        rate, failures = sum(ended.values()) / (now - since), ended.get("failed", 0) / (now - since)
         lines = [
             f"Runs: {', '.join(runs) or 'none'}",
             f"Ending: {rate:,.1f} a second, of which {failures:,.1f} fail",

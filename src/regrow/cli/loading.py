@@ -4,7 +4,6 @@ import importlib
 import inspect
 import os
 import sys
-import traceback
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -14,20 +13,17 @@ import click
 
 from regrow.actors.units import suggestion
 from regrow.runtime.runtime import Runtime
+from regrow.workflows.endings import raised_at
 
 _T = TypeVar("_T")
 
 
 def failure(what: str, error: BaseException) -> click.ClickException:
     """An error in the user's code, as one line that says where it was raised."""
-    frames = [
-        f" at {frame.f_code.co_filename}:{line}"
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if not str(frame.f_globals.get("__name__")).startswith(("regrow.", "importlib", "asyncio"))
-    ]
-    where, text = "".join(frames[-1:]), str(error)
+    site, text = raised_at(error), str(error)
     if isinstance(error, SyntaxError) and error.filename:
-        where, text = f" at {error.filename}:{error.lineno}", error.msg
+        site, text = f"{error.filename}:{error.lineno}", error.msg
+    where = f" at {site}" if site else ""
     return click.ClickException(f"{what}{where}. {type(error).__name__}: {text}")
 
 

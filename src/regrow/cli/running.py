@@ -179,7 +179,8 @@ def run(
             if created:
                 say(f"Created the store {make_store(location).name}.", err=True)
             if not quiet:
-                say(f"Run {handle.id!r} of {workflow.name}{', in the service' * served}", err=True)
+                where = ", in the service" if served else ""
+                say(f"Run {handle.id!r} of {workflow.name}{where}", err=True)
             await handle.status()  # one that was stuck gets its try under this code first
             opened = runtime._stored().writer.store
             row = await _follow(opened, handle.id, quiet)

@@ -77,13 +77,12 @@ class Dashboard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Serve one ASGI connection."""
-        if scope["type"] == "http" and scope["path"] and scope["path"] == scope.get("root_path"):
-            if not scope["path"].endswith("/"):  # the page's links are relative
-                await RedirectResponse(f"./{scope['path'].rpartition('/')[2]}/")(
-                    scope, receive, send
-                )
-                return
-        await self._app(scope, receive, send)
+        path = scope["path"] if scope["type"] == "http" else ""
+        if path and path == scope.get("root_path") and not path.endswith("/"):
+            # The page's links are relative, so its own address must end in a slash.
+            await RedirectResponse(f"./{path.rpartition('/')[2]}/")(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
     @asynccontextmanager
     async def _lifespan(self, app: object) -> AsyncIterator[None]:
