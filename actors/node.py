@@ -232,4 +232,4 @@ def failed_start(node: Node, error: BaseException) -> BaseException:
 
 
 class FailedStart(ActorCrashed):
-    pass
+    """Marks an error that already names the actor, so that those above pass it on as it is."""

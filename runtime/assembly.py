@@ -98,7 +98,7 @@ class Assembly:
             system.residents.named.tree_started()
         if self.engine is not None:
             self.engine.begin()
-            await self.engine.post.ownership.take_share()
+            await self.engine.post.ownership.become_ready()
         self.opened = True
 
     async def _open_store(self) -> None:

@@ -78,7 +78,7 @@ class Ownership:
     async def start(self, *, ready: bool = True) -> None:
         """Join, and acquire the shards that are free now. Others follow as they are given up.
 
-        A process that is not `ready` would keep their work waiting. So until `take_share` it is
+        A process that is not `ready` would keep their work waiting. So until `become_ready` it is
         listed as a client, unless there is nobody else to own them.
         """
         self._ready = ready
@@ -106,8 +106,8 @@ class Ownership:
         self._spawn(self._balance_for_ever())
         self._spawn(self._poll_for_ever())
 
-    async def take_a_share(self) -> None:
-        """Stop being a client, and acquire the shards that are free now. The epoch stays."""
+    async def stop_being_a_client(self) -> None:
+        """Acquire the shards that are free now, and a share of the rest later. The epoch stays."""
         self._client = False
         self._writer.update(MEMBERS, (self.epoch,), client=0)
         await self._writer.committed()
@@ -116,8 +116,8 @@ class Ownership:
         self._balance_now.set()
         await self._balanced.wait()
 
-    async def take_share(self) -> None:
-        """The process has become ready."""
+    async def become_ready(self) -> None:
+        """The process can now do the work of a shard, so it asks for its share."""
         self._ready = True
         if self._joined and not self._client and not self.shards:
             with suppress(Fenced):  # it joins again by itself

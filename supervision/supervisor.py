@@ -175,12 +175,13 @@ class Supervision(Nursery):
 
     def exited(self, child: Node, error: BaseException | None) -> None:
         if self.phase is STOPPING or self.phase is DOWN:
-            if self._final or not self._is_declared(child) or not self._wants(child, error):
+            if self._final or not self._is_declared(child) or not self._wants_restart(child, error):
                 self.retire(child, error)
             return
         restart = self.restarts.get(self._restart_key(child))
         if restart is not None and child in restart.owed and child.held is not None:
-            if not self._wants(child, error):  # else it only saved the restart from stopping it
+            # The restart was about to stop it anyway, so its exit counts only if it is final.
+            if not self._wants_restart(child, error):
                 self.finished(child, error)
             return
         on_message = child.role == "actor" and not child.unprompted
@@ -188,13 +189,13 @@ class Supervision(Nursery):
             child.unprompted = False
         self.failed(child, error, on_message=on_message)
 
-    def _wants(self, child: Node, error: BaseException | None) -> bool:
+    def _wants_restart(self, child: Node, error: BaseException | None) -> bool:
         return wants_restart(
             child.options.restart, crashed=error is not None, told_to_stop=child.stop_requested
         )
 
     def failed(self, child: Node, error: BaseException | None, *, on_message: bool) -> None:
-        if not self._wants(child, error):
+        if not self._wants_restart(child, error):
             self.finished(child, error)
             return
         child.revive()

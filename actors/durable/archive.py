@@ -3,12 +3,11 @@
 from datetime import UTC, datetime
 
 from regrow.actors.durable.parcel import REDELIVERY
-from regrow.actors.durable.post import path_of
+from regrow.actors.durable.post import as_kwargs, path_of
 from regrow.actors.durable.residents import Residents
 from regrow.actors.errors import NotFound
 from regrow.actors.events import DeadLetter
 from regrow.actors.units import whole
-from regrow.storage.codec import readable
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import SHARDS, Condition, Query, check_text
 from regrow.storage.tables.actors import DEAD_LETTERS, INBOX, ONCE, STATES, DeadLetterRow
@@ -34,8 +33,7 @@ async def keys(writer: Writer, kind: str, after: str | None, limit: int) -> list
 
 
 def dead_letter(row: DeadLetterRow) -> DeadLetter:
-    shown = readable(row.arguments)
-    kwargs = shown if isinstance(shown, dict) else {"arguments": shown}
+    kwargs = as_kwargs(row.arguments)
     time = datetime.fromtimestamp(row.created, UTC)
     return DeadLetter(path_of(row.kind, row.key), row.message, (), kwargs, row.reason, time, row.id)
 

@@ -49,6 +49,7 @@ class Backlog:
         return not (self.put_off or self._keeper.post.sealed)
 
     def leave(self, position: int) -> None:
+        """Note that the letter at `position` is in the store, and not in the mailbox."""
         self._start, self._left = min(self._start, position), min(self._left, position)
 
     def precedes(self, message: Message | None) -> bool:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _OPTIONS = Options("permanent")
 _DRAINING = Options("permanent", None)  # at shutdown, the runtime's own time limit applies
 _BACKOFF = Backoff()
+_UNLOADED_AT_ONCE = 200  # then the host's loop gets a pass
 _FEWEST_WOKEN = 256  # however low the cap: a busy entity may be waiting for one that has mail
 
 
@@ -70,7 +71,7 @@ class Family:
     def _sweep(self) -> None:
         self.timer = None
         latest = self.entities.system.clock.monotonic() - self.actor_class._regrow_stored.idle
-        for _ in range(200):  # then the host's loop gets a pass
+        for _ in range(_UNLOADED_AT_ONCE):
             if not self.resting or next(iter(self.resting.values())) > latest + 1e-9:
                 break
             self.entities.unload(next(iter(self.resting)))
@@ -79,6 +80,8 @@ class Family:
 
 
 class Entities:
+    """The `Recipient` of every entity's mail. It starts, restarts and unloads their cells."""
+
     def __init__(
         self, residents: "Residents", classes: Mapping[str, type[DurableActor[Any]]], most: int
     ) -> None:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from regrow.actors.cell import Cell
     from regrow.actors.durable.residents import Residents
 
-_MOST_CUTS = 5
+_MOST_CUTS = 5  # after that many interruptions a letter counts as their cause, and is buried
 
 
 class Keeper:
@@ -72,7 +72,7 @@ class Keeper:
             self.leave_unread()
         try:
             if self.post.client:  # it registered nothing, and yet has started a durable actor
-                await self.post.ownership.take_a_share()
+                await self.post.ownership.stop_being_a_client()
                 self.post.client = False
             if cell.trouble is not None and any(each[0] == DELETE for each in cell.mail()):
                 self.unfit = EncodingError(f"{cell.path} cannot start, and is being deleted.")
@@ -132,19 +132,20 @@ class Keeper:
         return self.cell.overflow(message)
 
     def admitted(self, message: Message) -> None:
-        """A `send` that waited for room has it."""
+        """A `send` that waited for room in the mailbox has been let in, so store its letter."""
         parcel = message[3]
         if isinstance(parcel, Parcel) and parcel.future is None:
             self.post.store(parcel)
 
     def evict_mail(self) -> list[Parcel]:
-        """Empty the mailbox, and the line, of parcels."""
+        """Take every parcel from the mailbox, and from the senders who wait for room in it."""
         cell, parcels = self.cell, []
         while taken := cell.take_out(lambda message: isinstance(message[3], Parcel)):
             parcels += [message[3] for message in taken if isinstance(message[3], Parcel)]
         return parcels
 
     def may_run(self, message: Message | None) -> bool:
+        """Whether `message` can be handled at once or, with None, the actor can rest."""
         if self.backlog is not None and self.must_read(message):
             return False
         if message is None:
@@ -202,7 +203,7 @@ class Keeper:
         self, message: Message, result: object, error: BaseException | None, faulted: bool
     ) -> BaseException | None:
         """Commit or roll back. Returns the error that crashes the actor, or a `Rejected`."""
-        cell, parcel = self.cell, message[3]
+        parcel = message[3]
         transaction, self.transaction = self.transaction, None
         if not self.loaded or transaction is None:  # its shard was lost under it
             return error
@@ -226,6 +227,14 @@ class Keeper:
             transaction.hand_over()
             return None
         self._roll_back()
+        self._finish_failed(message, parcel, error, faulted)
+        return error
+
+    def _finish_failed(
+        self, message: Message, parcel: Parcel, error: BaseException, faulted: bool
+    ) -> None:
+        """Consume `parcel`, try it again, leave it for the next start, or bury it."""
+        cell = self.cell
         if isinstance(error, Rejected):
             if not parcel.awaited:
                 cell.answer((message[0], (), None, None), None, error)
@@ -242,7 +251,6 @@ class Keeper:
             self.leave_unread().put_off = True
         else:
             self._fail(parcel, error, cell.for_asker(message[0], error))
-        return error
 
     # These two run users' code, such as a `__post_init__`, where nothing may escape.
 
@@ -261,11 +269,13 @@ class Keeper:
             self._park(EncodingError(f"{self.memory.what} could not be rolled back: {error}"))
 
     def _park(self, reason: EncodingError) -> None:
+        """Its state does not fit its class, so it handles nothing until the code is mended."""
         self.loaded, self.unfit = False, reason
         self.residents.kinds_with_unread.add(self.kind)
         logger("regrow.actors", actor=self.cell.path).error("parked", reason=str(reason))
 
     def _was_cut_off(self, parcel: Parcel, error: BaseException, faulted: bool) -> bool:
+        """Whether the failure was not its own doing. `faulted`: its handler was interrupted."""
         if isinstance(error, Killed):
             return faulted
         parcel.cuts += 1

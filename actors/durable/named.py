@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class Named:
+    """The `Recipient` of all mail that is addressed to a path."""
+
     def __init__(self, residents: "Residents") -> None:
         self.residents = residents
         self.post = residents.post
@@ -38,6 +40,7 @@ class Named:
         Keeper(cell, self.residents, "/", path).on_end = self._ended
 
     def claim(self, keeper: Keeper) -> None:
+        """Its actor is starting, and takes the mail for its path from now on."""
         if self.keepers.get(keeper.key) is not keeper:
             self.keepers[keeper.key] = keeper
             keeper.leave_unread()

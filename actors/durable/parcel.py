@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from regrow.actors.durable.post import Post
 
 REPLY = "reply"  # the message of a letter whose arguments are an `Answer`
+CANCEL = "!cancel"  # that of one which drops a timer in another process, and has the timer's id
 REDELIVERY = "!redelivery "  # begins the `once` key that a dead letter gets if it had none
 
 
@@ -23,7 +24,7 @@ class Answer(msgspec.Struct, array_like=True):
 
 
 class Parcel:
-    """It is also the receipt of the message that carries it through a mailbox."""
+    """A letter, and how far it has come. In a mailbox it is also the `Receipt` of its message."""
 
     __slots__ = (
         *("post", "letter", "future", "stored", "needs"),

@@ -40,14 +40,15 @@ class Porter:
         self.cell = keeper.cell
         self.post = keeper.post
         self.message = message or ("", (), None, None)  # without one, it has a backlog to read
-        self.behind = keeper.must_read(message)
+        self.must_read = keeper.must_read(message)
 
     def attend(self) -> None:
+        """Deal with the first thing that is in the way. The cell then asks its keeper again."""
         keeper, post, parcel = self.keeper, self.post, self.message[3]
         writer = post.writer
         if not isinstance(parcel, Parcel):
             parcel = None
-        if self.behind:
+        if self.must_read:
             self._wait(self._read_backlog)
         elif not keeper.loaded and keeper.unfit is None:
             self._pass_on(parcel)
@@ -87,7 +88,7 @@ class Porter:
             try:
                 await work(*args)
             except StoreError as error:
-                await self._put_off(error)
+                await self._after_refused_read(error)
 
         def resume(task: Any) -> None:
             if keeper.waiting is task:
@@ -99,8 +100,8 @@ class Porter:
         keeper.waiting = self.cell.system.task(attempt())
         keeper.waiting.add_done_callback(resume)
 
-    async def _put_off(self, error: StoreError) -> None:
-        """This is no outage, which reads wait out. An asker is told; stored mail is tried again."""
+    async def _after_refused_read(self, error: StoreError) -> None:
+        """Unlike an outage, a refusal is not waited out: tell an asker, and retry stored mail."""
         parcel = self.message[3]
         if isinstance(parcel, Parcel) and not parcel.stored:
             if self._take():
@@ -143,6 +144,7 @@ class Porter:
             self.post.hand_back(parcel)
 
     async def _obey(self, parcel: Parcel) -> None:
+        """Carry out a `STOP` or a `DELETE`."""
         keeper, post = self.keeper, self.post
         address: list[Condition] = [("kind", "=", keeper.kind), ("key", "=", keeper.key)]
         deleting, timers = parcel.letter.message == DELETE, []
@@ -176,6 +178,7 @@ class Porter:
                 post.bury(parcel, f"{self.cell.path} was deleted before it could handle this.")
 
     async def _check(self, parcel: Parcel) -> None:
+        """Settle `parcel` without its handler, or set `parcel.call` to let that run."""
         keeper, post, letter = self.keeper, self.post, parcel.letter
         try:
             call = keeper.ref._decode(letter)
@@ -188,12 +191,13 @@ class Porter:
                 parcel.set_exception(error)
             return
         if parcel.suspect:
-            if letter.deliveries + 1 >= MOST_DEATHS:
+            deaths = letter.deliveries + 1  # its first delivery was not counted
+            if deaths >= MOST_DEATHS:
                 reason = f"The process died {MOST_DEATHS} times while it was being handled."
                 if self._take():
                     post.bury(parcel, reason, ActorCrashed(reason))
                 return
-            if letter.deliveries + 2 == MOST_DEATHS:
+            if deaths == MOST_DEATHS - 1:
                 await self._take_last_chance()
             if parcel.void:
                 return
@@ -202,6 +206,7 @@ class Porter:
             parcel.call = call
 
     async def _answer_again(self, parcel: Parcel, once: str) -> bool:
+        """Repeat the reply that is remembered under `once`. False if there is none."""
         keeper = self.keeper
         row = await self.post.writer.fetch(ONCE, keeper.kind, keeper.key, once)
         if row is None:
@@ -225,16 +230,13 @@ class Porter:
         mine = residents.last_chance = Latch()
         deadline = clock.monotonic() + _LAST_CHANCE
 
-        def release() -> None:
-            residents.last_chance = None
-            mine.open()
-
         def look() -> None:
             cell = self.cell
             pending = cell.message is self.message or cell.holds(self.message)
             if (pending or self.post.writer.busy) and clock.monotonic() < deadline:
                 clock.call_later(_LEASE_POLL, look)
             else:
-                release()
+                residents.last_chance = None
+                mine.open()
 
         clock.call_later(_LEASE_POLL, look)

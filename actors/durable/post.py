@@ -6,25 +6,23 @@ mail table. An ask that stays within the process is never stored.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from regrow.actors.durable.handover import Handover
-from regrow.actors.durable.parcel import REPLY, Answer, Parcel, Recipient
+from regrow.actors.durable.intake import Intake
+from regrow.actors.durable.parcel import CANCEL, REPLY, Answer, Parcel, Recipient
 from regrow.actors.durable.timers import StoredTimers
 from regrow.actors.errors import ActorStopped
 from regrow.actors.log import logger
 from regrow.actors.system import System
 from regrow.storage.codec import decode_error, encode_error, pack, readable, unpack
-from regrow.storage.errors import EncodingError, StoreError
 from regrow.storage.ownership import Ownership
-from regrow.storage.table import SHARDS, Condition, Query, shard_of
+from regrow.storage.table import SHARDS, shard_of
 from regrow.storage.tables.actors import DEAD_LETTERS, INBOX, MAIL, DeadLetterRow, InboxRow, Letter
 from regrow.storage.writer import Writer
 
 PROCESS = "@process"  # the kind of a `reply_to` whose key is an epoch
-_CANCEL = "!cancel"  # to the owner of a timer, under the timer's id
-_PAGE = 1_000
 
 
 def inbox_row(letter: Letter, now: float) -> InboxRow:
@@ -35,12 +33,19 @@ def path_of(kind: str, key: str) -> str:
     return key if kind == "/" else f"/{kind}/{key}"
 
 
+def as_kwargs(arguments: bytes) -> dict[str, Any]:
+    """A letter's arguments as plain data, for a dead letter."""
+    shown = readable(arguments)
+    return shown if isinstance(shown, dict) else {"arguments": shown}
+
+
 class Post:
     def __init__(self, system: System, writer: Writer, *, client: bool) -> None:
         self.system = system
         self.writer = writer
         self.client = client
-        self.ownership = Ownership(writer.store, writer, self, client=client)
+        self.intake = Intake(self)
+        self.ownership = Ownership(writer.store, writer, self.intake, client=client)
         self.recipients: dict[str, Recipient] = {}
         self.on_request: Callable[[Letter], object] = bool  # takes those for the process itself
         # The kinds whose recipients read stored mail for themselves, once told where there is some.
@@ -51,17 +56,16 @@ class Post:
         self.handover = Handover(system.clock)
         self.local: set[int] = set()  # shards whose mail is delivered at once
         self.sealed = False  # shutting down: what `send` stores waits for the next start
-        self._arriving: dict[int, list[Parcel]] = {}  # mail that waits behind a shard's backlog
-        self._leaving: frozenset[int] = frozenset()
-        self._releases = 0
+        self.arriving: dict[int, list[Parcel]] = {}  # mail for shards that are being taken up
+        self.leaving: frozenset[int] = frozenset()  # shards that are being given away
         self._asked: dict[str, asyncio.Future[bytes | None]] = {}
         self._prefix = f"{system.random.getrandbits(48):012x}"
         self._position = 0
-        self._inherited = 0  # mail up to this position was left by an earlier owner
+        self.inherited = 0  # mail up to this position was left by an earlier owner
         self._warned: set[str] = set()
 
     def owns(self, shard: int) -> bool:
-        return shard in self.local or shard in self._arriving
+        return shard in self.local or shard in self.arriving
 
     def active(self) -> bool:
         """False while another process may be taking over: start nothing."""
@@ -102,12 +106,16 @@ class Post:
             baggage,
         )
 
+    def continue_after(self, letter: Letter) -> None:
+        """Make our next letters newer than another process's, even if our clock is behind."""
+        self._position = max(self._position, letter.position)
+
     # Sending
 
     def send(self, letter: Letter) -> None:
         """Store `letter`, in one commit with the caller's other writes, and have it delivered."""
         shard = letter.shard
-        if self.owns(shard) or (letter.due and shard in self._leaving):
+        if self.owns(shard) or (letter.due and shard in self.leaving):
             parcel = Parcel(self, letter)
             self.store(parcel)
             if letter.due:
@@ -126,11 +134,11 @@ class Post:
     def cancel(self, kind: str, key: str, id: str) -> None:
         """Drop the timer `id` of that address, if there is one."""
         shard = shard_of(kind, key)
-        if self.owns(shard) or shard in self._leaving:
+        if self.owns(shard) or shard in self.leaving:
             self.timers.drop(id)
             self.writer.delete(MAIL, id)
         else:
-            self.send(self.letter(kind, key, _CANCEL, pack(None), id=id))
+            self.send(self.letter(kind, key, CANCEL, pack(None), id=id))
 
     async def request(self, letter: Letter) -> bytes | None:
         """Deliver `letter`, and return or raise its outcome once that is committed."""
@@ -153,7 +161,7 @@ class Post:
     def deliver(self, parcel: Parcel) -> None:
         letter = parcel.letter
         if letter.shard not in self.local:
-            if (waiting := self._arriving.get(letter.shard)) is None:
+            if (waiting := self.arriving.get(letter.shard)) is None:
                 self.hand_back(parcel)
             else:
                 waiting.append(parcel)
@@ -163,7 +171,7 @@ class Post:
             if not parcel.stored:
                 parcel.letter = self._addressed_back(letter)
                 self.store(parcel)
-            self._warn_of_no_code(letter.kind)
+            self.warn_of_no_code(letter.kind)
 
     def hand_back(self, parcel: Parcel) -> None:
         """Leave `parcel` to whoever owns its shard next."""
@@ -190,7 +198,7 @@ class Post:
     def _addressed_back(self, letter: Letter) -> Letter:
         return letter._replace(reply_to=pack([PROCESS, str(self.ownership.epoch), letter.id]))
 
-    def _warn_of_no_code(self, kind: str) -> None:
+    def warn_of_no_code(self, kind: str) -> None:
         self.warn_once(f"Mail for {kind} waits, as this process has no code for it.")
 
     def warn_once(self, text: str) -> None:
@@ -218,7 +226,7 @@ class Post:
             if kind != PROCESS:
                 self.send(reply)
             elif int(key) == self.ownership.epoch:
-                self.writer.after(lambda: self._answered(reply))
+                self.writer.after(lambda: self.answered(reply))
             else:
                 reply = reply._replace(shard=SHARDS + int(key))
                 self.writer.append(INBOX, inbox_row(reply, self.system.clock.wall()))
@@ -234,11 +242,10 @@ class Post:
         )
         self.writer.put(DEAD_LETTERS, row)
         self.settle(parcel, None, error or ActorStopped(reason))
-        shown = readable(arguments)
-        named = shown if isinstance(shown, dict) else {"arguments": shown}
-        self.system.events.bury(path_of(kind, key), message, (), named, reason, id)
+        self.system.events.bury(path_of(kind, key), message, (), as_kwargs(arguments), reason, id)
 
-    def _answered(self, reply: Letter) -> None:
+    def answered(self, reply: Letter) -> None:
+        """Give an asker in this process the reply that came through the store."""
         answer = unpack(reply.arguments, "A reply", Answer)
         if (future := self._asked.get(answer.token)) is not None:
             error = None if answer.error is None else decode_error(answer.error)
@@ -248,51 +255,19 @@ class Post:
         for future in list(self._asked.values()):
             _resolve(future, None, error)
 
-    # What `Ownership` calls
-
-    async def acquire(self, shards: frozenset[int]) -> None:
-        for shard in shards:
-            self._arriving[shard] = []
-        mine: Condition = ("shard", "in", sorted(shards))
-        mail: list[Condition] = [("due", "=", 0.0), mine]
-        newest = Query(MAIL, mail, ("position",), descending=True, limit=1, without=("arguments",))
-        for letter in await self.writer.select(newest, patient=True):
-            self._inherited = max(self._inherited, letter.position)
-            self._position = max(self._position, letter.position)  # the clock may have gone back
-        inbox = Query(INBOX, [mine], ("number",), limit=_PAGE)
-        while rows := await self.writer.select(inbox, patient=True):
-            for parcel in self._take_in(rows):
-                self._position = max(self._position, parcel.letter.position)
-            if len(rows) < _PAGE:
-                break
-        counts = await self.writer.count(Query(MAIL, mail), ("kind",), patient=True)
-        kinds = [kind for (kind,) in counts]
-        found = []
-        if others := [k for k in kinds if k in self.recipients and k not in self.on_mail_found]:
-            theirs = Query(MAIL, [*mail, ("kind", "in", others)], ("position",))
-            found = await self.writer.select(theirs, patient=True)
-        for recipient in self._each_recipient():
-            await recipient.acquire(shards)
-        later = [parcel for shard in sorted(shards) for parcel in self._arriving.pop(shard)]
-        in_memory = {parcel.letter.id for parcel in later}
-        parcels = [self.found(letter) for letter in found if letter.id not in in_memory]
-        self.local |= shards
-        for kind in sorted(kinds):
-            if kind in self.on_mail_found:
-                self.on_mail_found[kind](shards)
-            elif kind not in self.recipients:
-                self._warn_of_no_code(kind)
-        for parcel in (*parcels, *later):
-            self.deliver(parcel)
-        self.timers.reload()
+    # Mail that is read from the store
 
     def found(self, letter: Letter) -> Parcel:
-        """A first recovery is counted for a page in one commit; later ones letter by letter."""
+        """A parcel for a row of the mail table, which the process may have died under.
+
+        The first time that it is found is counted now, so that a whole page shares one commit.
+        After that the porter counts each delivery as its turn comes.
+        """
         parcel = Parcel(self, letter)
         parcel.stored = True
         if letter.deliveries:
             parcel.suspect = True
-        elif letter.position <= self._inherited:
+        elif letter.position <= self.inherited:
             self.count_delivery(parcel)
         return parcel
 
@@ -301,67 +276,6 @@ class Post:
         parcel.letter = parcel.letter._replace(deliveries=parcel.letter.deliveries + 1)
         parcel.suspect, parcel.counted = False, True
         self.store(parcel)
-
-    def spare(self, count: int) -> frozenset[int]:
-        return self.handover.spare(self.local, count)
-
-    async def release(self, shards: frozenset[int]) -> None:
-        self._releases += 1
-        self.local -= shards
-        self._leaving = shards
-        self.timers.reload()
-        await asyncio.gather(*(each.release(shards) for each in self._each_recipient()))
-        self._leaving = frozenset()
-
-    def lose(self) -> None:
-        self.local.clear()
-        self._arriving.clear()
-        self._leaving = frozenset()
-        self.timers.clear()
-        for recipient in self._each_recipient():
-            recipient.abort()
-        cause = self.writer.failure or "This process lost its place in the store."
-        self.refuse_requests(StoreError(f"Not confirmed, though it may have landed. {cause}"))
-
-    async def poll(self) -> None:
-        self.on_poll()
-        while True:
-            replies = SHARDS + self.ownership.epoch
-            shards = [replies] if self.sealed else [*sorted(self.local), replies]
-            query = Query(INBOX, [("shard", "in", shards)], ("number",), limit=_PAGE)
-            releases = self._releases
-            rows = await self.writer.select(query, patient=True)
-            if releases != self._releases:  # another owner may have taken some of them since
-                continue
-            for parcel in self._take_in(rows):
-                self.deliver(parcel)
-            if len(rows) < _PAGE:
-                return
-
-    def _take_in(self, rows: Iterable[InboxRow]) -> list[Parcel]:
-        parcels = []
-        for row in rows:
-            self.writer.delete(INBOX, row.number)
-            try:
-                letter = Letter(*unpack(row.letter, f"A letter for {row.kind} {row.key!r}"))
-            except (EncodingError, TypeError) as error:
-                damaged = self.letter(row.kind, row.key, "(unreadable)", pack(None))
-                self.bury(Parcel(self, damaged), str(error))
-                continue
-            if row.shard >= SHARDS:
-                (self._answered if letter.message == REPLY else self.on_request)(letter)
-            elif letter.message == _CANCEL:
-                self.cancel(letter.kind, letter.key, letter.id)
-            elif letter.due:
-                self.send(letter)
-            else:
-                parcels.append(parcel := Parcel(self, letter))
-                self.store(parcel)
-                parcel.needs = 0  # the inbox row was committed, so it may be seen at once
-        return parcels
-
-    def _each_recipient(self) -> list[Recipient]:
-        return list({id(each): each for each in self.recipients.values()}.values())
 
 
 def _resolve(

@@ -34,12 +34,12 @@ class StoredTimers:
         self._waiting: dict[str, Parcel] = {}  # every timer up to the horizon that has not fired
         self._fired: dict[str, Parcel] = {}  # and is not consumed yet
         self._heap: list[_Place] = []  # may hold places that `_waiting` no longer does
-        self._horizon = _END
+        self._horizon = _END  # timers beyond this place are only in the store
         self._alarm: Cancellable | None = None
         self._alarm_due = math.inf
         self._loading: asyncio.Task[None] | None = None
         self._changed: set[str] = set()  # while loading: rows that the read may be too old for
-        self._acquired = 0.0
+        self._acquired = 0.0  # when our shards last changed
 
     def add(self, parcel: Parcel) -> None:
         self.drop(parcel.letter.id)

@@ -22,6 +22,8 @@ _PRUNED_AT_ONCE = 1_000
 
 
 class Reader:
+    """How far one subscription has read, and the event that tells it of more."""
+
     def __init__(self) -> None:
         self.position = 0  # of the last event that it has fetched
         self.news = asyncio.Event()
@@ -105,7 +107,9 @@ class EventLog:
             while self._look_again:
                 self._look_again = False
                 new: list[Condition] = [("position", ">", self._seen)]
-                query = Query(EVENTS, new, ("position",), True, limit=_GLANCE, without=_BLOBS)
+                query = Query(
+                    EVENTS, new, ("position",), descending=True, limit=_GLANCE, without=_BLOBS
+                )
                 if rows := await self._writer.select(query, patient=True):
                     self._wake(rows)
         except StoreError:

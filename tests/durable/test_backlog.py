@@ -6,9 +6,10 @@ import random
 import pytest
 
 from regrow import Child, Deadlock, Mailbox, Runtime
-from regrow.actors.durable import backlog, entities, keeper, post, timers, waker
+from regrow.actors.durable import backlog, entities, intake, keeper, timers, waker
 from regrow.testing import Process, simulate
-from tests.durable.support import STORE, Notes, World, loaded, runtime, simulated
+from tests.durable.support import STORE, Notes, World, loaded, runtime
+from tests.waiting import simulated
 
 PAGE = 16
 WOKEN = 8
@@ -18,7 +19,7 @@ WOKEN = 8
 def small_pages(monkeypatch):
     monkeypatch.setattr(backlog, "PAGE_LETTERS", PAGE)
     monkeypatch.setattr(keeper, "PAGE_LETTERS", PAGE)
-    monkeypatch.setattr(post, "_PAGE", PAGE)
+    monkeypatch.setattr(intake, "_PAGE", PAGE)
     monkeypatch.setattr(waker, "_PAGE", PAGE)
     monkeypatch.setattr(entities, "_FEWEST_WOKEN", WOKEN)
 

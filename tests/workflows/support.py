@@ -110,7 +110,7 @@ class Host:
         residents = self.runtime._assembly.system.residents
         residents.writer.on_fenced = residents.writer.abort
         residents.writer.fence(StoreError("The process has died."))
-        residents.post.lose()
+        residents.post.intake.lose()
         self.runtime._assembly.rush()
         with suppress(StoreError):
             await self.close()
