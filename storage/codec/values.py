@@ -73,10 +73,3 @@ class Codec:
             return self._shape.unpack(data, True)
         except (Misfit, RecursionError) as error:
             raise explain(error, what, "does not fit")  # noqa: B904
-
-    def to_plain(self, value: Any) -> Any:
-        """`value` as data that strict JSON can hold, and that `from_plain` reads."""
-        try:
-            return wire.jsonable(self._shape.pack(value, 0, [MAX_BYTES]))
-        except (Misfit, RecursionError) as error:
-            raise explain(error, "The value", "cannot be stored")  # noqa: B904

@@ -1,5 +1,4 @@
 import asyncio
-import functools
 import os
 import subprocess
 import sys
@@ -11,7 +10,6 @@ import pytest
 
 from regrow import Actor, ActorCrashed, Child, Rejected
 from regrow.actors.system import System
-from regrow.testing import simulate
 
 
 class Boom(Exception):
@@ -91,20 +89,6 @@ class Scripted(Probe):
             await cue(self.ctx)
 
 
-def virtual(test):
-    """Run an async test in virtual time."""
-
-    @functools.wraps(test)
-    def run(**fixtures):
-        simulate(lambda: test(**fixtures))
-
-    return run
-
-
-def now():
-    return asyncio.get_running_loop().time()
-
-
 async def forever(*_):
     await asyncio.Event().wait()
 
@@ -113,12 +97,6 @@ async def rest():
     """Give the loop more passes than any chain of hand-offs in these tests takes."""
     for _ in range(150):
         await asyncio.sleep(0)
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.001)
 
 
 async def begun(awaitable):

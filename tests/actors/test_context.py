@@ -18,19 +18,8 @@ from regrow import (
     Runtime,
     context,
 )
-from tests.actors.support import (
-    Boom,
-    Probe,
-    begun,
-    crash,
-    forever,
-    now,
-    occupy,
-    paths,
-    record,
-    rest,
-    virtual,
-)
+from tests.actors.support import Boom, Probe, begun, crash, forever, occupy, paths, record, rest
+from tests.waiting import now, simulated
 
 
 class Watcher(Probe):
@@ -191,7 +180,7 @@ async def test_an_error_on_entering_is_the_callers_and_a_cancel_unwinds_the_entr
 
 
 @pytest.mark.parametrize("make", [asyncio.TaskGroup, anyio.create_task_group])
-@virtual
+@simulated
 async def test_an_entered_task_group_ends_with_the_actor_and_its_failure_is_a_crash(make):
     async def start(work):
         group = await context().enter(make())
@@ -231,7 +220,7 @@ async def test_every_failure_of_a_task_is_reported_even_during_another(runtime):
     assert {type(event.error) for event in crashes} == {KeyError, IndexError}
 
 
-@virtual
+@simulated
 async def test_a_task_that_ignores_its_cancellation_is_abandoned_and_ends_with_the_runtime():
     async def stubborn():
         while True:
@@ -280,7 +269,7 @@ async def test_a_watch_and_its_queued_notice_end_with_the_instance(runtime):
     assert (exits, runtime.dead_letters()) == ([], [])
 
 
-@virtual
+@simulated
 async def test_after_fires_once_and_every_keeps_its_beat_until_cancelled():
     fired = []
 
@@ -301,7 +290,7 @@ async def test_after_fires_once_and_every_keeps_its_beat_until_cancelled():
     assert fired == [("every", 2), ("after", 3), ("every", 4), ("every", 6)]
 
 
-@virtual
+@simulated
 async def test_cancelling_a_timer_takes_back_a_tick_that_is_already_queued():
     async with Runtime() as runtime:
         ref, notes = await runtime.spawn(Probe), []
@@ -327,7 +316,7 @@ async def test_a_timer_is_never_early_and_checks_its_arguments(runtime):
         ctx.after(1, Probe.on_start)
 
 
-@virtual
+@simulated
 async def test_ticks_coalesce_so_a_slow_handler_cannot_starve_a_stop():
     async with Runtime() as runtime:
         ref = await runtime.spawn(Probe)
@@ -337,7 +326,7 @@ async def test_ticks_coalesce_so_a_slow_handler_cannot_starve_a_stop():
     assert now() <= 5.06
 
 
-@virtual
+@simulated
 async def test_after_three_crashes_one_timer_is_live_and_no_stale_tick_arrives(script):
     async def arm(ctx):
         ctx.every(1, Probe.note, ticks, ctx.attempt)

@@ -4,7 +4,8 @@ import anyio
 import pytest
 
 from regrow import ActorCrashed, Deadlock, Mailbox, Pool, Runtime, Supervisor, context
-from tests.actors.support import Probe, begun, occupy, rest, until
+from tests.actors.support import Probe, begun, occupy, rest
+from tests.waiting import until
 
 
 async def attempt(work, *args):

@@ -6,7 +6,8 @@ import logging
 import pytest
 
 from regrow import Child, DefinitionError, Mailbox, Runtime, Supervisor
-from tests.actors.support import Boom, Probe, crash, finish, launch, record, rest, virtual
+from tests.actors.support import Boom, Probe, crash, finish, launch, record, rest
+from tests.waiting import simulated
 
 
 async def test_a_subscriber_sees_a_whole_life_in_order():
@@ -69,7 +70,7 @@ async def test_the_latest_thousand_dead_letters_are_kept_with_their_reasons():
     assert letters[0].reason == "The mailbox of /a was full."
 
 
-@virtual
+@simulated
 async def test_a_crash_storm_becomes_a_count_and_hides_no_other_fault(caplog):
     async with Runtime() as runtime:
         ref, crashes = await runtime.spawn(Probe, "a"), record(runtime, "crashed")

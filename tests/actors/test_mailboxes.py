@@ -6,7 +6,8 @@ import contextlib
 import pytest
 
 from regrow import ActorStopped, DefinitionError, Mailbox, MailboxFull, Runtime, context
-from tests.actors.support import Probe, begun, forever, now, occupy, rest, virtual
+from tests.actors.support import Probe, begun, forever, occupy, rest
+from tests.waiting import now, simulated
 
 
 async def full(runtime, notes, overflow="raise", **options):
@@ -147,7 +148,7 @@ async def test_around_a_drain_sent_is_handled_plus_refused_plus_dead_letters(run
 
 
 @pytest.mark.parametrize("ending", ["stop", "kill"])
-@virtual
+@simulated
 async def test_a_child_that_asks_its_stopping_parent_is_refused_promptly(ending):
     async with Runtime() as runtime:
         parent = await runtime.spawn(Probe, restart="temporary")
@@ -174,7 +175,7 @@ async def test_leaving_the_runtime_handles_the_queued_mail_first():
     assert notes == list(range(500))
 
 
-@virtual
+@simulated
 async def test_a_parent_that_is_slow_to_die_takes_its_children_with_it():
     async def linger():
         with contextlib.suppress(asyncio.CancelledError):

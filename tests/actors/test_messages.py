@@ -19,19 +19,8 @@ from regrow import (
     Supervisor,
     context,
 )
-from tests.actors.support import (
-    Boom,
-    No,
-    Probe,
-    begun,
-    crash,
-    forever,
-    now,
-    occupy,
-    record,
-    rest,
-    virtual,
-)
+from tests.actors.support import Boom, No, Probe, begun, crash, forever, occupy, record, rest
+from tests.waiting import now, simulated
 
 
 class Greets(Protocol):
@@ -165,7 +154,7 @@ async def test_the_handlers_own_errors_are_its_crash_and_touch_nothing_else(runt
         assert (innocent, await ref.ask(Probe.ping)) == (1, attempt)
 
 
-@virtual
+@simulated
 async def test_only_an_actors_own_budget_reaches_the_asker_as_budget_exceeded():
     async with Runtime() as runtime:
         slow, outer = await runtime.spawn(Probe, budget=Budget(time=2)), await runtime.spawn(Probe)
@@ -226,7 +215,7 @@ async def test_cancelling_a_stop_does_not_undo_it(runtime):
     assert (await ref.wait()).error is None
 
 
-@virtual
+@simulated
 async def test_a_handler_that_outlives_its_cancellation_is_abandoned_and_can_send_no_more():
     async with Runtime() as runtime:
         ref, other = await runtime.spawn(Probe), await runtime.spawn(Probe)

@@ -25,7 +25,8 @@ from regrow import DurableActor, Rejected, Runtime
 from regrow.actors.durable.keeper import Keeper
 from regrow.storage.sqlite.database import Database
 from regrow.storage.writer import Writer
-from tests.durable.support import sql, until
+from tests.durable.support import sql
+from tests.waiting import until
 
 ACCOUNTS = 40
 OPENING_BALANCE = 1_000

@@ -1,25 +1,13 @@
 """Actors and helpers that the tests of durable actors share."""
 
 import asyncio
-import functools
 import sqlite3
 from contextlib import closing
 from dataclasses import dataclass, field
 
 from regrow import Cancellable, DurableActor, Rejected, Runtime
-from regrow.testing import simulate
 
 STORE = "notes.db"  # on a simulation's disk
-
-
-def simulated(test):
-    """Run an async test in virtual time, where a sleep ends only once all else is at rest."""
-
-    @functools.wraps(test)
-    def run(**fixtures):
-        simulate(lambda: test(**fixtures))
-
-    return run
 
 
 class World:
@@ -97,9 +85,3 @@ def sql(store, statement, *values):
 def flip_a_byte(store, table, column, where):
     [(blob,)] = sql(store, f"SELECT {column} FROM {table} WHERE {where}")
     sql(store, f"UPDATE {table} SET {column} = ? WHERE {where}", blob[:-1] + bytes([blob[-1] ^ 1]))
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.01)

@@ -4,7 +4,8 @@ import pytest
 
 from regrow import Actor, ActorCrashed, ActorStopped, Child, DefinitionError, Runtime, Supervisor
 from regrow.testing import Process
-from tests.durable.support import STORE, Notes, World, runtime, simulated
+from tests.durable.support import STORE, Notes, World, runtime
+from tests.waiting import simulated
 
 
 def shop(world, *children, **options):

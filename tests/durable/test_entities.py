@@ -11,7 +11,8 @@ from regrow import (
     Runtime,
 )
 from regrow.testing import simulate
-from tests.durable.support import STORE, Notes, World, loaded, runtime, simulated
+from tests.durable.support import STORE, Notes, World, loaded, runtime
+from tests.waiting import simulated
 
 
 class Hooked(Notes, idle=10):

@@ -14,7 +14,8 @@ from regrow import (
     workflow,
 )
 from regrow.testing import Process, inject
-from tests.durable.support import STORE, Notes, runtime, simulated
+from tests.durable.support import STORE, Notes, runtime
+from tests.waiting import simulated
 
 
 @pytest.mark.parametrize("cut", ["kill", "crash", "shutdown"])

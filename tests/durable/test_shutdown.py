@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from regrow import Actor, ActorStopped, Child, DurableActor, Ref, StoreError
-from tests.durable.support import Notes, World, runtime, simulated
+from tests.durable.support import Notes, World, runtime
+from tests.waiting import simulated
 
 
 class Teller(Notes):

@@ -11,7 +11,8 @@ from regrow import Actor, Child, Flow, MailboxFull, StoreError, step, workflow
 from regrow.storage import writer
 from regrow.storage.sqlite import database
 from regrow.testing import inject
-from tests.durable.support import Notes, World, runtime, simulated, sql, until
+from tests.durable.support import Notes, World, runtime, sql
+from tests.waiting import simulated, until
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,8 @@ import pytest
 from regrow import EncodingError
 from regrow.actors.durable import timers
 from regrow.testing import Process
-from tests.durable.support import Notes, Refused, loaded, runtime, simulated, sql, until
+from tests.durable.support import Notes, Refused, loaded, runtime, sql
+from tests.waiting import simulated, until
 
 
 @simulated

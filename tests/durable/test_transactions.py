@@ -22,7 +22,8 @@ from regrow import (
     workflow,
 )
 from regrow.testing import Process, inject
-from tests.durable.support import Notes, Refused, World, runtime, simulated
+from tests.durable.support import Notes, Refused, World, runtime
+from tests.waiting import simulated
 
 go = Signal[str]("go")
 

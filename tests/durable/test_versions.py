@@ -10,7 +10,8 @@ import pytest
 
 from regrow import Child, DefinitionError, DurableActor, EncodingError
 from regrow.testing import Process
-from tests.durable.support import Notes, flip_a_byte, runtime, simulated, sql
+from tests.durable.support import Notes, flip_a_byte, runtime, sql
+from tests.waiting import simulated
 
 
 @dataclass

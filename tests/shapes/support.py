@@ -1,10 +1,8 @@
 import asyncio
-import functools
 
 import msgspec
 
 from regrow import DurableActor, Event, Topic, context
-from regrow.testing import simulate
 
 
 class Placed(msgspec.Struct, frozen=True):
@@ -28,16 +26,6 @@ class Tally(DurableActor[list[int]]):
 
 async def count(event: Event[Placed]) -> None:
     context().entity(Tally, "all").tell(Tally.add, event.payload.n)
-
-
-def simulated(test):
-    """Runs an async test once, in virtual time."""
-
-    @functools.wraps(test)
-    def run(**fixtures):
-        simulate(lambda: test(**fixtures))
-
-    return run
 
 
 async def caught_up(runtime, topic=orders):

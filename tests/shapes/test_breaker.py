@@ -18,7 +18,8 @@ from regrow import (
     step,
     workflow,
 )
-from tests.shapes.support import Placed, caught_up, orders, publish, simulated
+from tests.shapes.support import Placed, caught_up, orders, publish
+from tests.waiting import simulated
 
 # Shared on purpose: each simulation must find it closed.
 breaker = CircuitBreaker("rates", failures=2, reset=30, on=(OSError,))

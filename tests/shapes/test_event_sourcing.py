@@ -1,6 +1,4 @@
 import asyncio
-import sqlite3
-from contextlib import closing
 
 import pytest
 
@@ -13,7 +11,9 @@ from regrow import (
     Runtime,
     Topic,
 )
-from tests.shapes.support import Paid, Placed, Tally, orders, simulated
+from tests.durable.support import sql
+from tests.shapes.support import Paid, Placed, Tally, orders
+from tests.waiting import simulated
 
 
 class Basket(EventSourcedActor[list[int], Placed | Paid], topic=orders, snapshot_every=10):
@@ -130,17 +130,13 @@ def test_the_state_is_written_only_now_and_then_and_a_lost_event_is_noticed(stor
         async with runtime(store=store) as rt:
             return [await rt.entity(Basket, "a").ask(Basket.add, n) for n in numbers]
 
-    def sql(text):
-        with closing(sqlite3.connect(store)) as database, database:
-            return database.execute(text).fetchall()
-
     asyncio.run(add(1))
-    first = sql("SELECT * FROM states")
+    first = sql(store, "SELECT * FROM states")
     asyncio.run(add(*range(20, 29)))
-    assert sql("SELECT * FROM states") == first
+    assert sql(store, "SELECT * FROM states") == first
     asyncio.run(add(30, 31, 32))
-    assert sql("SELECT length FROM histories") == [(11,)]
-    sql("DELETE FROM actor_events WHERE number = 12")
+    assert sql(store, "SELECT length FROM histories") == [(11,)]
+    sql(store, "DELETE FROM actor_events WHERE number = 12")
     with pytest.raises(EncodingError, match="lost its event 12"):
         asyncio.run(add(1))
 

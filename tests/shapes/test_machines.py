@@ -17,8 +17,9 @@ from regrow import (
     context,
 )
 from regrow.storage.maintenance import copy
-from tests.shapes.support import Tally, simulated
+from tests.shapes.support import Tally
 from tests.storage.helpers import opened
+from tests.waiting import simulated
 
 Door = Enum("Door", "SHUT OPEN GONE")
 Push = Enum("Push", "OPEN SHUT REMOVE")

@@ -17,7 +17,7 @@ from regrow import (
     step,
     workflow,
 )
-from tests.shapes.support import simulated
+from tests.waiting import simulated
 
 
 async def run(pipeline):

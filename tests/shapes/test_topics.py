@@ -28,17 +28,8 @@ from regrow import (
     workflow,
 )
 from regrow.testing import Process, simulate, until_idle
-from tests.shapes.support import (
-    Paid,
-    Placed,
-    Tally,
-    caught_up,
-    count,
-    noting,
-    orders,
-    publish,
-    simulated,
-)
+from tests.shapes.support import Paid, Placed, Tally, caught_up, count, noting, orders, publish
+from tests.waiting import simulated
 
 ticks = Topic[Placed | Paid]("ticks", durable=False)
 

@@ -36,12 +36,6 @@ def batch_of(table, *rows):
     return batch
 
 
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.002)
-
-
 @asynccontextmanager
 async def opened(store, **options):
     if not hasattr(store, "commit"):

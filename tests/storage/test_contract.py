@@ -11,7 +11,8 @@ from regrow.storage.errors import BatchRefused, DefinitionError, Fenced, StoreEr
 from regrow.storage.sqlite.inline import InlineStore
 from regrow.storage.table import SHARDS, Query
 from regrow.storage.tables.actors import INBOX, MAIL, ONCE, STATES
-from tests.storage.helpers import batch_of, inbox, letter, once, opened, state, until
+from tests.storage.helpers import batch_of, inbox, letter, once, opened, state
+from tests.waiting import until
 
 
 @pytest.fixture

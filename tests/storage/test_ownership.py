@@ -14,7 +14,8 @@ from regrow.storage.errors import StoreError
 from regrow.storage.sqlite.inline import Disk, InlineStore
 from regrow.storage.table import SHARDS, Query
 from regrow.storage.tables.actors import INBOX, STATES
-from tests.storage.helpers import batch_of, in_virtual_time, inbox, member, opened, state, until
+from tests.storage.helpers import batch_of, in_virtual_time, inbox, member, opened, state
+from tests.waiting import until
 
 ALL = set(range(SHARDS))
 

@@ -13,7 +13,8 @@ from regrow.storage.postgres.address import parse
 from regrow.storage.table import SHARDS, Query
 from regrow.storage.tables.actors import INBOX, STATES
 from tests.postgres import execute
-from tests.storage.helpers import Proxy, batch_of, inbox, member, opened, state, until, writing
+from tests.storage.helpers import Proxy, batch_of, inbox, member, opened, state, writing
+from tests.waiting import until
 
 
 @pytest.fixture

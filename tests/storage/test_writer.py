@@ -10,7 +10,8 @@ from regrow.storage.sqlite import database
 from regrow.storage.sqlite.inline import InlineStore
 from regrow.storage.table import Query, check_text
 from regrow.storage.tables.actors import INBOX, ONCE, STATES
-from tests.storage.helpers import in_virtual_time, inbox, once, state, until, writing
+from tests.storage.helpers import in_virtual_time, inbox, once, state, writing
+from tests.waiting import now, until
 
 
 class Unsteady(InlineStore):
@@ -55,10 +56,6 @@ def simulated(test):
         in_virtual_time(main())
 
     return run
-
-
-def now():
-    return asyncio.get_running_loop().time()
 
 
 @simulated

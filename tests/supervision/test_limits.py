@@ -14,19 +14,8 @@ from regrow import (
     Supervisor,
     context,
 )
-from tests.actors.support import (
-    Boom,
-    Probe,
-    begun,
-    crash,
-    forever,
-    now,
-    paths,
-    record,
-    refs,
-    rest,
-    virtual,
-)
+from tests.actors.support import Boom, Probe, begun, crash, forever, paths, record, refs, rest
+from tests.waiting import now, simulated
 
 
 def mortal(*children, **options):
@@ -34,7 +23,7 @@ def mortal(*children, **options):
     return Runtime(Supervisor("s", *children, restart="temporary", **options))
 
 
-@virtual
+@simulated
 async def test_rule_14_one_sliding_counter_serves_the_supervisor(script):
     async with mortal(*script.children("ab"), max_restarts=2, within=10) as runtime:
         a, b = refs(runtime, "/s", "ab")
@@ -98,7 +87,7 @@ async def test_rule_17_a_supervisor_that_gave_up_comes_back_fresh(script):
         assert await a.ask(Probe.ping) == 4
 
 
-@virtual
+@simulated
 async def test_rule_18_back_off_delays_restarts_and_does_not_age_the_window(script):
     backoff = Backoff(first=4, limit=10, jitter=0)
     async with mortal(script.child("a"), backoff=backoff, within=5) as runtime:
@@ -112,7 +101,7 @@ async def test_rule_18_back_off_delays_restarts_and_does_not_age_the_window(scri
         assert paths(runtime) == []
 
 
-@virtual
+@simulated
 async def test_back_off_starts_over_once_a_child_has_stayed_up(script):
     async with mortal(script.child("a"), backoff=Backoff(first=1, jitter=0)) as runtime:
         a = runtime.ref(Probe, "/s/a")
@@ -184,7 +173,7 @@ async def test_a_group_restart_goes_on_past_a_child_that_was_stopped_as_it_start
         assert script.log[-3:] == ["start a", "start b", "start c"]
 
 
-@virtual
+@simulated
 async def test_the_runtimes_own_children_restart_at_once_and_without_limit():
     async with Runtime(Child("a", Probe)) as runtime:
         for ref in (runtime.ref(Probe, "/a"), await runtime.spawn(Probe)):
@@ -194,7 +183,7 @@ async def test_the_runtimes_own_children_restart_at_once_and_without_limit():
             assert (await ref.ask(Probe.ping), now()) == (22, 0)
 
 
-@virtual
+@simulated
 async def test_default_settings_ride_out_a_restart_that_fails_for_200_ms(script):
     async def not_yet(ctx):
         if now() < 0.2:
@@ -208,7 +197,7 @@ async def test_default_settings_ride_out_a_restart_that_fails_for_200_ms(script)
         assert 0.2 < now() <= 0.3
 
 
-@virtual
+@simulated
 async def test_an_ask_waits_30_seconds_for_an_actor_that_cannot_restart(script):
     async with Runtime(script.child("a")) as runtime:
         a, notes = runtime.ref(Probe, "/a"), []
@@ -223,7 +212,7 @@ async def test_an_ask_waits_30_seconds_for_an_actor_that_cannot_restart(script):
         assert notes == ["told"]
 
 
-@virtual
+@simulated
 async def test_no_mail_is_lost_after_a_back_off_with_an_empty_mailbox():
     async with mortal(Child("a", Probe, restart="transient"), backoff=Backoff()) as runtime:
         a, notes = runtime.ref(Probe, "/s/a"), []
@@ -236,7 +225,7 @@ async def test_no_mail_is_lost_after_a_back_off_with_an_empty_mailbox():
         assert notes == [0, 1, 2]
 
 
-@virtual
+@simulated
 async def test_an_ask_does_not_wait_for_ever_on_a_restart_that_waits_for_the_askers_start(script):
     async def crash_and_ask_a(ctx):
         a = ctx.ref(Probe, "/s/a")
@@ -251,7 +240,7 @@ async def test_an_ask_does_not_wait_for_ever_on_a_restart_that_waits_for_the_ask
 
 
 @pytest.mark.parametrize("fault", ["task", "stop", "service"])
-@virtual
+@simulated
 async def test_an_exit_that_no_message_caused_backs_off(script, fault):
     async def fail():
         script.log.append("failed")
@@ -266,7 +255,7 @@ async def test_an_exit_that_no_message_caused_backs_off(script, fault):
         assert runtime.actors()[0].restarts == 4  # after about 0.1, 0.3, 0.7 and 1.5 s
 
 
-@virtual
+@simulated
 async def test_a_service_is_restarted_like_an_actor_and_cancelled_to_stop():
     log = []
 

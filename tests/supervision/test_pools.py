@@ -5,18 +5,8 @@ from collections import Counter
 import pytest
 
 from regrow import ActorCrashed, ActorStopped, Mailbox, Pool, Runtime, Supervisor
-from tests.actors.support import (
-    Probe,
-    Scripted,
-    begun,
-    crash,
-    now,
-    occupy,
-    paths,
-    refs,
-    rest,
-    virtual,
-)
+from tests.actors.support import Probe, Scripted, begun, crash, occupy, paths, refs, rest
+from tests.waiting import now, simulated
 
 
 class Worker(Scripted):
@@ -100,7 +90,7 @@ async def test_a_dead_workers_mail_is_handled_by_its_next_instance(script):
 
 
 @pytest.mark.parametrize("route", ["least_busy", "round_robin"])
-@virtual
+@simulated
 async def test_a_worker_that_cannot_restart_passes_its_mail_on_and_gets_no_more(script, route):
     async with pool_of(script, 2, route=route) as runtime:
         first = runtime.ref(Worker, "/pool/1")
@@ -138,7 +128,7 @@ async def test_mail_of_a_leaving_worker_that_crashes_goes_to_those_that_stay(scr
         assert await asking == "1"
 
 
-@virtual
+@simulated
 async def test_a_worker_can_shrink_its_own_pool_away_from_under_itself(script):
     async with pool_of(script, 2) as runtime:
         second = runtime.ref(Worker, "/pool/2")
@@ -154,7 +144,7 @@ async def test_a_failed_start_while_growing_is_raised_and_keeps_the_rest(script)
         assert paths(runtime) == ["/pool", "/pool/1", "/pool/2"]
 
 
-@virtual
+@simulated
 async def test_a_pool_keeps_its_new_size_across_a_restart(script):
     async with pool_of(script, 1, route="round_robin") as runtime:
         pool = runtime.ref(Worker, "/pool")
@@ -174,7 +164,7 @@ async def test_stopping_a_pool_drains_every_worker(script):
             pool.tell(Probe.ping)
 
 
-@virtual
+@simulated
 async def test_an_ask_that_is_passed_on_to_the_worker_who_made_it_is_a_deadlock(script):
     async with pool_of(script, 2) as runtime:
         first, second = refs(runtime, "/pool", "12")
@@ -187,7 +177,7 @@ async def test_an_ask_that_is_passed_on_to_the_worker_who_made_it_is_a_deadlock(
             await asking
 
 
-@virtual
+@simulated
 async def test_a_pool_that_is_draining_does_not_hold_up_a_group_restart(script):
     children = Pool("pool", Probe, size=1), script.child("a")
     async with Runtime(Supervisor("s", *children, strategy="one_for_all")) as runtime:

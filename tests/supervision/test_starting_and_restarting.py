@@ -15,19 +15,8 @@ from regrow import (
     Service,
     Supervisor,
 )
-from tests.actors.support import (
-    Boom,
-    Probe,
-    begun,
-    crash,
-    forever,
-    now,
-    occupy,
-    paths,
-    refs,
-    rest,
-    virtual,
-)
+from tests.actors.support import Boom, Probe, begun, crash, forever, occupy, paths, refs, rest
+from tests.waiting import now, simulated
 
 
 @pytest.mark.parametrize(
@@ -197,7 +186,7 @@ async def test_a_bystander_finishes_its_current_message(script):
         assert await a.ask(Probe.ping) == 2
 
 
-@virtual
+@simulated
 async def test_a_bystander_is_killed_when_its_shutdown_time_is_up(script):
     children = [script.child("a"), script.child("b", shutdown=2)]
     async with Runtime(Supervisor("s", *children, strategy="one_for_all")) as runtime:
@@ -209,7 +198,7 @@ async def test_a_bystander_is_killed_when_its_shutdown_time_is_up(script):
         assert (await b.ask(Probe.ping), now()) == (2, 2)
 
 
-@virtual
+@simulated
 async def test_a_bystander_that_waits_on_a_held_sibling_fails_at_once(script):
     async with Runtime(Supervisor("s", *script.children("ab"), strategy="one_for_all")) as runtime:
         a, b = refs(runtime, "/s", "ab")

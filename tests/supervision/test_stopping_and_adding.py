@@ -20,19 +20,8 @@ from regrow import (
     Supervisor,
     context,
 )
-from tests.actors.support import (
-    Boom,
-    Probe,
-    begun,
-    crash,
-    forever,
-    now,
-    occupy,
-    paths,
-    refs,
-    rest,
-    virtual,
-)
+from tests.actors.support import Boom, Probe, begun, crash, forever, occupy, paths, refs, rest
+from tests.waiting import now, simulated
 
 
 async def test_rule_23_declared_children_stop_one_at_a_time_in_reverse(script):
@@ -47,7 +36,7 @@ async def test_rule_23_declared_children_stop_one_at_a_time_in_reverse(script):
 
 
 @pytest.mark.parametrize("shutdown", [0, 3])
-@virtual
+@simulated
 async def test_rule_24_a_child_that_outlasts_its_shutdown_is_killed(script, shutdown):
     async with Runtime(script.child("a", shutdown=shutdown)) as runtime:
         a = runtime.ref(Probe, "/a")
@@ -58,7 +47,7 @@ async def test_rule_24_a_child_that_outlasts_its_shutdown_is_killed(script, shut
         assert isinstance(outcome, ActorStopped)
 
 
-@virtual
+@simulated
 async def test_an_on_stop_that_hangs_is_killed_too(script):
     script.cues["stop b"] = forever
     async with Runtime(*script.children("ab")):
@@ -67,7 +56,7 @@ async def test_an_on_stop_that_hangs_is_killed_too(script):
 
 
 @pytest.mark.parametrize("passes", range(10))
-@virtual
+@simulated
 async def test_a_hurried_shutdown_is_prompt_whenever_it_strikes(script, passes):
     script.cues["stop a"] = forever
     runtime = await Runtime(script.child("a")).__aenter__()
@@ -79,7 +68,7 @@ async def test_a_hurried_shutdown_is_prompt_whenever_it_strikes(script, passes):
     assert now() == 0
 
 
-@virtual
+@simulated
 async def test_the_runtimes_shutdown_time_caps_all_of_its_children(script):
     script.cues = {f"stop {name}": forever for name in "abc"}
     async with Runtime(Supervisor("s", *script.children("abc")), shutdown=7):
@@ -87,7 +76,7 @@ async def test_the_runtimes_shutdown_time_caps_all_of_its_children(script):
     assert (now(), script.take()) == (7, "stop c, stop b")
 
 
-@virtual
+@simulated
 async def test_rule_25_a_crash_during_shutdown_is_not_restarted_and_stalls_nothing(script):
     async def crash_a_and_fail(ctx):
         await crash(ctx.ref(Probe, "/s/a"))
@@ -99,7 +88,7 @@ async def test_rule_25_a_crash_during_shutdown_is_not_restarted_and_stalls_nothi
     assert (now(), script.take()) == (0, "stop b, stop a")
 
 
-@virtual
+@simulated
 async def test_rule_26_killing_a_supervisor_ends_all_its_descendants(script):
     inner = Supervisor("inner", script.child("b"), Pool("pool", Probe, size=2))
     async with Runtime(Supervisor("s", script.child("a"), inner, restart="temporary")) as runtime:
@@ -113,7 +102,7 @@ async def test_rule_26_killing_a_supervisor_ends_all_its_descendants(script):
         assert "was killed" in str(script.errors["a"])
 
 
-@virtual
+@simulated
 async def test_killing_a_supervisor_that_is_stopping_hurries_it(script):
     async with Runtime(Supervisor("s", script.child("a"), restart="transient")) as runtime:
         s, a = (each.ref for each in runtime.actors())
@@ -176,7 +165,7 @@ async def test_rule_29_a_child_stopped_through_its_supervisor_waits_to_be_starte
             await supervisor.start("a")
 
 
-@virtual
+@simulated
 async def test_a_child_that_is_backing_off_can_be_stopped_and_started(script):
     async with Runtime(Supervisor("s", script.child("a"), backoff=Backoff(10))) as runtime:
         supervisor, a = runtime.supervisor("/s"), runtime.ref(Probe, "/s/a")
@@ -211,7 +200,7 @@ async def test_a_handle_of_the_wrong_kind_says_what_to_use():
 
 
 @pytest.mark.parametrize("home", ["runtime", "actor", "pool"])
-@virtual
+@simulated
 async def test_rule_30_spawned_children_and_pool_members_stop_all_at_once(script, home):
     script.cues = {f"stop {name}": forever for name in "123"}
     pool = Pool("pool", script.factory, size=3, shutdown=2)
@@ -303,7 +292,7 @@ async def test_a_significant_child_that_ends_during_a_group_restart_still_counts
         assert paths(runtime) == []
 
 
-@virtual
+@simulated
 async def test_a_restart_that_fails_during_shutdown_keeps_no_sibling_waiting(script):
     async def fail_late(ctx):
         await asyncio.sleep(1)
@@ -319,7 +308,7 @@ async def test_a_restart_that_fails_during_shutdown_keeps_no_sibling_waiting(scr
     assert now() == 1
 
 
-@virtual
+@simulated
 async def test_a_shutdown_that_overtakes_a_giving_up_keeps_no_sibling_waiting(script):
     async def ask_a_later():
         await asyncio.sleep(1)
@@ -333,7 +322,7 @@ async def test_a_shutdown_that_overtakes_a_giving_up_keeps_no_sibling_waiting(sc
     assert now() == 1
 
 
-@virtual
+@simulated
 async def test_a_permanent_supervisor_stops_at_once_though_a_child_is_down_with_mail(script):
     async with Runtime(Supervisor("s", *script.children("ab"))) as runtime:
         a, b = refs(runtime, "/s", "ab")
@@ -350,7 +339,7 @@ async def test_a_permanent_supervisor_stops_at_once_though_a_child_is_down_with_
 
 
 @pytest.mark.parametrize("asks_first", [True, False])
-@virtual
+@simulated
 async def test_a_starting_supervisor_stops_at_once_though_it_asks_a_later_child(script, asks_first):
     async def ask_later():
         await asyncio.sleep(0 if asks_first else 0.2)

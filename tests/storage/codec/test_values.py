@@ -96,7 +96,7 @@ def test_a_value_comes_back_as_it_was_from_the_store_and_from_json(annotation, v
     stored = plain(codec.encode(value, "It"), "It")
     assert repr(codec.from_plain(stored, "It")) == repr(value)
     if "udc80" not in repr(value):  # JSON shows a lone surrogate escaped
-        text = json.dumps(codec.to_plain(value), allow_nan=False)
+        text = json.dumps(readable(codec.encode(value, "It")), allow_nan=False)
         assert repr(codec.from_plain(json.loads(text), "It")) == repr(value)
 
 
