@@ -91,6 +91,8 @@ async def kinds(store: Store) -> list[Kind]:
 
 async def _check_kind(store: Store, kind: str) -> None:
     if not await store.select(Query(STATES, [("kind", "=", kind)], limit=1, without=("state",))):
+        if kind == "/":
+            raise NotFound("No durable actor is stored under a path. For an entity, give KIND KEY.")
         known = [each.kind for each in await kinds(store)]
         listed = f" There are: {', '.join(known[:20])}." if known else ""
         same = [each for each in known if each.lower() == kind.lower()]

@@ -93,6 +93,7 @@ def test_the_tables_hold_what_the_json_does(filled):
         5,
     ]
     assert '"on_hand": 5' in regrow("state", "Inventory", "tea", env=filled).stdout
+    assert "under a path" in regrow("state", "/Inventory/tea", env=filled, code=1).stderr
     assert "mould" in regrow("dead-letters", env=filled).stdout
     keys = regrow("entities", "Inventory", "--after", "coffee", env=filled).stdout
     assert "tea" in keys and "coffee" not in keys
