@@ -162,6 +162,8 @@ class Assembly:
             post.refuse_requests(ActorStopped("The runtime was closed before the answer came."))
             # In a Task of its own, since this one ignores cancellation, and so timeouts too.
             await asyncio.wait([self.system.task(post.ownership.stop())])
+            # Mail that was read in since the flush can no longer commit. It stays in the inbox.
+            writer.abort()
 
     async def _flush(self, writer: Writer, give_up: Callable[[], bool]) -> bool:
         """Wait until all that was handed to `writer` is committed. False if it was not."""

@@ -131,6 +131,9 @@ class Engine:
     def deliver(self, parcel: Parcel) -> None:
         # What it leads to is written after the letter, and so can commit no sooner.
         id = parcel.letter.key
+        if self.system.closed:  # from a read of the inbox that was still under way
+            self.post.hand_back(parcel)
+            return
         if self._held is not None:
             if parcel.future is None and id not in self.residence.runs:
                 self._held.setdefault(id, []).append(parcel)
@@ -187,7 +190,7 @@ class Engine:
 
     async def stop(self) -> None:
         self._stopping = True
-        await self._let_go(lambda _: True)
+        await self._let_go(lambda _: True, closing=True)
         self.durations.save(now=True)
         self.writer.after(partial(self.outcomes.rouse, closing=True))
 
@@ -216,8 +219,12 @@ class Engine:
             for parcel in self._held.pop(id) if self._held else ():
                 self.post.hand_back(parcel)
 
-    async def _let_go(self, leaves: Callable[[str], bool]) -> None:
-        """Start nothing more for these runs, and wait until they have left memory."""
+    async def _let_go(self, leaves: Callable[[str], bool], *, closing: bool = False) -> None:
+        """Start nothing more for these runs, and wait until they have left memory.
+
+        Only `closing` may be hurried. After a hand-over, a run that stayed could write over the
+        rows of its new owner.
+        """
         residence = self.residence
         self._forget(leaves)
         runs = [run for run in residence.runs.values() if leaves(run.id)]
@@ -230,7 +237,7 @@ class Engine:
             self._cut_short()
         residence.on_change = self._changed.set
         while any(map(leaves, [*residence.runs, *residence.visits])):
-            if self._rushed and not any(run.attempts for run in residence.runs.values()):
+            if closing and self._rushed and not any(r.attempts for r in residence.runs.values()):
                 break  # what is left waits for the store, or replays; its rows say so
             self._changed.clear()
             await self._changed.wait()

@@ -1,5 +1,6 @@
 """Runs whose shards move between two runtimes on one store."""
 
+import asyncio
 from itertools import count
 
 from regrow import Flow, Runtime, Signal, workflow
@@ -54,3 +55,28 @@ async def test_a_run_that_is_looked_at_while_its_shard_arrives_is_taken_up(host,
     second = Runtime(store=host.store, workflows=[job], resources={type(host.world): host.world})
     async with second:
         await until(lambda: host.world.done == ["a"])
+
+
+async def test_a_write_that_comes_as_a_runtime_leaves_does_not_fail_its_close(host, monkeypatch):
+    await host.open(single)
+    engine = host.runtime._engine()
+    leave = engine.writer.store.leave
+
+    async def leave_with_a_straggler():
+        await leave()
+        engine.send("r", "wake", None)  # as a look at the inbox that was under way would
+
+    monkeypatch.setattr(engine.writer.store, "leave", leave_with_a_straggler)
+    await host.close()
+
+
+async def test_a_shard_is_not_given_up_while_a_run_of_it_is_being_loaded(host):
+    await host.open(single)
+    engine, loading = host.runtime._engine(), asyncio.Event()
+    engine.residence.visit("r", lambda run: None, first=loading.wait)
+    engine.rush()  # the shutdown time ends in the middle of a hand-over
+    releasing = asyncio.create_task(engine.release(frozenset([shard_of(RUN, "r")])))
+    await asyncio.sleep(0)
+    assert not releasing.done()
+    loading.set()
+    await releasing
