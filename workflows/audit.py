@@ -14,6 +14,11 @@ def record(writer: Writer, id: str | None, outcome: Outcome, reason: str | None 
         writer.update(AUDIT, (id,), outcome=outcome, reason=reason and reason[:_LONGEST_REASON])
 
 
+def record_unwanted(writer: Writer, id: str | None) -> None:
+    """A queued signal is dropped with its run."""
+    record(writer, id, "refused", "The run ended without waiting for it.")
+
+
 async def prune_audit(writer: Writer, before: float, shards: list[int] | None = None) -> int:
     """Delete a batch of the records from before `before`, but for orders that still wait."""
     old: list[Condition] = [("time", "<", before), ("outcome", "in", ["taken", "refused"])]

@@ -64,7 +64,7 @@ class Waits:
             writer = self._run.engine.writer
             writer.delete(SIGNALS, self._run.id)
             for row in chain(*self._queued.values()):
-                audit.record(writer, row.audit, "refused", "The run ended without waiting for it.")
+                audit.record_unwanted(writer, row.audit)
             self._queued.clear()
             self._count = 0
 

@@ -1,3 +1,6 @@
+import sqlite3
+from contextlib import closing
+
 from tests.cli import shop
 from tests.cli.support import Service, listed, regrow
 
@@ -54,3 +57,15 @@ def test_pruning_a_stopped_store_spares_a_run_whose_retry_waits(location):
     assert "Deleted 1 run," in regrow("prune", "--older-than", "0s", "--store", location).stdout
     assert ids(location) == {"retried"}
     assert [each["action"] for each in listed("audit", "--store", location)] == ["prune", "retry"]
+
+
+def test_a_signal_that_a_failed_run_kept_for_its_retry_is_pruned_with_it(store):
+    with Service(store) as service:
+        service.start(shop.approve, "late", "tea")
+        regrow("signal", "late", "other", "--store", store)
+    with closing(sqlite3.connect(store)) as database, database:
+        database.execute("update runs set status = 'failed', ended = updated")
+        database.execute("delete from mail")  # the timer of its deadline
+    assert listed("audit", "--store", store)[0]["outcome"] == "queued"
+    assert "Deleted 1 run," in regrow("prune", "--older-than", "0s", "--store", store).stdout
+    assert [each["action"] for each in listed("audit", "--store", store)] == ["prune"]
