@@ -29,7 +29,7 @@ async def until(condition, every=0.002):
     async with asyncio.timeout(_PATIENCE_SECONDS):
         while True:
             value = condition()
-            if value := await value if inspect.iscoroutine(value) else value:
+            if value := await value if inspect.isawaitable(value) else value:
                 return value
             await asyncio.sleep(every)
 
