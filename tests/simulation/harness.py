@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from contextlib import asynccontextmanager, contextmanager
 
-from regrow import ActorCrashed, ActorStopped, Scheduling, StoreError
+from regrow import ActorCrashed, ActorStopped, Backoff, Retry, Scheduling, StoreError
 from regrow.testing import Process, inject
 from regrow.testing.standstill import explain
 from regrow.testing.world import World
@@ -17,6 +17,8 @@ from regrow.testing.world import World
 UNSURE = (ActorCrashed, ActorStopped, StoreError)
 # What regrow logs as an error on account of users' code. Any other error is a bug of its own.
 USERS_ERRORS = ("crashed", "gave up", "abandoned")
+# Beside the four crashes, a shutdown that cannot commit its last writes counts as a death too.
+RETRY = Retry(3, Backoff(0.1, 1), interruptions=8)
 
 
 def chance(share):

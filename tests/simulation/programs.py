@@ -14,20 +14,18 @@ from typing import Any
 import msgspec
 
 from regrow import (
-    Backoff,
     Budget,
     DurableActor,
     Flow,
     Graph,
     Rejected,
-    Retry,
     Signal,
     StepFailed,
     context,
     step,
     workflow,
 )
-from tests.simulation.harness import dawdle
+from tests.simulation.harness import RETRY, dawdle
 
 DEADLINE = 2_000
 news = Signal[int]("news")
@@ -59,7 +57,7 @@ class Outside:
         return token
 
 
-@step(retry=Retry(3, Backoff(0.1, 1)), budget=Budget(time=10), needs={"slot": 1})
+@step(retry=RETRY, budget=Budget(time=10), needs={"slot": 1})
 async def act(label: str, after: int, manner: str = "well") -> int:
     outside = context().resource(Outside)
     token = outside.attempt(label, after)
@@ -76,12 +74,12 @@ async def act(label: str, after: int, manner: str = "well") -> int:
     return token
 
 
-@step
+@step(retry=RETRY)
 def compute(label: str) -> int:
     return context().resource(Outside).attempt(label, 0)
 
 
-@step
+@step(retry=RETRY)
 async def unact(run: str, depth: int, label: str) -> None:
     context().resource(Outside).undone[run][depth] = label
     await dawdle()
@@ -101,7 +99,7 @@ class Packer(DurableActor[Packed]):
         return self.ctx.resource(Outside).attempt(label, 0)
 
 
-pack = step(Packer, concurrency=1)
+pack = step(Packer, retry=RETRY, concurrency=1)
 glance = act.using(name="glance", interruptible=True, rate=(1, 0.1))
 
 

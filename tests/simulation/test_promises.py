@@ -20,7 +20,7 @@ FAILED_ONCE = {
     "trees": [21, 31, 67, 699],
     "entities": [383, 1128],
     "topics": [466, 675, 1882],
-    "runs": [32, 378],
+    "runs": [32, 378, 5151],
 }
 PRINT_TIMELINES = """
 from regrow.actors.log import logger

@@ -10,13 +10,11 @@ from functools import partial
 import msgspec
 
 from regrow import (
-    Backoff,
     DurableActor,
     Event,
     EventSourcedActor,
     Flow,
     Rejected,
-    Retry,
     Runtime,
     Subscription,
     Supervisor,
@@ -25,6 +23,7 @@ from regrow import (
     workflow,
 )
 from tests.simulation.harness import (
+    RETRY,
     UNSURE,
     audit,
     chance,
@@ -131,11 +130,10 @@ async def topics():
         [Publication(f"n{next(numbers)}") for _ in range(random.randint(1, 5))]
         for _ in range(random.randint(1, 2))
     ]
-    retry = Retry(3, Backoff(0.1, 1))
     make_runtime = partial(
         Runtime,
-        Subscription("first", notes, first, retry=retry),
-        Supervisor("tree", Subscription("second", notes, second, retry=retry)),
+        Subscription("first", notes, first, retry=RETRY),
+        Supervisor("tree", Subscription("second", notes, second, retry=RETRY)),
         store="notes.db",
         entities=[Desk, Diary],
         workflows=[herald],
