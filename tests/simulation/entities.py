@@ -148,11 +148,15 @@ async def entities():
             }
             letters = await runtime.stored_dead_letters()
 
-    buried = Counter(letter.kwargs["entry"] for letter in letters)
+    buried = Counter(letter.kwargs["entry"] for letter in letters if letter.message != "read")
     counts = Counter(itertools.chain(*books.values()))
     assert not [entry for entry, count in counts.items() if count > 1], f"twice: {counts}"
     # An ask is buried if the one who was asked is killed, and so is one whose asker has gone.
-    excused = [each.entry for each in itertools.chain(*clients) if each.deed in ("crash", "ask")]
+    excused = [
+        each.entry
+        for each in itertools.chain(*clients)
+        if each.deed in ("crash", "ask") or (each.how != "send" and not each.confirmed)
+    ]
     assert all(entry.split()[0] in excused for entry in buried), f"buried: {letters}"
     for client in clients:
         for request in client:

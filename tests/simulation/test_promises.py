@@ -18,7 +18,7 @@ SEEDS = {"trees": 150, "crowds": 20, "entities": 40, "topics": 30, "runs": 60}
 # test_findings.py also has each fault in a form that stays put.
 FAILED_ONCE = {
     "trees": [21, 31, 67, 699],
-    "entities": [383, 1128],
+    "entities": [383, 1128, 5415],
     "topics": [466, 675, 1882],
     "runs": [32, 378, 5151],
 }
