@@ -34,19 +34,18 @@ if TYPE_CHECKING:
 
 
 def class_behind(factory: object) -> type[Actor] | None:
-    while isinstance(factory, functools.partial):
-        factory = factory.func
-    return factory if isinstance(factory, type) and issubclass(factory, Actor) else None
+    if isinstance(factory, type):
+        return factory if issubclass(factory, Actor) else None
+    return class_behind(factory.func) if isinstance(factory, functools.partial) else None
 
 
 class Cell(Mailboxed):
     """The scheduler drives it through `next`, `call`, `suspended` and `settle`."""
 
-    __slots__ = ("factory", "actor", "ctx", "context", "message", "fuel", "special")
+    __slots__ = ("factory", "actor", "ctx", "context", "message", "fuel", "special", "leaving")
 
     flight: Flight | None = None
     fault: BaseException | None = None  # what the running message is being ended with
-    leaving = False  # it goes down after this message, or once drained if `draining`
     draining = False
     waits: dict[Wait, None] | None = None  # what it waits for
     awaited: dict[Wait, None] | None = None  # who waits for it
@@ -65,7 +64,9 @@ class Cell(Mailboxed):
         Node.__init__(self, system, parent, name, options)
         self.scheduler = system.scheduler
         self.factory = factory
-        self.first = self.queue = self.keeper = None
+        self.first = self.queue = self.line = self.keeper = None
+        self.closed = False
+        self.leaving = False  # it goes down after this message, or once drained if `draining`
         self.message: Message | None = None  # the one being handled
         self.actor: Any = None
         self.ctx: Context[Any] | None = None
@@ -419,8 +420,9 @@ class Cell(Mailboxed):
             self.keeper.unloaded()
         self.actor = self.ctx = None
         self.context = contextvars.Context()
-        if self.leaving:
-            self.leaving = self.draining = False
+        self.leaving = False
+        if self.draining:
+            self.draining = False
         if (starting := self._starting) is not None:
             self._starting = None
         self._reach_down(error, starting)

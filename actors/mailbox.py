@@ -67,6 +67,8 @@ class Mailboxed(Node):
         "parked",
         "attention",
         "keeper",
+        "closed",
+        "line",
     )
 
     scheduler: "Scheduler"
@@ -78,9 +80,9 @@ class Mailboxed(Node):
     parked: bool
     attention: bool
     keeper: "Keeper | None"  # of a durable actor
-    closed = False
+    closed: bool
+    line: OrderedDict[asyncio.Future[Any], Message] | None
     trouble: BaseException | None = None  # why it cannot restart
-    line: OrderedDict[asyncio.Future[Any], Message] | None = None
 
     @property
     def queued(self) -> int:

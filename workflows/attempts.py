@@ -63,14 +63,10 @@ def _resumes(call: Call) -> bool:
 class Attempt:
     """The parent of the step's actor, and the receipt of its one message."""
 
-    cell: StepCell | None = None
-    cut_by: Cause | None = None
-    withdrawn = False
-    on_loop = True
-    _ticket: Ticket | None = None
-    _suspect = False
-    _over = False
-    _began = 0.0
+    __slots__ = (
+        "run", "engine", "call", "step", "priority", "signature", "usage", "cell", "cut_by",
+        "withdrawn", "on_loop", "_ticket", "_suspect", "_over", "_began",
+    )  # fmt: skip
 
     def __init__(self, run: "Execution", call: Call, step: StepSpec, priority: float) -> None:
         self.run = run
@@ -80,6 +76,14 @@ class Attempt:
         self.priority = priority
         self.signature: Signature = run.engine.codecs.signature(step.function, int(step.is_class))
         self.usage = Usage()
+        self.cell: StepCell | None = None
+        self.cut_by: Cause | None = None
+        self.withdrawn = False
+        self.on_loop = True
+        self._ticket: Ticket | None = None
+        self._suspect = False
+        self._over = False
+        self._began = 0.0
 
     @property
     def key(self) -> str:

@@ -135,11 +135,7 @@ class Body:
     # What the body asks for
 
     def request(self, kind: Kind, name: str, site: str | None) -> Request:
-        request = Request(loop=self.loop)
-        request.body = self
-        request.kind, request.name, request.site = kind, name, site
-        request.made_after = self._seen
-        return request
+        return Request(self, kind, name, site, self._seen)
 
     def submit(self, request: Request) -> Request:
         if self.dropped:

@@ -74,16 +74,18 @@ class StepActor(Actor):
 class StepCell(Cell):
     """Takes one message, and goes down. Its attempt hears of it once all that it owned is gone."""
 
+    __slots__ = ("owner", "answered", "result", "failure")
+
     role = "step"
-    answered = False
-    result: object = None
-    failure: BaseException | None = None
 
     def __init__(self, attempt: "Attempt", factory: Callable[[], Actor], options: Options) -> None:
         call = attempt.call
         name = f"{call.name}#{call.number}"
         super().__init__(attempt.run.engine.system, attempt, name, factory, options)
         self.owner = attempt
+        self.answered = False
+        self.result: object = None
+        self.failure: BaseException | None = None
         self.attempt = call.attempts - 1
         self.special = attempt.on_loop and not self.system.simulated  # to be timed
         self.special |= self.settings.limits.fuel is not None or self.system.tap is not None

@@ -42,24 +42,14 @@ OVERTIME_ROUNDS = 100
 class Execution:
     path = "/$runs"  # as the parent of its actor
 
-    body: Body | None = None
-    cell: RunCell | None = None
-    parent: "Execution | None" = None
-    parent_call: Call | None = None
-    damage: EncodingError | None = None  # its rows cannot be read
-    pins = 0  # its child runs that are in memory or on their way there, which need it to stay
-    busy = False  # its actor has a message to come, or is in it
-    owes = False  # there is work that nothing but a start-up would take up again
-    leaving = False  # it starts nothing more in this process
-    gone = False  # it has left memory, so this object must write nothing more
-    accepting = False  # the next replay may differ from the journal
-    has_timer = False  # there may be a stored timer for it
-    timer: Cancellable | None = None
-    timer_due = 0.0
-    idle_since: float | None = None
-    places: tuple[Ticket, ...] = ()  # of attempts that have ended, until the body has heard of it
-    _account: Account | None = None
-    _rounds = 0
+    # Each step reads these a hundred times, and slots are the quickest to read.
+    __slots__ = (
+        "engine", "id", "name", "shard", "workflow", "version", "generation", "input", "created",
+        "started", "deadline", "status", "awake", "outcome", "baggage", "parent_id", "detail",
+        "journal", "waits", "attempts", "operations", "metered", "usage", "body", "cell", "parent",
+        "parent_call", "damage", "pins", "busy", "owes", "leaving", "gone", "accepting",
+        "has_timer", "timer", "timer_due", "idle_since", "places", "_account", "_rounds",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -86,6 +76,24 @@ class Execution:
         self.usage = self.journal.usage()
         if detail.carried is not None:
             add_usage(self.usage, detail.carried)
+        self.body: Body | None = None
+        self.cell: RunCell | None = None
+        self.parent: Execution | None = None
+        self.parent_call: Call | None = None
+        self.damage: EncodingError | None = None  # its rows cannot be read
+        self.pins = 0  # its child runs that are in memory or on their way there, and need it here
+        self.busy = False  # its actor has a message to come, or is in it
+        self.owes = False  # there is work that nothing but a start-up would take up again
+        self.leaving = False  # it starts nothing more in this process
+        self.gone = False  # it has left memory, so this object must write nothing more
+        self.accepting = False  # the next replay may differ from the journal
+        self.has_timer = False  # there may be a stored timer for it
+        self.timer: Cancellable | None = None
+        self.timer_due = 0.0
+        self.idle_since: float | None = None
+        self.places: tuple[Ticket, ...] = ()  # of ended attempts, until the body has heard
+        self._account: Account | None = None
+        self._rounds = 0
 
     def recover(self) -> None:
         """It has been read from the store, so no attempt that it calls running is."""

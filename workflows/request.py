@@ -35,22 +35,28 @@ class Operation:
 class Request(Deferred):
     """Its cancel is only a wish. What comes of it is decided outside the body, and recorded."""
 
-    # Defaults on the class keep the making of one cheap.
-    body: "Body"
-    kind: "Kind"
-    name: str
-    made_after: int
-    target: Any = None  # what its kind needs in order to carry it out
-    arguments: bytes | None = None
-    signature: "Signature | None" = None  # without one, it is matched by name alone
-    decode: Callable[[bytes, str], Any] | None = None
-    site: str | None = None
-    delay: float | None = None
-    until: float | None = None
-    priority: float = 0.0
-    call: "Call | None" = None
-    launched = False
-    withdrawn = False
+    __slots__ = (
+        "body", "kind", "name", "site", "made_after", "target", "arguments", "signature", "decode",
+        "delay", "until", "priority", "call", "launched", "withdrawn",
+    )  # fmt: skip
+
+    def __init__(self, body: "Body", kind: "Kind", name: str, site: str | None, seen: int) -> None:
+        super().__init__(loop=body.loop)
+        self.body = body
+        self.kind = kind
+        self.name = name
+        self.site = site
+        self.made_after = seen
+        self.target: Any = None  # what its kind needs in order to carry it out
+        self.arguments: bytes | None = None
+        self.signature: Signature | None = None  # without one, it is matched by name alone
+        self.decode: Callable[[bytes, str], Any] | None = None
+        self.delay: float | None = None
+        self.until: float | None = None
+        self.priority = 0.0
+        self.call: Call | None = None
+        self.launched = False
+        self.withdrawn = False
 
     def cancel(self, msg: object = None) -> bool:
         if self.done():
