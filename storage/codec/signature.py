@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any, TypeAlias, get_args, get_origin
@@ -83,6 +84,9 @@ class Signature:
         self._signature = whole.replace(parameters=parameters)
         self._parameters = parameters
         self._positions = [one.name for one in parameters if one.kind in _POSITIONAL]
+        required = self._arguments.required
+        # How many arguments bind by position alone. None do, if a keyword is required.
+        self._fewest = len(required) if required <= set(self._positions) else math.inf
         self._keywords = {
             one.name for one in parameters if one.kind not in (*_VARIADIC, one.POSITIONAL_ONLY)
         }
@@ -121,7 +125,7 @@ class Signature:
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> dict[str, Any]:
         # inspect's own binding takes longer than all the rest, so it gets only the unusual calls.
         named = dict(zip(self._positions, args, strict=False))
-        if not kwargs and len(args) == len(named) and named.keys() >= self._arguments.required:
+        if not kwargs and len(args) == len(named) and len(args) >= self._fewest:
             return named
         named.update(kwargs)
         if (
