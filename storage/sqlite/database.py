@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -34,8 +34,8 @@ class Database:
     def close(self) -> None:
         self.connection.close()
 
-    def insist(self, sql: str) -> None:
-        """Run a statement that needs a lock.
+    def insist(self, sql: str, values: Sequence[Any] = ()) -> int:
+        """Run a statement that needs a lock, and return how many rows it changed.
 
         SQLite's own wait backs off to 100 ms, and so starves beside a process that writes
         without pause.
@@ -43,8 +43,7 @@ class Database:
         deadline, pause = time.monotonic() + LOCK_WAIT_SECONDS, 0.0002
         while True:
             try:
-                self.connection.execute(sql)
-                return
+                return self.connection.execute(sql, values).rowcount
             except sqlite3.OperationalError as error:
                 if code_of(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
@@ -95,7 +94,14 @@ class Database:
         batch.receipt = 1
         self._bound_wal(batch.size + batch.rows * 4096)
 
-    def _apply(self, changed: Iterable[Changes], epoch: int, most: int, *, pad: bool) -> None:
+    def _apply(self, changed: Collection[Changes], epoch: int, most: int, *, pad: bool) -> None:
+        pad = pad and self._wal_has_grown()
+        # Most commits put rows in one table. A lone statement is a transaction by itself, and has
+        # to win back the GIL once, not four times.
+        if epoch and not pad and (lone := statements.as_one(changed, epoch, most)):
+            if not self.insist(*lone):
+                raise self._fenced(epoch)
+            return
         self.begin()
         try:
             self._fence(epoch)
@@ -109,20 +115,27 @@ class Database:
     def _fence(self, epoch: int) -> None:
         sql = "SELECT 1 FROM members WHERE epoch = ?"
         if epoch and not self.connection.execute(sql, (epoch,)).fetchall():
-            raise Fenced(f"This process (epoch {epoch}) is no longer a member of {self.name}.")
+            raise self._fenced(epoch)
+
+    def _fenced(self, epoch: int) -> Fenced:
+        return Fenced(f"This process (epoch {epoch}) is no longer a member of {self.name}.")
+
+    def _wal_has_grown(self) -> bool:
+        if self._wal is not None and self._padded_bytes < WAL_REUSED_BYTES:
+            with suppress(OSError):
+                return os.stat(self._wal).st_size != self._padded_bytes
+        return False
 
     def _pad_wal(self) -> None:
         """Double a young log with zeros, which SQLite ignores. Call it under the write lock.
 
         An fsync takes twice as long when the file has grown, as it would at every commit.
         """
-        if self._wal is None or self._padded_bytes >= WAL_REUSED_BYTES:
-            return
-        with suppress(OSError):
-            if (size := os.stat(self._wal).st_size) != self._padded_bytes:
-                self._padded_bytes = max(size, min(2 * size, WAL_REUSED_BYTES))
-                with open(self._wal, "ab") as log:
-                    log.write(bytes(self._padded_bytes - size))
+        assert self._wal is not None
+        with suppress(OSError), open(self._wal, "ab") as log:
+            size = log.tell()
+            self._padded_bytes = max(size, min(2 * size, WAL_REUSED_BYTES))
+            log.write(bytes(self._padded_bytes - size))
 
     def _bound_wal(self, written: int) -> None:
         """SQLite restarts its log only at a moment with no reader, so make one if none came."""

@@ -6,7 +6,7 @@ the compiled statement can be used again.
 """
 
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any, TypeAlias
@@ -23,6 +23,11 @@ Shape: TypeAlias = Callable[[Table[Any], Any, str], str]
 def _put(table: Table[Any], _: None, rows: str) -> str:
     # OR ROLLBACK spares SQLite a journal for undoing the statement alone.
     return f"INSERT OR ROLLBACK INTO {quoted(table.name)} {rows} {on_conflict(table)}"
+
+
+def _put_as_member(table: Table[Any], epoch: int, rows: str) -> str:
+    member = f"SELECT 1 FROM members WHERE epoch = {epoch:d}"
+    return _put(table, None, f"SELECT * FROM ({rows}) WHERE EXISTS ({member})")
 
 
 def _append(table: Table[Any], _: None, rows: str) -> str:
@@ -103,6 +108,20 @@ def write(connection: sqlite3.Connection, changed: Iterable[Changes], most: int)
             if rows:
                 for sql, values in _statements(shape, changes.table, detail, rows, most):
                     connection.execute(sql, values)
+
+
+def as_one(changed: Collection[Changes], epoch: int, most: int) -> tuple[str, Sequence[Any]] | None:
+    """One statement for all the changes, if there is one. It changes no row for a non-member."""
+    if len(changed) != 1:
+        return None
+    (changes,) = changed
+    if changes.ranges or changes.patches or changes.appended or not 0 < len(changes.rows) <= most:
+        return None
+    table, rows = changes.table, changes.puts()
+    if len(rows) < len(changes.rows) or len(table.names) == table.key:  # that might change none
+        return None
+    first, *rest = _statements(_put_as_member, table, epoch, rows, most)
+    return None if rest else first
 
 
 def read(
