@@ -13,7 +13,7 @@ from regrow.actors.flight import Flight
 from regrow.actors.interrupt import Interrupt, enter
 from regrow.actors.latch import Latch, passed
 from regrow.actors.log import logger
-from regrow.actors.mailbox import Mailboxed, Message, Notice
+from regrow.actors.mailbox import Mailboxed, Message, Notice, arguments_of
 from regrow.actors.node import (
     DOWN,
     ENDED,
@@ -226,10 +226,8 @@ class Cell(Mailboxed):
 
     def call(self, message: Message) -> Awaitable[Any]:
         """Begin the handler, for an actor that is `special`."""
-        name, args, kwargs, _ = message
-        if self.keeper is not None:
-            args, kwargs = self.keeper.begin(message)
-        handler: Callable[..., Awaitable[Any]] = getattr(self.actor, name)
+        args, kwargs = arguments_of(message) if self.keeper is None else self.keeper.begin(message)
+        handler: Callable[..., Awaitable[Any]] = getattr(self.actor, message[0])
         work = handler(*args, **kwargs) if kwargs else handler(*args)
         limits = self.settings.limits
         if limits.cpu is not None or limits.fuel is not None:

@@ -40,7 +40,16 @@ class Notice:
 
 
 # The name and not the function, so that the collector can stop tracking most of these tuples.
-Message: TypeAlias = tuple[str, tuple[Any, ...], dict[str, Any] | None, Receipt | None]
+Message: TypeAlias = tuple[str, Any, Any, Receipt | None]  # name, args, kwargs or None, receipt
+
+# In place of kwargs: args is the one argument itself. The collector takes two passes to let go of
+# a tuple in a tuple, which was a third of the cost of a message in a long queue.
+ALONE = object()
+
+
+def arguments_of(message: Message) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    _, args, kwargs, _ = message
+    return ((args,), {}) if kwargs is ALONE else (args, kwargs or {})
 
 
 def reply_of(message: Message) -> asyncio.Future[Any] | None:
@@ -159,9 +168,9 @@ class Mailboxed(Node):
 
     def dismiss(self, message: Message, error: BaseException) -> None:
         """`message` will not be handled: refuse it to its sender, or make it a dead letter."""
-        name, args, kwargs, receipt = message
+        name, _, _, receipt = message
         if receipt is None or receipt.done():
-            self.system.events.bury(self.path, name, args, kwargs, str(error))
+            self.system.events.bury(self.path, name, *arguments_of(message), str(error))
         else:
             receipt.set_exception(error)
 

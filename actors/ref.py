@@ -9,7 +9,7 @@ from regrow.actors.actor import Exit, message_name
 from regrow.actors.ambient import beside, current, current_transaction, recorder
 from regrow.actors.errors import ActorStopped, Deadlock, MailboxFull
 from regrow.actors.latch import Latch
-from regrow.actors.mailbox import Mailboxed, Message
+from regrow.actors.mailbox import ALONE, Mailboxed, Message
 from regrow.actors.node import NO_NAMES, Node
 from regrow.actors.waits import Wait
 from regrow.storage.errors import DefinitionError
@@ -84,7 +84,10 @@ class Ref(Generic[_A_co]):
             if scheduler.asleep:
                 scheduler.wake()
         elif (queue := cell.queue) and len(queue) < cell.room:
-            queue.append((name, args, kwargs or None, None))
+            if kwargs or len(args) != 1:
+                queue.append((name, args, kwargs or None, None))
+            else:
+                queue.append((name, args[0], ALONE, None))
         else:
             cell.tell((name, args, kwargs or None, None))
 

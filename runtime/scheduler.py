@@ -19,6 +19,7 @@ from typing import Any
 from regrow.actors.ambient import current
 from regrow.actors.cell import Cell
 from regrow.actors.flight import Flight
+from regrow.actors.mailbox import ALONE
 from regrow.actors.policies import Scheduling
 from regrow.actors.system import System
 from regrow.actors.units import seconds
@@ -138,12 +139,15 @@ class Scheduler:
                 try:
                     if cell.special:
                         result = yield from cell.call(message)
-                    elif kwargs is not None:
-                        result = yield from getattr(cell.actor, name)(*args, **kwargs)
-                    elif len(args) == 1:  # a call with no star stays inside the interpreter's loop
-                        result = yield from getattr(cell.actor, name)(args[0])
+                    elif kwargs is None:
+                        if len(args) == 1:  # a call with no star stays in the interpreter's loop
+                            result = yield from getattr(cell.actor, name)(args[0])
+                        else:
+                            result = yield from getattr(cell.actor, name)(*args)
+                    elif kwargs is ALONE:
+                        result = yield from getattr(cell.actor, name)(args)
                     else:
-                        result = yield from getattr(cell.actor, name)(*args)
+                        result = yield from getattr(cell.actor, name)(*args, **kwargs)
                 except BaseException as error:
                     last = cell.settle(message, None, error)
                     if isinstance(error, KeyboardInterrupt):  # that one is the host's

@@ -6,7 +6,7 @@ from typing import Any
 
 from regrow.actors.cell import Cell
 from regrow.actors.latch import Latch, passed
-from regrow.actors.mailbox import Message, Notice
+from regrow.actors.mailbox import Message, Notice, arguments_of
 from regrow.actors.node import RUNNING, Node, Parent, failed_start
 from regrow.actors.ref import is_within, wait_until
 from regrow.actors.system import System
@@ -99,7 +99,7 @@ class PoolNode(Supervision):
 
         waits = {id(wait.message): wait for wait in worker.awaited or ()}
         for message in worker.take_out(movable):
-            heir = self.route(message[1], message[2] or {})
+            heir = self.route(*arguments_of(message))
             heir.accept(message)
             if (wait := waits.get(id(message))) is not None:
                 wait.redirect(heir)

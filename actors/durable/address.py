@@ -12,7 +12,7 @@ from regrow.actors.durable.post import path_of
 from regrow.actors.durable.transaction import Transaction
 from regrow.actors.errors import MailboxFull
 from regrow.actors.latch import Latch
-from regrow.actors.mailbox import Message
+from regrow.actors.mailbox import Message, arguments_of
 from regrow.actors.ref import Handler, Ref, is_within, wait_for
 from regrow.storage.codec import Signature, pack
 from regrow.storage.table import check_text
@@ -222,10 +222,11 @@ class DurableRef(Ref[_A_co]):
 
     async def _forward(self, message: Message) -> None:
         """Send on a message that was queued before its receiver was known to be durable."""
-        name, args, kwargs, receipt = message
+        name, _, _, receipt = message
+        args, kwargs = arguments_of(message)
         try:
             call = self.send if receipt is None else self.ask
-            result = await call(getattr(self._class, name), *args, **(kwargs or {}))
+            result = await call(getattr(self._class, name), *args, **kwargs)
         except Exception as error:
             find(self._home._open_system(), self._key).dismiss(message, error)  # type: ignore[attr-defined]
         else:

@@ -14,7 +14,7 @@ from regrow.actors.durable.post import PROCESS
 from regrow.actors.durable.transaction import Transaction
 from regrow.actors.errors import ActorStopped, BudgetExceeded
 from regrow.actors.log import logger
-from regrow.actors.mailbox import Message
+from regrow.actors.mailbox import Message, arguments_of
 from regrow.actors.node import RUNNING, STARTING, Killed
 from regrow.storage.codec import encode_error, pack
 from regrow.storage.errors import DefinitionError, EncodingError, Rejected, StoreError
@@ -183,7 +183,7 @@ class Keeper:
             call, parcel.call = parcel.call, None  # the handler may change its arguments
             return call
         self.transaction = Transaction(self.post, None)
-        return message[1], message[2]
+        return arguments_of(message)
 
     async def save(self) -> None:
         cell = self.cell
