@@ -78,7 +78,13 @@ SUITES = {
         Workload(
             "entities", "workloads.durable", 100_000, "entities", ceilings={"process_mb": 300}
         ),
-        Workload("commit_under_load", "workloads.durable", 200, "", ceilings={"p99_ms": 25}),
+        Workload(
+            "commit_under_load",
+            "workloads.durable",
+            200,
+            "",
+            ceilings={"p99_ms": 25, "first_ms": 50},
+        ),
         Workload("process_step", "workloads.workflows", 300, "steps", ceilings={"added_ms": 1}),
         Workload("recovery", "workloads.workflows", 10_000, "runs"),
         Workload(

@@ -110,7 +110,7 @@ class Assembly:
         writer = Writer(store)
         writer.start()
         self.cleanup.push_async_callback(writer.close)
-        self.scheduler.writing = lambda: writer.busy
+        self.scheduler.store_at_work = writer.at_work
         residents = Residents(
             system, writer, plan.entities, most_entities=plan.max_entities, client=plan.client
         )

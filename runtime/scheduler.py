@@ -51,7 +51,7 @@ class Scheduler:
         # For the watchdog: whose turn `carrier` is taking, and which suspended handler runs now.
         self.serving: Callable[[], Cell | None] = lambda: None
         self.resumed: Flight | None = None
-        self.writing: Callable[[], bool] = bool  # whether a commit is under way
+        self.store_at_work: Callable[[], bool] = bool
         self.ledger: Ledger | None = None  # while somebody watches who uses the CPU
         self._system = system
         self._slice = seconds(scheduling.slice, "slice")
@@ -104,7 +104,7 @@ class Scheduler:
                 if getrefcount(carrier) > holders:
                     return  # a handler kept `current_task()`, and may yet cancel it
                 if self.began > self.deadline:
-                    self._let_the_writer_in()
+                    self._let_the_store_in()
                     break
             cell = None
             yield  # the host's pass; lingering for it spares a reply-and-ask loop a second one
@@ -216,7 +216,7 @@ class Scheduler:
             del self.staying[carrier]
 
     async def pause(self) -> None:
-        self._let_the_writer_in()
+        self._let_the_store_in()
         if current.get() is None:
             await asyncio.sleep(0)
         else:
@@ -240,9 +240,9 @@ class Scheduler:
         if line:
             self._system.clock.call_soon(self._advance_line)
 
-    def _let_the_writer_in(self) -> None:
-        if self.writing():
-            # Each poll of the loop restarts the writer's wait for the GIL, so hand it over.
+    def _let_the_store_in(self) -> None:
+        if self.store_at_work():
+            # Each poll of the loop restarts its threads' wait for the GIL, so hand it over.
             time.sleep(0)
 
     def close(self) -> list[asyncio.Task[None]]:

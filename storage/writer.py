@@ -87,6 +87,10 @@ class Writer:
         cancelled = self._committing is not None and self._committing.cancelling() > 0
         return self._ended is not None or (cancelled and self._fenced is None)
 
+    def at_work(self) -> bool:
+        """Whether a commit or a read is under way."""
+        return self.busy or self._fetcher.busy or bool(self._reads)
+
     def put(self, table: Table[Row], row: Row) -> None:
         """Insert `row`, or replace the one with its key."""
         self._pending.put(table, row)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from regrow.workflows.execution import Execution
 
 _FIRST_POLL, _LONGEST_POLL = 0.002, 0.1
+_POLLS_A_SECOND = 4_000  # for all who wait together, or their polling would crowd out the work
 
 
 class Outcome(NamedTuple):
@@ -119,7 +120,8 @@ class Outcomes:
                     )
                 if not engine.post.owns(shard_of(RUN, id)):
                     engine.post.warn_if_unserved()
-                    timer = engine.clock.call_later(pause, partial(_resolve, [waiter], None))
+                    delay = max(pause, len(self.waiters) / _POLLS_A_SECOND)
+                    timer = engine.clock.call_later(delay, partial(_resolve, [waiter], None))
                     pause = min(pause * 1.5, _LONGEST_POLL)
                 if (outcome := await waiter) is not None:
                     return outcome

@@ -74,5 +74,6 @@ async def commit_under_load(n):
             finish, waits, watch = await saturate(runtime), [], Stopwatch()
             await add_up(runtime.entity(Tally, "one"), n, waits)
             result = {"seconds": watch.seconds(), **percentiles(waits)}
+            result["first_ms"] = waits[0] * 1e3  # that one has to read the entity too
             await finish()
             return result
