@@ -9,6 +9,7 @@ import enum
 import os
 import sys
 import tempfile
+import traceback
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -214,10 +215,20 @@ async def main():
             await runtime.backup(STORES / f"format-{current_format()}.db")
 
 
-if __name__ == "__main__":
-    # Under its own name, which is stored with its errors, and a path that says nothing of here.
-    name, path = __spec__.name, os.path.relpath(__file__)
+def run_as_imported(name, file):
+    """Under its own name, which is stored with its errors, and paths that say nothing of here."""
+    spell = traceback.StackSummary.format_frame_summary
+
+    def without_folders(stack, frame, **options):
+        return spell(stack, frame, **options).replace(os.path.dirname(frame.filename) + "/", "")
+
+    traceback.StackSummary.format_frame_summary = without_folders
+    path = os.path.relpath(file)
     module = sys.modules[name] = type(sys)(name)
     module.__file__ = path
     exec(compile(Path(path).read_text(), path, "exec"), vars(module))
     asyncio.run(module.main())
+
+
+if __name__ == "__main__":
+    run_as_imported(__spec__.name, __file__)
