@@ -11,6 +11,7 @@ from regrow.actors.errors import Conflict
 from regrow.storage.codec import Codecs, decode_error, pack
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import check_text
+from regrow.storage.tables.runs import HOLDS, HoldRow
 from regrow.workflows import letters, reading
 from regrow.workflows.body import Body
 from regrow.workflows.definition import Signal, WorkflowSpec
@@ -222,11 +223,16 @@ class Run(Generic[_P, _R_co]):
         return request
 
     def _watch(self, body: Body, token: str) -> None:
+        self._hold(body)
         self._open().send(self._id, "watch", Watcher(body.header.id, token))
 
     def _post(self, body: Body, message: str, payload: object, token: str) -> None:
+        self._hold(body)
         post, back = self._open().post, (RUN, body.header.id, token)
         post.send(post.letter(RUN, self._id, message, pack(payload), reply_to=back))
+
+    def _hold(self, body: Body) -> None:
+        self._open().writer.put(HOLDS, HoldRow(self._id, body.header.id, body.header.generation))
 
     async def _read(
         self, what: str, read: Callable[[Reader, str], Awaitable[_T]], kind: Any, unstarted: _T
@@ -244,6 +250,7 @@ class Run(Generic[_P, _R_co]):
         codec = body.codecs.value(kind)
 
         async def perform() -> bytes:
+            self._hold(body)
             return codec.encode(await read(), what)
 
         request = self._request(body, what)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from regrow.storage.errors import Fenced, StoreError
+from regrow.storage.migrations import current_format
 from regrow.storage.postgres.address import Address
 from regrow.storage.postgres.link import Connection, Link
 from regrow.storage.sql import SWEEP, enlisting
@@ -61,8 +62,9 @@ class Membership:
             await self._remove(connection)
             asked = time.monotonic()
             epoch: int = await connection.fetchval(
-                "WITH joined AS (INSERT INTO members (pid, host, client, batch, renewed, expires) "
-                f"VALUES ($1, $2, $3, 0, {_NOW}, {_NOW} + $4) RETURNING epoch) "
+                "WITH joined AS (INSERT INTO members "
+                "(pid, host, client, batch, renewed, expires, format) "
+                f"VALUES ($1, $2, $3, 0, {_NOW}, {_NOW} + $4, {current_format()}) RETURNING epoch) "
                 f"SELECT epoch, pg_advisory_lock({self._address.key}, epoch::int)::text, "
                 f"pg_notify('{self._address.channel}', 'members')::text FROM joined",
                 os.getpid(),

@@ -9,6 +9,7 @@ from typing import Any
 
 from regrow.storage.batch import Batch, Changes, escape
 from regrow.storage.errors import BatchRefused, Fenced
+from regrow.storage.migrations import current_format
 from regrow.storage.sql import SQLITE, SWEEP, enlisting
 from regrow.storage.sqlite import statements
 from regrow.storage.sqlite.errors import code_of
@@ -191,7 +192,8 @@ class Database:
         with self.transaction() as connection:
             self._remove([former])
             epoch = connection.execute(
-                "INSERT INTO members VALUES (NULL, ?, ?, ?, 0, 0, 0)", (os.getpid(), host, client)
+                "INSERT INTO members VALUES (NULL, ?, ?, ?, 0, 0, 0, ?)",
+                (os.getpid(), host, client, current_format()),
             ).lastrowid
             assert epoch is not None
             appear(epoch)  # before anyone can see the row and take its owner for dead

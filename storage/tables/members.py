@@ -16,6 +16,7 @@ class MemberRow(NamedTuple):
     batch: int  # PostgreSQL: the last batch applied
     renewed: float  # PostgreSQL: the lease, by the database's clock
     expires: float
+    format: int  # of its release. An earlier one does not give it, and so cannot join
 
 
 class OwnerRow(NamedTuple):

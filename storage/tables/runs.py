@@ -24,6 +24,15 @@ class RunRow(NamedTuple):
     detail: bytes
     structure: bytes | None  # a graph's nodes and edges
     baggage: bytes | None
+    nonce: str | None = None  # sets its steps' keys apart from an earlier run's of the same id
+
+
+class HoldRow(NamedTuple):
+    """A body has dealt with another run and may ask for it again, so that run is not pruned."""
+
+    run: str
+    holder: str
+    generation: int  # of the holder
 
 
 class CallRow(NamedTuple):
@@ -84,9 +93,10 @@ RUNS = Table(
         ("ended",),
     ),
 )
+HOLDS = Table("run_holds", HoldRow, key=2)
 CALLS = Table("calls", CallRow, key=2)
 SIGNALS = Table("signals", SignalRow, key=2)
 CACHE = Table("step_cache", CacheRow, indexes=(("expires",),))
 DURATIONS = Table("step_durations", DurationRow)
 
-TABLES = (RUNS, CALLS, SIGNALS, CACHE, DURATIONS)
+TABLES = (RUNS, HOLDS, CALLS, SIGNALS, CACHE, DURATIONS)

@@ -9,6 +9,7 @@ class ScheduleRow(NamedTuple):
     name: str
     reached: float  # every tick up to this time has been dealt with
     run: str | None  # the last that it started
+    times: str | None = None  # when it ticked, as declared at the time of `reached`
 
 
 class TickRow(NamedTuple):

@@ -10,14 +10,13 @@ from decimal import Decimal
 import pytest
 
 from regrow import RunCancelled, Runtime
-from regrow.storage.migrations import current_format
 from tests.release import program
 from tests.release.program import Counter, Door, Gate, Push, Wallet, errand, plan, trip
 
 
-@pytest.fixture(params=range(1, current_format() + 1))
+@pytest.fixture(params=sorted(program.STORES.glob("format-?.db")), ids=lambda path: path.stem)
 def old(request, store):
-    return shutil.copy(program.STORES / f"format-{request.param}.db", store)
+    return shutil.copy(request.param, store)
 
 
 async def check_actors(runtime):
