@@ -7,11 +7,12 @@ WORKERS ?= 4
 # The tests and the demo start many processes. Let them share the compiled library.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint format reference bench bench-peers soak base dev
+.PHONY: help demo test test-slow lint format reference bench bench-peers soak base dev
 
 help:
 	@echo "make demo         a supervised workflow that survives kill -9"
 	@echo "make test         the test suite"
+	@echo "make test-slow    the tests that take too long for that"
 	@echo "make lint         ruff, mypy --strict and the order of the layers"
 	@echo "make format       format the code, and mend what ruff can"
 	@echo "make reference    write docs/api.md, and record new public names"
@@ -23,7 +24,10 @@ demo: base
 	.venv/bin/regrow demo $(ARGS)
 
 test: dev
-	$(VENV_PYTHON) -m pytest -n $(WORKERS) --dist worksteal -ra $(ARGS)
+	$(VENV_PYTHON) -m pytest -n $(WORKERS) --dist worksteal -ra -m "not slow" $(ARGS)
+
+test-slow: dev
+	$(VENV_PYTHON) -m pytest -n $(WORKERS) --dist worksteal -ra -m slow $(ARGS)
 
 lint: dev
 	$(VENV_PYTHON) -m ruff check
