@@ -9,10 +9,10 @@ from typing import TypeAlias, TypeVar
 from regrow.actors.log import logger
 from regrow.actors.system import System
 from regrow.storage.errors import StoreError
+from regrow.storage.paging import read_all
 from regrow.storage.table import Condition, Query, Row
 from regrow.storage.tables.runs import CALLS, RUNS, SIGNALS, CallRow, RunRow, SignalRow
 from regrow.storage.writer import Writer
-from regrow.workflows.reading import read_all
 
 _RUNS_A_TRIP = 128
 _PATIENCE = 0.5

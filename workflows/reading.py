@@ -1,8 +1,8 @@
 """What the store says about runs. It takes no user code and no open runtime, and writes nothing."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, Protocol, cast, get_args
 
@@ -10,13 +10,13 @@ from regrow.actors.errors import NotFound
 from regrow.actors.units import check_choice, check_type, whole
 from regrow.storage.codec import describe_error, unpack
 from regrow.storage.errors import DefinitionError
+from regrow.storage.paging import read_all
 from regrow.storage.table import Condition, Key, Query, Row
 from regrow.storage.tables.runs import CALLS, RUNS, RunRow
 from regrow.workflows.journal import OPEN, WORK, Call
 from regrow.workflows.records import ResourceUsage, RunDetail, RunStatus, add_usage
 from regrow.workflows.wording import as_datetime
 
-PAGE = 2_000  # rows to a read, so that none holds the store or the event loop for long
 MOST_LISTED = 10_000
 LARGE = ("input", "outcome", "detail", "structure", "baggage")
 
@@ -86,23 +86,6 @@ def missing(id: str) -> NotFound:
     return NotFound(
         f"There is no run {id!r}. It was never started, or it ended longer ago than `keep`."
     )
-
-
-def _next_page(query: Query[Row], page: list[Row] | None) -> Query[Row]:
-    after = None if page is None else tuple(getattr(page[-1], name) for name in query.order)
-    return replace(query, after=after, limit=PAGE)
-
-
-async def read_all(
-    select: Callable[[Query[Row]], Awaitable[list[Row]]], query: Query[Row]
-) -> list[Row]:
-    """Every row of an ordered query, a page at a time."""
-    rows: list[Row] = []
-    page: list[Row] | None = None
-    while page is None or len(page) == PAGE:
-        page = await select(_next_page(query, page))
-        rows += page
-    return rows
 
 
 async def read_run(reader: Reader, id: str, without: Sequence[str] = ()) -> RunRow:
