@@ -11,13 +11,13 @@ from regrow.actors.units import suggestion
 from regrow.runtime.inspection.finding import similar
 from regrow.runtime.inspection.report import shown
 from regrow.storage.codec import describe_error
+from regrow.storage.paging import read_all
 from regrow.storage.store import Store
 from regrow.storage.table import Condition, Query, Table
 from regrow.storage.tables.actors import DEAD_LETTERS, MAIL, STATES
 from regrow.storage.tables.histories import ACTOR_EVENTS, HISTORIES
 from regrow.storage.tables.runs import RUNS
 from regrow.workflows.names import step_states
-from regrow.workflows.reading import read_all
 from regrow.workflows.wording import as_datetime
 
 _MOST_MAIL = 100
