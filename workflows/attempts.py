@@ -1,6 +1,5 @@
 """One attempt of a step: its admission, its committed start, its actor, and what came of it."""
 
-import asyncio
 from typing import TYPE_CHECKING, Any
 
 from regrow.actors.errors import BudgetExceeded
@@ -8,7 +7,7 @@ from regrow.actors.node import ENDED, Killed, Node
 from regrow.actors.policies import Limits, next_delay
 from regrow.actors.settings import Options
 from regrow.storage.codec import Signature, encode_error
-from regrow.storage.errors import DefinitionError, EncodingError, Rejected, StoreError
+from regrow.storage.errors import EncodingError, Rejected, StoreError
 from regrow.storage.tables.actors import STATES
 from regrow.storage.tables.runs import CacheRow
 from regrow.workflows.admission import Ticket
@@ -19,7 +18,7 @@ from regrow.workflows.isolation import Job, Usage
 from regrow.workflows.journal import Call
 from regrow.workflows.names import step_states
 from regrow.workflows.records import Cause, ResourceUsage, Setback, add_usage
-from regrow.workflows.steps import StepSpec
+from regrow.workflows.steps import Retry, StepSpec
 
 if TYPE_CHECKING:
     from regrow.workflows.execution import Execution
@@ -370,9 +369,7 @@ class Attempt:
         spared = (killed or held_up) and not self.step.at_most_once
         detail.spared += spared
         used = call.attempts - detail.spared
-        if not spared and (
-            hopeless or used >= retry.attempts or not worth_retrying(error, retry.on)
-        ):
+        if not spared and (hopeless or used >= retry.attempts or not retry._covers(error)):
             run.close(call, "failed", encode_error(step_failed(call, error)))
         elif self.withdrawn and not killed:  # a killed attempt has yet to finish, for its undo
             run.close(call, "cancelled", None)
@@ -395,11 +392,7 @@ class Attempt:
 
 
 def worth_retrying(error: BaseException, on: tuple[type[Exception], ...]) -> bool:
-    if isinstance(error, DefinitionError):
-        return False
-    # A step's own CancelledError or SystemExit is a crash like any other.
-    own = isinstance(error, asyncio.CancelledError) or not isinstance(error, Exception)
-    return isinstance(error, on) or (own and Exception in on)
+    return Retry(on=on)._covers(error)
 
 
 def step_failed(call: Call, error: BaseException) -> StepFailed:

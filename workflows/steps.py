@@ -19,6 +19,7 @@ from typing import (
 )
 
 from regrow.actors.actor import Actor
+from regrow.actors.log import logger
 from regrow.actors.policies import Backoff, Budget, Limits
 from regrow.actors.settings import Options
 from regrow.actors.units import (
@@ -31,7 +32,7 @@ from regrow.actors.units import (
     whole,
 )
 from regrow.storage.codec import signature_of
-from regrow.storage.errors import DefinitionError
+from regrow.storage.errors import DefinitionError, Rejected
 from regrow.workflows.admission import Demand
 from regrow.workflows.loop import user_site
 from regrow.workflows.names import check_name
@@ -46,7 +47,8 @@ _R_co = TypeVar("_R_co", covariant=True)
 class Retry:
     """How often a step is tried.
 
-    `attempts` includes the first. An error that is not one of `on` fails the step at once.
+    `attempts` includes the first. A `Rejected`, a `DefinitionError` and an error that is not one of
+    `on` are never retried.
     A death of the whole process mid-step uses no attempt, but after `interruptions` of them the
     run is stuck. `attempts=1, interruptions=1` means at most once.
     """
@@ -65,6 +67,19 @@ class Retry:
         if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
             raise DefinitionError(f"Retry.on is {given!r}. Give a tuple of exception classes.")
         object.__setattr__(self, "on", kinds)
+
+    def _covers(self, error: BaseException) -> bool:
+        """Whether `error` earns another attempt, in a step, a subscription or a pipeline."""
+        try:
+            if isinstance(error, Rejected | DefinitionError):
+                return False
+            # The work's own CancelledError or SystemExit is a crash like any other.
+            return isinstance(error, self.on) or (
+                Exception in self.on and not isinstance(error, Exception)
+            )
+        except Exception:  # from a metaclass's `__instancecheck__`
+            logger("regrow.workflows").exception("Retry.on could not be checked against an error")
+            return False
 
 
 class StepOptions(TypedDict, total=False):
