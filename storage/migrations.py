@@ -1,12 +1,20 @@
 """The store's numbered formats, and the way from each to the next."""
 
-from collections.abc import Sequence
+import logging
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from regrow.storage import tables
 from regrow.storage.errors import StoreError
+from regrow.storage.formats import RELEASED, all_tables_of
 from regrow.storage.sql import SQLITE, Dialect
-from regrow.storage.tables import members
+from regrow.storage.store import Member
+
+PROGRESS_SECONDS = 3.0
+
+log = logging.getLogger("regrow.store")
 
 
 class Migration(NamedTuple):
@@ -22,6 +30,7 @@ def _to_format_2(text: str, integer: str, position: str) -> list[str]:
         f"ALTER TABLE schedules ADD COLUMN times {text}",
         f"CREATE TABLE run_holds (run {text} NOT NULL, holder {text} NOT NULL, "
         f"generation {integer} NOT NULL, PRIMARY KEY (run, holder))",
+        "CREATE INDEX run_holds_by_holder ON run_holds (holder)",
         # An operation on a run is recorded under a name such as "start run ID".
         f"INSERT INTO run_holds SELECT DISTINCT substr(name, {position}(name, ' run ') + 5), id, "
         "generation FROM runs JOIN calls ON run = id WHERE runs.status != 'completed' "
@@ -64,19 +73,75 @@ def check_format(name: str, found: int, *, read_only: bool = False) -> None:
             f"The store {name} has format {found}, and this version of regrow knows formats up to "
             f"{current}. Upgrade regrow; the store is untouched."
         )
-    if read_only and found < current:
+    if read_only and found not in RELEASED:
+        require_current(name, found)
+
+
+def require_current(name: str, found: int) -> None:
+    """Refuse to write to a store that an earlier release may still need as it is."""
+    if found < current_format():
         raise StoreError(
-            f"The store {name} has format {found}, and must be brought to format {current} before "
-            "it is read. Start a runtime on it once."
+            f"The store {name} has format {found}, and this version of regrow writes only format "
+            f"{current_format()}. Use the version that the service runs, or upgrade the store: "
+            "back it up, and stop the service. Start a runtime on it once, with this version. The "
+            "store is untouched."
         )
+
+
+def require_unused(name: str, members: Iterable[Member]) -> None:
+    """Refuse to upgrade a store under the processes of an earlier release."""
+    if alive := [f"{each.pid} on {each.host}" for each in members if each.liveness != "dead"]:
+        raise StoreError(
+            f"The store {name} must be upgraded to format {current_format()}, but an earlier "
+            f"version of regrow has it open, in process {', '.join(alive)}. Stop every such "
+            "process, and then start this one: this upgrade cannot be a rolling deploy. The store "
+            "is untouched."
+        )
+
+
+def creation(number: int, dialect: Dialect) -> list[str]:
+    """What makes an empty store of that format."""
+    return [sql for table in all_tables_of(number) for sql in dialect.create(table)]
 
 
 def upgrade(found: int, dialect: Dialect) -> list[str]:
     """What brings a store of format `found` up to date. 0 stands for an empty database."""
     if found == 0:
-        return [sql for table in (*members.TABLES, *tables.TABLES) for sql in dialect.create(table)]
+        return creation(current_format(), dialect)
     return [
         sql
         for migration in MIGRATIONS[found - 1 :]
         for sql in (migration.sqlite if dialect is SQLITE else migration.postgres)
     ]
+
+
+@contextmanager
+def upgrading(name: str, found: int, dialect: Dialect) -> Iterator[Iterator[str]]:
+    """The statements of `upgrade`, to be run in one transaction, with progress in the log."""
+    statements = upgrade(found, dialect)
+    if not 0 < found < current_format():
+        yield iter(statements)
+        return
+    began, ended, step = time.monotonic(), threading.Event(), 1
+
+    def steps() -> Iterator[str]:
+        nonlocal step
+        for number, sql in enumerate(statements, 1):
+            step = number
+            yield sql
+
+    def report() -> None:
+        # A warning, so that a host with no logging set up shows why it is slow to start.
+        while not ended.wait(PROGRESS_SECONDS):
+            message = "Still upgrading the store %s: step %d of %d, after %.0f s."
+            log.warning(message, name, step, len(statements), time.monotonic() - began)
+
+    log.info("Upgrading the store %s from format %d to %d.", name, found, current_format())
+    # A thread, since one statement may take minutes and block its caller.
+    reporter = threading.Thread(target=report, name="regrow-upgrade", daemon=True)
+    reporter.start()
+    try:
+        yield steps()
+    finally:
+        ended.set()
+        reporter.join()

@@ -73,6 +73,9 @@ class Database:
     def value(self, sql: str) -> Any:
         return self.connection.execute(sql).fetchall()[0][0]
 
+    def format(self) -> int:
+        return int(self.value("PRAGMA user_version"))
+
     def commit(self, batch: Batch, epoch: int) -> None:
         if batch.receipt:
             return

@@ -81,6 +81,9 @@ class SQLiteStore(ABC):
         except (sqlite3.Error, OSError, OverflowError) as error:
             raise explain(self.name, error) from error
 
+    async def format(self) -> int:
+        return await self._run(self._reading, Database.format)
+
     async def commit(self, batch: Batch) -> None:
         epoch = self._epoch
         await self._run(self._writing, lambda database: database.commit(batch, epoch))

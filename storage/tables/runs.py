@@ -93,7 +93,7 @@ RUNS = Table(
         ("ended",),
     ),
 )
-HOLDS = Table("run_holds", HoldRow, key=2)
+HOLDS = Table("run_holds", HoldRow, key=2, indexes=(("holder",),))
 CALLS = Table("calls", CallRow, key=2)
 SIGNALS = Table("signals", SignalRow, key=2)
 CACHE = Table("step_cache", CacheRow, indexes=(("expires",),))
