@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from regrow.storage.errors import RegrowError, Rejected
+from regrow.storage.errors import DefinitionError, EncodingError, RegrowError, Rejected
 from regrow.workflows.records import StuckOn
 
 _NOT_USERS = ("regrow.", "asyncio.", "importlib.")
@@ -51,12 +51,19 @@ def lineage(error: BaseException) -> Iterator[BaseException]:
                 stack += one.exceptions
 
 
-def judge(error: BaseException, number_of: Callable[[BaseException], int | None]) -> Ending:
-    """`number_of` gives the recorded call that raised an error, if one did."""
+def judge(
+    error: BaseException, number_of: Callable[[BaseException], int | None], undone: bool = False
+) -> Ending:
+    """`number_of` gives the recorded call that raised an error, if one did.
+
+    A run of store format 1 may have begun to be `undone` for a refusal, and must finish that.
+    """
     found = list(leaves(error))
     culprits = [number for one in lineage(error) if (number := number_of(one)) is not None]
     failures = []
     for leaf in found:
+        if isinstance(leaf, DefinitionError | EncodingError) and not undone:
+            return Ending("stuck", error=leaf, culprits=culprits)
         if isinstance(leaf, Rejected | RegrowError) or number_of(leaf) is not None:
             failures.append(leaf)
         elif not isinstance(leaf, asyncio.CancelledError | ContinueAsNew):
