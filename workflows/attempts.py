@@ -16,7 +16,7 @@ from regrow.workflows.endings import Ending, summary
 from regrow.workflows.errors import StepFailed
 from regrow.workflows.isolation import Job, Usage
 from regrow.workflows.journal import Call
-from regrow.workflows.names import step_states
+from regrow.workflows.names import call_key, step_states
 from regrow.workflows.records import Cause, ResourceUsage, Setback, add_usage
 from regrow.workflows.steps import Retry, StepSpec
 
@@ -73,7 +73,7 @@ class Attempt:
         self.call = call
         self.step = step
         self.priority = priority
-        self.signature: Signature = run.engine.codecs.signature(step.function, int(step.is_class))
+        self.signature: Signature = step.signature(run.engine.codecs)
         self.usage = Usage()
         self.cell: StepCell | None = None
         self.cut_by: Cause | None = None
@@ -86,11 +86,12 @@ class Attempt:
 
     @property
     def key(self) -> str:
-        return f"{self.run.id}:{self.run.generation}:{self.call.number}"
+        return call_key(self.run.id, self.run.nonce, self.run.generation, self.call.number)
 
     @property
     def state_key(self) -> str:
-        return f"{self.run.generation}.{self.call.number}"
+        run = self.run
+        return f"{run.generation}.{self.call.number}" + (f".{run.nonce}" if run.nonce else "")
 
     @property
     def path(self) -> str:

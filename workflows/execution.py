@@ -49,6 +49,7 @@ class Execution:
         "journal", "waits", "attempts", "operations", "metered", "usage", "body", "cell", "parent",
         "parent_call", "damage", "pins", "busy", "owes", "leaving", "gone", "accepting",
         "has_timer", "timer", "timer_due", "idle_since", "places", "_account", "_rounds",
+        "nonce",
     )  # fmt: skip
 
     def __init__(
@@ -61,6 +62,7 @@ class Execution:
     ) -> None:
         self.engine = engine
         self.id, self.name, self.shard = row.id, row.workflow, row.shard
+        self.nonce = row.nonce
         self.workflow = engine.code_for(row.workflow, row.version)
         self.version, self.generation, self.input = row.version, row.generation, row.input
         self.created, self.started, self.deadline = row.created, row.started, row.deadline

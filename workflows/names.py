@@ -38,6 +38,16 @@ def call_of_child(id: str) -> int | None:
     return None if found is None else int(found[2])
 
 
+def call_key(run: str, nonce: str | None, generation: int, number: int) -> str:
+    """A step's `ctx.key`. A run that began in store format 1 has no nonce, and keeps its keys."""
+    return f"{run}:{generation}:{number}" + ("" if nonce is None else f":{nonce}")
+
+
+def reply_token(nonce: str | None, generation: int, number: int, attempt: int) -> str:
+    """What the reply to a call must bear, so that one meant for an earlier run is ignored."""
+    return f"{generation}.{number}.{attempt}" + ("" if nonce is None else f".{nonce}")
+
+
 def step_states(run: str) -> str:
     """The `kind` under which the actor-class steps of a run save their state."""
     return f"@step/{run}"

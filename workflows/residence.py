@@ -114,6 +114,7 @@ class Residence:
             detail=_NO_DETAIL,
             structure=start.structure,
             baggage=baggage,
+            nonce=f"{engine.random.getrandbits(64):016x}",
         )
         engine.writer.put(RUNS, row)
         run = Execution(engine, row, RunDetail())

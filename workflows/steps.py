@@ -31,7 +31,7 @@ from regrow.actors.units import (
     positive_seconds,
     whole,
 )
-from regrow.storage.codec import signature_of
+from regrow.storage.codec import Codecs, Signature, signature_of
 from regrow.storage.errors import DefinitionError, Rejected
 from regrow.workflows.admission import Demand
 from regrow.workflows.loop import user_site
@@ -125,6 +125,10 @@ class StepSpec:
         self._check_isolation(owner)
         self.demand = self._demand(owner)
         self._options = Options("temporary", overrides={"limits": self.limits})
+
+    def signature(self, codecs: Codecs) -> Signature:
+        """How its arguments and result are stored."""
+        return codecs.signature(self.function, int(self.is_class))
 
     def actor_options(self, limits: Limits) -> Options:
         if limits is self.limits:
