@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 
 from regrow.storage.codec.compiler import Compiler
-from regrow.storage.codec.scope import Scope, loaded_class, module_name
+from regrow.storage.codec.error_classes import named_class, stored_name
+from regrow.storage.codec.scope import Scope
 from regrow.storage.codec.shape import SCALARS, Room, spend
 
 _MOST_BYTES = 1024 * 1024  # for each value, so that one large attribute costs no other its place
@@ -69,14 +70,14 @@ class Attributes:
         except Exception:
             return shown
         base = next(name for name, base in _BASES.items() if issubclass(cls, base))
-        return ["typed", data, module_name(cls), cls.__qualname__, base, shown]
+        return ["typed", data, *stored_name(cls), base, shown]
 
     def unpack(self, data: Any) -> Any:
         match data:
             case ["error", error]:
                 return self._unpack_error(error)
             case ["typed", fields, module, qualname, base, shown]:
-                cls = loaded_class(module, qualname, _BASES[base])
+                cls = named_class(module, qualname, _BASES[base])
                 try:
                     return (
                         self._compiler.shape(cls, Scope()).unpack(fields, False) if cls else shown

@@ -10,7 +10,7 @@ import msgspec
 
 from regrow.storage.codec import wire
 from regrow.storage.codec.attributes import Attributes, text_of
-from regrow.storage.codec.scope import loaded_class, module_name
+from regrow.storage.codec.error_classes import named_class, stored_name
 from regrow.storage.codec.shape import MAX_BYTES
 from regrow.storage.errors import EncodingError, RegrowError, Rejected
 
@@ -44,6 +44,7 @@ class _Stored(msgspec.Struct, omit_defaults=True):
     attributes: dict[str, Any] = {}
     notes: list[str] = []
     cause: "_Stored | None" = None
+    bases: list[tuple[str, str]] = []  # nearest first, in case its own class is not loaded
 
 
 def encode_error(error: BaseException) -> bytes:
@@ -80,12 +81,14 @@ def _outline(error: BaseException) -> _Stored:
     if isinstance(error, ForeignError):
         return _Stored(error.type_name, error.message)
     stored = _Stored(cls.__name__, text_of(error, str, _MOST_TEXT))
-    stored.module, stored.qualname = module_name(cls), cls.__qualname__
+    stored.module, stored.qualname = stored_name(cls)
     if getattr(builtins, cls.__name__, None) is cls:
         stored.family = "builtin"
-    stored.family = next(
-        (key for key in _FAMILIES if issubclass(cls, _FAMILIES[key])), stored.family
-    )
+    for key, family in _FAMILIES.items():
+        if issubclass(cls, family):
+            bases = (base for base in cls.__mro__[1:] if issubclass(base, family))
+            stored.family, stored.bases = key, [stored_name(b) for b in bases if b is not family]
+            break
     return stored
 
 
@@ -167,7 +170,8 @@ def _instance(stored: _Stored) -> Exception:
     family = _FAMILIES.get(stored.family)
     cls: Any = None
     if family is not None:
-        cls = loaded_class(stored.module, stored.qualname, family) or family
+        names = (stored.module, stored.qualname), *stored.bases
+        cls = next(filter(None, (named_class(*name, family) for name in names)), family)
     elif stored.family == "builtin":
         cls = getattr(builtins, stored.type, None)
     # Raising a stored SystemExit or CancelledError again would stop the wrong thing.
@@ -180,7 +184,7 @@ def _instance(stored: _Stored) -> Exception:
     for name, data in stored.attributes.items():
         with contextlib.suppress(AttributeError, TypeError):  # it has become a property
             object.__setattr__(error, name, unpack(data))
-    if cls is family and cls.__name__ != stored.type and str(error) != stored.message:
+    if family and cls.__name__ != stored.type and str(error) != stored.message:
         error.args = (stored.message,)  # the class that is gone had its own __str__
     return error
 

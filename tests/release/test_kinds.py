@@ -69,6 +69,10 @@ async def test_other_errors_come_back_as_they_were(caught):
     assert list(map(type, caught["group"].__cause__.exceptions)) == [KeyError, kinds.Declined]
 
 
+async def test_an_error_that_a_script_stored_is_found_in_the_imported_module(caught):
+    assert type(caught["script"]) is kinds.FromScript
+
+
 async def test_every_kind_of_call_replays_and_none_is_made_again(runtime, world):
     (child,) = [
         info.id
