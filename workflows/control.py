@@ -9,11 +9,11 @@ from regrow.storage.codec import encode_error, pack, unpack
 from regrow.storage.errors import EncodingError, RegrowError
 from regrow.storage.tables.actors import ONCE, Letter, OnceRow
 from regrow.workflows import audit, children, limits, standing
+from regrow.workflows.commands import Standing, check_join, has_effect, once_key
 from regrow.workflows.endings import Ending
 from regrow.workflows.execution import Execution
 from regrow.workflows.launching import token_of
-from regrow.workflows.letters import not_retried, taken
-from regrow.workflows.names import RUN, digest
+from regrow.workflows.names import RUN
 from regrow.workflows.reading import missing
 from regrow.workflows.records import Order, Signalled, Start, Watcher
 
@@ -30,8 +30,10 @@ _PAYLOADS: dict[str, Any] = {
 }
 
 
-def _ended(run: Execution, what: str) -> Conflict:
-    return Conflict(f"Run {run.id!r} is {run.status} already, so it cannot {what}.")
+def _standing(run: Execution) -> Standing:
+    detail = run.detail
+    input = detail.first_input or run.input
+    return Standing(run.id, run.name, run.status, run.parent_id, detail.undone, input)
 
 
 class Control:
@@ -87,41 +89,28 @@ class Control:
             self.reply(run, payload.token, payload.value, payload.error)
         elif message == "wake":
             run.poke()
-        elif message == "signal":
-            self.signal(run, payload, seen)
         elif message == "watch":
             self.watch(run, payload)
-        else:
+        elif not seen:
+            if message == "cancel":
+                limits.check_deadline(run)
             try:
-                getattr(self, message)(run, payload)
+                if has_effect(_standing(run), message, payload):
+                    getattr(self, message)(run, payload)
             except Conflict:
-                if payload.by != children.PARENT:  # a child may have moved on since
+                if getattr(payload, "by", "") != children.PARENT:  # a child may have moved on
                     raise
-            standing.publish(run)
+            if message != "signal":
+                standing.publish(run)
 
     def start(self, id: str, run: Execution | None, start: Start, baggage: bytes | None) -> None:
         if run is None:
             self._engine.residence.create(id, start, baggage, None)
-        elif run.name != start.workflow:
-            raise taken(id, run.name)
-        elif not self._same_input(run, start.input):
-            raise Conflict(
-                f"Run {id!r} of {run.name} was started with other arguments. "
-                "Give the same ones to join it, or another id to start a new run."
-            )
+        else:
+            signature = run.workflow.signature(self._engine.codecs) if run.workflow else None
+            check_join(_standing(run), start, signature)
 
-    def _same_input(self, run: Execution, given: bytes) -> bool:
-        first = run.detail.first_input or run.input
-        if first == given or run.workflow is None:
-            return first == given
-        signature = run.workflow.signature(self._engine.codecs)
-        return signature.fingerprint(first) == signature.fingerprint(given)
-
-    def signal(self, run: Execution, signal: Signalled, seen: bool) -> None:
-        if seen:
-            return
-        if run.final:
-            raise _ended(run, f"take the signal {signal.name!r}")
+    def signal(self, run: Execution, signal: Signalled) -> None:
         if run.damage is not None:
             raise run.damage
         run.waits.receive(signal)
@@ -145,8 +134,6 @@ class Control:
             run.close(call, "completed" if error is None else "failed", error or value)
 
     def pause(self, run: Execution, order: Order) -> None:
-        if run.final:
-            raise _ended(run, "be paused")
         if not run.detail.paused:
             run.detail.paused = True
             run.note("pause", order.by)
@@ -158,8 +145,6 @@ class Control:
                     each.poke()
 
     def resume(self, run: Execution, order: Order) -> None:
-        if run.final:
-            raise _ended(run, "be resumed")
         if run.detail.paused and order.by != children.PARENT:
             run.detail.paused = False
             run.note("resume", order.by)
@@ -168,22 +153,15 @@ class Control:
         run.poke()
 
     def cancel(self, run: Execution, order: Order) -> None:
-        limits.check_deadline(run)
-        if not run.final and not run.journal.stopped_by("cancel"):
+        if not run.journal.stopped_by("cancel"):
             run.note("cancel", order.by)
             run.stop("cancel", None)
 
     def abandon(self, run: Execution, order: Order) -> None:
-        if run.status == "cancelled":
-            return
-        if run.final:
-            raise _ended(run, "be abandoned")
         run.note("abandon", order.by)
         standing.finish(run, Ending("cancelled", reason="abandoned"), "abandon")
 
     def retry(self, run: Execution, order: Order) -> None:
-        if run.status not in ("failed", "stuck"):
-            raise not_retried(run.id, run.status)
         if run.damage is not None:
             raise run.damage
         self.take_up(run, order)
@@ -210,13 +188,6 @@ class Control:
         run.poke()
 
     def _reopen(self, run: Execution) -> None:
-        if run.detail.undone:
-            raise Conflict(
-                f"Run {run.id!r} has been undone, so the steps that it completed no longer hold. "
-                "Start a new run."
-            )
-        if run.parent_id is not None and run.parent is None:
-            raise Conflict(f"Run {run.id!r} is a child. Retry its parent, {run.parent_id!r}.")
         now = self._engine.wall()
         if run.parent is not None:
             run.deadline = run.parent.deadline
@@ -226,7 +197,3 @@ class Control:
         run.status, run.started, run.outcome = "pending", None, None
         run.save(status="pending", started=None, ended=None, outcome=None, deadline=run.deadline)
         standing.seek_place(run)
-
-
-def once_key(signal: Signalled) -> str:
-    return digest(signal.name, signal.key)

@@ -1,14 +1,16 @@
 """Orders to a run, from any process. They take a post office, and none of the user's code."""
 
 from regrow.actors.durable.post import Post
-from regrow.actors.errors import Conflict
-from regrow.storage.codec import pack
+from regrow.storage.codec import Signature, pack, unpack
+from regrow.storage.errors import EncodingError
+from regrow.storage.paging import pages
 from regrow.storage.table import Condition, Query
-from regrow.storage.tables.actors import INBOX, MAIL
-from regrow.storage.tables.runs import RUNS, RunRow
-from regrow.workflows.names import RUN
-from regrow.workflows.reading import Reader, missing
-from regrow.workflows.records import FINAL, Order, Signalled, Start
+from regrow.storage.tables.actors import INBOX, MAIL, ONCE, Letter
+from regrow.storage.tables.runs import RUNS
+from regrow.workflows.commands import Standing, check_join, has_effect, once_key
+from regrow.workflows.names import RUN, call_of_child
+from regrow.workflows.reading import Reader, detail_of, missing
+from regrow.workflows.records import Order, Signalled, Start
 
 
 def json_signal(name: str, data: object, key: str | None = None) -> Signalled:
@@ -16,10 +18,17 @@ def json_signal(name: str, data: object, key: str | None = None) -> Signalled:
     return Signalled(name, pack(data), plain=True, key=key)
 
 
-async def send(post: Post, id: str, message: str, payload: Start | Signalled | Order) -> bool:
+async def send(
+    post: Post,
+    id: str,
+    message: str,
+    payload: Start | Signalled | Order,
+    signature: Signature | None = None,
+) -> bool:
     """`message` is "start", "signal", "pause", "resume", "cancel", "retry" or "abandon".
 
-    True once the run has taken it. False if it is stored, but no process is there to take it yet.
+    True once the run has taken it. False if no process is there to take it yet, and it is stored
+    or would have no effect. A start is compared with the first by the workflow's `signature`.
     """
     letter = post.letter(RUN, id, message, pack(payload))
     while post.writer.crowded:
@@ -27,34 +36,53 @@ async def send(post: Post, id: str, message: str, payload: Start | Signalled | O
     if not (post.client and post.ownership.sole):
         await post.request(letter)
         return True
-    row = await post.writer.get(RUNS, id)
-    if row is not None:
-        foresee(row, message, payload)
-    elif message != "start" and not await has_mail(post.writer, id):
-        raise missing(id)
-    post.send(letter)
-    await post.writer.committed()
+    if await foresee(post.writer, id, message, payload, signature):
+        post.send(letter)
+        await post.writer.committed()
     return False
 
 
-def foresee(row: RunRow, message: str, payload: object) -> None:
-    """Refuse now what the run's owner is sure to refuse."""
+async def foresee(
+    reader: Reader, id: str, message: str, payload: object, signature: Signature | None = None
+) -> bool:
+    """Raise what the run's owner is sure to raise. False if the owner is sure to do nothing."""
+    # The mail is read first, since taking a letter changes the row.
+    on_its_way, reopening = await has_mail(reader, id), await _retry_waits(reader, id)
+    rows = await reader.select(Query(RUNS, [("id", "=", id)], without=("outcome", "structure")))
+    if not rows:
+        if message != "start" and not on_its_way:
+            raise missing(id)
+        return True
+    try:
+        detail = detail_of(row := rows[0])
+    except EncodingError:
+        return True  # it can still be abandoned
+    input = detail.first_input or row.input
+    run = Standing(id, row.workflow, row.status, row.parent, detail.undone, input)
     if isinstance(payload, Start):
-        if payload.workflow != row.workflow:
-            raise taken(row.id, row.workflow)
-    elif message == "retry":
-        if row.status not in ("failed", "stuck"):
-            raise not_retried(row.id, row.status)
-    elif row.status in FINAL and message != "cancel":
-        raise Conflict(f"Run {row.id!r} is {row.status} already, so it takes no {message}.")
+        if signature is not None or payload.workflow != row.workflow:
+            check_join(run, payload, signature)
+        return False
+    if isinstance(payload, Signalled) and payload.key is not None:
+        key: list[Condition] = [("key", "=", id), ("once", "=", once_key(payload))]
+        if await reader.select(Query(ONCE, [("kind", "=", RUN), *key])):
+            return False
+    if reopening and row.status == "failed" and not detail.undone:
+        run = run._replace(status="pending")
+    return has_effect(run, message, payload)
 
 
-def taken(id: str, workflow: str) -> Conflict:
-    return Conflict(f"The id {id!r} is taken by a run of {workflow}. Give this one another id.")
-
-
-def not_retried(id: str, status: str) -> Conflict:
-    return Conflict(f"Run {id!r} is {status}. Only a failed or stuck run can be retried.")
+async def _retry_waits(reader: Reader, id: str) -> bool:
+    """Whether a retry of the run, or of a run above it, is stored and not yet taken."""
+    ids = [id]
+    while call_of_child(ids[-1]) is not None:
+        ids.append(ids[-1].rpartition("~")[0])
+    address: list[Condition] = [("kind", "=", RUN), ("key", "in", ids)]
+    async for rows in pages(reader.select, Query(INBOX, address, ("number",), limit=100)):
+        if any(Letter(*unpack(row.letter, "A letter")).message == "retry" for row in rows):
+            return True
+    retries = Query(MAIL, [*address, ("message", "=", "retry")], limit=1)
+    return bool(await reader.select(retries))
 
 
 async def has_mail(reader: Reader, id: str) -> bool:

@@ -23,7 +23,7 @@ from regrow.storage.writer import Writer
 from regrow.workflows.journal import OPEN
 from regrow.workflows.letters import foresee, json_signal
 from regrow.workflows.names import RUN, check_name
-from regrow.workflows.records import FINAL, Order, Signalled
+from regrow.workflows.records import Order, Signalled
 from regrow.workflows.wording import as_datetime
 
 Action: TypeAlias = Literal["pause", "resume", "cancel", "retry", "abandon"]
@@ -129,13 +129,9 @@ async def _give(
     except NotStarted:
         pass
     else:
-        # What is on its way may reopen the run, and a repeated key is no error once it has ended.
-        retry: list[Condition] = [("action", "=", "retry"), ("outcome", "=", "stored")]
-        reopening = await store.select(Query(AUDIT, [("run", "=", id), *retry], limit=1))
-        if not reopening and not getattr(payload, "key", None):
-            foresee(row, action, payload)
-            if action == "cancel" and row.status in FINAL:
-                raise Conflict(f"Run {id!r} is {row.status} already, so it cannot be cancelled.")
+        # One that has no effect is stored all the same, for its audit record.
+        if not await foresee(store, id, action, payload) and action == "cancel":
+            raise Conflict(f"Run {id!r} is {row.status} already, so it cannot be cancelled.")
     payload.audit = record = new_id()
     enter(writer, letter_to(RUN, id, action, payload, record), by, action, id, detail)
     await writer.committed()
