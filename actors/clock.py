@@ -45,6 +45,10 @@ class Clock:
         while (left := due - self.monotonic()) > 0:
             await asyncio.sleep(min(max(left, _TICK), _LONGEST_STAGE))
 
+    async def sleep_idle(self, delay: float) -> None:
+        """The pause of upkeep that never ends, and that a simulation does not go on for."""
+        await self.sleep(delay)
+
 
 class _Timer:
     __slots__ = ("_clock", "_due", "_callback", "_handle")

@@ -8,30 +8,26 @@ from typing import Protocol
 
 from regrow.actors.ambient import beside, current
 from regrow.actors.directory import Directory
-from regrow.actors.durable import archive
 from regrow.actors.durable.residents import Residents
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import Events
 from regrow.actors.flight import GRACE
-from regrow.actors.histories.moves import prune_transitions
 from regrow.actors.latch import passed
 from regrow.actors.node import Node
 from regrow.actors.system import System
 from regrow.runtime.environment import Environment
-from regrow.runtime.housekeeping import Pruner, tidy_for_ever
 from regrow.runtime.inspection.lookout import Lookout
 from regrow.runtime.isolation.isolator import Isolation
 from regrow.runtime.plan import Plan
+from regrow.runtime.pruning import prune_for_ever
 from regrow.runtime.reporting import Reporter
 from regrow.runtime.scheduler import Scheduler
 from regrow.runtime.watchdog.watchdog import Watchdog
 from regrow.storage.errors import DefinitionError, StoreError
 from regrow.storage.writer import Writer
 from regrow.supervision.tree import Brood, Root
-from regrow.workflows.audit import prune_audit
 from regrow.workflows.engine import Engine
-from regrow.workflows.pruning import prune_cache, prune_runs
-from regrow.workflows.schedules.timekeeper import Timekeeper, prune_ticks
+from regrow.workflows.schedules.timekeeper import Timekeeper
 
 _QUIET_POLL = 0.002
 _STEP_DOWN = 0.5  # how long running steps may keep all of a stopping process's shards waiting
@@ -65,7 +61,6 @@ class Assembly:
         self.scheduler = Scheduler(system, plan.scheduling, environment.ready_queue())
         system.scheduler, system.directory, system.make_nursery = self.scheduler, directory, Brood
         self.parts: list[Part] = []  # they stop in reverse order
-        self.pruners: list[Pruner] = []
         self.cleanup = AsyncExitStack()  # runs after the last actor has stopped
         self.engine: Engine | None = None  # if there is a store
         self.opened = False
@@ -117,15 +112,12 @@ class Assembly:
         system.residents = residents
         self.cleanup.push_async_callback(self._leave_store, residents)
         residents.post.on_request = self.lookout.asked
-        self.pruners += partial(archive.prune, writer), partial(prune_audit, writer)
-        self.pruners += residents.log.prune, partial(prune_transitions, writer)
-        self._add_workflows(residents)
+        engine = self._add_workflows(residents)
         await residents.post.ownership.start(ready=False)
-        if plan.keep is not None:
-            system.task(tidy_for_ever(residents.post, plan.keep, self.pruners))
+        system.task(prune_for_ever(residents.post, engine.residence.holds, plan.keep))
 
-    def _add_workflows(self, residents: Residents) -> None:
-        plan, writer = self.plan, residents.writer
+    def _add_workflows(self, residents: Residents) -> Engine:
+        plan = self.plan
         isolation = Isolation(plan.executors)
         self.cleanup.push_async_callback(isolation.close)
         self.engine = engine = Engine(
@@ -133,11 +125,9 @@ class Assembly:
         )
         self.cleanup.callback(engine.close)
         self.parts.append(engine)
-        self.pruners.append(partial(prune_runs, writer, in_use=engine.residence.holds))
-        self.pruners.append(lambda _before, _shards: prune_cache(writer, engine.wall()))
         if plan.schedules:
             self.parts.append(Timekeeper(engine, plan.schedules))
-        self.pruners.append(partial(prune_ticks, writer))
+        return engine
 
     async def _leave_store(self, residents: Residents) -> None:
         post, writer = residents.post, residents.writer

@@ -19,7 +19,7 @@ def record_unwanted(writer: Writer, id: str | None) -> None:
     record(writer, id, "refused", "The run ended without waiting for it.")
 
 
-async def prune_audit(writer: Writer, before: float, shards: list[int] | None = None) -> int:
+async def prune_audit(writer: Writer, before: float) -> int:
     """Delete a batch of the records from before `before`, but for orders that still wait."""
     old: list[Condition] = [("time", "<", before), ("outcome", "in", ["taken", "refused"])]
     rows = await writer.select(Query(AUDIT, old, limit=_PRUNED_AT_ONCE))

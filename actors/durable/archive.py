@@ -67,12 +67,11 @@ async def redeliver(residents: Residents, id: str) -> None:
     await post.writer.committed()
 
 
-async def prune(writer: Writer, before: float, shards: list[int] | None = None) -> int:
+async def prune(writer: Writer, before: float, shards: list[int], *, except_keys_of: str) -> int:
     """Delete a batch of what is older than `before`, and return how many rows that was."""
-    old: list[Condition] = [("created", "<", before)]
-    if shards is not None:
-        old.append(("shard", "in", shards))
-    replies = await writer.select(Query(ONCE, old, limit=_PRUNED_AT_ONCE, without=("answer",)))
+    old: list[Condition] = [("created", "<", before), ("shard", "in", shards)]
+    keys: list[Condition] = [*old, ("kind", "!=", except_keys_of)]
+    replies = await writer.select(Query(ONCE, keys, limit=_PRUNED_AT_ONCE, without=("answer",)))
     for reply in replies:
         writer.delete(ONCE, reply.kind, reply.key, reply.once)
     dead = await writer.select(

@@ -11,8 +11,10 @@ from typing import Literal, TypeAlias
 
 from regrow.actors.durable.post import Post
 from regrow.storage.errors import DefinitionError, StoreError
+from regrow.storage.paging import pages
 from regrow.storage.table import Condition, Query, shard_of
 from regrow.storage.tables.topics import EVENTS, SUBSCRIPTIONS, TOPICS, EventRow, TopicRow
+from regrow.storage.writer import Writer
 
 Start: TypeAlias = Literal["beginning", "end"] | int | datetime
 
@@ -44,7 +46,6 @@ class EventLog:
         self._system = post.system
         self._writer = post.writer
         self.readers: dict[str, dict[Reader, None]] = {}  # by topic
-        self._declared: dict[str, TopicRow] = {}
         self._announced: dict[str, int] = {}  # the last batch that will wake a topic's readers
         self._seen = 0
         self._looking = self._look_again = False
@@ -62,12 +63,12 @@ class EventLog:
         writer.append(EVENTS, event)
         if self._announced.get(name) != writer.handed:
             self._announced[name] = writer.handed
-            if self._declared.get(name) != topic:
-                writer.put(TOPICS, topic)
-            writer.after(partial(self._appended, topic))
+            writer.put(TOPICS, topic)  # each time, since any process may have pruned the row
+            writer.after(partial(self._appended, topic, writer.handed))
 
-    def _appended(self, topic: TopicRow) -> None:
-        self._declared[topic.name] = topic
+    def _appended(self, topic: TopicRow, batch: int) -> None:
+        if self._announced.get(topic.name) == batch:
+            del self._announced[topic.name]
         for reader in self.readers.get(topic.name, ()):
             reader.news.set()
 
@@ -126,29 +127,36 @@ class EventLog:
                 if reader.position < latest.get(topic, unseen):
                     reader.news.set()
 
-    async def prune(self, before: float, shards: list[int]) -> int:
-        """Delete a batch of each topic's oldest events, and return how many that was."""
-        pruned = 0
-        for topic in await self._writer.select(Query(TOPICS)):
-            if shard_of("@topic", topic.name) in shards:
-                own = before if topic.keep is None else self._system.clock.wall() - topic.keep
-                pruned += await self._prune(topic, own)
-        return pruned
 
-    async def _prune(self, topic: TopicRow, before: float) -> int:
-        writer = self._writer
-        its_own: list[Condition] = [("topic", "=", topic.name)]
-        oldest = Query(EVENTS, its_own, ("position",), limit=_PRUNED_AT_ONCE, without=_BLOBS)
-        rows = await writer.select(oldest)
-        places = [] if topic.drop_unread else await writer.select(Query(SUBSCRIPTIONS, its_own))
-        read = min((place.position for place in places), default=None)
-        pruned = 0
-        for row in rows:
-            if row.time >= before or (read is not None and row.position > read):
-                break
-            writer.delete(EVENTS, row.position)
-            pruned += 1
-        return pruned
+async def prune_events(writer: Writer, now: float, before: float, shards: list[int]) -> int:
+    """Delete a batch of each topic's oldest events, and return how many rows that was."""
+    pruned = 0
+    async for topics in pages(writer.select, Query(TOPICS, order=("name",))):
+        for topic in topics:
+            if shard_of("@topic", topic.name) in shards:
+                own = before if topic.keep is None else now - topic.keep
+                pruned += await _prune_topic(writer, topic, own)
+    return pruned
+
+
+async def _prune_topic(writer: Writer, topic: TopicRow, before: float) -> int:
+    its_own: list[Condition] = [("topic", "=", topic.name)]
+    oldest = Query(EVENTS, its_own, ("position",), limit=_PRUNED_AT_ONCE, without=_BLOBS)
+    if not (rows := await writer.select(oldest)):
+        writer.delete(TOPICS, topic.name)
+        # An event that came in between has written the row, and so has lost it again.
+        if await writer.select(oldest) and await writer.fetch(TOPICS, topic.name) is None:
+            writer.put(TOPICS, topic)
+        return 1
+    places = [] if topic.drop_unread else await writer.select(Query(SUBSCRIPTIONS, its_own))
+    read = min((place.position for place in places), default=None)
+    pruned = 0
+    for row in rows:
+        if row.time >= before or (read is not None and row.position > read):
+            break
+        writer.delete(EVENTS, row.position)
+        pruned += 1
+    return pruned
 
 
 def check_start(start: object, what: str) -> None:

@@ -14,11 +14,10 @@ from typing import TYPE_CHECKING
 from regrow.actors.cell import Cell
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import ActorEvent
-from regrow.runtime.housekeeping import tidy
 from regrow.runtime.inspection.ledger import Ledger
 from regrow.runtime.inspection.snapshot import Mishap, Snapshot
 from regrow.runtime.inspection.survey import MOST_TEXT, Survey, error_line
-from regrow.runtime.inspection.sweeping import pruners
+from regrow.runtime.pruning import prune
 from regrow.storage.codec import pack, unpack
 from regrow.storage.errors import RegrowError
 from regrow.storage.tables.actors import Letter
@@ -68,9 +67,10 @@ class Lookout:
         """Only a run's owner can tell that it is not being retried at this very moment."""
         engine = self._assembly.engine
         assert engine is not None
-        post, chosen = engine.post, pruners(engine.writer, engine.residence.holds)
+        post = engine.post
         try:
-            await tidy(post, unpack(letter.arguments, "An age", float), chosen)
+            age = unpack(letter.arguments, "An age", float)
+            await prune(post, engine.residence.holds, age, histories=False)
         except RegrowError as error:
             audit.record(post.writer, letter.id, "refused", str(error))
         else:

@@ -8,25 +8,26 @@ from regrow.runtime.inspection import processes
 from regrow.runtime.inspection.lookout import PRUNE
 from regrow.runtime.inspection.orders import enter
 from regrow.runtime.inspection.processes import POLL_SECONDS, letter_to, look_at, new_id, workers
-from regrow.runtime.inspection.sweeping import pruners
+from regrow.runtime.pruning import batches
 from regrow.storage.errors import StoreError
 from regrow.storage.store import Member, Store
-from regrow.storage.table import SHARDS, Query
+from regrow.storage.table import SHARDS, Condition, Query
 from regrow.storage.tables.actors import DEAD_LETTERS, INBOX, MAIL, ONCE
 from regrow.storage.tables.operations import AUDIT, AuditRow
-from regrow.storage.tables.runs import RUNS
 from regrow.storage.writer import Writer
 from regrow.workflows.audit import record
 from regrow.workflows.names import RUN
+from regrow.workflows.pruning import old_runs
 from regrow.workflows.wording import quantity
 
 
 async def old_rows(store: Store, before: float) -> dict[str, int]:
     """How many of the things that an operator would miss are from before `before`."""
+    old: list[Condition] = [("created", "<", before)]
     return {
-        "run": (await store.count(Query(RUNS, [("ended", "<", before)])))[()],
-        "dead letter": (await store.count(Query(DEAD_LETTERS, [("created", "<", before)])))[()],
-        "once key": (await store.count(Query(ONCE, [("created", "<", before)])))[()],
+        "run": sum([len(rows) async for rows in old_runs(store, before)]),
+        "dead letter": (await store.count(Query(DEAD_LETTERS, old)))[()],
+        "once key": (await store.count(Query(ONCE, [*old, ("kind", "!=", RUN)])))[()],
     }
 
 
@@ -36,24 +37,23 @@ async def prune(writer: Writer, age: float, by: str) -> None:
     if members := await workers(writer.store):
         await _ask(writer, members, age, by, detail)
         return
-    await _prune_stopped(writer, time.time() - age)
+    await _prune_stopped(writer, age)
     writer.put(AUDIT, AuditRow(new_id(), time.time(), by, "prune", None, detail, "taken", None))
     await writer.committed()
     while await writer.persist(writer.store.compact):
         pass
 
 
-async def _prune_stopped(writer: Writer, before: float) -> None:
+async def _prune_stopped(writer: Writer, age: float) -> None:
     addressed = {  # such as a failed run with a retry that waits for the service
         key
         for table in (INBOX, MAIL)
         for (key,) in await writer.count(Query(table, [("kind", "=", RUN)]), ["key"])
     }
-    for pruner in pruners(writer, addressed.__contains__):
-        while await pruner(before, list(range(SHARDS))):
-            await writer.committed()
-            if await workers(writer.store):
-                raise StoreError("The service has started, so pruning stopped. Prune again.")
+    shards, in_use = list(range(SHARDS)), addressed.__contains__
+    async for _ in batches(writer, shards, in_use, time.time(), age, histories=False):
+        if await workers(writer.store):
+            raise StoreError("The service has started, so pruning stopped. Prune again.")
 
 
 async def _ask(writer: Writer, members: list[Member], age: float, by: str, detail: str) -> None:

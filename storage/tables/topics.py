@@ -6,7 +6,7 @@ from regrow.storage.table import Table
 
 
 class TopicRow(NamedTuple):
-    """Written with a process's first event, so that pruning needs none of the user's code."""
+    """Written with each commit of events, so that pruning needs none of the user's code."""
 
     name: str
     keep: float | None  # None for the runtime's own; infinite for ever

@@ -61,6 +61,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self._numbers = itertools.count(1)
         self._timers: list[tuple[float, int, asyncio.TimerHandle]] = []
         self._cancelled_timers = 0
+        self._idle_sleeps: dict[asyncio.Future[None], tuple[float, float]] = {}  # due, length
 
     def time(self) -> float:
         return self._now
@@ -98,6 +99,30 @@ class VirtualLoop(asyncio.BaseEventLoop):
         """Wait until everything else waits, or has been busy for a long stretch."""
         self._on_idle.append(rested := self.create_future())
         await asyncio.wait([rested], timeout=PASS_SECONDS)
+
+    async def sleep_idle(self, delay: float) -> None:
+        """A sleep that ends only as the clock passes it on the way to another timer.
+
+        Of all the rounds that a long jump would pass, it wakes for the last alone.
+        """
+        woken = self.create_future()
+        self._idle_sleeps[woken] = self._now + delay, delay
+        try:
+            await woken
+        finally:
+            self._idle_sleeps.pop(woken, None)
+
+    def _jump(self, until: float) -> None:
+        due = {
+            woken: max(at, until - delay)
+            for woken, (at, delay) in self._idle_sleeps.items()
+            if at < until and not woken.done()
+        }
+        self._now = max(self._now, min(due.values(), default=until))
+        for woken, at in due.items():
+            if at <= self._now:
+                del self._idle_sleeps[woken]
+                woken.set_result(None)
 
     def living_tasks(self) -> list[NumberedTask]:
         """The unfinished Tasks of all but crashed processes, oldest first."""
@@ -153,7 +178,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
                 if not waiter.done():
                     waiter.set_result(None)
         elif timers:
-            self._now = max(self._now, timers[0][0])
+            self._jump(timers[0][0])
         else:
             raise Stalled
 

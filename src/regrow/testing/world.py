@@ -49,6 +49,10 @@ class VirtualClock(Clock):
         self.monotonic, self.ticks = loop.time, loop.ticks
         self.wall = lambda: START + loop.time()
         self._stamps = stamps
+        self._sleep_idle = loop.sleep_idle
+
+    async def sleep_idle(self, delay: float) -> None:
+        await self._sleep_idle(delay)
 
     def stamp(self) -> int:
         """A whole process can come and go in no virtual time, and its mail must still be older."""

@@ -1,0 +1,77 @@
+"""The one list of what is pruned, and the loop that works through it in small batches."""
+
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import TypeAlias
+
+from regrow.actors.durable import archive
+from regrow.actors.durable.post import Post
+from regrow.actors.histories.moves import prune_transitions
+from regrow.actors.log import logger
+from regrow.actors.topics.log import prune_events
+from regrow.storage.errors import StoreError
+from regrow.storage.writer import Writer
+from regrow.workflows.audit import prune_audit
+from regrow.workflows.names import RUN
+from regrow.workflows.pruning import prune_cache, prune_runs
+from regrow.workflows.schedules.timekeeper import prune_ticks
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 600.0
+
+InUse: TypeAlias = Callable[[str], bool]  # of a run, by its id
+
+
+async def batches(
+    writer: Writer, shards: list[int], in_use: InUse, now: float, age: float, *, histories: bool
+) -> AsyncIterator[None]:
+    """Delete what has expired or is older than `age`, and yield as each batch is committed.
+
+    Users' code reads topics and the `histories` of machines, so only its own `keep` prunes those.
+    """
+    before = now - age
+    pruners: list[Callable[[], Awaitable[int]]] = [partial(prune_cache, writer, now)]
+    if age < math.inf:
+        async for count in prune_runs(writer, in_use, before, shards):
+            if count:
+                await writer.committed()
+                yield
+        pruners += (
+            # A run remembers the keys of its signals for as long as it lasts.
+            partial(archive.prune, writer, before, shards, except_keys_of=RUN),
+            partial(prune_audit, writer, before),
+            partial(prune_ticks, writer, before, shards),
+        )
+        if histories:
+            pruners += (
+                partial(prune_events, writer, now, before, shards),
+                partial(prune_transitions, writer, before, shards),
+            )
+    for pruner in pruners:
+        while await pruner():
+            await writer.committed()
+            yield
+
+
+async def prune(post: Post, in_use: InUse, age: float, *, histories: bool) -> None:
+    """Prune this process's shards, and give the space back."""
+    writer, now = post.writer, post.system.clock.wall()
+    pruned, shards = False, set[int]()
+    while post.local and shards != post.local:  # it starts over when shards move
+        shards = set(post.local)
+        async for _ in batches(writer, sorted(shards), in_use, now, age, histories=histories):
+            pruned = True
+            if shards != post.local:
+                break
+    while pruned and await writer.persist(writer.store.compact):
+        pass
+
+
+async def prune_for_ever(post: Post, in_use: InUse, keep: float | None) -> None:
+    age = math.inf if keep is None else keep
+    while True:
+        try:
+            await prune(post, in_use, age, histories=True)
+        except StoreError as error:  # the writer reports an outage
+            logger("regrow.store").debug("pruning was put off", reason=str(error))
+        await post.system.clock.sleep_idle(min(max(age / 2, _SHORTEST_PAUSE), _LONGEST_PAUSE))
