@@ -7,12 +7,13 @@ WORKERS ?= 4
 # The tests and the demo start many processes. Let them share the compiled library.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow lint format reference bench bench-peers soak base dev
+.PHONY: help demo test test-slow test-lowest lint format reference bench bench-peers soak base dev
 
 help:
 	@echo "make demo         a supervised workflow that survives kill -9"
 	@echo "make test         the test suite"
 	@echo "make test-slow    the tests that take too long for that"
+	@echo "make test-lowest  the demo and the test suite, on the oldest dependencies that are allowed"
 	@echo "make lint         ruff, mypy --strict and the order of the layers"
 	@echo "make format       format the code, and mend what ruff can"
 	@echo "make reference    write docs/api.md, and record new public names"
@@ -28,6 +29,14 @@ test: dev
 
 test-slow: dev
 	$(VENV_PYTHON) -m pytest -n $(WORKERS) --dist worksteal -ra -m slow $(ARGS)
+
+test-lowest: dev
+	$(VENV_PYTHON) -m venv --clear .venv-lowest
+	$(VENV_PYTHON) .ci/lowest.py > .venv-lowest/constraints.txt
+	.venv-lowest/bin/python -m pip install --quiet --disable-pip-version-check \
+		--constraint .venv-lowest/constraints.txt --editable ".[dev]"
+	.venv-lowest/bin/regrow demo
+	.venv-lowest/bin/python -m pytest -n $(WORKERS) --dist worksteal -ra -m "not slow" $(ARGS)
 
 lint: dev
 	$(VENV_PYTHON) -m ruff check
