@@ -35,6 +35,8 @@ class Header(NamedTuple):
     generation: int
     created: float
     input: bytes
+    nonce: str | None = None
+    undone: bool = False  # an undo action had begun when this replay did
 
 
 class Setting(Protocol):
@@ -74,6 +76,9 @@ class Body:
         self.withdrawn: list[Request] = []
         self.waiting: dict[int, Request] = {}  # by the number of its call
         self.undos: list[Callable[[], Awaitable[object]]] = []
+        # Values that lacked a field and got it from a factory, by their call, or None for the
+        # input. Its owner stores them with the next new call, or a replay would make up others.
+        self.filled: list[tuple[Call | None, bytes]] = []
         self.phase: Literal["body", "drain", "undo", "done"] = "body"
         self.ending: Ending | None = None
         self.dropped = False
@@ -116,7 +121,7 @@ class Body:
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
-            self.ending = self.ending or judge(error, self._number_of)
+            self.ending = self.ending or judge(error, self._number_of, self.header.undone)
             return
         try:
             ending = Ending("completed", signature.result.encode(value, f"The result of {name}"))
@@ -168,7 +173,7 @@ class Body:
         priority: float = 0.0,
     ) -> Request:
         """With `node`, the call goes by that name and is matched by it alone."""
-        signature = self.codecs.signature(step.function, int(step.is_class))
+        signature = step.signature(self.codecs)
         request = self.request("step", node or step.name, site)
         request.arguments = signature.encode(args, kwargs, f"The call of step {step.name}")
         request.decode = signature.result.decode
@@ -213,7 +218,8 @@ class Body:
         """An id that is new each time, and the same on replay."""
         self._derived += 1
         header = self.header
-        return digest(header.id, header.created, header.generation, self._derived)
+        nonce = () if header.nonce is None else (header.nonce,)
+        return digest(header.id, header.created, header.generation, self._derived, *nonce)
 
     # What its owner tells it
 
@@ -369,14 +375,15 @@ class Body:
     def missing(self) -> list[Call]:
         return self._matcher.missing()
 
-    def drop(self) -> None:
-        """Let go of it. Its `finally` blocks run, and start nothing."""
+    def drop(self) -> Ending | None:
+        """Let go of it. Its `finally` blocks run and start nothing. If they overran, says so."""
         self.dropped = self.replaying = True
         self.loop.close()
         self.waiting.clear()
         self.fresh.clear()
         self.undos.clear()
         self._raised.clear()
+        return None
 
 
 def _undo_failed(ending: Ending) -> Ending:

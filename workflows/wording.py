@@ -1,8 +1,16 @@
-"""Times and amounts as messages spell them."""
+"""Times, amounts and reasons as messages spell them."""
 
 from datetime import UTC, datetime
 
 _LATEST = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
+
+# In the reason that a run is stuck, what follows these words may quote arguments.
+WITH_VALUES = " With the values: "
+
+
+def without_values(reason: str) -> str:
+    """The part of a reason that may go into a log line, a span or an alert."""
+    return reason.partition(WITH_VALUES)[0]
 
 
 def as_datetime(seconds: float) -> datetime:

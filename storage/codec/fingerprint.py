@@ -3,12 +3,18 @@
 import dataclasses
 import enum
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from contextvars import ContextVar
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 
+Fields: TypeAlias = frozenset[tuple[type, str]]  # each by its class and its name
+
+_T = TypeVar("_T")
+_CONSTANT = (None, list, dict, set, frozenset, tuple)  # no factory, or one that cannot vary
+_found: ContextVar[list[tuple[type, str]] | None] = ContextVar("regrow_absent", default=None)
 _NAN = object()
 _THEMSELVES = frozenset({type(None), bool, int, str, bytes})
 
@@ -57,3 +63,37 @@ def _parts(value: Any) -> list[Any] | None:
     else:
         return None
     return [getattr(value, name, None) for name in names]
+
+
+def note_absent(cls: type, names: Iterable[str]) -> None:
+    """A record of `cls` is being read, and its data lacks these fields."""
+    if (found := _found.get()) is not None:
+        found.extend((cls, name) for name in names)
+
+
+def made_up(read: Callable[..., _T], *args: Any) -> tuple[_T, Fields]:
+    """What `read(*args)` returns, and the fields in it that came from a factory."""
+    found: list[tuple[type, str]] = []
+    token = _found.set(found)
+    try:
+        value = read(*args)
+    finally:
+        _found.reset(token)
+    if not found:
+        return value, frozenset()
+    return value, frozenset(
+        field for field in set(found) if _factory(*field) not in (None, *_EMPTY)
+    )
+
+
+def _factory(cls: Any, name: str) -> object:
+    if issubclass(cls, msgspec.Struct):
+        defaults = zip(cls.__struct_fields__[::-1], cls.__struct_defaults__[::-1], strict=False)
+        return getattr(dict(defaults).get(name), "factory", None)
+    if name in (fields := getattr(cls, "__pydantic_fields__", {})):
+        return fields[name].default_factory
+    if name in (fields := getattr(cls, "__dataclass_fields__", {})):
+        factory = fields[name].default_factory
+        return None if factory is dataclasses.MISSING else factory
+    field = getattr(getattr(cls, "__attrs_attrs__", None), name, None)
+    return getattr(getattr(field, "default", None), "factory", None)

@@ -112,6 +112,10 @@ class Signature:
         except Exception:
             return "undecodable", bytes(blob)
 
+    def same(self, earlier: bytes, later: bytes) -> bool:
+        """Whether `later` repeats a call that was stored as `earlier`."""
+        return self.fingerprint(earlier) == self.fingerprint(later)
+
     @functools.cached_property
     def _default_marks(self) -> set[tuple[str, Hashable]]:
         marks = set()
