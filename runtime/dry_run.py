@@ -10,7 +10,7 @@ from regrow.runtime.plan import Plan
 from regrow.storage.codec import Codecs, Custom
 from regrow.storage.errors import DefinitionError
 from regrow.storage.opening import make_store
-from regrow.workflows.dry_run import StuckRun, dry_run
+from regrow.workflows.dry_run import StuckRun, dry_run, unusable
 from regrow.workflows.setting import Surroundings
 
 
@@ -28,12 +28,12 @@ def closed_codecs(plan: Plan, directory: Directory) -> Codecs:
 async def dry_run_closed(plan: Plan, directory: Directory) -> list[StuckRun]:
     for workflow in plan.workflows.values():
         workflow.check()
+    setting = Surroundings(plan.workflows, closed_codecs(plan, directory), directory, _no_engine)
     if plan.store is None or plan.store == ":memory:":
-        return []
-    codecs = closed_codecs(plan, directory)
+        return unusable(setting)
     store = make_store(plan.store, read_only=True)
     try:
         await store.open()
-        return await dry_run(store, Surroundings(plan.workflows, codecs, directory, _no_engine))
+        return await dry_run(store, setting)
     finally:
         await store.close()

@@ -1,12 +1,15 @@
 """One attempt of a step: its admission, its committed start, its actor, and what came of it."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from regrow.actors.errors import BudgetExceeded
+from regrow.actors.interrupt import enter
 from regrow.actors.node import ENDED, Killed, Node
-from regrow.actors.policies import Limits, next_delay
+from regrow.actors.policies import Budget, Limits, next_delay
 from regrow.actors.settings import Options
-from regrow.storage.codec import Signature, encode_error
+from regrow.storage.codec import ForeignError, Signature, encode_error
 from regrow.storage.errors import EncodingError, Rejected, StoreError
 from regrow.storage.tables.actors import STATES
 from regrow.storage.tables.runs import CacheRow
@@ -26,8 +29,8 @@ if TYPE_CHECKING:
 KEPT_SETBACKS = 20  # for each call: its first, and its latest
 _ERROR_TEXT = 1_000
 _LEASE_PATIENCE = 0.1
-# The isolator enforces the step's limits. The actor only waits for it.
-_WAITING = Options("temporary", overrides={"limits": Limits(None, None, None, None, None, None)})
+# The isolator enforces the step's limits. The actor only waits for it, and stores its values.
+_WAITING = Options("temporary", overrides={"limits": Limits.of(Budget(time=None))})
 
 
 def note_setback(call: Call, cause: Cause, error: str, now: float) -> None:
@@ -65,6 +68,7 @@ class Attempt:
     __slots__ = (
         "run", "engine", "call", "step", "priority", "signature", "usage", "cell", "cut_by",
         "withdrawn", "on_loop", "_ticket", "_suspect", "_over", "_began",
+        "_job", "_work", "_misfit",
     )  # fmt: skip
 
     def __init__(self, run: "Execution", call: Call, step: StepSpec, priority: float) -> None:
@@ -83,6 +87,9 @@ class Attempt:
         self._suspect = False
         self._over = False
         self._began = 0.0
+        self._job: Limits | None = None  # the limits that the isolator is to enforce
+        self._work: Callable[..., Any] | None = None  # what a `StepActor` is to call
+        self._misfit: Exception | None = None  # why its result cannot be stored
 
     @property
     def key(self) -> str:
@@ -99,6 +106,23 @@ class Attempt:
 
     def labels(self) -> dict[str, object]:
         return {"run": self.run.id, "workflow": self.run.name, "step": self.call.name}
+
+    def _guarded(self, callback: Callable[..., object], *args: Any) -> None:
+        """An error in regrow's own work ends the attempt, and leaves its run stuck."""
+        try:
+            callback(*args)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            run, call = self.run, self.call
+            try:
+                self.drop()
+                if self.under_way and not run.gone:
+                    note_setback(call, "kill", summary(error), self.engine.wall())
+                    call.more().interruptions += self.step.at_most_once
+                    run.postpone(call, None)
+            finally:
+                run.break_down(error)
 
     # Getting to start
 
@@ -118,11 +142,12 @@ class Attempt:
         run.attempts[call.number] = self
         if self.step.cache is not None and not call.attempts:
             run.journal.write(call)
-            self.engine.cache.look_up(self.step, self.signature, call, self._looked_up)
+            looked_up = partial(self._guarded, self._looked_up)
+            self.engine.cache.look_up(self.step, self.signature, call, looked_up)
         elif cuts:
             self._suspect = True
             last_chance = cuts == self.step.retry.interruptions - 1
-            if self.engine.suspects.enter(self, last_chance, self._ask):
+            if self.engine.suspects.enter(self, last_chance, partial(self._guarded, self._ask)):
                 self._ask()
             else:
                 self._waits("its turn among the steps that were running when the process died")
@@ -146,7 +171,8 @@ class Attempt:
         if (demand := self.engine.demand_of(self.step)).free:
             self._admitted()
             return
-        ticket = self.run.account().request(demand, self._admitted, self.priority)
+        admitted = partial(self._guarded, self._admitted)
+        ticket = self.run.account().request(demand, admitted, self.priority)
         self._ticket = ticket
         if not ticket.granted:
             self._waits(ticket.waits_for())
@@ -171,22 +197,17 @@ class Attempt:
         if call.started is None:
             call.started = now
         self.run.journal.write(call)
-        self.engine.writer.after(self._start)
+        self.engine.writer.after(partial(self._guarded, self._start))
 
     def _start(self) -> None:
         """All that led to it is committed, and so is the fact that it starts."""
-        engine, step, call = self.engine, self.step, self.call
+        engine, step = self.engine, self.step
         if self._over:
             return
         if not engine.post.active():
-            engine.clock.call_later(_LEASE_PATIENCE, self._start)
+            engine.clock.call_later(_LEASE_PATIENCE, partial(self._guarded, self._start))
             return
         self._began = engine.clock.monotonic()
-        try:
-            args, kwargs = self.signature.decode(call.arguments or b"", "The call")
-        except EncodingError as error:
-            self._ended(None, error)
-            return
         if engine.observers:
             self.run.observe("step_started", self, "running")
             if self._over:
@@ -197,23 +218,47 @@ class Attempt:
         if work is None and step.is_class:
             factory = step.work
         elif work is None and step.isolation != "loop" and not engine.runs_inline(step):
-            self.on_loop = False
-            job = Job(
-                *(step.isolation, step.name, step.work, args, kwargs, limits),
-                *(self.key, call.attempts, self.labels(), self.usage),
-            )
-            args, kwargs = (engine.isolator.run, (job,), {}), {}
+            self.on_loop, self._job = False, limits
         else:
-            args, kwargs = (work or step.work, args, kwargs), {}
+            self._work = step.work if work is None else work
         options = step.actor_options(limits) if self.on_loop else _WAITING
         cell = self.cell = StepCell(self, factory, options)
-        cell.accept(("run", args, kwargs or None, self))
+        unread: Any = []  # the cell fills in the arguments, once its budget holds
+        cell.accept(("run", unread, {}, self))
         if (starting := cell.start()) is not None:
             starting.then(self._started)
 
     def _started(self, error: BaseException | None) -> None:
         if error is not None and self.cell is not None:
             self.exited(self.cell, error)
+
+    # In the step's message
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Those of its actor's `run`."""
+        step, call = self.step, self.call
+        args, kwargs = enter(self.signature.decode, (call.arguments or b"", "The call"), {})
+        if self._job is not None:
+            job = Job(
+                *(step.isolation, step.name, step.work, args, kwargs, self._job),
+                *(self.key, call.attempts, self.labels(), self.usage),
+            )
+            return (self.engine.isolator.run, (job,), {}), {}
+        return (args, kwargs) if self._work is None else ((self._work, args, kwargs), {})
+
+    def encode_result(self, result: object) -> bytes | None:
+        what = f"The result of step {self.call.name}"
+        try:
+            return enter(self.signature.result.encode, (result, what), {})
+        except Exception as misfit:
+            self._misfit = misfit
+            return None
+
+    def examine(self, error: Exception) -> None:
+        """Run the hooks of `error` that recording it will, where one that spins is stopped."""
+        summary(error)
+        self.step.retry._covers(error)
+        enter(encode_error, (error,), {})
 
     # As a receipt. `StepCell.answer` takes the outcome first.
 
@@ -253,7 +298,7 @@ class Attempt:
             if self.cell is not None:
                 self.cell.interrupt(halted)
             elif self.under_way:
-                self._ended(None, halted)
+                self._guarded(self._ended, None, halted)
             else:
                 self._leave()
 
@@ -280,6 +325,9 @@ class Attempt:
     # Ending
 
     def exited(self, child: Node, error: BaseException | None) -> None:
+        self._guarded(self._exited, error)
+
+    def _exited(self, error: BaseException | None) -> None:
         cell = self.cell
         assert cell is not None
         if cell.phase is not ENDED:
@@ -288,21 +336,18 @@ class Attempt:
         if self._over:
             return
         if cell.answered:
-            self._ended(cell.result, cell.failure)
+            self._ended(cell.result, self._misfit if cell.failure is None else cell.failure)
         else:
-            self._ended(None, error or Killed(f"{cell.path} was stopped."))
+            self._ended(None, Killed(f"{cell.path} was stopped.") if error is None else error)
 
-    def _ended(self, result: object, error: BaseException | None) -> None:
+    def _ended(self, outcome: bytes | None, error: BaseException | None) -> None:
         run, call, engine, usage = self.run, self.call, self.engine, self.usage
         if self.cell is not None:
             usage.wall = engine.clock.monotonic() - self._began
         # Away from the loop, a result that cannot be stored may not even get this far.
-        outcome, hopeless = None, not self.on_loop and isinstance(error, EncodingError)
-        if error is None:
-            try:
-                outcome = self.signature.result.encode(result, f"The result of step {call.name}")
-            except EncodingError as misfit:
-                error, hopeless = misfit, True
+        hopeless = error is self._misfit or (not self.on_loop and isinstance(error, EncodingError))
+        if error is not None:
+            outcome = None
         if engine.observers:
             status = "completed" if error is None else "cancelled" if self.cut_by else "failed"
             run.observe("step_ended", self, status, error)
@@ -398,7 +443,7 @@ def worth_retrying(error: BaseException, on: tuple[type[Exception], ...]) -> boo
 
 def step_failed(call: Call, error: BaseException) -> StepFailed:
     tries = f"{call.attempts} attempt{'s' * (call.attempts != 1)}"
-    kind = getattr(error, "type_name", None) or type(error).__name__
+    kind = error.type_name if isinstance(error, ForeignError) else type(error).__name__
     failure = StepFailed(
         f"Step {call.name} failed after {tries}: {summary(error)}", call.name, call.attempts, kind
     )

@@ -4,7 +4,7 @@ import inspect
 import time
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from regrow.actors.actor import Actor
 from regrow.actors.cell import Cell
@@ -84,11 +84,10 @@ class StepCell(Cell):
         super().__init__(attempt.run.engine.system, attempt, name, factory, options)
         self.owner = attempt
         self.answered = False
-        self.result: object = None
+        self.result: Any = None  # encoded
         self.failure: BaseException | None = None
         self.attempt = call.attempts - 1
-        self.special = attempt.on_loop and not self.system.simulated  # to be timed
-        self.special |= self.settings.limits.fuel is not None or self.system.tap is not None
+        self.special = True
         if self.settings.durable:
             run = attempt.run
             StepKeeper(self, run.engine.residents, step_states(run.id), attempt.state_key)
@@ -125,8 +124,30 @@ class StepCell(Cell):
             super()._report(error, during)
 
     def call(self, message: Message) -> Awaitable[Any]:
+        return self._perform(message) if message[3] is self.owner else self._handle(message)
+
+    def _handle(self, message: Message) -> Awaitable[Any]:
         handler = super().call(message)
         return handler if self.system.simulated else _timed(handler, self.owner)
+
+    async def _perform(self, message: Message) -> bytes | None:
+        """Reading and storing the step's values runs the user's code, so it is in the message."""
+        attempt = self.owner
+        args, kwargs = attempt.arguments()
+        cast(Any, message[1]).extend(args)
+        cast(Any, message[2]).update(kwargs)
+        try:
+            result = await (self._handle(message) if attempt.on_loop else super().call(message))
+        except Exception as raised:
+            error = raised
+        else:
+            return attempt.encode_result(result)
+        # Outside the `except`, so that an interrupt does not have this error as its context.
+        try:
+            attempt.examine(error)
+            raise error
+        finally:
+            del error
 
 
 class StepKeeper(Keeper):

@@ -1,10 +1,11 @@
 """Workflows and signals as users declare them."""
 
 import functools
-import inspect
+import itertools
 import sys
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
+from inspect import Parameter
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -19,10 +20,12 @@ from typing import (
     get_args,
     overload,
 )
+from weakref import WeakSet
 
 from regrow.actors.units import Amount, Duration, amounts, check_options, positive_seconds, whole
 from regrow.storage.codec import Codec, Codecs, Signature, signature_of
 from regrow.storage.errors import DefinitionError
+from regrow.workflows.decorated import AsyncCallable, is_async, is_decorated, layers, signature_for
 from regrow.workflows.loop import user_site
 from regrow.workflows.names import check_name
 from regrow.workflows.records import Start
@@ -31,11 +34,14 @@ from regrow.workflows.request import BODY, Pending
 if TYPE_CHECKING:
     from regrow.workflows.flow import Flow
     from regrow.workflows.run import Run
+    from regrow.workflows.steps import StepSpec
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _R_co = TypeVar("_R_co", covariant=True)
 _T = TypeVar("_T")
+
+_DEFINED = itertools.count()
 
 
 class WorkflowOptions(TypedDict, total=False):
@@ -57,6 +63,9 @@ class WorkflowSpec:
     def __init__(self, body: Callable[..., Awaitable[Any]], options: WorkflowOptions) -> None:
         check_options(options, "A workflow", WorkflowOptions.__annotations__)
         self.body = body
+        self.is_decorated = is_decorated(body)
+        self.serial = next(_DEFINED)  # of two copies of a definition, the later has the higher
+        self.copies: WeakSet[WorkflowSpec] = WeakSet()  # those found to be the same definition
         own_name = getattr(body, "__name__", None)
         self.name = check_name(options.get("name", own_name), "workflow", body)
         owner = f"Workflow {self.name!r}"
@@ -72,7 +81,23 @@ class WorkflowSpec:
 
     def signature(self, codecs: Codecs) -> Signature:
         """How its arguments and result are stored."""
+        if self.is_decorated:
+            return signature_for(codecs, self.body, 1)
         return codecs.signature(self.body, 1)
+
+    def identity(self) -> object:
+        """What is compared to tell it from another workflow of the same name."""
+        return self.body
+
+    def origin(self) -> str:
+        """Where it was defined, in words."""
+        body = [*layers(self.body)][-1]
+        name = f"{getattr(body, '__module__', '')}.{getattr(body, '__qualname__', self.name)}"
+        return f"a product of {name.partition('.<locals>')[0]}" if "<locals>" in name else name
+
+    def steps(self) -> "list[StepSpec]":
+        """The steps that it declares, which a plain body does not."""
+        return []
 
     def check(self) -> None:
         """Raise `DefinitionError` if it can never run. Called as the runtime starts."""
@@ -91,11 +116,12 @@ class WorkflowSpec:
         return []
 
 
-class Workflow(Generic[_P, _R_co]):
+class Workflow(AsyncCallable, Generic[_P, _R_co]):
     """In another workflow a call starts a child run and waits for it."""
 
     def __init__(self, spec: WorkflowSpec) -> None:
         self._spec = spec
+        self.__name__ = spec.name
 
     if TYPE_CHECKING:
 
@@ -129,15 +155,20 @@ def spec_of(workflow: object) -> WorkflowSpec:
 
 def _takes_a_flow(body: Callable[..., object]) -> bool:
     """False if its first parameter is plainly something else, such as `order: str` or `self`."""
-    first = next(iter(signature_of(body).parameters.values()), None)
-    if first is None or first.name in ("self", "cls"):
+    parameters = list(signature_of(body).parameters.values())
+    if not parameters or parameters[0].name in ("self", "cls"):
         return False
+    # A decorator may supply those that come before the Flow.
+    return any(map(_may_be_a_flow, parameters if is_decorated(body) else parameters[:1]))
+
+
+def _may_be_a_flow(first: Parameter) -> bool:
     spelled = f"{first.name}: {getattr(first.annotation, '__name__', first.annotation)}".lower()
     return "flow" in spelled or first.annotation in (first.empty, Any, "Any", object, "object")
 
 
 def _declare(body: Callable[..., Awaitable[Any]], options: WorkflowOptions) -> Workflow[..., Any]:
-    if not inspect.iscoroutinefunction(body) or not _takes_a_flow(body):
+    if isinstance(body, AsyncCallable) or not is_async(body) or not _takes_a_flow(body):
         raise DefinitionError(
             f"workflow() was given {body!r}. Give an `async def` whose first parameter is a Flow, "
             "and options by keyword."

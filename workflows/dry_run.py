@@ -7,8 +7,10 @@ from regrow.storage.errors import EncodingError
 from regrow.storage.table import Query
 from regrow.storage.tables.runs import RUNS, RunRow
 from regrow.workflows.body import Body, Header
-from regrow.workflows.reading import Reader, read_calls
+from regrow.workflows.endings import refused_step
+from regrow.workflows.reading import Reader, detail_of, read_calls
 from regrow.workflows.setting import Surroundings
+from regrow.workflows.usable import unusable_annotations
 
 _LIVE = ("pending", "running", "waiting", "paused", "undoing", "stuck")
 _PAGE = 200
@@ -17,11 +19,22 @@ _EVENTS_A_TURN = 200
 
 @dataclass(frozen=True)
 class StuckRun:
-    """A run that this code could not carry on, and why."""
+    """A run that this code could not carry on, and why.
+
+    An empty `id` stands for any run of the workflow, as when a step's annotation cannot be used.
+    """
 
     id: str
     workflow: str
     reason: str
+
+
+def unusable(setting: Surroundings) -> list[StuckRun]:
+    return [
+        StuckRun("", name, reason)
+        for name, workflow in setting.workflows.items()
+        for reason in unusable_annotations(workflow, setting.codecs)
+    ]
 
 
 async def dry_run(reader: Reader, setting: Surroundings) -> list[StuckRun]:
@@ -37,7 +50,9 @@ async def dry_run(reader: Reader, setting: Surroundings) -> list[StuckRun]:
             if len(rows) < _PAGE:
                 break
             after = rows[-1].created, rows[-1].id
-    return list(found.values())
+    said = {(run.workflow, run.reason) for run in found.values()}
+    others = [each for each in unusable(setting) if (each.workflow, each.reason) not in said]
+    return [*found.values(), *others]
 
 
 async def _objection(reader: Reader, setting: Surroundings, row: RunRow) -> str | None:
@@ -47,9 +62,10 @@ async def _objection(reader: Reader, setting: Surroundings, row: RunRow) -> str 
         return f"it began at version {row.version}, and this code is at {workflow.version}."
     try:
         calls = await read_calls(reader, row.id)
+        undone = detail_of(row).undone
     except EncodingError as error:
         return str(error)
-    header = Header(row.id, row.version, row.generation, row.created, row.input)
+    header = Header(row.id, row.version, row.generation, row.created, row.input, row.nonce, undone)
     body = Body(setting, workflow, header, calls, quiet=True)
     try:
         body.start()
@@ -57,9 +73,10 @@ async def _objection(reader: Reader, setting: Surroundings, row: RunRow) -> str 
         while body.deliver():
             if (delivered := delivered + 1) % _EVENTS_A_TURN == 0:
                 await asyncio.sleep(0)
-        stuck = body.stuck()
+        stuck = body.stuck() or refused_step(body.fresh, setting.objection)
     finally:
-        body.drop()
+        overrun = body.drop()
+    stuck = stuck or overrun
     if stuck is None or stuck.stuck_on != "code":
         return None
     # A live service may have moved it on to a journal that this input does not belong to.

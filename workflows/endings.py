@@ -2,12 +2,17 @@
 
 import asyncio
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+from regrow.actors.interrupt import enter
 from regrow.storage.errors import DefinitionError, EncodingError, RegrowError, Rejected
 from regrow.workflows.records import StuckOn
+
+if TYPE_CHECKING:
+    from regrow.workflows.request import Request
+    from regrow.workflows.steps import StepSpec
 
 _NOT_USERS = ("regrow.", "asyncio.", "importlib.")
 
@@ -78,9 +83,21 @@ def judge(
     return Ending("stuck", error=found[0])
 
 
+def refused_step(
+    requests: "Iterable[Request]", objection: "Callable[[StepSpec], str | None]"
+) -> Ending | None:
+    """The ending of a body that asks for a step which can never work."""
+    for request in requests:
+        if request.kind == "step" and not request.withdrawn:
+            open = request.call is None or request.call.outcome is None
+            if open and (reason := objection(request.target)) is not None:
+                return Ending("stuck", error=DefinitionError(reason), reason=reason)
+    return None
+
+
 def summary(error: BaseException) -> str:
     try:
-        text = str(error)
+        text = enter(str, (error,), {}).encode("utf-8", "backslashreplace").decode()
     except Exception:
         text = ""
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

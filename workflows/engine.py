@@ -13,11 +13,13 @@ from regrow.actors.durable.residents import Residents
 from regrow.actors.log import logger
 from regrow.actors.node import Node
 from regrow.storage.codec import pack
+from regrow.storage.errors import DefinitionError
 from regrow.storage.table import shard_of
 from regrow.workflows import launching, parking
 from regrow.workflows.admission import Admission, Demand
 from regrow.workflows.cache import Cache
 from regrow.workflows.control import Control
+from regrow.workflows.deadlocks import RunDeadlocks
 from regrow.workflows.definition import WorkflowSpec
 from regrow.workflows.durations import Durations
 from regrow.workflows.execution import Execution
@@ -62,6 +64,7 @@ class Engine:
         self.recovery = Recovery(self)
         self.control = Control(self)
         self.outcomes = Outcomes(self)
+        self.deadlocks = RunDeadlocks(self)
         self.suspects = Suspects()
         self.cache = Cache(self.writer, clock)
         self.durations = Durations(self.writer, clock)
@@ -73,6 +76,7 @@ class Engine:
         self._shards: set[int] = set()
         self._held: dict[str, list[Parcel]] | None = {}  # until the supervision tree is up
         self._checked: WeakSet[StepSpec] = WeakSet()
+        self._usable: WeakSet[StepSpec] = WeakSet()
         self._stopping = self._rushed = False
         self._changed = asyncio.Event()
         for workflow in workflows.values():
@@ -98,6 +102,19 @@ class Engine:
         if step not in self._checked and not self.runs_inline(step):
             self.isolator.check(step.isolation, step.name, step.work, step.limits)
             self._checked.add(step)
+
+    def objection(self, step: StepSpec) -> str | None:
+        """Why `step` can never work here."""
+        if step in self._usable:
+            return None
+        if step.isolation != "loop":
+            try:
+                self.check_step(step)
+            except DefinitionError as error:
+                return str(error)
+        if (reason := self.setting.objection(step)) is None:
+            self._usable.add(step)
+        return reason
 
     def demand_of(self, step: StepSpec) -> Demand:
         """A step waits for its thread or worker in admission, in turn, and not as if it ran."""
@@ -154,13 +171,19 @@ class Engine:
         for parcels in held.values():
             for parcel in parcels:
                 self.control.take(parcel)
+        self._resume()
+
+    def _resume(self) -> None:
         self.recovery.resume()
+        # Runs that only wait are not loaded, so nothing else would look at a cycle among them.
+        for gate in self.gates.values():
+            self.deadlocks.consider(gate.holders if gate.line else ())
 
     async def acquire(self, shards: frozenset[int]) -> None:
         await self.recovery.survey(shards)
         self._shards |= shards
         if self._held is None:
-            self.recovery.resume()
+            self._resume()
         self.outcomes.rouse()
 
     def _busy_shards(self) -> Iterator[int]:
@@ -181,6 +204,7 @@ class Engine:
         self._shards.clear()
         self._forget(lambda _: True)
         self.recovery.abort()
+        self.deadlocks.abort()
         self.residence.abort()
         self.outcomes.rouse()
 
@@ -190,6 +214,7 @@ class Engine:
 
     async def stop(self) -> None:
         self._stopping = True
+        self.deadlocks.abort()
         await self._let_go(lambda _: True, closing=True)
         self.durations.save(now=True)
         self.writer.after(partial(self.outcomes.rouse, closing=True))

@@ -5,9 +5,10 @@ a decision, and can be dropped at any moment: on a pause, a kill, or when the ru
 """
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from itertools import islice
+from typing import TYPE_CHECKING, Any, cast
 
 from regrow.actors.clock import Cancellable
 from regrow.actors.log import logger
@@ -21,7 +22,7 @@ from regrow.workflows.admission import Account, Ticket
 from regrow.workflows.attempts import Attempt, note_death
 from regrow.workflows.body import Body, Header
 from regrow.workflows.cells import ADVANCE, RunCell
-from regrow.workflows.endings import Ending, summary
+from regrow.workflows.endings import Ending, refused_step, summary
 from regrow.workflows.journal import Call, Journal, Status, StopReason
 from regrow.workflows.observing import RunEvent, RunEventKind
 from regrow.workflows.records import FINAL, Note, ResourceUsage, RunDetail, RunStatus, add_usage
@@ -37,6 +38,7 @@ KEPT_NOTES = 100
 # How often a body may still ask for something after its deadline or a limit: its `finally` blocks
 # need a few rounds, and one that swallows every cancel must not go on for ever.
 OVERTIME_ROUNDS = 100
+_MOST_BREAKDOWNS = 3  # in a row, after which even being stuck in memory seems to fail
 
 
 class Execution:
@@ -49,7 +51,7 @@ class Execution:
         "journal", "waits", "attempts", "operations", "metered", "usage", "body", "cell", "parent",
         "parent_call", "damage", "pins", "busy", "owes", "leaving", "gone", "accepting",
         "has_timer", "timer", "timer_due", "idle_since", "places", "_account", "_rounds",
-        "nonce",
+        "nonce", "_breakdowns",
     )  # fmt: skip
 
     def __init__(
@@ -96,6 +98,7 @@ class Execution:
         self.places: tuple[Ticket, ...] = ()  # of ended attempts, until the body has heard
         self._account: Account | None = None
         self._rounds = 0
+        self._breakdowns = 0
 
     def recover(self) -> None:
         """It has been read from the store, so no attempt that it calls running is."""
@@ -205,6 +208,7 @@ class Execution:
         if self.cell is not None and self.cell.fault is None:
             self.busy = False
             parking.review(self)
+            self._breakdowns = 0
 
     def _give_up_places(self) -> None:
         places, self.places = self.places, ()
@@ -217,9 +221,40 @@ class Execution:
         self.drop_body()
         if self.gone:
             return
-        if error is not None and not isinstance(error, Killed) and not self.final:
-            self.get_stuck(Ending("stuck", error=error, reason=f"its body met {summary(error)}"))
-        self.poke()
+        if error is None or isinstance(error, Killed):
+            self.poke()
+        else:
+            self.break_down(error, "its body met")
+
+    def guarded(self, callback: Callable[..., object], *args: Any) -> None:
+        """Do work for the run outside its actor, where nothing else would hear of an error."""
+        try:
+            callback(*args)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            self.break_down(error)
+
+    def break_down(self, error: BaseException, what: str = "regrow's own work on it met") -> None:
+        """Leave it stuck for an error that nothing was ready for."""
+        self._breakdowns += 1
+        if self.gone or self.final:
+            self.log().error("the work on a run failed", exc_info=error)
+        if self.gone:
+            return
+        try:
+            if not self.final and self.detail.stuck_on is None:
+                self.get_stuck(Ending("stuck", error=error, reason=f"{what} {summary(error)}"))
+        finally:
+            if self._breakdowns < _MOST_BREAKDOWNS:
+                self.poke()
+            else:
+                self.log().error("a run is taken out of memory until the next start", error=error)
+                for attempt in list(self.attempts.values()):
+                    attempt.drop()
+                launching.stop_watching(self, every=True)
+                self.engine.residence.settled(self)
+                self.engine.residence.evict(self)
 
     def drop_cell(self) -> None:
         cell, self.cell, self.busy = self.cell, None, False
@@ -227,11 +262,16 @@ class Execution:
             cell.retire()
         self._give_up_places()
 
-    def drop_body(self) -> None:
+    def drop_body(self, *, ended: bool = False) -> None:
+        """Unless it has `ended`, a body whose `finally` blocks overrun leaves the run stuck."""
         body, self.body = self.body, None
         if body is not None:
             self.waits.forget_body()
-            body.drop()
+            overrun = body.drop()
+            if overrun is not None and not (
+                ended or self.gone or self.final or self.detail.stuck_on
+            ):
+                self.get_stuck(overrun)
 
     def step_back(self) -> None:
         """Let what has started finish, and give up the rest until the next replay."""
@@ -283,7 +323,10 @@ class Execution:
 
     def _replay(self) -> None:
         assert self.workflow is not None
-        header = Header(self.id, self.version, self.generation, self.created, self.input)
+        header = Header(
+            *(self.id, self.version, self.generation, self.created, self.input),
+            *(self.nonce, self.detail.undone),
+        )
         self.body = Body(self.engine.setting, self.workflow, header, self.journal.calls.values())
         self.body.start()
 
@@ -305,6 +348,9 @@ class Execution:
         if writer.crowded:
             writer.after(self.poke)
             return False
+        if stuck := refused_step(islice(body.fresh, launching.BATCH), self.engine.objection):
+            self.get_stuck(stuck)
+            return True
         if body.phase == "undo":
             if not self.detail.undone:
                 self.detail.undone = True
@@ -316,8 +362,22 @@ class Execution:
                     return self.waits.cancel_all()
                 self.stop("force", None)
                 return True
+        if body.filled and any(request.call is None for request in body.fresh):
+            self._store_filled(body)
         launching.launch_some(self, body)
         return True
+
+    def _store_filled(self, body: Body) -> None:
+        """A new call may use a field that a default factory filled in, so that must stay."""
+        for call, blob in body.filled:
+            if call is None:
+                self.detail.first_input = self.detail.first_input or self.input
+                self.input = blob
+                self.save(input=blob)
+            else:
+                call.outcome = blob
+                self.journal.write(call)
+        body.filled.clear()
 
     def _end_a_wait(self, body: Body) -> bool:
         waits = self.waits

@@ -7,6 +7,7 @@ from regrow.storage.errors import DefinitionError
 from regrow.storage.table import check_text
 
 RUN = "@run"  # the kind of a run's durable address
+RESULT_OF = "the result of"  # begins the name of a call that waits for another run
 
 _CHILD = re.compile(r"~(\d+)\.(\d+)(\.\d+)?$")
 

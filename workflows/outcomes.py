@@ -123,8 +123,9 @@ class Outcomes:
                     delay = max(pause, len(self.waiters) / _POLLS_A_SECOND)
                     timer = engine.clock.call_later(delay, partial(_resolve, [waiter], None))
                     pause = min(pause * 1.5, _LONGEST_POLL)
-                if (outcome := await waiter) is not None:
-                    return outcome
+                with engine.deadlocks.waiting(id, waiter):
+                    if (outcome := await waiter) is not None:
+                        return outcome
             except Fenced:
                 pass  # this process has lost its shards, which says nothing about the run
             finally:

@@ -23,6 +23,7 @@ def review(run: "Execution") -> None:
         return
     standing.publish(run)
     residence.settled(run)
+    run.engine.deadlocks.review(run)
     if _in_use(run):
         run.idle_since = None
         residence.idle.pop(run.id, None)
@@ -67,7 +68,8 @@ def _wake_at(run: "Execution", due: float | None) -> None:
         if run.timer is not None:
             run.timer.cancel()
         delay = max(due - run.engine.wall(), 0.0)
-        run.timer, run.timer_due = run.engine.clock.call_later(delay, partial(_woken, run)), due
+        woken = partial(run.guarded, _woken, run)
+        run.timer, run.timer_due = run.engine.clock.call_later(delay, woken), due
 
 
 def _woken(run: "Execution") -> None:
@@ -94,6 +96,7 @@ def _park_if_idle(run: "Execution") -> None:
 def park(run: "Execution") -> None:
     """Leave memory. From here on it costs its rows, and one stored timer."""
     engine = run.engine
+    run.drop_body()  # first, since its `finally` blocks may leave it stuck
     if not run.final:
         stuck_on_code = run.detail.stuck_on in ("code", "store")
         awake = stuck_on_code or run.workflow is None or _can_go_on(run)

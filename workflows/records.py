@@ -82,6 +82,7 @@ class CallDetail(Struct, omit_defaults=True):
     note: str | None = None  # what it waits for; why it was skipped; why its child is stuck
     cached: bool = False
     began: float | None = None  # the start of its latest attempt, if not the first
+    branch: int | None = None  # tells the body's task that made it from that task's siblings
 
 
 class Note(Struct):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from regrow.storage.codec import pack, unpack
 from regrow.storage.errors import EncodingError
 from regrow.storage.table import shard_of
-from regrow.storage.tables.runs import RUNS, RunRow
+from regrow.storage.tables.runs import CALLS, RUNS, RunRow
 from regrow.workflows import children, parking, standing
 from regrow.workflows.endings import Ending
 from regrow.workflows.execution import Execution
@@ -60,7 +60,7 @@ class Residence:
         queue = self.visits.get(id)
         if queue is None and first is None and (run := self.runs.get(id)) is not None:
             action(run)
-            parking.review(run)
+            run.guarded(parking.review, run)
             return
         if queue is None:
             queue = self.visits[id] = deque()
@@ -77,12 +77,15 @@ class Residence:
                 if visit.first is not None:
                     await visit.first()
                 visit.action(self.runs.get(id) or await self._load(id, visit.deep))
-            except Exception:
-                self._engine.log(run=id).exception("a run could not be visited")
+            except Exception as error:
+                if (run := self.runs.get(id)) is not None:
+                    run.break_down(error)
+                else:
+                    self._engine.log(run=id).exception("a run could not be visited")
         del self.visits[id], self._tasks[id]
         self.recovering.pop(id, None)
         if (run := self.runs.get(id)) is not None:
-            parking.review(run)
+            run.guarded(parking.review, run)
         else:
             self._settle(id)
             self._changed()
@@ -116,6 +119,8 @@ class Residence:
             baggage=baggage,
             nonce=f"{engine.random.getrandbits(64):016x}",
         )
+        if parent is not None:  # an earlier parent of this id may have been pruned before its child
+            engine.writer.delete(CALLS, id)
         engine.writer.put(RUNS, row)
         run = Execution(engine, row, RunDetail())
         self._move_in(run, parent)

@@ -17,7 +17,7 @@ from regrow.workflows.body import Body
 from regrow.workflows.definition import Signal, WorkflowSpec
 from regrow.workflows.explain import explain
 from regrow.workflows.loop import user_site
-from regrow.workflows.names import RUN, call_of_child, check_run_id
+from regrow.workflows.names import RESULT_OF, RUN, call_of_child, check_run_id
 from regrow.workflows.reading import Progress, Reader, StepRecord
 from regrow.workflows.records import Order, ResourceUsage, RunStatus, Signalled, Start, Watcher
 from regrow.workflows.request import BODY, Operation, Request
@@ -95,7 +95,7 @@ class Run(Generic[_P, _R_co]):
         name = self._workflow.name
         decode = self._workflow.signature(self._codecs()).result.decode
         if (body := BODY.get()) is not None:
-            request = self._request(body, "the result of")
+            request = self._request(body, RESULT_OF)
             request.decode = decode
             request.target = Operation(post=lambda token: self._watch(body, token), watches=True)
             return cast(_R_co, await body.submit(request))
@@ -210,7 +210,8 @@ class Run(Generic[_P, _R_co]):
     async def _send(self, message: str, payload: Start | Signalled | Order) -> None:
         post = self._open().post
         if (transaction := current_transaction()) is None:
-            await letters.send(post, self._id, message, payload)
+            signature = self._workflow.signature(self._codecs()) if message == "start" else None
+            await letters.send(post, self._id, message, payload, signature)
         else:
             transaction.post(post.letter(RUN, self._id, message, pack(payload)))
 

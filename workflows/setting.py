@@ -11,8 +11,11 @@ from regrow.storage.errors import DefinitionError
 from regrow.workflows.body import Body
 from regrow.workflows.definition import WorkflowSpec, spec_of
 from regrow.workflows.flow import Flow
+from regrow.workflows.identity import check_same, is_reloaded
 from regrow.workflows.recording import Recording
+from regrow.workflows.request import BODY
 from regrow.workflows.steps import StepSpec
+from regrow.workflows.usable import unusable_result
 
 if TYPE_CHECKING:
     from regrow.workflows.engine import Engine
@@ -22,13 +25,15 @@ def workflows_by_name(workflows: Iterable[object]) -> dict[str, WorkflowSpec]:
     found: dict[str, WorkflowSpec] = {}
     waiting = [spec_of(workflow) for workflow in workflows]
     for spec in waiting:
-        if spec.name not in found:
+        earlier = found.get(spec.name)
+        if earlier is not None and earlier is not spec and not is_reloaded(earlier, spec):
+            raise DefinitionError(
+                f"Two workflows are named {spec.name!r}: {earlier.origin()} and {spec.origin()}. "
+                "Give one its own name: @workflow(name='...')."
+            )
+        if earlier is None or spec.serial > earlier.serial:
             found[spec.name] = spec
             waiting += spec.nested()
-        elif found[spec.name] is not spec:
-            raise DefinitionError(
-                f"Two workflows are named {spec.name!r}. Give one its own: @workflow(name='...')."
-            )
     return found
 
 
@@ -46,7 +51,19 @@ class Surroundings:
         self._engine = engine
 
     def knows(self, workflow: WorkflowSpec) -> bool:
-        return workflow.name in self.workflows
+        if (registered := self.workflows.get(workflow.name)) is None:
+            return False
+        try:
+            check_same(registered, workflow)
+        except DefinitionError as error:
+            if (body := BODY.get()) is None:
+                raise
+            body.loop.refuse("calls a workflow that is not registered", str(error))
+        return True
+
+    def objection(self, step: StepSpec) -> str | None:
+        """Why `step` must not start: its effect would be had, and its result lost."""
+        return unusable_result(step.signature(self.codecs).result, f"step {step.name}")
 
     def check_fit(self, step: StepSpec, within: Iterable[WorkflowSpec]) -> None:
         account = None

@@ -11,6 +11,7 @@ from regrow.workflows.endings import Ending, summary
 from regrow.workflows.errors import RunCancelled, RunFailed, RunStuck
 from regrow.workflows.journal import Journal
 from regrow.workflows.records import ResourceUsage, RunStatus, add_usage
+from regrow.workflows.wording import without_values
 
 if TYPE_CHECKING:
     from regrow.workflows.execution import Execution
@@ -88,9 +89,11 @@ def get_stuck(run: "Execution", ending: Ending) -> None:
     run.status, run.outcome, run.accepting = "stuck", encode_error(error), False
     run.save(status="stuck", outcome=run.outcome)
     run.halt()
-    run.log().error("a run is stuck", reason=ending.reason, exc_info=ending.error)
+    run.log().error("a run is stuck", reason=without_values(ending.reason), exc_info=ending.error)
     if run.engine.observers:
-        run.observe("run_stuck", error=error)
+        observed = RunStuck(without_values(str(error)))
+        observed.__cause__ = ending.error
+        run.observe("run_stuck", error=observed)
     _announce_stuck(run)
 
 
@@ -103,7 +106,7 @@ def conclude(run: "Execution", body: Body) -> None:
         return
     assert ending.value is not None
     _close_leftovers(run, "cancel")
-    run.drop_body()
+    run.drop_body(ended=True)
     detail = run.detail
     carried = run.journal.usage()
     add_usage(carried, detail.carried or ResourceUsage())
@@ -135,13 +138,14 @@ def finish(run: "Execution", ending: Ending, order: str = "cancel") -> None:
     engine, error = run.engine, None
     if run.journal.open:
         _close_leftovers(run, order)
-    run.drop_body()
+    run.drop_body(ended=True)
     if ending.kind == "completed":
         run.status, run.outcome = "completed", ending.value
     else:
-        run.status = "failed" if ending.kind == "failed" else "cancelled"
         error = _error_of(run, ending)
         run.outcome = encode_error(error)
+        # Last, since reading the user's error may fail, which must leave the run stuck.
+        run.status = "failed" if ending.kind == "failed" else "cancelled"
     if not run.resumable:  # else a retry may yet wait for them
         run.waits.discard_signals()
     detail, watchers = run.detail, run.detail.watchers

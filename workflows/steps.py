@@ -19,6 +19,7 @@ from typing import (
 )
 
 from regrow.actors.actor import Actor
+from regrow.actors.interrupt import enter
 from regrow.actors.log import logger
 from regrow.actors.policies import Backoff, Budget, Limits
 from regrow.actors.settings import Options
@@ -34,6 +35,14 @@ from regrow.actors.units import (
 from regrow.storage.codec import Codecs, Signature, signature_of
 from regrow.storage.errors import DefinitionError, Rejected
 from regrow.workflows.admission import Demand
+from regrow.workflows.decorated import (
+    AsyncCallable,
+    any_call,
+    is_async,
+    is_decorated,
+    signature_for,
+)
+from regrow.workflows.definition import Workflow
 from regrow.workflows.loop import user_site
 from regrow.workflows.names import check_name
 from regrow.workflows.request import BODY, Pending
@@ -74,7 +83,7 @@ class Retry:
             if isinstance(error, Rejected | DefinitionError):
                 return False
             # The work's own CancelledError or SystemExit is a crash like any other.
-            return isinstance(error, self.on) or (
+            return enter(isinstance, (error, self.on), {}) or (
                 Exception in self.on and not isinstance(error, Exception)
             )
         except Exception:  # from a metaclass's `__instancecheck__`
@@ -107,12 +116,13 @@ class StepSpec:
         self.options = options
         self.is_class = isinstance(work, type)
         self.function = _function_of(work)
-        self.is_async = inspect.iscoroutinefunction(self.function)
+        self.is_async = self.is_class or is_async(work)
+        self.is_decorated = is_decorated(self.function)
         self.name = check_name(options.get("name", getattr(work, "__name__", None)), "step", work)
         owner = f"Step {self.name!r}"
         self.retry = options.get("retry", _RETRY)
         check_type(self.retry, f"{owner}: retry", Retry)
-        declared = getattr(work, "_regrow_settings", None)  # an actor class's own budget
+        declared = getattr(work, "_regrow_settings", None) if self.is_class else None
         self.budget = options.get("budget", _BUDGET)
         check_type(self.budget, f"{owner}: budget", Budget)
         own = declared is not None and "budget" not in options
@@ -128,6 +138,8 @@ class StepSpec:
 
     def signature(self, codecs: Codecs) -> Signature:
         """How its arguments and result are stored."""
+        if self.is_decorated:
+            return signature_for(codecs, self.function, int(self.is_class))
         return codecs.signature(self.function, int(self.is_class))
 
     def actor_options(self, limits: Limits) -> Options:
@@ -189,10 +201,19 @@ def _function_of(work: object) -> Callable[..., Any]:
         return run
     if isinstance(work, Step):
         raise DefinitionError(f"{work.name} is a step already. Change its options with .using().")
+    if isinstance(work, Workflow):
+        raise DefinitionError(
+            f"{work.name} is a workflow, so it cannot be a step. To run it as a child, await it in "
+            "another workflow's body, or give it to a graph's add()."
+        )
     if not callable(work):
         raise DefinitionError(
             f"step() was given {work!r}. Give a function or an actor class, and options by keyword."
         )
+    try:
+        signature_of(work)
+    except (TypeError, ValueError):  # a mock or a built-in function
+        return any_call
     name = getattr(work, "__qualname__", "")
     owner = name.rpartition(".")[0]
     in_class = owner and not owner.endswith("<locals>") and inspect.isfunction(work)
@@ -208,11 +229,12 @@ def _function_of(work: object) -> Callable[..., Any]:
     return work
 
 
-class Step(Generic[_P, _R_co]):
+class Step(AsyncCallable, Generic[_P, _R_co]):
     """In a workflow a call is recorded and runs as an actor; elsewhere it is a plain call."""
 
     def __init__(self, work: Callable[..., Any], options: StepOptions) -> None:
         self._spec = StepSpec(work, options)
+        self.__name__ = self._spec.name
         functools.update_wrapper(self, work, updated=())
 
     @property

@@ -11,6 +11,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from regrow.actors.errors import Limit
+from regrow.actors.interrupt import enter
 from regrow.runtime.isolation.functions import MAIN_NAMES, Script, import_main
 from regrow.storage.errors import EncodingError
 
@@ -46,7 +47,7 @@ def frame(*message: object) -> bytes:
 
 def dump(value: object, what: str) -> bytes:
     try:
-        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        data = enter(pickle.dumps, (value, pickle.HIGHEST_PROTOCOL), {})
     except MemoryError:
         raise
     except Exception as error:
@@ -77,7 +78,7 @@ class _Unpickler(pickle.Unpickler):
 def load(data: bytes, script: Script | None = None) -> Any:
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.script = script
-    return unpickler.load()
+    return enter(unpickler.load, (), {})
 
 
 def plain(value: object, depth: int = 0) -> object:

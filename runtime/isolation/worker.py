@@ -27,6 +27,7 @@ from regrow.runtime.isolation import carried, confinement, wire
 from regrow.runtime.isolation.functions import Address, Script, resolve
 from regrow.runtime.isolation.remote import RemoteContext
 from regrow.storage.errors import Rejected
+from regrow.workflows.decorated import is_async
 
 _MOST_INTERRUPTS = 100  # a step that swallows this many is not going to stop
 
@@ -138,7 +139,7 @@ class _Worker:
             with ExitStack() as stack:
                 runner = asyncio.Runner()
                 stack.callback(runner.close)
-                if inspect.iscoroutinefunction(function):
+                if is_async(function):
                     runner.get_loop()  # now, so that its descriptors are not the step's
                 stack.enter_context(confinement.confined(limits, self._memory))
                 if fuel is not None:

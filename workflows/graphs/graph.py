@@ -22,6 +22,7 @@ from regrow.workflows.graphs.layout import (
     Vertex,
     arrange,
     lengths_ahead,
+    substitute,
 )
 from regrow.workflows.graphs.mermaid import flowchart
 from regrow.workflows.graphs.traversal import Traversal
@@ -75,6 +76,25 @@ class GraphSpec(WorkflowSpec):
         works = (vertex.work for vertex in self._vertices)
         return list(dict.fromkeys(work for work in works if isinstance(work, WorkflowSpec)))
 
+    def identity(self) -> object:
+        def named(node: Node[Any] | str | None) -> object:
+            return ("node", node.name) if isinstance(node, Node) else node
+
+        return [
+            (
+                *(each.name, each.work, each.join, each.fallback, each.undo),
+                *(substitute(each.args, named), [*map(named, (each.when, *each.after))]),
+            )
+            for each in self._vertices
+        ]
+
+    def origin(self) -> str:
+        site = self._vertices[0].site if self._vertices else None
+        return "a graph" if site is None else f"the graph whose first node is added at {site}"
+
+    def steps(self) -> list[StepSpec]:
+        return list(dict.fromkeys(step for vertex in self._vertices for step in vertex.steps()))
+
     def check(self) -> None:
         self.ordered  # noqa: B018
 
@@ -90,12 +110,7 @@ class GraphSpec(WorkflowSpec):
         plain = super().signature
 
         def make() -> Signature:
-            results = {
-                vertex.name: work.signature(codecs).result
-                if isinstance(work := vertex.work, WorkflowSpec)
-                else codecs.signature(work.function, int(work.is_class)).result
-                for vertex in self.ordered
-            }
+            results = {each.name: each.work.signature(codecs).result for each in self.ordered}
             signature = copy.copy(plain(codecs))
             signature.result = Codec.by_key(results)
             return signature
@@ -110,7 +125,7 @@ class GraphSpec(WorkflowSpec):
         return total
 
     def _check_needs(self, setting: Setting, within: tuple[WorkflowSpec, ...]) -> None:
-        for step in dict.fromkeys(step for vertex in self.ordered for step in vertex.steps()):
+        for step in self.steps():
             if step.demand.needs:
                 setting.check_fit(step, within)
         for inner in self.nested():

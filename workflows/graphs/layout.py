@@ -138,7 +138,7 @@ def _link(owner: str, vertex: Vertex, named: dict[str, Vertex], input: Node[Any]
 def _check_calls(owner: str, vertex: Vertex) -> None:
     count = len(vertex.args)
     for work, given in ((vertex.work, count), (vertex.fallback, count), (vertex.undo, 1)):
-        if work is None:
+        if work is None or work.is_decorated:  # its wrapper may supply arguments
             continue
         function, hidden = (
             (work.function, work.is_class) if isinstance(work, StepSpec) else (work.body, True)

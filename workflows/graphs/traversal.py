@@ -23,6 +23,13 @@ def decide(
     return "run" if completed >= needed else "wait" if parents - skipped >= needed else "skip"
 
 
+async def _outcome(call: Awaitable[Any]) -> tuple[Any, Exception | None]:
+    try:
+        return await call, None
+    except Exception as error:
+        return None, error
+
+
 class Traversal:
     def __init__(
         self,
@@ -45,6 +52,7 @@ class Traversal:
         self._running: dict[Vertex, asyncio.Task[None]] = {}
         self._notes: list[Awaitable[object]] = []
         self._failures: list[tuple[Vertex, Exception]] = []
+        self._bug: Exception | None = None
         self._over = asyncio.Event()
 
     async def run(self) -> dict[str, Any]:
@@ -53,10 +61,14 @@ class Traversal:
             await self._over.wait()
         finally:
             self._over.set()
-            for task in self._running.values():
-                task.cancel()
-            if self._running:  # each that has begun finishes its attempt, and registers its undo
+            # A cancel would be recorded, and the mended code could not go on from there.
+            if self._running and self._bug is None:
+                for task in self._running.values():
+                    task.cancel()
+                # Each that has begun finishes its attempt, and registers its undo.
                 await asyncio.wait(self._running.values())
+        if self._bug is not None:
+            raise self._bug
         for vertex, _ in self._failures:
             self._skip_descendants(vertex)
         for note in self._notes:
@@ -119,19 +131,24 @@ class Traversal:
         return self._body.call_step(work, args, {}, vertex.site, name, self._priorities[vertex])
 
     async def _perform(self, vertex: Vertex, args: Any) -> None:
+        """What is raised here is no node's failure: an argument does not fit, or `when` raised."""
         try:
-            try:
-                value = await self._call(vertex, vertex.work, args, "")
-            except Exception:
-                if vertex.fallback is None or self._over.is_set():
-                    raise
-                value = await self._call(vertex, vertex.fallback, args, FALLBACK)
+            await self._run_node(vertex, args)
         except Exception as error:
+            self._bug = self._bug or error
+            self._over.set()
+
+    async def _run_node(self, vertex: Vertex, args: Any) -> None:
+        try:
+            value, error = await _outcome(self._call(vertex, vertex.work, args, ""))
+            if error is not None and vertex.fallback is not None and not self._over.is_set():
+                value, error = await _outcome(self._call(vertex, vertex.fallback, args, FALLBACK))
+        finally:
+            del self._running[vertex]
+        if error is not None:
             self._failures.append((vertex, error))
             self._over.set()
             return
-        finally:
-            del self._running[vertex]
         self._values[vertex.name] = value
         if (undo := vertex.undo) is not None:
             self._flow.undo(lambda: self._call(vertex, undo, (value,), UNDO))

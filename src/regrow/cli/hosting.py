@@ -74,9 +74,12 @@ def check(target: str, store: str | None, as_json: bool) -> None:
         say(f"Replayed {live}. None would be stuck.")
     else:
         for run in stuck:
-            say(f"Run {run.id!r} of {run.workflow}: {run.reason}")
+            which = f"Run {run.id!r}" if run.id else "Any run"
+            say(f"{which} of {run.workflow}: {run.reason}")
+    if count := sum(1 for run in stuck if run.id):
+        raise click.ClickException(f"{count:,} of {live} would be stuck under this code.")
     if stuck:
-        raise click.ClickException(f"{len(stuck):,} of {live} would be stuck under this code.")
+        raise click.ClickException("New runs would be stuck under this code.")
 
 
 @click.command()
