@@ -63,9 +63,9 @@ class Flow(Directory):
             )
         return self._log
 
-    def ref(self, kind: type[_A], path: str) -> Ref[_A]:
+    def ref(self, kind: Callable[..., _A], path: str) -> Ref[_A]:
         """The actor at `path`. It is looked up by each operation, which may raise `NotFound`."""
-        return PathRef(self._directory, kind, path)
+        return PathRef(self._directory, cast(type, kind), path)
 
     def undo(self, action: Callable[[], Awaitable[object]]) -> None:
         """Have `action()` awaited if the run fails or is cancelled. The last is undone first."""

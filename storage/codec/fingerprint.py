@@ -82,7 +82,7 @@ def made_up(read: Callable[..., _T], *args: Any) -> tuple[_T, Fields]:
     if not found:
         return value, frozenset()
     return value, frozenset(
-        field for field in set(found) if _factory(*field) not in (None, *_EMPTY)
+        field for field in set(found) if _factory(*field) not in _CONSTANT
     )
 
 
