@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import os
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from random import Random
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -12,7 +12,8 @@ from regrow.actors.clock import Clock
 from regrow.actors.deadlock import Deadlocks
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import Events
-from regrow.storage.errors import DefinitionError
+from regrow.storage.errors import DefinitionError, StoreError
+from regrow.storage.tasks import LostTasks
 
 if TYPE_CHECKING:
     from regrow.actors.baggage import Baggage
@@ -75,6 +76,9 @@ class System:
         self.residents: Residents | None = None  # the durable actors, if there is a store
         self.listeners: dict[str, dict[Listener, None]] = {}  # to the topics in memory, by name
         self.tasks: dict[asyncio.Task[Any], None] = {}
+        self.lost_tasks = LostTasks()
+        # Each gives sentences for `health()`, from memory and on any thread.
+        self.health_checks: list[Callable[[], Iterable[str]]] = []
         # The watchdog replaces these. One holds a handler to its `cpu` and `fuel`, and the other
         # gives the seconds for which the process has been suspended since a monotonic time.
         self.meter: Callable[[Cell, Awaitable[Any]], Awaitable[Any]] = lambda _, work: work
@@ -90,18 +94,28 @@ class System:
         self._process = os.getpid()
 
     def task(
-        self, work: Coroutine[Any, Any, _T], context: contextvars.Context | None = None
+        self,
+        work: Coroutine[Any, Any, _T],
+        context: contextvars.Context | None = None,
+        *,
+        awaited: bool = False,
     ) -> asyncio.Task[_T]:
-        """A Task that belongs to no actor, and does not outlive the runtime."""
+        """A Task that belongs to no actor, and does not outlive the runtime.
+
+        If it fails, that is logged and shows in `health()`, unless it is `awaited` by the caller.
+        """
         # Not `create_task`: a host's eager task factory would run it in the middle of our caller.
         task = asyncio.Task(work, loop=self.loop, context=context or self.variables.copy())
-        self.adopt(task)
+        if awaited:
+            self.adopt(task)
+        else:
+            self._watch(task)
         return task
 
     def chore(self, work: Coroutine[Any, Any, None], hurry: Callable[[], object]) -> Chore:
         chore = Chore(work, loop=self.loop, context=self.variables.copy())
         chore.hurry = hurry
-        self.adopt(chore)
+        self._watch(chore)
         return chore
 
     def carrying(self) -> contextvars.Context:
@@ -114,6 +128,18 @@ class System:
     def adopt(self, task: asyncio.Task[Any]) -> None:
         self.tasks[task] = None
         task.add_done_callback(self.tasks.pop, context=self.clock.context)
+
+    def _watch(self, task: asyncio.Task[Any]) -> None:
+        self.tasks[task] = None
+        task.add_done_callback(self._ended, context=self.clock.context)
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        del self.tasks[task]
+        if task.cancelled() or (error := task.exception()) is None:
+            return
+        store_closed = self.residents is not None and self.residents.writer.halted
+        if not (store_closed and isinstance(error, StoreError)):
+            self.lost_tasks.note(task)
 
     def find(self, path: str) -> "Node | None":
         node: Node | None = self.root

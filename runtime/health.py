@@ -17,8 +17,9 @@ class Health:
     """What `Runtime.health` found.
 
     `live` is false when only a new process would help: the runtime is not open. `ready` is true
-    when it is running and its store, if it has one, works. `problems` says in sentences what is
-    wrong, and includes declared children that are down, which change neither.
+    when it is running, its store works if it has one, and no background task of its own has failed.
+    `problems` says in sentences what is wrong. It includes declared children that are down, and
+    schedules that wait for a clock which was set back. Those change neither.
     """
 
     status: Literal["starting", "running", "stopping", "closed"]
@@ -37,15 +38,21 @@ def examine(assembly: "Assembly | None") -> Health:
         return Health("closed", False, False, (str(error),))
     if system.closing:
         return Health("stopping", True, False)
-    problems = []
+    problems = system.lost_tasks.problems()
     if (residents := system.residents) is not None:
-        if (failure := residents.writer.failure) is not None:
+        writer = residents.writer
+        problems += writer.lost_tasks.problems()
+        if (failure := writer.failure or writer.retry.refusal) is not None:
             problems.append(str(failure))
+        elif writer.halted:
+            problems.append("The store's Tasks were cancelled, so nothing can be committed.")
         elif assembly.opened and not residents.post.client and not residents.post.active():
             problems.append("This process has lost its place in the store, and is taking it anew.")
     if not assembly.opened:
         return Health("starting", True, False, tuple(problems))
     ready = not problems
+    for check in system.health_checks:
+        problems += check()
     for node in _declared(assembly.root, assembly.plan.children):
         trouble = getattr(node, "trouble", None)
         if (cause := node.error if node.phase in (DOWN, ENDED) else trouble) is not None:

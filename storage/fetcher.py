@@ -8,7 +8,7 @@ from typing import Any
 
 from regrow.storage.batch import Batch
 from regrow.storage.errors import StoreError
-from regrow.storage.patience import Patience
+from regrow.storage.retry import StoreRetry
 from regrow.storage.store import Store
 from regrow.storage.table import Key, Row, Table
 
@@ -27,9 +27,9 @@ def _overlay(batch: Batch | None, table: Table[Any], key: Key, row: Any) -> tupl
 
 
 class Fetcher:
-    def __init__(self, store: Store, patience: Patience, oldest: Callable[[], Batch]) -> None:
+    def __init__(self, store: Store, retry: StoreRetry, oldest: Callable[[], Batch]) -> None:
         self._store = store
-        self._patience = patience
+        self._retry = retry
         self._oldest = oldest  # the first batch that is not confirmed
         self._wanted: dict[Table[Any], dict[Key, list[asyncio.Future[Any]]]] = {}
         self._asked: dict[Key, list[asyncio.Future[Any]]] = {}
@@ -69,14 +69,14 @@ class Fetcher:
 
     async def _serve(self, table: Table[Any]) -> None:
         try:
-            await self._patience.persist(partial(self._read, table, list(self._asked)))
+            await self._retry.retrying(partial(self._read, table, list(self._asked)))
         except Exception as error:
             if len(self._asked) == 1:
                 _fail(self._asked, error)
             for key, futures in self._asked.items():  # one bad key or row must not fail the rest
                 try:
                     if not all(future.done() for future in futures):
-                        await self._patience.persist(partial(self._read, table, [key]))
+                        await self._retry.retrying(partial(self._read, table, [key]))
                 except Exception as own:
                     _fail({key: futures}, own)
         self._asked = {}

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from regrow.storage.errors import Fenced, StoreError
-from regrow.storage.patience import log
+from regrow.storage.retry import THROUGH_OUTAGES, UNTIL_TIMEOUT, Persistence, log
 from regrow.storage.store import Member, Notice, Store
 from regrow.storage.table import SHARDS
 from regrow.storage.tables.members import MEMBERS
@@ -90,18 +90,21 @@ class Ownership:
 
         self._writer.on_fenced = note_drop
         self._store.listen(self._heard)
+        self._writer.retry.opening = True
         try:
-            await self._join(patient=False)
+            await self._join(UNTIL_TIMEOUT)
             while self._unsure:  # most likely our own predecessor, killed a moment ago
                 await asyncio.sleep(LOOK_UNSURE_SECONDS)
-                await self._look(patient=False)
+                await self._look(UNTIL_TIMEOUT)
             self._spawn(self._look_for_ever())
-            await self._balance(patient=False)
+            await self._balance(UNTIL_TIMEOUT)
             if dropped:
                 raise StoreError(f"Taking up the work in {self._store.name} failed. {dropped[0]}")
         except BaseException:
             await self.stop()
             raise
+        finally:
+            self._writer.retry.opening = False
         self._writer.on_fenced = self._lost
         self._spawn(self._balance_for_ever())
         self._spawn(self._poll_for_ever())
@@ -111,7 +114,7 @@ class Ownership:
         self._client = False
         self._writer.update(MEMBERS, (self.epoch,), client=0)
         await self._writer.committed()
-        await self._writer.persist(partial(self._store.free, ()))  # which tells the others to look
+        await self._writer.retrying(partial(self._store.free, ()))  # which tells the others to look
         self._balanced.clear()
         self._balance_now.set()
         await self._balanced.wait()
@@ -121,7 +124,7 @@ class Ownership:
         self._ready = True
         if self._joined and not self._client and not self.shards:
             with suppress(Fenced):  # it joins again by itself
-                await self._look(patient=False)
+                await self._look(UNTIL_TIMEOUT)
 
     def freeze(self) -> None:
         """Neither take nor give up any more shards, for a shutdown has begun."""
@@ -164,7 +167,7 @@ class Ownership:
 
     async def members(self) -> list[Member]:
         """The live members, oldest first."""
-        members = await self._writer.persist(self._store.members)
+        members = await self._writer.retrying(self._store.members)
         return [member for member in members if member.liveness != "dead"]
 
     def _heard(self, notice: Notice) -> None:
@@ -174,19 +177,20 @@ class Ownership:
         task = asyncio.create_task(work, name="regrow-ownership")
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._writer.lost_tasks.note)
 
-    async def _join(self, *, patient: bool) -> None:
+    async def _join(self, retry: Persistence) -> None:
         join = partial(self._store.join, client=self._client or not self._ready)
-        self.epoch = await self._writer.persist(join, patient=patient)
+        self.epoch = await self._writer.retrying(join, retry=retry)
         self._writer.resume()
         self._joined = True
-        await self._look(patient=patient)
+        await self._look(retry)
 
-    async def _look(self, *, patient: bool = True) -> list[Member]:
+    async def _look(self, retry: Persistence = THROUGH_OUTAGES) -> list[Member]:
         """Read the members, evict the dead, and enlist or resign if it is time."""
         tried: list[int] = []
         while True:
-            members = await self._writer.persist(self._store.members, patient=patient)
+            members = await self._writer.retrying(self._store.members, retry=retry)
             if all(member.epoch != self.epoch for member in members):
                 raise Fenced(
                     f"This process (epoch {self.epoch}) was taken for dead by another member of "
@@ -203,17 +207,17 @@ class Ownership:
                 change = partial(self._store.resign)
             else:
                 break
-            await self._writer.persist(change, patient=patient)
+            await self._writer.retrying(change, retry=retry)
         self.alone, self.sole = len(members) == 1, owners <= {self.epoch}
         self._unsure = any(m.liveness == "unsure" and m.epoch != self.epoch for m in members)
         if any(plan(members, self.epoch)):
             self._balance_now.set()
         return members
 
-    async def _balance(self, *, patient: bool = True) -> None:
-        persist = partial(self._writer.persist, patient=patient)
+    async def _balance(self, retry: Persistence = THROUGH_OUTAGES) -> None:
+        retrying = partial(self._writer.retrying, retry=retry)
         while not self._frozen:
-            members = await self._look(patient=patient)
+            members = await self._look(retry)
             if self._frozen:
                 return
             wanted, spare = plan(members, self.epoch)
@@ -222,9 +226,9 @@ class Ownership:
                 self._listener.spare(0)
             gained = mine - self.shards
             if wanted:
-                await persist(partial(self._store.claim, wanted))
+                await retrying(partial(self._store.claim, wanted))
             elif spare and gained:
-                await persist(partial(self._store.free, sorted(gained)[-len(spare) :]))
+                await retrying(partial(self._store.free, sorted(gained)[-len(spare) :]))
             elif spare:
                 if leaving := self._listener.spare(len(spare)):
                     self.shards -= leaving
@@ -232,7 +236,7 @@ class Ownership:
                     confirmed = asyncio.Event()
                     self._writer.after(confirmed.set)
                     await confirmed.wait()
-                    await persist(partial(self._store.free, leaving))
+                    await retrying(partial(self._store.free, leaving))
                 if len(leaving) < len(spare):
                     await asyncio.sleep(SPARE_SECONDS)
             else:
@@ -260,12 +264,15 @@ class Ownership:
                     timer.cancel()
             self._look_now.clear()
             try:
-                await self._look()
-            except Fenced as error:
-                self._writer.fence(error)
-            except StoreError as error:
-                log.warning("Cannot read the store's members. %s", error)
-                await asyncio.sleep(RETRY_SECONDS)
+                await self._writer.retry.repeating(self._look_or_fence)
+            except StoreError:  # the writer has been closed
+                return
+
+    async def _look_or_fence(self) -> None:
+        try:
+            await self._look()
+        except Fenced as error:
+            self._writer.fence(error)
 
     async def _balance_for_ever(self) -> None:
         while True:
@@ -289,9 +296,9 @@ class Ownership:
             await self._poll_now.wait()
             self._poll_now.clear()
             try:
-                await self._listener.poll()
-            except StoreError as error:  # the writer reports an outage
-                log.debug("Reading the inbox failed: %s", error)
+                await self._writer.retry.repeating(self._listener.poll)
+            except StoreError:  # the writer has been closed
+                return
             except Exception:
                 log.exception("Reading the inbox failed.")
 
@@ -313,7 +320,7 @@ class Ownership:
         while not self._joined:
             await asyncio.sleep(pause)
             try:
-                await self._join(patient=True)
+                await self._join(THROUGH_OUTAGES)
             except StoreError as error:
                 log.warning("Cannot join the store again. %s", error)
                 self._look_now.set()

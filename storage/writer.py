@@ -10,9 +10,17 @@ from typing import Any, TypeVar
 from regrow.storage.batch import Batch
 from regrow.storage.errors import BatchRefused, Fenced, StoreError
 from regrow.storage.fetcher import Fetcher, fail
-from regrow.storage.patience import Patience, log
+from regrow.storage.retry import (
+    FOREVER,
+    THROUGH_OUTAGES,
+    UNTIL_TIMEOUT,
+    Persistence,
+    StoreRetry,
+    log,
+)
 from regrow.storage.store import Store
 from regrow.storage.table import Key, Query, Row, Table
+from regrow.storage.tasks import LostTasks
 
 # Enough to keep the store busy, and little enough that one commit stays well under a second.
 CROWDED_ROWS = 20_000
@@ -39,9 +47,10 @@ class Writer:
         self._dropped: list[range] = []
         self._fenced: StoreError | None = None
         self._ended: StoreError | None = None
-        self._patience = Patience(store.name)
-        self.on_outage = self._patience.on_outage  # called as the store begins to fail
-        self._fetcher = Fetcher(store, self._patience, lambda: self._oldest)
+        self.lost_tasks = LostTasks()
+        self.retry = StoreRetry(store.name)
+        self.on_outage = self.retry.on_outage  # called as the store begins to fail
+        self._fetcher = Fetcher(store, self.retry, lambda: self._oldest)
         self._wake = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._reads: dict[asyncio.Future[Any], None] = {}  # a set would have no fixed order
@@ -68,6 +77,7 @@ class Writer:
     def abort(self) -> None:
         """Drop all that is not confirmed, and write nothing more."""
         error = self._ended = StoreError(f"The store {self.store.name} has been closed.")
+        self.retry.closed = True
         for task in self._tasks:
             task.cancel()
         self._drop(error)
@@ -79,7 +89,7 @@ class Writer:
     @property
     def failure(self) -> StoreError | None:
         """Why the store is failing now, if it is."""
-        return self._patience.failure or self._fenced
+        return self.retry.failure or self._fenced
 
     @property
     def halted(self) -> bool:
@@ -152,7 +162,7 @@ class Writer:
 
     def watch(self, future: asyncio.Future[Any]) -> None:
         """Fail `future` with `StoreError` once the store has failed for 30 s of its life."""
-        self._patience.watch(future)
+        self.retry.watch(future)
 
     def fetch(self, table: Table[Row], *key: Any) -> asyncio.Future[Row | None]:
         """The row at `key`, as the writes handed over so far leave it. Outlasts an outage."""
@@ -163,34 +173,49 @@ class Writer:
             fail(future, self._ended)
         return future
 
-    async def get(self, table: Table[Row], *key: Any) -> Row | None:
+    async def get(
+        self, table: Table[Row], *key: Any, retry: Persistence = UNTIL_TIMEOUT
+    ) -> Row | None:
+        if retry == FOREVER:
+            return await self.retry.repeating(partial(self.fetch, table, *key))
         future = self.fetch(table, *key)
-        self.watch(future)
+        if retry == UNTIL_TIMEOUT:
+            self.watch(future)
         return await future
 
-    async def select(self, query: Query[Row], *, patient: bool = False) -> list[Row]:
-        """Read, after what has been handed over is confirmed. `patient` outlasts any outage."""
-        return await self._read(partial(self.store.select, query), patient)
+    async def select(
+        self, query: Query[Row], *, retry: Persistence = UNTIL_TIMEOUT, patient: bool = False
+    ) -> list[Row]:
+        """Read, after what has been handed over is confirmed."""
+        retry = THROUGH_OUTAGES if patient else retry
+        return await self._read(partial(self.store.select, query), retry)
 
     async def count(
-        self, query: Query[Any], by: Sequence[str] = (), *, patient: bool = False
+        self, query: Query[Any], by: Sequence[str] = (), *, retry: Persistence = UNTIL_TIMEOUT
     ) -> dict[Key, int]:
-        return await self._read(partial(self.store.count, query, by), patient)
+        return await self._read(partial(self.store.count, query, by), retry)
 
-    async def _read(self, call: Callable[[], Awaitable[T]], patient: bool) -> T:
+    async def _read(self, call: Callable[[], Awaitable[T]], retry: Persistence) -> T:
         async def read() -> T:
             if self.handed > self.confirmed:
                 with suppress(StoreError):  # what was dropped will never be there to read
                     await self._waiter()
-            return await self._patience.persist(call)
+            return await self.retry.retrying(call)
 
-        return await self._perform(read, patient)
+        return await self._perform(read, retry)
+
+    async def retrying(
+        self, call: Callable[[], Awaitable[T]], *, retry: Persistence = UNTIL_TIMEOUT
+    ) -> T:
+        """Make another call on the store, repeating it while the store is unavailable."""
+        return await self._perform(partial(self.retry.retrying, call), retry)
 
     async def persist(self, call: Callable[[], Awaitable[T]], *, patient: bool = False) -> T:
-        """Make another call on the store, repeating it while the store is unavailable."""
-        return await self._perform(partial(self._patience.persist, call), patient)
+        return await self.retrying(call, retry=THROUGH_OUTAGES if patient else UNTIL_TIMEOUT)
 
-    async def _perform(self, work: Callable[[], Awaitable[T]], patient: bool) -> T:
+    async def _perform(self, work: Callable[[], Awaitable[T]], retry: Persistence) -> T:
+        if retry == FOREVER:
+            return await self.retry.repeating(partial(self._perform, work, THROUGH_OUTAGES))
         if self._ended is not None:
             raise StoreError(*self._ended.args)
         answer: asyncio.Future[T] = self._loop.create_future()
@@ -207,7 +232,7 @@ class Writer:
 
         task = self._spawn(perform())
         self._reads[answer] = None
-        if not patient:
+        if retry == UNTIL_TIMEOUT:
             self.watch(answer)
         try:
             return await answer
@@ -256,6 +281,7 @@ class Writer:
         task = self._loop.create_task(work, name="regrow-store", context=self._context.copy())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self.lost_tasks.note)
         return task
 
     async def _commit_for_ever(self) -> None:
@@ -274,7 +300,7 @@ class Writer:
         self.crowded = False
         began = self._loop.time()
         try:
-            await self._patience.persist(partial(self.store.commit, batch), through=StoreError)
+            await self.retry.retrying(partial(self.store.commit, batch), through=StoreError)
         except Fenced as error:
             self.fence(error)
         except Exception as error:

@@ -1,6 +1,7 @@
 """How long each step usually takes, by which a graph starts its longest path first."""
 
 from regrow.actors.clock import Clock
+from regrow.storage.retry import FOREVER
 from regrow.storage.table import Query
 from regrow.storage.tables.runs import DURATIONS, DurationRow
 from regrow.storage.writer import Writer
@@ -21,7 +22,7 @@ class Durations:
         self._saved = -_SAVE_EVERY
 
     async def load(self) -> None:
-        rows = await self._writer.select(Query(DURATIONS, limit=_MOST_STEPS), patient=True)
+        rows = await self._writer.select(Query(DURATIONS, limit=_MOST_STEPS), retry=FOREVER)
         self._seconds = {row.step: row.seconds for row in rows} | self._seconds
 
     def get(self, step: str) -> float | None:

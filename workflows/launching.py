@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 
 from regrow.actors.errors import ResourceExhausted
 from regrow.storage.codec import encode_error, pack
-from regrow.storage.errors import DefinitionError, StoreError
+from regrow.storage.errors import DefinitionError
 from regrow.workflows import children, limits
 from regrow.workflows.attempts import Attempt, was_cut_off
 from regrow.workflows.body import Body
 from regrow.workflows.journal import WATCHING, WORK, Call
+from regrow.workflows.names import reply_token
 from regrow.workflows.records import ResourceUsage
 from regrow.workflows.request import Operation, Request
 
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from regrow.workflows.execution import Execution
 
 BATCH = 32  # requests between two looks at the slice
-_STORE_PATIENCE = 1.0
 
 
 def launch_some(run: "Execution", body: Body) -> None:
@@ -118,7 +118,7 @@ def _tell(run: "Execution", request: Request, call: Call) -> None:
 
 
 def token_of(run: "Execution", call: Call) -> str:
-    return f"{run.generation}.{call.number}.{call.attempts}"
+    return reply_token(run.nonce, run.generation, call.number, call.attempts)
 
 
 def _operate(run: "Execution", request: Request, call: Call) -> None:
@@ -143,18 +143,22 @@ def _operate(run: "Execution", request: Request, call: Call) -> None:
 
 
 async def _perform(run: "Execution", call: Call, operation: Operation) -> None:
-    assert operation.perform is not None
-    engine, outcome, error = run.engine, None, None
-    while not run.gone:
-        try:
-            await engine.writer.committed()
-            outcome = await operation.perform()
-        except StoreError:  # says nothing about the operation, so it is never recorded
-            await engine.clock.sleep(_STORE_PATIENCE)
-            continue
-        except Exception as raised:
-            error = raised
-        break
+    writer, outcome, error = run.engine.writer, None, None
+
+    async def attempt() -> bytes | None:
+        assert operation.perform is not None
+        if run.gone:
+            return None
+        await writer.committed()
+        return await operation.perform()
+
+    try:
+        # A `StoreError` says nothing about the operation, so it is never recorded.
+        outcome = await writer.retry.repeating(attempt)
+    except Exception as raised:
+        if writer.halted:
+            return
+        error = raised
     if not run.gone and run.operations.get(call.number) is asyncio.current_task():
         del run.operations[call.number]
         if error is None:

@@ -6,16 +6,14 @@ from functools import partial
 from itertools import islice
 from typing import TypeAlias, TypeVar
 
-from regrow.actors.log import logger
 from regrow.actors.system import System
-from regrow.storage.errors import StoreError
 from regrow.storage.paging import read_all
+from regrow.storage.retry import FOREVER
 from regrow.storage.table import Condition, Query, Row
 from regrow.storage.tables.runs import CALLS, RUNS, SIGNALS, CallRow, RunRow, SignalRow
 from regrow.storage.writer import Writer
 
 _RUNS_A_TRIP = 128
-_PATIENCE = 0.5
 
 _T = TypeVar("_T")
 Rows: TypeAlias = tuple[list[CallRow], list[SignalRow]]
@@ -31,24 +29,13 @@ class Loader:
         self._reader: asyncio.Task[None] | None = None
 
     async def persist(self, read: Callable[[], Awaitable[_T]]) -> _T:
-        reported = False
-        while True:
-            try:
-                return await read()
-            except StoreError as error:
-                if not reported:
-                    reported = True
-                    logger("regrow.workflows").warning("runs wait for the store", error=error)
-            await self._system.clock.sleep(_PATIENCE)
+        return await self._writer.retry.repeating(read)
 
     def row(self, id: str) -> Awaitable[RunRow | None]:
-        return self.persist(partial(self._writer.fetch, RUNS, id))
+        return self._writer.get(RUNS, id, retry=FOREVER)
 
     async def all(self, query: Query[Row]) -> list[Row]:
-        def select(page: Query[Row]) -> Awaitable[list[Row]]:
-            return self.persist(partial(self._writer.select, page, patient=True))
-
-        return await read_all(select, query)
+        return await read_all(partial(self._writer.select, retry=FOREVER), query)
 
     def journal(self, id: str) -> asyncio.Future[Rows]:
         future = self._wanted[id] = self._system.loop.create_future()

@@ -41,7 +41,7 @@ class Recovery:
             )
         pending = await find(("status", "=", "pending"), order=by_age)
         if engine.workflows:
-            await residence.loader.persist(engine.durations.load)
+            await engine.durations.load()
         # No await from here until the shards are served. A run that was woken before that would
         # leave memory again at once, and nothing would come back for it.
         for row in sorted(awake, key=lambda row: row.created):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from regrow.actors.durable.parcel import Parcel
 from regrow.actors.mailbox import Message
+from regrow.storage.retry import THROUGH_OUTAGES
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.actors import MAIL
 
@@ -71,7 +72,7 @@ class Backlog:
         query = Query(MAIL, where, ("position",), limit=self._page)
         self._left = math.inf
         known = self._dropped = set()
-        letters = await keeper.post.writer.select(query, patient=True)
+        letters = await keeper.post.writer.select(query, retry=THROUGH_OUTAGES)
         self._dropped = None
         if not keeper.loaded:
             return

@@ -2,11 +2,14 @@
 
 import asyncio
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from regrow.actors.durable.parcel import CANCEL, REPLY, Parcel, Recipient
 from regrow.storage.codec import pack, unpack
 from regrow.storage.errors import EncodingError, StoreError
+from regrow.storage.paging import pages
+from regrow.storage.retry import FOREVER, THROUGH_OUTAGES
 from regrow.storage.table import SHARDS, Condition, Query
 from regrow.storage.tables.actors import INBOX, MAIL, InboxRow, Letter
 
@@ -34,7 +37,7 @@ class Intake:
             post.arriving[shard] = []
         await self._note_inherited(shards)
         await self._empty_inbox(shards)
-        counts = await self._writer.count(Query(MAIL, _mail_in(shards)), ("kind",), patient=True)
+        counts = await self._writer.count(Query(MAIL, _mail_in(shards)), ("kind",), retry=FOREVER)
         kinds = sorted(kind for (kind,) in counts)
         stored = await self._read_mail(shards, kinds)
         for recipient in self._recipients():
@@ -56,17 +59,15 @@ class Intake:
         """Note how far the mail goes that the last owner of `shards` left unhandled."""
         post, mail = self._post, _mail_in(shards)
         newest = Query(MAIL, mail, ("position",), descending=True, limit=1, without=("arguments",))
-        for letter in await self._writer.select(newest, patient=True):
+        for letter in await self._writer.select(newest, retry=FOREVER):
             post.inherited = max(post.inherited, letter.position)
             post.continue_after(letter)
 
     async def _empty_inbox(self, shards: frozenset[int]) -> None:
         query = Query(INBOX, [("shard", "in", sorted(shards))], ("number",), limit=_PAGE)
-        while rows := await self._writer.select(query, patient=True):
+        async for rows in pages(partial(self._writer.select, retry=FOREVER), query):
             for parcel in self._take_in(rows):
                 self._post.continue_after(parcel.letter)
-            if len(rows) < _PAGE:
-                break
 
     async def _read_mail(self, shards: frozenset[int], kinds: list[str]) -> list[Letter]:
         """The stored mail of those recipients that do not read their own."""
@@ -75,7 +76,7 @@ class Intake:
         if not kinds:
             return []
         query = Query(MAIL, [*_mail_in(shards), ("kind", "in", kinds)], ("position",))
-        return await self._writer.select(query, patient=True)
+        return await self._writer.select(query, retry=FOREVER)
 
     def spare(self, count: int) -> frozenset[int]:
         return self._post.handover.spare(self._post.local, count)
@@ -108,7 +109,7 @@ class Intake:
             shards = [replies] if post.sealed else [*sorted(post.local), replies]
             query = Query(INBOX, [("shard", "in", shards)], ("number",), limit=_PAGE)
             releases = self._releases
-            rows = await self._writer.select(query, patient=True)
+            rows = await self._writer.select(query, retry=THROUGH_OUTAGES)
             if releases != self._releases:  # another owner may have taken some of them since
                 continue
             for parcel in self._take_in(rows):

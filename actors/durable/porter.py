@@ -4,18 +4,19 @@ It may not be committed yet, have been answered before under its `once` key, no 
 handler, or be the one that keeps killing the process. None of this waiting counts against a budget.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from regrow.actors.actor import is_message
 from regrow.actors.durable.backlog import mail_of
 from regrow.actors.durable.parcel import Answer, Parcel
 from regrow.actors.errors import ActorCrashed, Conflict
 from regrow.actors.latch import Latch
-from regrow.actors.log import logger
 from regrow.actors.mailbox import Message
 from regrow.storage.codec import decode_error, unpack
 from regrow.storage.errors import EncodingError, StoreError
+from regrow.storage.retry import THROUGH_OUTAGES
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.actors import MAIL, ONCE
 
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 STOP, DELETE = "!stop", "!delete"  # letters to the keeper, and not to a handler
 MOST_DEATHS = 5
 _LEASE_POLL = 0.05
-_RETRY = 1.0  # after a read that the store refused
 _BURIED_AT_ONCE = 100
 _LAST_CHANCE = 5.0  # how long one may keep the others waiting, in case it waits for one of them
 
@@ -88,27 +88,21 @@ class Porter:
             try:
                 await work(*args)
             except StoreError as error:
-                await self._after_refused_read(error)
+                parcel = self.message[3]
+                if not isinstance(parcel, Parcel) or parcel.stored:
+                    raise
+                if self._take():  # unlike stored mail, an ask has somebody who can be told
+                    parcel.set_exception(error)
 
-        def resume(task: Any) -> None:
-            if keeper.waiting is task:
-                keeper.waiting = None
+        def resume(task: asyncio.Task[None]) -> None:
+            if keeper.waiting is not task:
+                return
+            keeper.waiting = None
+            if task.cancelled() or task.exception() is None:
                 self.cell.poke()
-            if not task.cancelled():
-                task.result()
 
-        keeper.waiting = self.cell.system.task(attempt())
+        keeper.waiting = self.cell.system.task(self.post.writer.retry.repeating(attempt))
         keeper.waiting.add_done_callback(resume)
-
-    async def _after_refused_read(self, error: StoreError) -> None:
-        """Unlike an outage, a refusal is not waited out: tell an asker, and retry stored mail."""
-        parcel = self.message[3]
-        if isinstance(parcel, Parcel) and not parcel.stored:
-            if self._take():
-                parcel.set_exception(error)
-        else:
-            logger("regrow.store", actor=self.cell.path).warning("mail waits", reason=str(error))
-            await self.cell.system.clock.sleep(_RETRY)
 
     async def _read_backlog(self) -> None:
         keeper = self.keeper
@@ -152,7 +146,7 @@ class Porter:
             if not keeper.loaded:
                 await self._bury_mail_before(parcel)
             query = Query(MAIL, [*address, ("due", "!=", 0.0)], without=("arguments",))
-            timers = await post.writer.select(query, patient=True)
+            timers = await post.writer.select(query, retry=THROUGH_OUTAGES)
         if not self._take():
             return
         if deleting:
@@ -169,7 +163,7 @@ class Porter:
         keeper, post = self.keeper, self.post
         where = [*mail_of(keeper.kind, keeper.key), ("position", "<", order.letter.position)]
         query = Query(MAIL, where, ("position",), limit=_BURIED_AT_ONCE)
-        while letters := await post.writer.select(query, patient=True):
+        while letters := await post.writer.select(query, retry=THROUGH_OUTAGES):
             ids = {letter.id for letter in letters}
             self.cell.take_out(lambda each: _is_one_of(each, ids))  # noqa: B023
             for letter in letters:

@@ -17,6 +17,7 @@ from regrow.actors.errors import ActorStopped
 from regrow.actors.log import logger
 from regrow.actors.system import System
 from regrow.storage.codec import decode_error, encode_error, pack, readable, unpack
+from regrow.storage.errors import EncodingError
 from regrow.storage.ownership import Ownership
 from regrow.storage.table import SHARDS, shard_of
 from regrow.storage.tables.actors import DEAD_LETTERS, INBOX, MAIL, DeadLetterRow, InboxRow, Letter
@@ -246,7 +247,11 @@ class Post:
 
     def answered(self, reply: Letter) -> None:
         """Give an asker in this process the reply that came through the store."""
-        answer = unpack(reply.arguments, "A reply", Answer)
+        try:
+            answer = unpack(reply.arguments, "A reply", Answer)
+        except EncodingError as damage:  # the rest of the inbox must still be delivered
+            self.warn_once(str(damage))
+            return
         if (future := self._asked.get(answer.token)) is not None:
             error = None if answer.error is None else decode_error(answer.error)
             _resolve(future, answer.value, error)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from regrow.actors.clock import Cancellable
 from regrow.actors.durable.parcel import Parcel
+from regrow.storage.retry import FOREVER
 from regrow.storage.table import Query
 from regrow.storage.tables.actors import MAIL, Letter
 
@@ -131,7 +132,12 @@ class StoredTimers:
 
     def _fire(self) -> None:
         self._disarm()
-        now = self._clock.wall()
+        try:
+            self._deliver_due(self._clock.wall())
+        finally:  # one timer that cannot be delivered must not stop the rest
+            self._arm()
+
+    def _deliver_due(self, now: float) -> None:
         for _ in range(min(_FIRED_AT_ONCE, _MOST_FIRED - len(self._fired))):
             if not self._heap or self._heap[0][0] > now or self._loading is not None:
                 break
@@ -140,13 +146,12 @@ class StoredTimers:
             if parcel is not None and _place(parcel.letter) == place:
                 self._fired[place[2]] = self._waiting.pop(place[2])
                 self._post.deliver(parcel)
-        self._arm()
 
     async def _load(self) -> None:
         post = self._post
         mine = [("due", ">", 0.0), ("shard", "in", sorted(post.local))]
         query = Query(MAIL, mine, ("due", "position", "id"), after=self._horizon, limit=_WINDOW)  # type: ignore[arg-type]
-        letters = await post.writer.select(query, patient=True)
+        letters = await post.writer.select(query, retry=FOREVER)
         for letter in letters:
             if letter.id not in self._changed and letter.id not in self._fired:
                 parcel = self._waiting[letter.id] = Parcel(post, letter)

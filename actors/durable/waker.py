@@ -5,19 +5,19 @@ looks for its own mail first, and the waker goes through the mail table by addre
 """
 
 import asyncio
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from regrow.actors.log import logger
-from regrow.storage.errors import StoreError
-from regrow.storage.table import Condition, Key, Query
-from regrow.storage.tables.actors import MAIL
+from regrow.storage.paging import pages
+from regrow.storage.retry import FOREVER
+from regrow.storage.table import Condition, Query
+from regrow.storage.tables.actors import MAIL, Letter
 
 if TYPE_CHECKING:
     from regrow.actors.durable.entities import Entities
 
 _PAGE = 1_000
 _WOKEN_AT_ONCE = 50  # then the host's loop gets a pass
-_RETRY = 1.0
 
 
 class Waker:
@@ -46,37 +46,32 @@ class Waker:
         post = self._entities.post
         while self._again:
             self._again = False
-            try:
-                await self._wake_all()
-            except StoreError as error:
-                logger("regrow.store").warning("stored mail cannot be read", reason=str(error))
-                self._again = True
-                await post.system.clock.sleep(_RETRY)
+            for kind in self._entities.families:
+                await self._wake(kind)
             if post.sealed:
                 return  # and stay `behind`
         self._task = None
 
-    async def _wake_all(self) -> None:
+    async def _wake(self, kind: str) -> None:
         entities = self._entities
         post = entities.post
-        for kind in entities.families:
-            after: Key | None = None
-            while post.local and not post.sealed:
-                where: list[Condition] = [("due", "=", 0.0), ("kind", "=", kind)]
-                where.append(("shard", "in", sorted(post.local)))
-                query = Query(
-                    MAIL, where, ("key",), after=after, limit=_PAGE, without=("arguments",)
-                )
-                letters = await post.writer.select(query, patient=True)
-                for count, letter in enumerate({each.key: each for each in letters}.values(), 1):
-                    if count % _WOKEN_AT_ONCE == 0:
-                        await asyncio.sleep(0)
-                    while not entities.has_room_for(letter):
-                        self.room.clear()
-                        await self.room.wait()
-                    wanted = letter.shard in post.local and not post.sealed
-                    if wanted and (kind, letter.key) not in entities.cells:
-                        entities.cell(kind, letter.key)
-                if len(letters) < _PAGE:
-                    break
-                after = (letters[-1].key,)
+        where: list[Condition] = [("due", "=", 0.0), ("kind", "=", kind)]
+        # A page that ends within one key's mail skips the rest of it, which the entity reads.
+        query = Query(MAIL, where, ("key",), limit=_PAGE, without=("arguments",))
+        async for letters in pages(self._read_ours, query):
+            for count, letter in enumerate({each.key: each for each in letters}.values(), 1):
+                if count % _WOKEN_AT_ONCE == 0:
+                    await asyncio.sleep(0)
+                while not entities.has_room_for(letter):
+                    self.room.clear()
+                    await self.room.wait()
+                wanted = letter.shard in post.local and not post.sealed
+                if wanted and (kind, letter.key) not in entities.cells:
+                    entities.cell(kind, letter.key)
+
+    async def _read_ours(self, query: Query[Letter]) -> list[Letter]:
+        post = self._entities.post
+        if not post.local or post.sealed:
+            return []
+        ours = replace(query, where=[*query.where, ("shard", "in", sorted(post.local))])
+        return await post.writer.select(ours, retry=FOREVER)

@@ -2,17 +2,20 @@
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from regrow.actors.actor import DurableActor
 from regrow.actors.durable.memory import Memory
 from regrow.actors.durable.transaction import MOST_EFFECTS
 from regrow.actors.errors import ResourceExhausted
-from regrow.actors.histories.shared import page
+from regrow.actors.histories.shared import history_query
 from regrow.actors.topics.catalog import Catalog
 from regrow.actors.topics.log import EventLog
 from regrow.actors.topics.topic import Topic
 from regrow.storage.errors import DefinitionError, EncodingError
+from regrow.storage.paging import pages
+from regrow.storage.retry import THROUGH_OUTAGES
 from regrow.storage.table import shard_of
 from regrow.storage.tables.actors import STATES, StateRow
 from regrow.storage.tables.histories import ACTOR_EVENTS, HISTORIES, ActorEventRow, HistoryRow
@@ -90,14 +93,12 @@ class Folds(Memory):
         self._covered, self._since = covered, since
 
     async def _pages(self, after: int) -> AsyncIterator[list[ActorEventRow]]:
-        while True:
-            rows = await page(self, ACTOR_EVENTS, after, _PAGE)
+        query = history_query(self, ACTOR_EVENTS, after, _PAGE)
+        async for rows in pages(partial(self.post.writer.select, retry=THROUGH_OUTAGES), query):
             for row in rows:
                 if row.number != (after := after + 1):
                     raise self._gap(after)
             yield rows
-            if len(rows) < _PAGE:
-                return
 
     def _gap(self, number: int) -> EncodingError:
         return EncodingError(f"{self.what} has lost its event {number}. Restore it from a backup.")
@@ -108,7 +109,7 @@ class Folds(Memory):
         state = self.first_state()
         async for rows in self._pages(0):
             state = self._fold(state, [row for row in rows if row.number <= position])
-            if rows and rows[-1].number >= position:
+            if rows[-1].number >= position:
                 break
         return state
 

@@ -8,6 +8,7 @@ from regrow.actors.durable.archive import check_page
 from regrow.actors.durable.memory import Memory
 from regrow.actors.units import whole
 from regrow.storage.errors import DefinitionError, Rejected
+from regrow.storage.retry import THROUGH_OUTAGES
 from regrow.storage.table import Condition, Query, Row, Table
 
 
@@ -27,6 +28,10 @@ async def page(memory: Memory, table: Table[Row], after: int, limit: int) -> lis
         after, limit = min(whole(after, "`after`", 0), 2**63 - 1), check_page(limit)
     except DefinitionError as error:
         raise Rejected(*error.args) from None
+    query = history_query(memory, table, after, limit)
+    return await memory.post.writer.select(query, retry=THROUGH_OUTAGES)
+
+
+def history_query(memory: Memory, table: Table[Row], after: int, limit: int) -> Query[Row]:
     where: list[Condition] = [("kind", "=", memory.kind), ("key", "=", memory.key)]
-    query = Query(table, [*where, ("number", ">", after)], ("number",), limit=limit)
-    return await memory.post.writer.select(query, patient=True)
+    return Query(table, [*where, ("number", ">", after)], ("number",), limit=limit)

@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from regrow.storage.errors import EncodingError, StoreError, StoreUnavailable
+from regrow.storage.retry import FOREVER
 from regrow.storage.sqlite import database
 from regrow.storage.sqlite.inline import InlineStore
 from regrow.storage.table import Query, check_text
@@ -129,7 +130,7 @@ def test_each_caller_waits_30_seconds_and_the_write_still_lands(trouble, caplog)
         writer.store.trouble = trouble
         writer.put(STATES, state("a"))
         fetch = writer.fetch(STATES, "Account", "b")
-        patient = asyncio.create_task(writer.select(Query(STATES), patient=True))
+        background = asyncio.create_task(writer.select(Query(STATES), retry=FOREVER))
         get = functools.partial(writer.get, STATES, "Account", "c")
         for call in (writer.committed, get, functools.partial(writer.select, Query(STATES))):
             began = now()
@@ -139,7 +140,7 @@ def test_each_caller_waits_30_seconds_and_the_write_still_lands(trouble, caplog)
             await asyncio.sleep(7)
         assert isinstance(writer.failure, StoreUnavailable)
         writer.store.trouble = None
-        assert (await patient, await fetch, writer.failure) == ([state("a")], None, None)
+        assert (await background, await fetch, writer.failure) == ([state("a")], None, None)
 
     scenario()
     assert [record.levelname for record in caplog.records] == ["WARNING"]

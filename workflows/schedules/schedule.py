@@ -66,7 +66,8 @@ class Schedule:
         else:
             raise DefinitionError(f"{owner} needs either cron='0 2 * * *' or every=60, not both.")
         try:
-            signature_of(self._spec.body).bind(None, *args)
+            if not hasattr(self._spec.body, "__wrapped__"):  # a decorator may supply arguments
+                signature_of(self._spec.body).bind(None, *args)
         except TypeError as error:
             raise DefinitionError(f"{owner} cannot call {workflow.name}: {error}.") from None
 

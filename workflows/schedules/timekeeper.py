@@ -7,12 +7,14 @@ tick starts its run once, whatever restarts and however many processes there are
 import asyncio
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import partial
 
 from regrow.actors.durable.archive import check_page
 from regrow.actors.durable.parcel import Parcel
 from regrow.actors.errors import NotFound
 from regrow.actors.node import Node
-from regrow.storage.errors import DefinitionError, EncodingError, StoreError
+from regrow.storage.errors import DefinitionError, EncodingError
+from regrow.storage.retry import FOREVER
 from regrow.storage.table import Condition, Query, shard_of
 from regrow.storage.tables.schedules import SCHEDULES, TICKS, ScheduleRow, TickRow
 from regrow.storage.writer import Writer
@@ -24,7 +26,6 @@ from regrow.workflows.schedules.schedule import Schedule, Tick
 KIND = "@schedule"
 MOST_AT_ONCE = 1_000  # of missed ticks; any before those share one record
 _LONGEST_NAP = 30.0  # the wall clock may be set forward meanwhile
-_STORE_PATIENCE = 1.0
 
 
 class Timekeeper:
@@ -45,7 +46,7 @@ class Timekeeper:
     async def acquire(self, shards: frozenset[int]) -> None:
         for name, schedule in self._schedules.items():
             if shard_of(KIND, name) in shards and not self._engine.system.closing:
-                row = await self._engine.writer.fetch(SCHEDULES, name)
+                row = await self._engine.writer.get(SCHEDULES, name, retry=FOREVER)
                 if row is None:  # a new schedule has missed nothing
                     row = ScheduleRow(name, self._engine.wall(), None)
                     self._engine.writer.put(SCHEDULES, row)
@@ -73,15 +74,12 @@ class Timekeeper:
             while (left := following - engine.wall()) > 0:
                 nap = left + 1e-6 if engine.system.simulated else min(left, _LONGEST_NAP)
                 await engine.clock.sleep(nap)
-            try:
-                await engine.writer.committed()  # in an outage, ticks are missed and not piled up
-                going = await self._still_going(row.run) if schedule._overlap != "allow" else None
-            except StoreError:
-                await engine.clock.sleep(_STORE_PATIENCE)
-            else:
-                row = self._fire(schedule, row, following, going)
+            going = await engine.writer.retry.repeating(partial(self._still_going, schedule, row))
+            row = self._fire(schedule, row, following, going)
 
-    async def _still_going(self, id: str | None) -> str | None:
+    async def _still_going(self, schedule: Schedule, state: ScheduleRow) -> str | None:
+        await self._engine.writer.committed()  # in an outage, ticks are missed and not piled up
+        id = None if schedule._overlap == "allow" else state.run
         try:
             row = None if id is None else await self._engine.outcomes.row(id)
         except NotFound:  # pruned

@@ -16,7 +16,6 @@ from regrow.actors.node import Killed
 from regrow.actors.policies import Budget, next_delay
 from regrow.actors.ref import Ref
 from regrow.storage.errors import Rejected
-from regrow.workflows.attempts import worth_retrying
 from regrow.workflows.errors import StepFailed
 from regrow.workflows.steps import Retry
 
@@ -256,8 +255,7 @@ class Conveyor(Actor):
             if not isinstance(error, Killed):  # which is no fault of the item's
                 attempts += 1
                 stats.last_error = repr(error)
-                hopeless = isinstance(error, Rejected) or not worth_retrying(error, retry.on)
-                if hopeless or attempts >= retry.attempts:
+                if not retry._covers(error) or attempts >= retry.attempts:
                     self._give_up(stage, item, error, attempts)
                     return _NOTHING
                 random = self.ctx._cell.system.random

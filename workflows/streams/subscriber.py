@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 from regrow.actors.actor import DurableActor
@@ -70,7 +71,7 @@ class Bookmark(Memory):
             row = await writer.fetch(SUBSCRIPTIONS, topic, terms.name)
             if row is None:
                 assert residents is not None
-                position = await residents.log.place_of(topic, terms.start, patient=True)
+                position = await residents.log.place_of(topic, terms.start)
                 writer.put(SUBSCRIPTIONS, row := SubscriptionRow(topic, terms.name, position, 0))
             self.row = row
         self.roll_back(actor)
@@ -159,12 +160,12 @@ class Subscriber(DurableActor[Place], name="@subscription"):
         log, reader, topic = self._residents.log, self._reader, self.terms.topic.name
         readers = log.readers.setdefault(topic, {})
         readers[reader] = None
-        limit, first = _FIRST_PAGE, True
+        limit, first, repeating = _FIRST_PAGE, True, self._residents.writer.retry.repeating
         try:
             while True:
                 reader.news.clear()
                 self._sought, reader.position = False, self.state.position
-                rows = await log.read(topic, reader.position, limit, patient=True)
+                rows = await repeating(partial(log.read, topic, reader.position, limit))
                 if rows:
                     reader.position = rows[-1].position
                     await self._go_through(rows, first)
