@@ -63,7 +63,7 @@ async def prune(post: Post, in_use: InUse, age: float, *, histories: bool) -> No
             pruned = True
             if shards != post.local:
                 break
-    while pruned and await writer.persist(writer.store.compact):
+    while pruned and await writer.retrying(writer.store.compact):
         pass
 
 

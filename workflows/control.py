@@ -55,7 +55,7 @@ class Control:
 
         async def look_for_key() -> None:
             fetch = partial(engine.writer.fetch, ONCE, RUN, letter.key, once_key(payload))
-            seen.extend(filter(None, [await engine.residence.loader.persist(fetch)]))
+            seen.extend(filter(None, [await engine.writer.retry.repeating(fetch)]))
 
         def act(run: Execution | None) -> None:
             record = getattr(payload, "audit", None)

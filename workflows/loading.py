@@ -1,10 +1,10 @@
 """Reads the journals of the runs that are wanted in memory, many to one trip to the store."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from functools import partial
 from itertools import islice
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 from regrow.actors.system import System
 from regrow.storage.paging import read_all
@@ -15,7 +15,6 @@ from regrow.storage.writer import Writer
 
 _RUNS_A_TRIP = 128
 
-_T = TypeVar("_T")
 Rows: TypeAlias = tuple[list[CallRow], list[SignalRow]]
 
 
@@ -27,9 +26,6 @@ class Loader:
         self._system = system
         self._wanted: dict[str, asyncio.Future[Rows]] = {}
         self._reader: asyncio.Task[None] | None = None
-
-    async def persist(self, read: Callable[[], Awaitable[_T]]) -> _T:
-        return await self._writer.retry.repeating(read)
 
     def row(self, id: str) -> Awaitable[RunRow | None]:
         return self._writer.get(RUNS, id, retry=FOREVER)

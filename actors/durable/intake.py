@@ -96,6 +96,7 @@ class Intake:
         post.arriving.clear()
         post.leaving = frozenset()
         post.timers.clear()
+        post.poison.clear()
         for recipient in self._recipients():
             recipient.abort()
         cause = self._writer.failure or "This process lost its place in the store."

@@ -9,11 +9,12 @@ from regrow.actors.durable.address import DurableRef
 from regrow.actors.durable.backlog import PAGE_BYTES, PAGE_LETTERS, Backlog
 from regrow.actors.durable.memory import Memory
 from regrow.actors.durable.parcel import REDELIVERY, Answer, Parcel
-from regrow.actors.durable.porter import DELETE, Porter
+from regrow.actors.durable.porter import DELETE, MOST_DEATHS, Porter
 from regrow.actors.durable.post import PROCESS
 from regrow.actors.durable.transaction import Transaction
 from regrow.actors.errors import ActorStopped, BudgetExceeded
 from regrow.actors.log import logger
+from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mailbox import Message, arguments_of
 from regrow.actors.node import RUNNING, STARTING, Killed
 from regrow.storage.codec import encode_error, pack
@@ -33,7 +34,7 @@ class Keeper:
 
     __slots__ = (
         *("cell", "residents", "post", "kind", "key", "shard", "ref", "memory"),
-        *("loaded", "unfit", "transaction", "on_rest", "on_end", "waiting", "backlog"),
+        *("loaded", "unfit", "transaction", "on_rest", "on_end", "waiting", "backlog", "guarded"),
     )
 
     def __init__(self, cell: "Cell", residents: "Residents", kind: str, key: str) -> None:
@@ -54,6 +55,7 @@ class Keeper:
         self.on_end: Callable[[Keeper], None] | None = None
         self.waiting: asyncio.Task[None] | None = None  # for the store, outside any budget
         self.backlog: Backlog | None = None
+        self.guarded: tuple[Parcel, GuardedWork] | None = None  # its next or running message
         cell.keeper, cell.special = self, True
 
     def address(self) -> DurableRef[Any]:
@@ -90,6 +92,7 @@ class Keeper:
 
     def unloaded(self) -> None:
         self.loaded, self.transaction = False, None
+        self._leave_guard()
         if self.waiting is not None:
             self.waiting.cancel()
             self.waiting = None
@@ -146,6 +149,8 @@ class Keeper:
 
     def may_run(self, message: Message | None) -> bool:
         """Whether `message` can be handled at once or, with None, the actor can rest."""
+        if self.guarded is not None and (message is None or message[3] is not self.guarded[0]):
+            self._leave_guard()
         if self.backlog is not None and self.must_read(message):
             return False
         if message is None:
@@ -166,7 +171,33 @@ class Keeper:
                 parcel.call = self.ref._decode(parcel.letter)
             except Exception:  # the porter tells its sender
                 return False
-        return parcel.call is not None
+        return parcel.call is not None and (not parcel.guarded or self._enter_guard(parcel))
+
+    def _enter_guard(self, parcel: Parcel) -> bool:
+        """Whether the poison guard lets `parcel` run, and its delivery is on record."""
+        cell, post = self.cell, self.post
+
+        def count(change: int) -> None:
+            if parcel.counted and not parcel.void:
+                deliveries = parcel.letter.deliveries + change
+                parcel.letter = parcel.letter._replace(deliveries=deliveries)
+                post.writer.update(MAIL, (parcel.letter.id,), deliveries=deliveries)
+
+        if self.guarded is None:
+            last_try = parcel.letter.deliveries + parcel.suspect >= MOST_DEATHS - 1
+            work = GuardedWork(last_try, cell.settings.limits.time, lambda: cell, cell.poke, count)
+            self.guarded = parcel, work
+        if not post.poison.enter(self.guarded[1]):
+            return False
+        if parcel.suspect:
+            post.count_delivery(parcel)
+            return False
+        return True
+
+    def _leave_guard(self) -> None:
+        if self.guarded is not None:
+            work, self.guarded = self.guarded[1], None
+            self.post.poison.leave(work)
 
     def prepare(self, message: Message | None) -> None:
         """`message` may not run yet. Have the cell poked when that may have changed."""
@@ -205,6 +236,8 @@ class Keeper:
         """Commit or roll back. Returns the error that crashes the actor, or a `Rejected`."""
         parcel = message[3]
         transaction, self.transaction = self.transaction, None
+        if self.guarded is not None:
+            self._leave_guard()
         if not self.loaded or transaction is None:  # its shard was lost under it
             return error
         if not isinstance(parcel, Parcel):
@@ -242,7 +275,7 @@ class Keeper:
         elif parcel.stored and self._was_cut_off(parcel, error, faulted):
             if parcel.letter.deliveries and not parcel.void:
                 self.post.writer.update(MAIL, (parcel.letter.id,), deliveries=0)
-                parcel.counted = False
+                parcel.counted = parcel.guarded = False
             cell.mail().appendleft(message)
         elif parcel.stored and cell.system.closing and isinstance(error, ActorStopped):
             # What it needed has shut down before it. The mail behind it must not overtake it.

@@ -28,7 +28,7 @@ class Parcel:
 
     __slots__ = (
         *("post", "letter", "future", "stored", "needs"),
-        *("suspect", "counted", "void", "cuts", "call"),
+        *("guarded", "suspect", "counted", "void", "cuts", "call"),
     )
 
     def __init__(
@@ -39,7 +39,8 @@ class Parcel:
         self.future = future  # of an asker in this process
         self.stored = False  # it has a row in the mail table
         self.needs = 0  # the batch that must be confirmed before a handler may see it
-        self.suspect = False  # found at a start: the process may have died under it
+        self.guarded = False  # found at a start: the process may have died under it
+        self.suspect = False  # guarded, and this delivery has yet to be counted
         self.counted = False  # its `deliveries` includes this one
         self.void = False  # a timer that was cancelled or replaced after it fired
         self.cuts = 0  # times that a fault beside its handler has cut that off

@@ -12,7 +12,6 @@ from regrow.actors.actor import is_message
 from regrow.actors.durable.backlog import mail_of
 from regrow.actors.durable.parcel import Answer, Parcel
 from regrow.actors.errors import ActorCrashed, Conflict
-from regrow.actors.latch import Latch
 from regrow.actors.mailbox import Message
 from regrow.storage.codec import decode_error, unpack
 from regrow.storage.errors import EncodingError, StoreError
@@ -27,7 +26,6 @@ STOP, DELETE = "!stop", "!delete"  # letters to the keeper, and not to a handler
 MOST_DEATHS = 5
 _LEASE_POLL = 0.05
 _BURIED_AT_ONCE = 100
-_LAST_CHANCE = 5.0  # how long one may keep the others waiting, in case it waits for one of them
 
 
 def _is_one_of(message: Message, ids: set[str]) -> bool:
@@ -71,7 +69,7 @@ class Porter:
                 keeper.backlog.skipped.add(parcel.letter.message)
             what = f"{keeper.memory.actor_class.__name__}.{parcel.letter.message}"
             post.warn_once(f"Mail for {what} waits, as this process has no code for it.")
-        else:
+        elif parcel.call is None:  # else the poison guard keeps it out, and pokes the cell
             self._wait(self._check, parcel)
 
     def _is_for_other_code(self, parcel: Parcel) -> bool:
@@ -184,19 +182,12 @@ class Porter:
             if self._take():
                 parcel.set_exception(error)
             return
-        if parcel.suspect:
-            deaths = letter.deliveries + 1  # its first delivery was not counted
-            if deaths >= MOST_DEATHS:
-                reason = f"The process died {MOST_DEATHS} times while it was being handled."
-                if self._take():
-                    post.bury(parcel, reason, ActorCrashed(reason))
-                return
-            if deaths == MOST_DEATHS - 1:
-                await self._take_last_chance()
-            if parcel.void:
-                return
-            post.count_delivery(parcel)
-        if not parcel.void:
+        deaths = letter.deliveries + 1  # its first delivery was not counted
+        if parcel.suspect and deaths >= MOST_DEATHS:
+            reason = f"The process died {MOST_DEATHS} times while it was being handled."
+            if self._take():
+                post.bury(parcel, reason, ActorCrashed(reason))
+        elif not parcel.void:
             parcel.call = call
 
     async def _answer_again(self, parcel: Parcel, once: str) -> bool:
@@ -215,22 +206,3 @@ class Porter:
             error = None if answer.error is None else decode_error(answer.error)
             self.post.settle(parcel, answer.value, error)
         return True
-
-    async def _take_last_chance(self) -> None:
-        """Last chances run one at a time, so that a bystander is not buried with the culprit."""
-        residents, clock = self.keeper.residents, self.cell.system.clock
-        while residents.last_chance is not None:
-            await residents.last_chance
-        mine = residents.last_chance = Latch()
-        deadline = clock.monotonic() + _LAST_CHANCE
-
-        def look() -> None:
-            cell = self.cell
-            pending = cell.message is self.message or cell.holds(self.message)
-            if (pending or self.post.writer.busy) and clock.monotonic() < deadline:
-                clock.call_later(_LEASE_POLL, look)
-            else:
-                residents.last_chance = None
-                mine.open()
-
-        clock.call_later(_LEASE_POLL, look)

@@ -15,6 +15,7 @@ from regrow.actors.durable.parcel import CANCEL, REPLY, Answer, Parcel, Recipien
 from regrow.actors.durable.timers import StoredTimers
 from regrow.actors.errors import ActorStopped
 from regrow.actors.log import logger
+from regrow.actors.mail.poison import PoisonGuard
 from regrow.actors.system import System
 from regrow.storage.codec import decode_error, encode_error, pack, readable, unpack
 from regrow.storage.errors import EncodingError
@@ -55,6 +56,7 @@ class Post:
         self.on_poll: Callable[[], object] = bool  # another process may have published events
         self.timers = StoredTimers(self)
         self.handover = Handover(system.clock)
+        self.poison = PoisonGuard(system.clock, writer)
         self.local: set[int] = set()  # shards whose mail is delivered at once
         self.sealed = False  # shutting down: what `send` stores waits for the next start
         self.arriving: dict[int, list[Parcel]] = {}  # mail for shards that are being taken up
@@ -266,13 +268,14 @@ class Post:
         """A parcel for a row of the mail table, which the process may have died under.
 
         The first time that it is found is counted now, so that a whole page shares one commit.
-        After that the porter counts each delivery as its turn comes.
+        After that the keeper counts each delivery as its turn comes.
         """
         parcel = Parcel(self, letter)
         parcel.stored = True
         if letter.deliveries:
-            parcel.suspect = True
+            parcel.suspect = parcel.guarded = True
         elif letter.position <= self.inherited:
+            parcel.guarded = True
             self.count_delivery(parcel)
         return parcel
 

@@ -10,7 +10,6 @@ from regrow.actors.durable.address import DurableRef, StoredTimer
 from regrow.actors.durable.entities import Entities
 from regrow.actors.durable.named import Named
 from regrow.actors.durable.post import Post
-from regrow.actors.latch import Latch
 from regrow.actors.node import STARTING, STOPPING
 from regrow.actors.ref import Ref
 from regrow.actors.system import System
@@ -43,7 +42,6 @@ class Residents:
         self.entities = Entities(self, classes, most_entities)
         self.named = Named(self)
         self.log = EventLog(self.post)
-        self.last_chance: Latch | None = None  # held by the one suspect letter that may run
         self.redelivering: set[str] = set()
         self.kinds_with_unread: set[str] = set()  # each of these looks for stored mail as it loads
         self.post.recipients = {"/": self.named, **dict.fromkeys(classes, self.entities)}

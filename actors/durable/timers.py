@@ -155,7 +155,8 @@ class StoredTimers:
         for letter in letters:
             if letter.id not in self._changed and letter.id not in self._fired:
                 parcel = self._waiting[letter.id] = Parcel(post, letter)
-                parcel.stored, parcel.suspect = True, letter.due <= self._acquired
+                parcel.stored = True
+                parcel.suspect = parcel.guarded = letter.due <= self._acquired
         self._loading = None
         self._trim(_place(letters[-1]) if len(letters) == _WINDOW else _END)
         self._disarm()

@@ -10,8 +10,9 @@ from functools import partial
 from typing import Literal, TypeAlias
 
 from regrow.actors.durable.post import Post
-from regrow.storage.errors import DefinitionError, StoreError
+from regrow.storage.errors import DefinitionError
 from regrow.storage.paging import pages
+from regrow.storage.retry import FOREVER
 from regrow.storage.table import Condition, Query, shard_of
 from regrow.storage.tables.topics import EVENTS, SUBSCRIPTIONS, TOPICS, EventRow, TopicRow
 from regrow.storage.writer import Writer
@@ -72,20 +73,18 @@ class EventLog:
         for reader in self.readers.get(topic.name, ()):
             reader.news.set()
 
-    async def read(
-        self, topic: str, after: int, limit: int, *, patient: bool = False
-    ) -> list[EventRow]:
+    async def read(self, topic: str, after: int, limit: int) -> list[EventRow]:
         later: list[Condition] = [("topic", "=", topic), ("position", ">", after)]
         query = Query(EVENTS, later, ("position",), limit=limit)
-        return await self._writer.select(query, patient=patient)
+        return await self._writer.select(query)
 
-    async def place_of(self, topic: str, start: Start, *, patient: bool = False) -> int:
+    async def place_of(self, topic: str, start: Start) -> int:
         """The position after which a reader that begins at `start` reads."""
         if isinstance(start, int):
             return max(start - 1, 0)
         if start == "beginning":
             return 0
-        select = partial(self._writer.select, patient=patient)
+        select = self._writer.select
         its_own: Condition = ("topic", "=", topic)
         last = Query(EVENTS, [its_own], ("position",), descending=True, limit=1, without=_BLOBS)
         rows = await select(last)
@@ -111,10 +110,8 @@ class EventLog:
                 query = Query(
                     EVENTS, new, ("position",), descending=True, limit=_GLANCE, without=_BLOBS
                 )
-                if rows := await self._writer.select(query, patient=True):
+                if rows := await self._writer.select(query, retry=FOREVER):
                     self._wake(rows)
-        except StoreError:
-            pass  # the writer reports it, and the next look covers these events
         finally:
             self._looking = False
 

@@ -82,7 +82,7 @@ class Lookout:
     def _wake(self) -> None:
         if not self._watching:
             self._watching = True
-            self._system.task(self._watch()).add_done_callback(self._rest)
+            self._system.task(self._watch(), awaited=True).add_done_callback(self._rest)
 
     def _rest(self, task: "asyncio.Task[None]") -> None:
         self._assembly.scheduler.ledger, self._watching = None, False

@@ -40,7 +40,7 @@ async def prune(writer: Writer, age: float, by: str) -> None:
     await _prune_stopped(writer, age)
     writer.put(AUDIT, AuditRow(new_id(), time.time(), by, "prune", None, detail, "taken", None))
     await writer.committed()
-    while await writer.persist(writer.store.compact):
+    while await writer.retrying(writer.store.compact):
         pass
 
 

@@ -5,8 +5,8 @@ holds each event, so these messages are not stored, and the task does not wait f
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -17,12 +17,14 @@ from regrow.actors.context import context
 from regrow.actors.durable.memory import Memory
 from regrow.actors.durable.parcel import Parcel
 from regrow.actors.errors import ActorCrashed, ActorStopped, Conflict
+from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mailbox import Notice
 from regrow.actors.node import Killed
 from regrow.actors.policies import next_delay
 from regrow.actors.topics.log import Reader, Start
 from regrow.actors.topics.ref import address_of
 from regrow.actors.topics.topic import Event, Topic
+from regrow.actors.user_code import USER_ERRORS, safe_repr
 from regrow.storage.codec import pack, plain
 from regrow.storage.errors import EncodingError, Rejected, StoreError
 from regrow.storage.tables.topics import SUBSCRIPTIONS, EventRow, SubscriptionRow
@@ -30,7 +32,7 @@ from regrow.workflows.steps import Retry
 
 _FIRST_PAGE, _LARGEST_PAGE = 8, 512
 _PAGE_BYTES = 4 << 20
-_STORE_PATIENCE = 1.0
+_BLAMELESS_DELAY = 1.0  # after a failure that was no fault of the event's
 
 
 @dataclass(frozen=True)
@@ -101,18 +103,20 @@ class _Outcome(Notice):
     __slots__ = ("future", "_note")
 
     def __init__(self, note: Callable[[BaseException], object] | None) -> None:
-        self.future: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self.future: asyncio.Future[BaseException | None] = asyncio.Future()
         self._note = note
 
     def set_result(self, result: object, /) -> None:
         if not self.future.done():
-            self.future.set_result(True)
+            self.future.set_result(None)
 
     def set_exception(self, error: BaseException, /) -> None:
+        if isinstance(error, _Failed | ActorCrashed | ActorStopped):
+            error = error.__cause__ or error
         if self._note is not None:
             self._note(error)
         if not self.future.done():
-            self.future.set_result(False)
+            self.future.set_result(error)
 
 
 class Subscriber(DurableActor[Place], name="@subscription"):
@@ -134,6 +138,7 @@ class Subscriber(DurableActor[Place], name="@subscription"):
         self._keeper, self._bookmark = cell.keeper, cast(Bookmark, cell.keeper.memory)
         self._reader = Reader()
         self._sought = False  # what the task has read is out of date
+        self._caught_up = False  # until then, an event may be one that the process died under
 
     async def on_start(self) -> None:
         self.ctx.task(self._follow)
@@ -152,7 +157,7 @@ class Subscriber(DurableActor[Place], name="@subscription"):
         try:
             await self._call(EventRow(position, "", id, type, time, key, pack(payload), None))
         except Rejected as error:  # which would be taken for an answer, and lose the letter
-            raise ActorCrashed(f"It was rejected again: {error!r}") from error
+            raise ActorCrashed(f"It was rejected again: {safe_repr(error)}") from error
 
     # The task
 
@@ -171,6 +176,7 @@ class Subscriber(DurableActor[Place], name="@subscription"):
                     await self._go_through(rows, first)
                     first = False
                 if len(rows) < limit and not self._sought:
+                    self._caught_up = True
                     await reader.rest()
                 elif rows:
                     fitting = len(rows) * _PAGE_BYTES // sum(len(row.payload) + 1 for row in rows)
@@ -186,31 +192,25 @@ class Subscriber(DurableActor[Place], name="@subscription"):
         """Each read waits for the place to be committed, so an event that kills the process soon
         is on the first page after a start. If the last start died on that, go event by event.
         """
-        wary = first and self.state.deaths > 0
-        if first and not wary:
-            await self._commit_deaths(1)
+        retry = self.terms.retry
+        wary = first and (self.state.deaths > 0 or retry.interruptions == 1)
         for row in rows:
             if self._sought:
                 return
             if not self.terms.wants(row.type):
                 continue
-            if wary and (deaths := self.state.deaths) >= self.terms.retry.interruptions:
+            deaths = self.state.deaths if wary else 0
+            if deaths >= retry.interruptions:
                 reason = f"The process died {deaths} times while it was being handled."
                 await self._have("_bury", row, reason)
-                continue
-            if wary:
-                await self._commit_deaths(self.state.deaths + 1)
-            await self._deliver(row, 0 if wary else self.state.deaths)
+            else:
+                await self._deliver(row, deaths + 1 if first else 0, int(first and not wary))
         await self._have("_move", rows[-1].position, 0)
 
-    async def _commit_deaths(self, deaths: int) -> None:
-        await self._have("_move", self.state.position, deaths)
-        committed = asyncio.Event()
-        self._residents.writer.after(committed.set)
-        await committed.wait()
-
-    async def _deliver(self, row: EventRow, deaths: int) -> None:
+    async def _deliver(self, row: EventRow, deaths: int, deaths_after: int) -> None:
+        """The store holds `deaths` while the handler runs, and `deaths_after` once it has."""
         retry, system = self.terms.retry, self._cell.system
+        attempt = partial(self._attempt, row, deaths, deaths_after)
         while not self._sought:
             position, failures, reason = self._bookmark.failures
             if position == row.position:
@@ -218,9 +218,47 @@ class Subscriber(DurableActor[Place], name="@subscription"):
                     await self._have("_bury", row, reason)
                     return
                 delay = next_delay(retry.backoff, failures, system.random) if failures else None
-                await self._pause(_STORE_PATIENCE if delay is None else delay)
-            if await self._have("_take", row, deaths, failing=row):
+                await self._pause(_BLAMELESS_DELAY if delay is None else delay)
+            if await self._residents.writer.retry.repeating(attempt):
                 return
+
+    async def _attempt(self, row: EventRow, deaths: int, deaths_after: int) -> bool:
+        """Whether the event is dealt with. A `StoreError` from the handler is raised."""
+        if self._caught_up and not deaths:
+            error = await self._have("_take", row, deaths_after, deaths=deaths)
+        else:
+            async with self._guarded(row, deaths):
+                error = await self._have("_take", row, deaths_after, deaths=deaths)
+        if isinstance(error, StoreError):
+            raise error
+        return error is None
+
+    @asynccontextmanager
+    async def _guarded(self, row: EventRow, deaths: int) -> AsyncIterator[None]:
+        """Wait for the poison guard, and then until `deaths` is on record."""
+        cell, post = self._cell, self._residents.post
+
+        def count(change: int) -> None:
+            if self._keeper.loaded and not self._sought and self.state.position < row.position:
+                self._set_deaths(max(0, self.state.deaths + change))
+
+        last_try = deaths > 1 and deaths >= self.terms.retry.interruptions
+        admitted, committed = asyncio.Event(), asyncio.Event()
+        work = GuardedWork(last_try, cell.settings.limits.time, lambda: cell, admitted.set, count)
+        try:
+            if not post.poison.enter(work):
+                await admitted.wait()
+            if deaths != self.state.deaths:
+                await self._have("_move", self.state.position, deaths)
+                post.writer.after(committed.set)
+                await committed.wait()
+            yield
+        finally:
+            post.poison.leave(work)
+
+    def _set_deaths(self, deaths: int) -> None:
+        self.state.deaths = deaths
+        self._bookmark.write(self)
 
     async def _pause(self, delay: float) -> None:
         """A seek cuts it short."""
@@ -234,31 +272,34 @@ class Subscriber(DurableActor[Place], name="@subscription"):
         if heard:
             news.set()
 
-    def _have(self, name: str, *args: Any, failing: EventRow | None = None) -> Awaitable[bool]:
-        """Have the actor run a private message. False if that failed."""
+    def _have(
+        self, name: str, *args: Any, deaths: int | None = None
+    ) -> Awaitable[BaseException | None]:
+        """Have the actor run a private message, and give its error. With `deaths`, a handler's."""
         cell, baggage = self._cell, self._cell.system.baggage
-        outcome = _Outcome(None if failing is None else lambda error: self._note(failing, error))
-        if baggage is not None and failing is not None:
-            args = baggage.laden(args, failing.baggage)
+        outcome = _Outcome(None if deaths is None else partial(self._note, args[0], deaths))
+        if baggage is not None and deaths is not None:
+            args = baggage.laden(args, args[0].baggage)
         if not cell.leaving:  # else the task is about to be cancelled
             cell.accept((name, args, None, outcome))
         return outcome.future
 
-    def _note(self, row: EventRow, error: BaseException) -> None:
-        if isinstance(error, _Failed | ActorCrashed | ActorStopped):
-            error = error.__cause__ or error
-        self.state.deaths = 0  # it has outlived the event, and may die of anything in the pause
-        self._bookmark.write(self)
-        retry = self.terms.retry
+    def _note(self, row: EventRow, deaths: int, error: BaseException) -> None:
+        # It has outlived this try, and may die of anything in the pause.
+        if self._keeper.loaded:
+            self._set_deaths(max(0, deaths - 1))
+        if isinstance(error, StoreError):
+            return
+        retry, shown = self.terms.retry, safe_repr(error)
         position, failures, _ = self._bookmark.failures
         failures = failures if position == row.position else 0
-        if isinstance(error, Killed | StoreError | CircuitOpen) or self._cell.system.closing:
+        if isinstance(error, Killed | CircuitOpen) or self._cell.system.closing:
             pass  # no fault of the event's
-        elif isinstance(error, Rejected | EncodingError) or not isinstance(error, retry.on):
+        elif isinstance(error, EncodingError) or not retry._covers(error):
             failures = retry.attempts
         elif (failures := failures + 1) < retry.attempts:
-            self.ctx.log.warning("an event will be tried again", id=row.id, error=error)
-        self._bookmark.failures = row.position, failures, f"Its handler failed: {error!r}"
+            self.ctx.log.warning("an event will be tried again", id=row.id, error=shown)
+        self._bookmark.failures = row.position, failures, f"Its handler failed: {shown}"
 
     # The task's messages. Each is void if a seek has come between.
 
@@ -271,7 +312,7 @@ class Subscriber(DurableActor[Place], name="@subscription"):
             return
         try:
             await self._call(row)
-        except Exception as error:
+        except USER_ERRORS as error:  # if the cell cancelled it, the cell's reason prevails
             raise _Failed from error
         self.state = Place(row.position, deaths)
 
@@ -284,14 +325,21 @@ class Subscriber(DurableActor[Place], name="@subscription"):
     async def _bury(self, row: EventRow, reason: str) -> None:
         if self._sought:
             return
-        try:
-            payload = plain(row.payload, "The event")
-        except EncodingError:
-            payload = row.payload
         fields = {"id": row.id, "type": row.type, "time": row.time, "position": row.position}
-        arguments = pack({**fields, "payload": payload, "key": row.key})
+
+        def holding(payload: object) -> bytes:
+            return pack({**fields, "payload": payload, "key": row.key})
+
+        try:
+            try:
+                arguments = holding(plain(row.payload, "The event"))
+            except EncodingError:
+                arguments = holding(row.payload)
+        except EncodingError:  # it only just fitted into the log
+            arguments = holding(None)
+            reason += " The payload is too large for a dead letter. Read it from the topic."
         post, keeper = self._residents.post, self._keeper
-        letter = post.letter("/", keeper.key, "handle", arguments)
+        letter = post.letter("/", keeper.key, "handle", arguments, baggage=row.baggage)
         assert keeper.transaction is not None
         keeper.transaction.write(lambda: post.bury(Parcel(post, letter), reason))
         self.state, self._bookmark.failures = Place(row.position), (0, 0, "")

@@ -1,0 +1,1 @@
+"""Stored messages on their way between shards."""
