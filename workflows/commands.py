@@ -56,9 +56,7 @@ def check_join(run: Standing, start: Start, signature: Signature | None) -> None
             f"The id {run.id!r} is taken by a run of {run.workflow}. Give this one another id."
         )
     first, given = run.first_input, start.input
-    if first != given and (
-        signature is None or signature.fingerprint(first) != signature.fingerprint(given)
-    ):
+    if first != given and (signature is None or not signature.same(first, given)):
         raise Conflict(
             f"Run {run.id!r} of {run.workflow} was started with other arguments. "
             "Give the same ones to join it, or another id to start a new run."
