@@ -1,6 +1,13 @@
 import pytest
 
-from tests.postgres import postgres_cluster, postgres_url  # noqa: F401
+from tests.postgres import (  # noqa: F401
+    pooled_url,
+    postgres_cluster,
+    postgres_standby,
+    postgres_url,
+    session_pooled_url,
+    start_pooler,
+)
 
 pytest_plugins = ["tests.timeouts"]
 
@@ -19,5 +26,6 @@ def store(tmp_path):
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def location(request):
-    """A store of each kind that does not exist yet."""
-    return str(request.getfixturevalue("store" if request.param == "sqlite" else "postgres_url"))
+    """A store of each kind that does not exist yet. A test may also ask for "pooled"."""
+    name = "store" if request.param == "sqlite" else f"{request.param}_url"
+    return str(request.getfixturevalue(name))

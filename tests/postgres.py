@@ -1,5 +1,7 @@
 """PostgreSQL for tests: a fresh schema on a given server, or a private throw-away cluster.
 
+There are also a PgBouncer and a streaming standby, each on a free loopback port.
+
 python -m tests.postgres start DIR   # prints the URL to put in REGROW_TEST_POSTGRES
 python -m tests.postgres stop DIR
 """
@@ -13,9 +15,12 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import pytest
 
@@ -30,6 +35,29 @@ def binaries():
     return Path(program).parent if program else None
 
 
+def pgbouncer():
+    return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+# The servers refuse to run as root.
+_USER = {"user": "postgres", "extra_groups": []} if os.geteuid() == 0 else {}
+
+
+@contextmanager
+def server_folder():
+    """Not under tmp_path, which only its owner may enter."""
+    with tempfile.TemporaryDirectory(prefix="regrow-postgres-") as folder:
+        if _USER:
+            shutil.chown(folder, "postgres")
+        yield Path(folder)
+
+
 class Cluster:
     """A server of our own in `folder`, on a free loopback port. It skips fsync, for speed."""
 
@@ -38,12 +66,18 @@ class Cluster:
         self.data = self.folder / "data"
 
     @property
+    def place(self):
+        return f"127.0.0.1:{(self.folder / 'port').read_text()}"
+
+    @property
     def url(self):
-        return f"postgresql://postgres@127.0.0.1:{(self.folder / 'port').read_text()}/postgres"
+        return f"postgresql://postgres@{self.place}/postgres"
 
     def start(self):
         if not self.data.exists():
-            self._create()
+            self._create(
+                "initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "-N"
+            )
         if self._run("pg_ctl", "status", check=False).returncode:
             self._run("pg_ctl", "start", "--wait", "--log", self.folder / "log")
         return self.url
@@ -57,33 +91,46 @@ class Cluster:
         self.stop(mode)
         self.start()
 
-    def _create(self):
+    def configure(self, **settings):
+        """They take effect at the next start."""
+        with (self.data / "postgresql.conf").open("a") as file:
+            file.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
+
+    def follow(self, primary):
+        """Start as a streaming standby of `primary`."""
+        copying = ("-d", primary.url, "-R", "--no-sync", "--checkpoint=fast", "--no-manifest")
+        self._create("pg_basebackup", *copying)
+        self.start()
+
+    def promote(self):
+        self._run("pg_ctl", "promote", "--wait")
+
+    def _create(self, *command):
         self.folder.mkdir(parents=True, exist_ok=True)
         if os.geteuid() == 0:
             shutil.chown(self.folder, "postgres")
-        self._run("initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "-N")
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        (self.folder / "port").write_text(str(port))
-        with (self.data / "postgresql.conf").open("a") as settings:
-            settings.write(
-                f"listen_addresses = '127.0.0.1'\nport = {port}\nunix_socket_directories = ''\n"
-                "fsync = off\nshared_buffers = 32MB\nmax_connections = 200\n"
-            )
+        self._run(*command)
+        (self.folder / "port").write_text(str(port := free_port()))
+        self.configure(
+            listen_addresses="127.0.0.1",
+            port=port,
+            unix_socket_directories="",
+            fsync="off",
+            shared_buffers="32MB",
+            max_connections=200,
+            wal_retrieve_retry_interval="50ms",
+        )
 
     def _run(self, program, *arguments, check=True):
         if binaries() is None:
             raise RuntimeError("PostgreSQL is not installed: pg_ctl was not found.")
-        # The server refuses to run as root.
-        user = {"user": "postgres", "extra_groups": []} if os.geteuid() == 0 else {}
         done = subprocess.run(
             [binaries() / program, "-D", self.data, *arguments],
             cwd="/",
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            **user,
+            **_USER,
         )
         if check and done.returncode:
             log = self.folder / "log"
@@ -92,25 +139,90 @@ class Cluster:
         return done
 
 
+class Pooler:
+    """A PgBouncer before the server at `url`. Its own `url` has no options."""
+
+    def __init__(self, url, mode="transaction", **settings):
+        self._server = urlsplit(url)
+        self._port = free_port()
+        self._settings = {"pool_mode": mode, "default_pool_size": 8, **settings}
+        self.url = f"postgresql://{self._server.username}@127.0.0.1:{self._port}{self._server.path}"
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            self._folder = stack.enter_context(server_folder())
+            server = self._server
+            login = f"password='{unquote(server.password)}'" if server.password else ""
+            (self._folder / "users").write_text(f'"{server.username}" "secret"\n')
+            settings = {
+                "listen_addr": "127.0.0.1",
+                "listen_port": self._port,
+                "unix_socket_dir": "",
+                "auth_type": "trust",
+                "auth_file": self._folder / "users",
+                "server_login_retry": 0.1,
+                "log_connections": 0,
+                **self._settings,
+            }
+            (self._folder / "ini").write_text(
+                f"[databases]\n{server.path[1:]} = host={server.hostname} "
+                f"port={server.port or 5432} user={server.username} {login}\n[pgbouncer]\n"
+                + "".join(f"{name} = {value}\n" for name, value in settings.items())
+            )
+            stack.callback(self.kill)
+            self.start()
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+
+    def start(self):
+        with (log := self._folder / "log").open("w") as file:
+            command = [pgbouncer(), self._folder / "ini"]
+            self._process = subprocess.Popen(command, cwd="/", stdout=file, stderr=file, **_USER)
+        while "process up" not in log.read_text():
+            assert self._process.poll() is None, log.read_text()
+            time.sleep(0.005)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+
 def execute(url, sql):
     """Run SQL on the server, from code that may or may not be inside an event loop."""
+    return _call(url, "execute", sql)
+
+
+def fetch(url, sql):
+    return [tuple(row) for row in _call(url, "fetch", sql)]
+
+
+def _call(url, method, sql):
     import asyncpg
 
     async def run():
-        connection = await asyncpg.connect(url)
+        connection = await asyncpg.connect(url, statement_cache_size=0)
         try:
-            await connection.execute(sql)
+            return await getattr(connection, method)(sql)
         finally:
             await connection.close()
 
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(asyncio.run, run()).result()
+        return thread.submit(asyncio.run, run()).result()
+
+
+def require(present, missing):
+    """Skip a test that lacks something, unless this is CI, which must run them all."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(missing)
+    return present
 
 
 def _server():
-    if not os.environ.get(VARIABLE):
-        pytest.skip(f"no PostgreSQL: set {VARIABLE} (python -m tests.postgres start DIR)")
-    return os.environ[VARIABLE]
+    missing = f"no PostgreSQL: set {VARIABLE} (python -m tests.postgres start DIR)"
+    return require(os.environ.get(VARIABLE), missing)
 
 
 @pytest.fixture
@@ -122,19 +234,63 @@ def postgres_url():
 
 
 @pytest.fixture
-def postgres_cluster():
-    """A running `Cluster` that the test may stop and restart. It takes seconds to make."""
+def start_pooler():
+    """Starts a `Pooler` that lasts as long as the test, by default before the usual server."""
+    server = _server()
+    require(pgbouncer(), "PgBouncer is not installed")
+    with ExitStack() as stack:
+        yield lambda url=server, **settings: stack.enter_context(Pooler(url, **settings))
+
+
+def through(pooler, url):
+    """The store at `url`, reached through `pooler`."""
+    return f"{pooler.url}?schema={url.rpartition('schema=')[2]}"
+
+
+@pytest.fixture
+def pooled_url(postgres_url, start_pooler):
+    """The store of `postgres_url`, through PgBouncer in transaction mode.
+
+    The pooler hands out its connections in turn, so that no client keeps a session by luck.
+    """
+    return through(start_pooler(server_round_robin=1), postgres_url)
+
+
+@pytest.fixture
+def session_pooled_url(postgres_url, start_pooler):
+    """The same in session mode, with the option that says so."""
+    pooler = start_pooler(mode="session", default_pool_size=40)
+    return f"{through(pooler, postgres_url)}&pooler=session"
+
+
+@contextmanager
+def _cluster():
     _server()
-    if binaries() is None:
-        pytest.skip("no PostgreSQL server programs are installed")
-    # Not under tmp_path, which only its owner may enter.
-    with tempfile.TemporaryDirectory(prefix="regrow-postgres-") as folder:
+    require(binaries(), "no PostgreSQL server programs are installed")
+    with server_folder() as folder:
         cluster = Cluster(folder)
         try:
-            cluster.start()
             yield cluster
         finally:
             cluster.stop("immediate")
+
+
+@pytest.fixture
+def postgres_cluster():
+    """A running `Cluster` that the test may stop and restart. It takes seconds to make."""
+    with _cluster() as cluster:
+        cluster.start()
+        yield cluster
+
+
+@pytest.fixture
+def postgres_standby(postgres_cluster):
+    """A running `Cluster` for which the commits of `postgres_cluster` wait."""
+    with _cluster() as standby:
+        standby.follow(postgres_cluster)
+        postgres_cluster.configure(synchronous_standby_names="*")
+        postgres_cluster.restart()
+        yield standby
 
 
 if __name__ == "__main__":

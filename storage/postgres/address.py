@@ -4,25 +4,28 @@ import math
 import re
 import zlib
 from dataclasses import dataclass, field
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, unquote_plus
 
 from regrow.storage.errors import StoreError
+from regrow.storage.postgres.options import KEYWORDS, Options, understand
 
 DEFAULT_SCHEMA = "regrow"
-# Long enough to ride out a stalled event loop. A killed process is noticed without it.
+# Long enough to ride out a stalled event loop. Only behind a pooler is a kill noticed by it.
 DEFAULT_LEASE_SECONDS = 15.0
 
 _HOST = r"(?:\[[\w:.%]+\]|[\w.%-]*)(?::\d{1,5})?"
-_PLACE = re.compile(rf"{_HOST}(?:,{_HOST})*(?:/[^/]*)?")
+_PLACE = re.compile(rf"({_HOST}(?:,{_HOST})*)(?:/([^/]*))?")
+_OPTION = re.compile(r"([\w.]+)=(.*)", re.S)
+_KEYWORD = re.compile(r"\s*(\w+)\s*=\s*(?:'((?:\\.|[^\\'])*)'|(?!')((?:\\.|[^\\\s])*))\s*", re.S)
 
 
 @dataclass(frozen=True)
 class Address:
     name: str
-    dsn: str = field(repr=False)
     password: str | None = field(repr=False)
     schema: str
     lease: float
+    options: Options = field(repr=False)
 
     @property
     def key(self) -> int:
@@ -36,29 +39,58 @@ class Address:
 
 def parse(url: str) -> Address:
     # Not urlsplit: a password with a bare "/", "#" or "@" would come out as the host or the path.
-    head, *query = re.split(r"\?(?=\w+=|$)", url.partition("://")[2], maxsplit=1)
+    head, *query = re.split(r"\?(?=[\w.]+=|$)", url.partition("://")[2], maxsplit=1)
     credentials, _, place = head.rpartition("@")
-    if not _PLACE.fullmatch(place):
+    pairs = [_OPTION.fullmatch(pair) for pair in "".join(query).split("&") if pair]
+    raw = {pair[1]: pair[2] for pair in pairs if pair}
+    parts = _PLACE.fullmatch(place)
+    # In "user:1234?a=b@host", what looks like a port and an option is a password.
+    split_password = not {"@", "/"} & set(head) and any(
+        "@" in value for option, value in raw.items() if option not in ("user", "password")
+    )
+    if not parts or not all(pairs) or split_password or "\0" in unquote(url):
         raise StoreError(
-            "The store's URL is not of the form postgresql://user:password@host:port/database. "
-            "Percent-encode any special characters in it."
+            "The store's URL is not of the form postgresql://user:password@host:port/database"
+            "?option=value. Percent-encode any special characters in it."
         )
     user, _, password = credentials.partition(":")
-    options = dict(pair.partition("=")[::2] for pair in "".join(query).split("&") if pair)
-    password = options.pop("password", password)
-    schema = unquote(options.pop("schema", DEFAULT_SCHEMA))
+    password = unquote(raw.pop("password", password))
+    schema = unquote(raw.pop("schema", DEFAULT_SCHEMA))
     base = f"postgresql://{quote(user, safe='%') + '@' if user else ''}{place}"
     if not 0 < len(schema.encode(errors="replace")) <= 63 or not schema.isprintable():
         raise StoreError(f"The schema of {base} must be a name of 1 to 63 bytes, not {schema!r}.")
-    lease = _seconds(options.pop("lease", str(DEFAULT_LEASE_SECONDS)), base)
-    rest = "&".join(f"{name}={value}" for name, value in options.items())
-    return Address(
-        name=base if schema == DEFAULT_SCHEMA else f"{base}?schema={schema}",
-        dsn=f"{base}?{rest}" if rest else base,
-        password=unquote(password) or None,
-        schema=schema,
-        lease=lease,
-    )
+    lease = _seconds(raw.pop("lease", str(DEFAULT_LEASE_SECONDS)), base)
+    given = {option: unquote_plus(value) for option, value in raw.items()}
+    if "database" in given:
+        given.setdefault("dbname", given.pop("database"))
+    main = {"user": user, "dbname": parts[2], "host": parts[1]}
+    given |= {option: unquote(value) for option, value in main.items() if value}
+    name = base if schema == DEFAULT_SCHEMA else f"{base}?schema={schema}"
+    options = understand(given, name)
+    return Address(name, password or options.password, schema, lease, options)
+
+
+def from_keywords(text: str) -> str:
+    """The URL for libpq's other form, such as `host=db dbname=shop password='a b'`."""
+    given, position = {}, 0
+    while position < len(text):
+        pair = _KEYWORD.match(text, position)
+        # An unknown word may be the second half of a password, so it is not quoted.
+        if not pair or pair[1] not in (*KEYWORDS, "schema", "lease"):
+            raise StoreError(
+                f"The store's connection string has no option that libpq knows at character "
+                f"{position + 1}. Write option=value, with single quotes around a value that has "
+                "spaces, or give a postgresql:// URL."
+            )
+        given[pair[1]] = re.sub(r"\\(.)", r"\1", pair[2] or pair[3] or "", flags=re.S)
+        position = pair.end()
+    given = {option: quote(value, safe=",", errors="replace") for option, value in given.items()}
+    user, place = given.pop("user", ""), given.pop("host", "")
+    if place and "," not in place + given.get("port", "") and given.get("port", "").isdigit():
+        place = f"[{place}]" if "%3A" in place else place
+        place += f":{given.pop('port')}"
+    head = f"postgresql://{user}@{place}/{given.pop('dbname', '')}"
+    return f"{head}?{'&'.join(f'{option}={value}' for option, value in given.items())}"
 
 
 def _seconds(text: str, name: str) -> float:

@@ -1,56 +1,46 @@
-"""Being a member of a PostgreSQL store.
-
-A member is alive while its lease lasts, by the database's clock. One of its connections also
-holds an advisory lock, which the server drops when the process is killed, so that the others need
-not wait for the lease. The same connection listens for notices.
-"""
+"""Being a member of a PostgreSQL store: joining, keeping the lease, and owning shards."""
 
 import asyncio
 import os
 import socket
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
 
 from regrow.storage.errors import Fenced, StoreError
 from regrow.storage.migrations import current_format
-from regrow.storage.postgres.address import Address
-from regrow.storage.postgres.link import Connection, Link
+from regrow.storage.postgres.link import Link
+from regrow.storage.postgres.liveness import NOW, Judge, holder
+from regrow.storage.postgres.notices import Notices
+from regrow.storage.postgres.server import Server
+from regrow.storage.postgres.session import Purpose, Session
 from regrow.storage.sql import SWEEP, enlisting
-from regrow.storage.store import Liveness, Member, Notice
+from regrow.storage.store import Member
 
-GRACE_SECONDS = 0.4  # for a live member to come back after its connection was cut
-RESTART_GRACE_SECONDS = 3  # for all of them to come back after the server was down
 RECONNECT_SECONDS = 0.05
-
-_NOW = "extract(epoch FROM clock_timestamp())::float8"
-_STARTED = "extract(epoch FROM pg_postmaster_start_time())::float8"
-_EXPIRED = f"(expires < {_NOW} AND {_STARTED} + {RESTART_GRACE_SECONDS} < {_NOW})"
 
 
 class Membership:
-    def __init__(self, address: Address, settings: str, reading: Link) -> None:
+    def __init__(self, server: Server, reading: Link) -> None:
         self.epoch = 0  # kept after leaving, so that a late commit is fenced
-        self.callback: Callable[[Notice], None] | None = None
-        self._address = address
-        self._link = Link(address, settings, self._prepare)
+        self.notices = Notices()
+        self.standbys = False  # whether the server had synchronous ones at the last look
+        self._address = address = server.address
+        self._link = Link(server, Purpose(), self._prepare)
         self._reading = reading
+        self._judge = Judge(address)
         self._keeper: asyncio.Task[None] | None = None
         self._cut = asyncio.Event()
         self._valid_until = 0.0
-        self._suspects: dict[tuple[int, float], float] = {}
+        self._locking = True  # the others judge this member by its lock as well as its lease
         self._notify = f"NOTIFY {address.channel}, 'members'"
-        self._unlocked = (
-            f"(pg_try_advisory_xact_lock_shared({address.key}, epoch::int) "
-            f"AND (renewed > {_STARTED} OR {_STARTED} + {RESTART_GRACE_SECONDS} < {_NOW}))"
-        )
 
     def valid(self) -> bool:
         # Not the loop's clock, which may not have been read since the process was paused.
-        return time.monotonic() < self._valid_until and self._link.connected
+        return time.monotonic() < self._valid_until and (self._link.connected or not self._locking)
 
     async def close(self) -> None:
+        self.notices.stop()
         try:
             await self._stop_keeping()
         finally:
@@ -58,79 +48,71 @@ class Membership:
 
     async def join(self, client: bool) -> int:
         await self._stop_keeping()
-        async with self._link.use(self._address.lease) as connection:
-            await self._remove(connection)
+        async with self._link.use(self._address.lease) as session:
+            await self._remove(session)
             asked = time.monotonic()
-            epoch: int = await connection.fetchval(
-                "WITH joined AS (INSERT INTO members "
-                "(pid, host, client, batch, renewed, expires, format) "
-                f"VALUES ($1, $2, $3, 0, {_NOW}, {_NOW} + $4, {current_format()}) RETURNING epoch) "
-                f"SELECT epoch, pg_advisory_lock({self._address.key}, epoch::int)::text, "
-                f"pg_notify('{self._address.channel}', 'members')::text FROM joined",
-                os.getpid(),
-                socket.gethostname(),
-                int(client),
-                self._address.lease,
+            lock = (
+                "NULL" if session.pooled else f"pg_advisory_lock({self._address.key}, epoch::int)"
             )
+            async with session.transaction():
+                epoch: int = await session.value(
+                    "WITH joined AS (INSERT INTO members "
+                    "(pid, host, client, batch, renewed, expires, format) VALUES ($1, $2, $3, 0, "
+                    f"{_renewed(session)}, {NOW} + $4, {current_format()}) RETURNING epoch) "
+                    f"SELECT epoch, {lock}::text, "
+                    f"pg_notify('{self._address.channel}', 'members')::text FROM joined",
+                    os.getpid(),
+                    socket.gethostname(),
+                    int(client),
+                    self._address.lease,
+                )
         self.epoch = epoch
+        self._locking = not session.pooled
         self._valid_until = asked + self._address.lease
         self._keeper = asyncio.create_task(self._keep(), name="regrow-lease")
         return self.epoch
 
     async def enlist(self, if_needed: bool) -> None:
         # One at a time, or two could each find that there is no other.
-        async with self._link.use(self._address.lease) as connection:
-            await connection.execute(
-                f"SELECT pg_advisory_xact_lock({self._address.key}, -1);"
-                f"{enlisting(self.epoch, if_needed)}; {self._notify}"
-            )
+        turn = f"SELECT pg_advisory_xact_lock({self._address.key}, -1)"
+        await self._announce(self._link, f"{turn}; {enlisting(self.epoch, if_needed)}")
 
     async def resign(self) -> None:
-        async with self._link.use(self._address.lease) as connection:
-            await connection.execute("UPDATE members SET client = 1 WHERE epoch = $1", self.epoch)
+        async with self._link.use(self._address.lease) as session:
+            await session.write("UPDATE members SET client = 1 WHERE epoch = $1", self.epoch)
 
     async def leave(self) -> None:
         await self._stop_keeping()
-        async with self._link.use(self._address.lease) as connection:
-            await self._remove(connection)
+        await self._link.run(self._address.lease, self._remove)
 
-    async def _remove(self, connection: Connection) -> None:
-        await connection.execute(
+    async def _remove(self, session: Session) -> None:
+        # On a borrowed session, any such lock is another client's.
+        unlock = "" if session.pooled else "SELECT pg_advisory_unlock_all();"
+        await session.write(
             f"DELETE FROM members WHERE epoch = {self.epoch:d}; {';'.join(SWEEP)};"
             "DELETE FROM receipts WHERE created < now() - interval '7 days';"
-            f"SELECT pg_advisory_unlock_all(); {self._notify}"
+            f"{unlock} {self._notify}"
         )
 
     async def members(self) -> list[Member]:
-        async with self._reading.use(self._address.lease) as connection:
-            rows = await connection.fetch(
-                "SELECT pid, host, epoch, client, renewed, "
-                "ARRAY(SELECT shard FROM owners WHERE owners.epoch = members.epoch), "
-                f"{_EXPIRED}, {self._unlocked} FROM members ORDER BY epoch"
-            )
-        now, before, members = time.monotonic(), self._suspects, []
-        self._suspects = {}
-        for pid, host, epoch, client, renewed, shards, expired, unlocked in rows:
-            liveness: Liveness = "dead" if expired else "alive"
-            if unlocked and not expired:
-                # One that came back in between has renewed, and so is a new suspect.
-                since = self._suspects[epoch, renewed] = before.get((epoch, renewed), now)
-                liveness = "dead" if now - since >= GRACE_SECONDS else "unsure"
-            members.append(Member(pid, host, epoch, frozenset(shards), bool(client), liveness))
-        return members
+        rows = await self._reading.read(self._address.lease, self._judge.query)
+        if self._keeper is not None and 0 < self._valid_until < time.monotonic():
+            self._judge.note_outage()  # such as a standby that holds up every renewal
+        self.standbys = any(row["standbys"] for row in rows)
+        return self._judge.members(rows)
 
     async def evict(self, epochs: Collection[int]) -> None:
         # Judged again under the row's lock, in case it has just come back.
-        async with self._reading.use(self._address.lease) as connection:
-            await connection.execute(
-                f"DELETE FROM members WHERE epoch = ANY({_array(epochs)}) "
-                f"AND ({_EXPIRED} OR {self._unlocked}); {';'.join(SWEEP)}; {self._notify}"
-            )
+        await self._announce(
+            self._reading,
+            f"DELETE FROM members WHERE epoch = ANY({_array(epochs)}) AND {self._judge.gone};"
+            f"{';'.join(SWEEP)}",
+        )
 
     async def claim(self, shards: Collection[int]) -> None:
         # The lock on our own row keeps an eviction from missing the shards claimed beside it.
-        async with self._link.use(self._address.lease) as connection:
-            listed = await connection.fetchval(
+        async with self._link.use(self._address.lease) as session:
+            listed = await session.write(
                 "WITH me AS (SELECT epoch FROM members WHERE epoch = $1 FOR KEY SHARE), "
                 "claimed AS (INSERT INTO owners SELECT unnest($2::bigint[]), epoch FROM me "
                 "ON CONFLICT DO NOTHING) SELECT epoch FROM me",
@@ -141,40 +123,38 @@ class Membership:
             raise self.fenced()
 
     async def free(self, shards: Collection[int]) -> None:
-        async with self._link.use(self._address.lease) as connection:
-            await connection.execute(
-                f"DELETE FROM owners WHERE epoch = {self.epoch:d} "
-                f"AND shard = ANY({_array(shards)}); {self._notify}"
-            )
+        await self._announce(
+            self._link,
+            f"DELETE FROM owners WHERE epoch = {self.epoch:d} AND shard = ANY({_array(shards)})",
+        )
+
+    async def _announce(self, link: Link, change: str) -> None:
+        async with link.use(self._address.lease) as session:
+            await session.write(f"{change}; {self._notify}")
+        if session.pooled:
+            self.notices.tell("members")
 
     def fenced(self) -> Fenced:
         return Fenced(
             f"This process (epoch {self.epoch}) is no longer a member of {self._address.name}."
         )
 
-    def _tell(self, notice: Notice) -> None:
-        if self.callback is not None:
-            self.callback(notice)
-
-    def _heard(self, connection: Any, pid: int, channel: str, payload: object) -> None:
-        self._tell("mail" if payload == "mail" else "members")
-
-    async def _prepare(self, connection: Connection) -> None:
-        self._valid_until = 0.0
-        connection.add_termination_listener(lambda _: self._cut.set())
-        if self._keeper is not None:
-            # The server may not have noticed that our last connection is dead.
-            key = self._address.key
-            await connection.execute(
-                "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory' "
-                f"AND (classid, objid, objsubid) = ({key}, {self.epoch:d}, 2) AND granted "
-                "AND mode = 'ExclusiveLock' AND database = "
-                "(SELECT oid FROM pg_database WHERE datname = current_database());"
-                f"SELECT pg_advisory_lock({key}, {self.epoch:d})"
-            )
-        await connection.add_listener(self._address.channel, self._heard)
-        self._tell("mail")  # whatever was announced meanwhile
-        self._tell("members")
+    async def _prepare(self, session: Session) -> None:
+        if self._locking or not session.pooled:
+            self._valid_until = 0.0
+        session.connection.add_termination_listener(lambda _: self._cut.set())
+        if not session.pooled:
+            if self._keeper is not None:
+                # The server may not have noticed that our last connection is dead.
+                await session.write(
+                    "SELECT pg_terminate_backend(pid) "
+                    f"FROM ({holder(self._address, str(self.epoch))}) AS former;"
+                    f"SELECT pg_advisory_lock({self._address.key}, {self.epoch:d})"
+                )
+            self._locking = True
+            await session.connection.add_listener(self._address.channel, self.notices.heard)
+        self.notices.tell("mail")  # whatever was announced meanwhile
+        self.notices.tell("members")
 
     async def _keep(self) -> None:
         lease, pause = self._address.lease, RECONNECT_SECONDS
@@ -185,22 +165,25 @@ class Membership:
                         await self._cut.wait()
             self._cut.clear()
             try:
-                async with self._link.use(lease) as connection:
+                async with self._link.use(lease) as session:
                     asked = time.monotonic()
-                    listed = await connection.fetchval(
-                        f"UPDATE members SET renewed = {_NOW}, expires = {_NOW} + $2 "
-                        "WHERE epoch = $1 RETURNING true",
+                    listed = await session.write(
+                        f"UPDATE members SET renewed = {_renewed(session)}, expires = {NOW} + $2 "
+                        "WHERE epoch = $1",
                         self.epoch,
                         lease,
                     )
             except StoreError:  # the writer reports an outage
+                self._judge.note_outage()
+                self._cut.set()
                 await asyncio.sleep(pause)
                 pause = min(pause * 1.2, 0.5)
                 continue
             pause = RECONNECT_SECONDS
+            self._locking = not session.pooled
             self._valid_until = asked + lease if listed else 0.0
             if not listed:
-                self._tell("members")
+                self.notices.tell("members")
                 return
 
     async def _stop_keeping(self) -> None:
@@ -209,6 +192,10 @@ class Membership:
             keeper.cancel()
             await asyncio.wait([keeper])
         self._valid_until = 0.0
+
+
+def _renewed(session: Session) -> str:
+    return "0" if session.pooled else NOW
 
 
 def _array(numbers: Collection[int]) -> str:

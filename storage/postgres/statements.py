@@ -17,8 +17,8 @@ from regrow.storage.tables.topics import EVENTS
 # A plan is kept, and may have been made when a table was empty. These settings and the LATERAL
 # joins below leave the planner no choice but to look each row up by its key.
 BY_KEY = (
-    "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off;"
-    "SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off;"
+    "plan_cache_mode = force_generic_plan",
+    *(f"enable_{way} = off" for way in ("seqscan", "bitmapscan", "hashjoin", "mergejoin")),
 )
 
 # Each takes the writer, this batch's receipt, and the last receipt confirmed. A server that has
@@ -28,6 +28,11 @@ GUEST_FENCE = (
     "INSERT INTO receipts AS r (writer, batch) VALUES ($1, $2) ON CONFLICT (writer) "
     "DO UPDATE SET batch = $2 WHERE r.batch < $2 AND r.batch >= $3"
 )
+
+# For a batch that was applied before. Its receipt shows only that the primary has it, so these
+# write again, and their commits wait for the standbys. Each takes the writer and the receipt.
+MEMBER_REPEAT = "UPDATE members SET batch = batch WHERE epoch = $1 AND batch >= $2"
+GUEST_REPEAT = "UPDATE receipts SET batch = batch WHERE writer = $1 AND batch >= $2"
 
 _PASSED = "EXISTS (SELECT FROM fence)"
 
@@ -100,6 +105,15 @@ def commit(address: Address, fence: str, changed: Iterable[Changes], values: lis
         f"WITH fence AS ({fence} RETURNING {turn})"
         + "".join(f", part{number} AS ({part})" for number, part in enumerate(parts))
         + f" SELECT true{notice} FROM fence"
+    )
+
+
+def insert(table: Table[Any], rows: Sequence[Key]) -> tuple[str, list[Any]]:
+    values: list[Any] = []
+    source = _rows(table, table.names, rows, values)
+    return (
+        f"INSERT INTO {quoted(table.name)} ({listed(table.names)}) SELECT * FROM {source}",
+        values,
     )
 
 

@@ -10,12 +10,17 @@ from regrow.storage.batch import Batch, Changes, escape
 from regrow.storage.errors import BatchRefused, Fenced, StoreError
 from regrow.storage.postgres import schema, statements
 from regrow.storage.postgres.address import parse
-from regrow.storage.postgres.link import CLOSE_SECONDS, Connection, Link
+from regrow.storage.postgres.link import CLOSE_SECONDS, Link
 from regrow.storage.postgres.membership import Membership
+from regrow.storage.postgres.server import Server
+from regrow.storage.postgres.session import Purpose, Session
 from regrow.storage.sql import POSTGRES, quoted
 from regrow.storage.store import Loader, Member, Notice, Snapshot, Sync
 from regrow.storage.table import Key, Query, Row, Table
+from regrow.storage.tables.actors import INBOX
 from regrow.storage.tables.members import MEMBERS
+from regrow.storage.tables.runs import RUNS
+from regrow.storage.tables.topics import EVENTS
 
 # How long a silent connection is trusted before another is tried.
 ANSWER_SECONDS = 20.0
@@ -23,12 +28,9 @@ QUERY_SECONDS = 120.0
 SLOWEST_BYTES_A_SECOND = 1 << 20
 QUERY_CONNECTIONS = 2  # so that one slow listing does not hold up the inbox
 
-# "full" leaves alone a stricter choice of the server's, such as remote_apply.
-_SYNC = {
-    "full": "SELECT set_config('synchronous_commit', 'on', false) "
-    "WHERE current_setting('synchronous_commit') = 'off';",
-    "normal": "SET synchronous_commit = off;",
-}
+# Replies, results and events reach a member from other processes through these. A commit whose wait
+# for the standbys was cut short can be read at once, and must not be passed on until they have it.
+_SHARED = (INBOX.name, RUNS.name, EVENTS.name)
 
 
 class PostgresStore:
@@ -42,19 +44,18 @@ class PostgresStore:
         self._sync = sync
         self._create = create
         self._read_only = read_only
-        self._settings = "SET default_transaction_read_only = on;" if read_only else ""
         self._open = False
         self._make_links()
 
     def _make_links(self) -> None:
-        address, settings = self._address, self._settings
-        self._writing = Link(address, settings + statements.BY_KEY + _SYNC[self._sync])
-        self._getting = Link(address, settings + statements.BY_KEY + _SYNC["full"])
+        self._server = server = Server(self._address, read_only=self._read_only)
+        self._writing = Link(server, Purpose(statements.BY_KEY, self._sync))
+        self._getting = Link(server, Purpose(statements.BY_KEY))
         self._querying = [
-            Link(address, settings + "SET plan_cache_mode = force_custom_plan")
+            Link(server, Purpose(["plan_cache_mode = force_custom_plan"]))
             for _ in range(QUERY_CONNECTIONS)
         ]
-        self._membership = Membership(address, settings + _SYNC["full"], self._getting)
+        self._membership = Membership(server, self._getting)
         self._guest = uuid.uuid4().hex
         self._was_guest = False
         self._receipts = 0
@@ -64,9 +65,14 @@ class PostgresStore:
         if self._open:
             return
         self._make_links()
-        async with self._aside() as connection:
-            await schema.prepare(connection, self._address, self._create, self._read_only)
+        async with self._aside() as session:
+            await schema.prepare(session, self._address, self._create, self._read_only)
         self._open = True
+
+    async def format(self) -> int:
+        return await self._getting.run(
+            ANSWER_SECONDS, lambda on: schema.read_format(on, self._address)
+        )
 
     async def close(self) -> None:
         self._open = False
@@ -76,9 +82,8 @@ class PostgresStore:
                 stack.push_async_callback(link.close)
             if self._was_guest and self._writing.connected and not self._writing.users:
                 with suppress(StoreError):
-                    async with self._writing.use(CLOSE_SECONDS) as connection:
-                        sql = "DELETE FROM receipts WHERE writer = $1"
-                        await connection.execute(sql, self._guest)
+                    async with self._writing.use(CLOSE_SECONDS) as session:
+                        await session.write("DELETE FROM receipts WHERE writer = $1", self._guest)
 
     async def commit(self, batch: Batch) -> None:
         if self._read_only:
@@ -90,6 +95,8 @@ class PostgresStore:
         except BatchRefused:
             await self._commit(batch, batch.escaped())
         self._confirmed = batch.receipt
+        if self._server.pooled and (batch.appends_to(INBOX) or batch.appends_to(EVENTS)):
+            self._membership.notices.expect_mail()
 
     async def _commit(self, batch: Batch, changed: Iterable[Changes]) -> None:
         epoch = self._membership.epoch
@@ -97,16 +104,16 @@ class PostgresStore:
         fence = statements.MEMBER_FENCE if epoch else statements.GUEST_FENCE
         values = [epoch or self._guest, batch.receipt, self._confirmed]
         sql = statements.commit(self._address, fence, changed, values)
-        seconds = ANSWER_SECONDS + batch.size / SLOWEST_BYTES_A_SECOND
-        async with self._writing.use(seconds) as connection:
-            if await connection.fetchval(sql, *values):
+        repeat = statements.MEMBER_REPEAT if epoch else statements.GUEST_REPEAT
+
+        async def apply(session: Session) -> None:
+            if await session.write(sql, *values) or await session.write(repeat, *values[:2]):
                 return
-            source = "members WHERE epoch" if epoch else "receipts WHERE writer"
-            reached = await connection.fetchval(f"SELECT batch FROM {source} = $1", values[0])
-        if reached is None:
-            raise self._membership.fenced()
-        if reached < batch.receipt:
+            if epoch and not await session.read("SELECT FROM members WHERE epoch = $1", epoch):
+                raise self._membership.fenced()
             raise Fenced(f"The server of {self.name} has lost commits that it had confirmed.")
+
+        await self._writing.run(ANSWER_SECONDS + batch.size / SLOWEST_BYTES_A_SECOND, apply)
 
     async def get(self, table: Table[Row], keys: Sequence[Key]) -> list[Row | None]:
         if not keys:
@@ -118,21 +125,33 @@ class PostgresStore:
 
     async def _get(self, table: Table[Row], keys: Sequence[Key]) -> list[Row | None]:
         sql, values = statements.get(table, keys)
-        async with self._getting.use(ANSWER_SECONDS) as connection:
-            records = await connection.fetch(sql, *values)
+        records = await self._read(self._getting, ANSWER_SECONDS, table, sql, values)
         found = {record[: table.key]: table.make(tuple(record)) for record in records}
         return [found.get(key) for key in keys]
 
-    async def _query(self, sql: str, values: list[Any]) -> list[Any]:
-        link = min(self._querying, key=lambda link: link.users)
-        async with link.use(QUERY_SECONDS) as connection:
-            return await connection.fetch(sql, *values)
+    async def _read(
+        self, link: Link, seconds: float, table: Table[Any], sql: str, values: list[Any]
+    ) -> list[Any]:
+        member = self._membership
+        replicated = member.standbys and member.epoch > 0 and self._sync == "full"
+        return await link.read(
+            seconds, sql, *values, replicated=replicated and table.name in _SHARED
+        )
+
+    def _least_busy(self) -> Link:
+        return min(self._querying, key=lambda link: link.users)
 
     async def select(self, query: Query[Row]) -> list[Row]:
-        return list(map(query.table.make, await self._query(*POSTGRES.select(query))))
+        table = query.table
+        records = await self._read(
+            self._least_busy(), QUERY_SECONDS, table, *POSTGRES.select(query)
+        )
+        return list(map(table.make, records))
 
     async def count(self, query: Query[Any], by: Sequence[str] = ()) -> dict[Key, int]:
-        return {row[:-1]: row[-1] for row in await self._query(*POSTGRES.count(query, by))}
+        sql, values = POSTGRES.count(query, by)
+        rows = await self._least_busy().read(QUERY_SECONDS, sql, *values)
+        return {row[:-1]: row[-1] for row in rows}
 
     async def join(self, *, client: bool) -> int:
         if self._read_only:
@@ -154,7 +173,7 @@ class PostgresStore:
         return self._membership.valid()
 
     def listen(self, callback: Callable[[Notice], None] | None) -> None:
-        self._membership.callback = callback
+        self._membership.notices.callback = callback
 
     async def members(self) -> list[Member]:
         return await self._membership.members()
@@ -169,31 +188,28 @@ class PostgresStore:
         await self._membership.free(shards)
 
     @asynccontextmanager
-    async def _aside(self) -> AsyncIterator[Connection]:
+    async def _aside(self) -> AsyncIterator[Session]:
         """One more connection, for work that may take long. Closing it rolls back."""
-        link = Link(self._address, self._settings + _SYNC["full"])
+        link = Link(self._server, Purpose(lengthy=True))
         try:
-            async with link.use(None) as connection:
-                yield connection
+            async with link.use(None) as session:
+                yield session
         finally:
             await link.close()
 
     @asynccontextmanager
     async def snapshot(self) -> AsyncIterator[Snapshot]:
-        async with self._aside() as connection:
-            await connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT 1")
-            yield _Transaction(connection)
+        async with self._aside() as session, session.transaction("REPEATABLE READ"):
+            yield _Transaction(session)
 
     @asynccontextmanager
     async def load(self) -> AsyncIterator[Loader]:
-        async with self._aside() as connection:
-            await connection.execute("BEGIN")
-            yield _Transaction(connection)
-            await connection.execute("COMMIT")
+        async with self._aside() as session, session.transaction():
+            yield _Transaction(session)
 
     async def check(self) -> list[str]:
-        async with self._aside() as connection:
-            return await schema.check(connection, self._address)
+        async with self._aside() as session:
+            return await schema.check(session, self._address)
 
     async def compact(self) -> bool:
         """The server's autovacuum does this."""
@@ -201,33 +217,33 @@ class PostgresStore:
 
 
 class _Transaction:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, session: Session) -> None:
+        self._session = session
 
     async def select(self, query: Query[Row]) -> list[Row]:
         sql, values = POSTGRES.select(query)
-        records: list[Any] = await self._connection.fetch(sql, *values)
-        return list(map(query.table.make, records))
+        return list(map(query.table.make, await self._session.read(sql, *values)))
 
     async def serials(self) -> dict[str, int]:
-        sql = "SELECT pg_sequence_last_value(pg_get_serial_sequence($1, $2))"
+        # A store of an earlier format may lack a table.
+        sql = "SELECT pg_sequence_last_value(pg_get_serial_sequence(to_regclass($1)::text, $2))"
         return {
             name: number
             for name, column in _serial_columns().items()
-            if (number := await self._connection.fetchval(sql, quoted(name), column))
+            if (number := await self._session.value(sql, quoted(name), column))
         }
 
     async def add(self, table: Table[Row], rows: Sequence[Row]) -> None:
         records = [escape(row) for row in rows]  # SQLite's text can hold a NUL
-        await self._connection.copy_records_to_table(
-            table.name, records=records, columns=table.names
-        )
+        if records:
+            sql, values = statements.insert(table, records)
+            await self._session.write(sql, *values)
 
     async def advance(self, serials: Mapping[str, int]) -> None:
         reached, sql = await self.serials(), "SELECT setval(pg_get_serial_sequence($1, $2), $3)"
         for name, column in _serial_columns().items():
             if serials.get(name, 0) > reached.get(name, 0):
-                await self._connection.execute(sql, quoted(name), column, serials[name])
+                await self._session.write(sql, quoted(name), column, serials[name])
 
 
 def _serial_columns() -> dict[str, str]:

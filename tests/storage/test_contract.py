@@ -20,14 +20,19 @@ def anyio_backend():
     return "asyncio"
 
 
-@pytest.fixture(params=["file", "memory", "inline", "postgres"])
+@pytest.fixture(
+    params=[
+        "file",
+        "memory",
+        "inline",
+        "postgres",
+        "pooled",
+        pytest.param("session_pooled", marks=pytest.mark.slow),
+    ]
+)
 async def db(request, store):
-    location = {
-        "file": lambda: store,
-        "memory": lambda: ":memory:",
-        "inline": InlineStore,
-        "postgres": lambda: request.getfixturevalue("postgres_url"),
-    }[request.param]()
+    location = {"file": store, "memory": ":memory:", "inline": InlineStore()}.get(request.param)
+    location = location or request.getfixturevalue(f"{request.param}_url")
     async with opened(location, sync="normal") as db:
         yield db
 

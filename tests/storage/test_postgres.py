@@ -8,7 +8,7 @@ import pytest
 
 from regrow.storage.errors import Fenced, StoreError, StoreUnavailable
 from regrow.storage.opening import make_store
-from regrow.storage.postgres import membership
+from regrow.storage.postgres import liveness
 from regrow.storage.postgres.address import parse
 from regrow.storage.table import SHARDS, Query
 from regrow.storage.tables.actors import INBOX, STATES
@@ -66,8 +66,8 @@ async def test_a_missing_store_is_not_created_and_a_foreign_schema_is_refused(po
 async def test_sync_overrides_the_servers_setting(postgres_url, sync, setting):
     opposite = "off" if setting == "on" else "on"
     async with opened(f"{postgres_url}&synchronous_commit={opposite}", sync=sync) as db:
-        async with db._writing.use(None) as connection:
-            assert await connection.fetchval("SHOW synchronous_commit") == setting
+        async with db._writing.use(None) as session:
+            assert await session.value("SHOW synchronous_commit") == setting
 
 
 @pytest.mark.parametrize("joined", [True, False])
@@ -82,7 +82,7 @@ async def test_a_commit_whose_answer_was_lost_is_not_applied_twice(postgres_url,
 
 
 async def test_a_cut_connection_costs_a_member_nothing(postgres_url, monkeypatch):
-    monkeypatch.setattr(membership, "GRACE_SECONDS", 60)  # however slow this machine is
+    monkeypatch.setattr(liveness, "GRACE_SECONDS", 60)  # however slow this machine is
     async with Proxy(postgres_url) as proxy, member(proxy.url) as a, member(postgres_url) as b:
         await until(lambda: b.held)
         proxy.flowing.clear()
