@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import enter
+from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.node import ENDED, Killed, Node
 from regrow.actors.policies import Budget, Limits, next_delay
 from regrow.actors.settings import Options
@@ -21,7 +22,7 @@ from regrow.workflows.isolation import Job, Usage
 from regrow.workflows.journal import Call
 from regrow.workflows.names import call_key, step_states
 from regrow.workflows.records import Cause, ResourceUsage, Setback, add_usage
-from regrow.workflows.steps import Retry, StepSpec
+from regrow.workflows.steps import StepSpec
 
 if TYPE_CHECKING:
     from regrow.workflows.execution import Execution
@@ -84,7 +85,7 @@ class Attempt:
         self.withdrawn = False
         self.on_loop = True
         self._ticket: Ticket | None = None
-        self._suspect = False
+        self._suspect: GuardedWork | None = None
         self._over = False
         self._began = 0.0
         self._job: Limits | None = None  # the limits that the isolator is to enforce
@@ -145,12 +146,10 @@ class Attempt:
             looked_up = partial(self._guarded, self._looked_up)
             self.engine.cache.look_up(self.step, self.signature, call, looked_up)
         elif cuts:
-            self._suspect = True
-            last_chance = cuts == self.step.retry.interruptions - 1
-            if self.engine.suspects.enter(self, last_chance, partial(self._guarded, self._ask)):
-                self._ask()
-            else:
-                self._waits("its turn among the steps that were running when the process died")
+            last_try = cuts == self.step.retry.interruptions - 1
+            time, ask = run.limits_for(self.step).time, partial(self._guarded, self._ask)
+            self._suspect = GuardedWork(last_try, time, lambda: self.cell, ask, self._count, run.id)
+            self._ask()
         else:
             self._ask()
 
@@ -175,9 +174,16 @@ class Attempt:
         ticket = self.run.account().request(demand, admitted, self.priority)
         self._ticket = ticket
         if not ticket.granted:
+            if self._suspect is not None:  # it must keep nobody out while it waits for a slot
+                self.engine.post.poison.leave(self._suspect)
             self._waits(ticket.waits_for())
         elif self.call.status != "running":
             self._admitted()
+
+    def _count(self, deaths: int) -> None:
+        if not self._over:
+            self.call.more().interruptions += deaths
+            self.run.journal.write(self.call)
 
     def _waits(self, what: str | None) -> None:
         self.call.more().note = what
@@ -186,6 +192,12 @@ class Attempt:
     def _admitted(self) -> None:
         call, now = self.call, self.engine.wall()
         if self._over or call.status == "running":
+            return
+        if self._suspect is not None and not self.engine.post.poison.enter(self._suspect):
+            if (ticket := self._ticket) is not None:  # the work that runs may need the slot
+                self._ticket = None
+                self.engine.clock.call_soon(ticket.release)
+            self._waits("its turn among the work that was running when the process died")
             return
         call.status, call.due = "running", None
         resumed = False
@@ -319,8 +331,8 @@ class Attempt:
         self.run.attempts.pop(self.call.number, None)
         if self._ticket is not None:
             self._ticket.release()
-        if self._suspect:
-            self.engine.suspects.leave(self)
+        if self._suspect is not None:
+            self.engine.post.poison.leave(self._suspect)
 
     # Ending
 
@@ -435,10 +447,6 @@ class Attempt:
         used = max(call.attempts - detail.spared, 1)
         delay = next_delay(self.step.retry.backoff, used, engine.random)
         self.run.postpone(call, engine.wall() + delay)
-
-
-def worth_retrying(error: BaseException, on: tuple[type[Exception], ...]) -> bool:
-    return Retry(on=on)._covers(error)
 
 
 def step_failed(call: Call, error: BaseException) -> StepFailed:

@@ -33,7 +33,6 @@ from regrow.workflows.recovery import Recovery
 from regrow.workflows.residence import Residence
 from regrow.workflows.setting import Surroundings
 from regrow.workflows.steps import StepSpec
-from regrow.workflows.suspects import Suspects
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -65,7 +64,6 @@ class Engine:
         self.control = Control(self)
         self.outcomes = Outcomes(self)
         self.deadlocks = RunDeadlocks(self)
-        self.suspects = Suspects()
         self.cache = Cache(self.writer, clock)
         self.durations = Durations(self.writer, clock)
         self.gates = {

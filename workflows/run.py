@@ -100,7 +100,9 @@ class Run(Generic[_P, _R_co]):
             request.target = Operation(post=lambda token: self._watch(body, token), watches=True)
             return cast(_R_co, await body.submit(request))
         self._refuse_in_a_transaction()
-        outcome = await self._open().outcomes.wait(self._id)
+        engine = self._open()
+        with engine.post.poison.awaiting_run(self._id):
+            outcome = await engine.outcomes.wait(self._id)
         if outcome.workflow != name:
             raise Conflict(f"Run {self._id!r} is a run of {outcome.workflow}, not of {name}.")
         if outcome.status != "completed":
