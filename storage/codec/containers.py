@@ -14,6 +14,7 @@ from regrow.storage.codec.shape import (
     Shape,
     brief,
     described,
+    locate,
     spend,
 )
 
@@ -40,8 +41,8 @@ class Plain(Shape):
             for key, item in value.items():
                 try:
                     packed[PLAIN_KEY.pack(key, depth, room)] = self.pack(item, depth + 1, room)
-                except Misfit as misfit:
-                    misfit.at(f"[{brief(key)}]")
+                except BaseException as error:
+                    locate(error, f"[{brief(key)}]")
                     raise
             return packed
         if kind in self._lists:
@@ -94,8 +95,8 @@ def _pack_each(shape: Shape, items: Collection[Any], depth: int, room: Room) -> 
     try:
         for item in items:
             packed.append(pack(item, depth, room))
-    except Misfit as misfit:
-        misfit.at(f"[{len(packed)}]")
+    except BaseException as error:
+        locate(error, f"[{len(packed)}]")
         raise
     return packed
 
@@ -108,8 +109,8 @@ def _unpack_each(shape: Shape, items: Collection[Any], loose: bool) -> list[Any]
     try:
         for item in items:
             values.append(unpack(item, loose))
-    except Misfit as misfit:
-        misfit.at(f"[{len(values)}]")
+    except BaseException as error:
+        locate(error, f"[{len(values)}]")
         raise
     return values
 
@@ -198,8 +199,8 @@ class Row(Shape):
         try:
             for place, item in zip(self._places, value, strict=True):
                 packed.append(place.pack(item, depth + 1, room))
-        except Misfit as misfit:
-            misfit.at(f"[{len(packed)}]")
+        except BaseException as error:
+            locate(error, f"[{len(packed)}]")
             raise
         return packed
 
@@ -211,8 +212,8 @@ class Row(Shape):
         try:
             for place, item in zip(self._places, data, strict=True):
                 values.append(place.unpack(item, loose))
-        except Misfit as misfit:
-            misfit.at(f"[{len(values)}]")
+        except BaseException as error:
+            locate(error, f"[{len(values)}]")
             raise
         return tuple(values)
 
@@ -270,8 +271,8 @@ class Dict(Shape):
                 packed_key = keys.pack(key, depth, room)
                 in_key = False
                 pairs.append([packed_key, items.pack(item, depth, room)])
-            except Misfit as misfit:
-                misfit.at(f"[key {brief(key)}]" if in_key else f"[{brief(key)}]")
+            except BaseException as error:
+                locate(error, f"[key {brief(key)}]" if in_key else f"[{brief(key)}]")
                 raise
         return self._whole(dict(pairs), pairs) if self._is_map else pairs
 
@@ -290,11 +291,9 @@ class Dict(Shape):
         for key, item in pairs:
             try:
                 values[self._unpack_key(key, loose)] = items.unpack(item, loose)
-            except Misfit as misfit:
-                misfit.at(f"[{brief(key)}]")
+            except BaseException as error:
+                locate(error, f"[{brief(key)}]")
                 raise
-            except TypeError as error:
-                raise Misfit(f"does not fit {self.name}: {error}") from error
         return self._build(self._whole(values, data))
 
     def _unpack_key(self, key: Any, loose: bool) -> Any:

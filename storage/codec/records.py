@@ -12,7 +12,18 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 
 from regrow.storage.codec.fingerprint import fingerprint
-from regrow.storage.codec.shape import MAX_DEPTH, TAG, Misfit, Room, Shape, brief, spend, too_deep
+from regrow.storage.codec.shape import (
+    MAX_DEPTH,
+    TAG,
+    Misfit,
+    Room,
+    Shape,
+    brief,
+    locate,
+    said,
+    spend,
+    too_deep,
+)
 
 
 class Field(NamedTuple):
@@ -103,7 +114,11 @@ class Record(Shape):
         if depth > MAX_DEPTH:
             raise too_deep()
         for name, key, verbatim, shape in self._plan:
-            item = read(value, name, _ABSENT)
+            try:
+                item = read(value, name, _ABSENT)
+            except BaseException as error:
+                locate(error, f".{name}")
+                raise
             if type(item) is verbatim:
                 data[key] = item
                 if verbatim is str or verbatim is bytes:
@@ -115,8 +130,8 @@ class Record(Shape):
             else:
                 try:
                     data[key] = shape.pack(item, depth, room)
-                except Misfit as misfit:
-                    misfit.at(f".{name}")
+                except BaseException as error:
+                    locate(error, f".{name}")
                     raise
         spend(room, size)
         if self._needs_check:
@@ -136,8 +151,8 @@ class Record(Shape):
             elif item is not _ABSENT:
                 try:
                     values[name] = shape.unpack(item, loose)
-                except Misfit as misfit:
-                    misfit.at(f".{key}")
+                except BaseException as error:
+                    locate(error, f".{key}")
                     raise
         if not len(values) == len(data) == len(self._plan):
             self._check_keys(data)
@@ -146,7 +161,7 @@ class Record(Shape):
         except (Misfit, RecursionError):
             raise
         except Exception as error:
-            raise Misfit(f"is refused by {self.name}: {type(error).__name__}: {error}") from error
+            raise Misfit(f"is refused by {self.name}: {said(error)}") from error
 
     def is_instance(self, value: Any) -> bool:
         return False

@@ -56,6 +56,45 @@ def too_deep() -> OverLimit:
     return OverLimit(f"is nested over {MAX_DEPTH} levels deep, or contains itself. Flatten it")
 
 
+def said(error: BaseException) -> str:
+    """An error of the user's code in a few words, whatever its `__str__` does."""
+    try:
+        text = str(error)[:500]
+    except BaseException as failure:
+        if _stops_the_caller(failure):
+            raise
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _stops_the_caller(error: BaseException) -> bool:
+    """Ctrl-C and the watchdog's interrupt say nothing about the value in which they land."""
+    own = not isinstance(error, Exception) and type(error).__module__.startswith("regrow.")
+    return own or isinstance(error, KeyboardInterrupt)
+
+
+def as_misfit(error: BaseException) -> Misfit:
+    """Whatever a value's own code raised, as its cause. What must pass through is raised again."""
+    if isinstance(error, Misfit):
+        return error
+    if _stops_the_caller(error):
+        raise error
+    misfit = Misfit(f"raised {said(error)}")
+    if isinstance(error, RecursionError):
+        misfit = OverLimit(
+            f"raised RecursionError. It is nested over {MAX_DEPTH} levels deep, or code of its"
+            " class calls itself without end"
+        )
+    misfit.__cause__ = error
+    return misfit
+
+
+def locate(error: BaseException, step: str) -> None:
+    """Add `step` to the path of an error that is about to be raised again."""
+    if (misfit := as_misfit(error).at(step)) is not error:
+        raise misfit
+
+
 def spend(room: Room, size: int, depth: int = 0) -> None:
     room[0] -= size
     if room[0] < 0:

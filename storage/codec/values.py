@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from regrow.storage.codec import wire
-from regrow.storage.codec.shape import MAX_BYTES, Misfit, Room, Shape, too_deep, too_large
+from regrow.storage.codec.shape import MAX_BYTES, Room, Shape, as_misfit, too_large
 from regrow.storage.errors import EncodingError
 
 
-def explain(error: Misfit | RecursionError, what: str, verdict: str) -> EncodingError:
-    misfit = error if isinstance(error, Misfit) else too_deep()
+def explain(error: BaseException, what: str, verdict: str) -> BaseException:
+    if isinstance(error, EncodingError) and str(error).startswith(what):
+        return error  # about the blob as a whole
+    misfit = as_misfit(error)
     subject = f"`{misfit.path}`" if misfit.steps else "it"
     explained = EncodingError(f"{what} {verdict}: {subject} {misfit.problem.rstrip('.')}.")
-    explained.__cause__, explained.__suppress_context__ = error.__cause__, True
+    explained.__cause__, explained.__suppress_context__ = misfit.__cause__, True
     return explained
 
 
@@ -56,7 +58,7 @@ class Codec:
             blob = wire.pack(self._shape.pack(value, 0, [MAX_BYTES]))
             if len(blob) > MAX_BYTES:
                 raise too_large(len(blob), exact=True)
-        except (Misfit, RecursionError) as error:
+        except BaseException as error:
             raise explain(error, what, "cannot be stored")  # noqa: B904
         return blob
 
@@ -64,12 +66,12 @@ class Codec:
         """The stored value. It is an error if the annotation has no place for a part of it."""
         try:
             return self._shape.unpack(wire.plain(blob, what), False)
-        except (Misfit, RecursionError) as error:
+        except BaseException as error:
             raise explain(error, what, "no longer fits as it was stored")  # noqa: B904
 
     def from_plain(self, data: Any, what: str) -> Any:
         """The value that plain or JSON-shaped data describes."""
         try:
             return self._shape.unpack(data, True)
-        except (Misfit, RecursionError) as error:
+        except BaseException as error:
             raise explain(error, what, "does not fit")  # noqa: B904
