@@ -5,7 +5,17 @@ import sys
 
 import pytest
 
-from regrow import Budget, DefinitionError, Flow, RunFailed, Runtime, StepFailed, step, workflow
+from regrow import (
+    Budget,
+    DefinitionError,
+    Flow,
+    RunFailed,
+    RunStuck,
+    Runtime,
+    StepFailed,
+    step,
+    workflow,
+)
 from tests.budgets import guests, work
 from tests.budgets.support import ONCE, TWICE, calling
 
@@ -74,13 +84,13 @@ async def test_a_worker_that_dies_costs_one_attempt_and_the_next_has_a_new_one(t
     assert record.attempts == 2 and "ended by signal 9" in record.errors[0]
 
 
-async def test_a_function_that_no_worker_can_import_fails_its_run_before_any_attempt():
+async def test_a_function_that_no_worker_can_import_leaves_its_run_stuck_before_any_attempt():
     job = calling(step(lambda: None, name="local", isolation="process"))
     async with Runtime(store=":memory:", workflows=[job]) as runtime:
         run = runtime.run(job)
-        with pytest.raises(RunFailed, match="'local'") as raised:
+        with pytest.raises(RunStuck, match="'local'") as raised:
             await run.execute()
-        assert [record.attempts for record in await run.history()] == [0]
+        assert await run.history() == []
     assert isinstance(raised.value.__cause__, DefinitionError)
 
 

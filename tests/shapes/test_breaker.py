@@ -12,7 +12,7 @@ from regrow import (
     Graph,
     Rejected,
     Retry,
-    RunFailed,
+    RunStuck,
     Runtime,
     Subscription,
     step,
@@ -117,7 +117,7 @@ async def test_a_body_may_not_use_it():
             pass
 
     async with Runtime(store="a.db", workflows=[body]) as runtime:
-        with pytest.raises(RunFailed, match="inside the step"):
+        with pytest.raises(RunStuck, match="inside the step"):
             await runtime.run(body).execute()
 
 
