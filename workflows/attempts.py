@@ -455,5 +455,9 @@ def step_failed(call: Call, error: BaseException) -> StepFailed:
     failure = StepFailed(
         f"Step {call.name} failed after {tries}: {summary(error)}", call.name, call.attempts, kind
     )
+    try:
+        getattr(error, "__notes__", None)
+    except Exception:  # its `__getattr__` raises, so it can be neither stored nor printed
+        error = ForeignError(kind, summary(error).removeprefix(kind).removeprefix(": "))
     failure.__cause__ = error
     return failure

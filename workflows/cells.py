@@ -4,6 +4,7 @@ import inspect
 import time
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
 from regrow.actors.actor import Actor
@@ -30,6 +31,12 @@ class Halted(RegrowError):
     """Ends an attempt that was cancelled, or whose runtime is going."""
 
 
+def _report_safely(report: Callable[..., None], error: BaseException, during: str | None) -> None:
+    """Even `traceback` fails on an error whose `__getattr__` raises. The run's record has it."""
+    with suppress(Exception):
+        report(error, during)
+
+
 class RunActor(Actor, budget=Budget(time=None)):
     """A body runs inside this message, so that one that never yields is stopped like any actor."""
 
@@ -50,6 +57,9 @@ class RunCell(Cell):
     def _build(self) -> None:
         super()._build()
         self.actor.run = self.run
+
+    def _report(self, error: BaseException, during: str | None) -> None:
+        _report_safely(super()._report, error, during)
 
     def retire(self) -> None:
         """End at once, even from inside its own message. It owns nothing that needs stopping."""
@@ -121,7 +131,7 @@ class StepCell(Cell):
         if isinstance(error, BudgetExceeded) and error.__traceback__ and not self.owner.on_loop:
             self.emit("budget_exceeded", during, error)  # the isolator raised it
         if not isinstance(error, Halted):
-            super()._report(error, during)
+            _report_safely(super()._report, error, during)
 
     def call(self, message: Message) -> Awaitable[Any]:
         return self._perform(message) if message[3] is self.owner else self._handle(message)

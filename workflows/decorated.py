@@ -54,7 +54,10 @@ def is_async(function: object) -> bool:
 
 def _runs_a_loop(wrapper: object) -> bool:
     """Such a wrapper makes a blocking function of an async one."""
-    names = set(getattr(getattr(wrapper, "__code__", None), "co_names", ()))
+    if not inspect.isfunction(wrapper):
+        return False
+    code = wrapper.__code__
+    names = {*code.co_names, *code.co_freevars}
     return bool(
         names & {"run_until_complete", "run_coroutine_threadsafe"}
         or ("run" in names and names & {"asyncio", "anyio", "trio", "uvloop"})
@@ -109,7 +112,7 @@ class _Decorated(Signature):
     def encode(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> bytes:
         fitting: bytes | None = None
         refusals: list[Exception] = []
-        for supplied, variant in self._variants.items():
+        for supplied, variant in self._possible(kwargs):
             try:
                 blob = variant.encode(args, kwargs, what)
                 if supplied or (kwargs and len(args) < len(self._names[0])):
@@ -134,12 +137,18 @@ class _Decorated(Signature):
 
     def from_plain(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> _Call:
         refusals: list[Exception] = []
-        for supplied, variant in self._variants.items():
+        for supplied, variant in self._possible(kwargs):
             try:
                 return self._as_made(variant.from_plain(args, kwargs, what), supplied, len(args))
             except (EncodingError, TypeError) as refusal:
                 refusals.append(refusal)
         raise _likeliest(refusals, self._complete(args, kwargs))
+
+    def _possible(self, kwargs: Mapping[str, Any]) -> Iterator[tuple[int, Signature]]:
+        """The wrapper does not supply a parameter that the caller names."""
+        for supplied, variant in self._variants.items():
+            if supplied <= 0 or kwargs.keys().isdisjoint(self._names[0][:supplied]):
+                yield supplied, variant
 
     def _complete(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         try:

@@ -1,5 +1,6 @@
 """Where a run stands: its status, and how it gets stuck, continues as new or ends."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from regrow.storage.codec import decode_error, describe_error, encode_error
@@ -89,7 +90,11 @@ def get_stuck(run: "Execution", ending: Ending) -> None:
     run.status, run.outcome, run.accepting = "stuck", encode_error(error), False
     run.save(status="stuck", outcome=run.outcome)
     run.halt()
-    run.log().error("a run is stuck", reason=without_values(ending.reason), exc_info=ending.error)
+    log = partial(run.log().error, "a run is stuck", reason=without_values(ending.reason))
+    try:
+        log(exc_info=ending.error)
+    except Exception:  # the user's error cannot be formatted
+        log()
     if run.engine.observers:
         observed = RunStuck(without_values(str(error)))
         observed.__cause__ = ending.error
