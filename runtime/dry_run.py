@@ -6,6 +6,7 @@ from regrow.actors.directory import Directory
 from regrow.actors.durable.address import DurableRef
 from regrow.actors.durable.residents import pack_ref
 from regrow.actors.ref import Ref
+from regrow.runtime.bodies import bodies_watched
 from regrow.runtime.plan import Plan
 from regrow.storage.codec import Codecs, Custom
 from regrow.storage.errors import DefinitionError
@@ -34,6 +35,7 @@ async def dry_run_closed(plan: Plan, directory: Directory) -> list[StuckRun]:
     store = make_store(plan.store, read_only=True)
     try:
         await store.open()
-        return await dry_run(store, setting)
+        with bodies_watched():
+            return await dry_run(store, setting)
     finally:
         await store.close()

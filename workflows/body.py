@@ -7,17 +7,22 @@ is at rest. Nothing here touches the store or the clock, so a dry run needs no m
 
 import asyncio
 import heapq
+import zlib
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from regrow.storage.codec import Codecs, decode_error
-from regrow.storage.errors import DefinitionError, EncodingError, RegrowError, Rejected
-from regrow.workflows.endings import Ending, judge, raised_at, summary
+from regrow.actors.interrupt import Interrupt
+from regrow.actors.log import logger
+from regrow.storage.codec import Codec, Codecs, decode_error
+from regrow.storage.codec.fingerprint import made_up
+from regrow.storage.errors import DefinitionError, RegrowError, Rejected
+from regrow.workflows.differences import mismatch
+from regrow.workflows.endings import ContinueAsNew, Ending, judge, leaves, raised_at, summary
 from regrow.workflows.journal import Call, Kind
 from regrow.workflows.loop import BodyLoop, short_site, suspended_at
-from regrow.workflows.matching import Matcher, describe_call
+from regrow.workflows.matching import LATER, Matcher
 from regrow.workflows.names import digest
 from regrow.workflows.request import BODY, Request
 
@@ -82,7 +87,9 @@ class Body:
         self.phase: Literal["body", "drain", "undo", "done"] = "body"
         self.ending: Ending | None = None
         self.dropped = False
-        self.loop = BodyLoop(self._report)  # type: ignore[abstract]
+        self._quiet = quiet
+        seed = zlib.crc32(header.id.encode(errors="replace"))
+        self.loop = BodyLoop(self._report, seed, in_actor=not quiet)  # type: ignore[abstract]
         recorded = list(calls)
         self.replaying = quiet or bool(recorded)
         self._recorded_until = max((call.position or 0 for call in recorded), default=0)
@@ -101,31 +108,45 @@ class Body:
 
     def start(self) -> None:
         flow = self._context.run(self.setting.enter, self)
-        self.loop.run(self._context.run, self._begin, flow)
+        self._run_loop(self._context.run, self._begin, flow)
         self._at_rest()
+
+    def _run_loop(self, first: Callable[..., object], *args: object) -> None:
+        self.loop.run(first, *args)
+        if self._matcher.undecided:
+            for request, call in self._matcher.decide():
+                self._matched(request, call)
+        if (overrun := self.loop.overrun) is not None:
+            self._fault = Ending("stuck", error=overrun, reason=str(overrun))
 
     def _begin(self, flow: object) -> None:
         BODY.set(self)
         self._main = self.loop.create_task(self._run(flow))
+        self._main.has_branch = True
 
     async def _run(self, flow: object) -> None:
         name = self.workflow.name
         try:
             signature = self.workflow.signature(self.codecs)
-            args, kwargs = signature.decode(self.header.input, f"The input of {name}")
-        except RegrowError as error:
-            self._fault = Ending("stuck", error=error, reason=str(error))
+            what = f"The input of {name}"
+            (args, kwargs), filled = made_up(signature.decode, self.header.input, what)
+            if filled:
+                self.filled.append((None, signature.encode(args, kwargs, what)))
+        except Exception as error:
+            self._fault = Ending("stuck", error=error, reason=_bug(error))
             return
         try:
             value = await self.workflow.body(flow, *args, **kwargs)
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
+            if self.dropped:
+                raise
             self.ending = self.ending or judge(error, self._number_of, self.header.undone)
             return
         try:
             ending = Ending("completed", signature.result.encode(value, f"The result of {name}"))
-        except EncodingError as error:
+        except Exception as error:
             ending = Ending("stuck", error=error)
         self.ending = self.ending or ending
 
@@ -150,9 +171,16 @@ class Body:
                 f"The flow of run {self.header.id!r} was used outside its body. "
                 "A step finds what it needs through context()."
             )
-        call = self._matcher.claim(request) if self._matcher.unclaimed else None
         if request.kind != "tell":
             self._outstanding += 1
+            request.branch = self.loop.branch()
+        if not self._matcher.unclaimed:
+            self.fresh.append(request)
+        elif (call := self._matcher.claim(request)) is not LATER:
+            self._matched(request, call)
+        return request
+
+    def _matched(self, request: Request, call: Call | None) -> None:
         if call is None:
             self.fresh.append(request)
         elif request.kind != "tell":
@@ -161,7 +189,6 @@ class Body:
                 self.fresh.append(request)
             else:
                 self.post(call)
-        return request
 
     def call_step(
         self,
@@ -225,6 +252,8 @@ class Body:
 
     def bind(self, request: Request, call: Call) -> None:
         request.call = call
+        if request.branch is not None and call.position is None:
+            call.more().branch = request.branch
         self.waiting[call.number] = request
 
     def post(self, call: Call) -> None:
@@ -243,10 +272,10 @@ class Body:
         self._seen = max(self._seen, position)
         self.replaying = position <= self._recorded_until
         if call.kind == "stop":
-            self.loop.run(self._stopped, call)
+            self._run_loop(self._stopped, call)
         else:
             self._outstanding -= 1
-            self.loop.run(self._resolve, self.waiting.pop(call.number), call)
+            self._run_loop(self._resolve, self.waiting.pop(call.number), call)
         if self.ending is not None or not self._outstanding or self.loop.misuse or self._forced:
             self._at_rest()
         return True
@@ -266,9 +295,13 @@ class Body:
             elif request.decode is None or call.outcome is None:
                 request.set_result(None)
             else:
-                request.set_result(request.decode(call.outcome, f"The result of {call.name}"))
-        except EncodingError as misfit:
-            self._fault = Ending("stuck", error=misfit, reason=str(misfit))
+                what = f"The result of {call.name}"
+                value, filled = made_up(request.decode, call.outcome, what)
+                if filled and isinstance(codec := getattr(request.decode, "__self__", None), Codec):
+                    self.filled.append((call, codec.encode(value, what)))
+                request.set_result(value)
+        except Exception as misfit:
+            self._fault = Ending("stuck", error=misfit, reason=_bug(misfit))
         if through and request.cancelled_by is not None:
             self.loop.call_soon(request.cancelled_by.cancel_again)
 
@@ -284,7 +317,7 @@ class Body:
         if self.phase == "body" or call.name == "limit":
             self._stop, self._felt = call, False
         if self.phase == "body" and self.ending is None:
-            self._main.cancel()
+            self._main.cancel_outside_shields()
         if call.name != "cancel" and self.phase == "drain":
             self.loop.cancel_tasks(again=True)
 
@@ -302,7 +335,7 @@ class Body:
                 return
             self.phase = "drain"
             if self.loop.tasks and not self._forced:
-                self.loop.run(self.loop.cancel_tasks)
+                self._run_loop(self.loop.cancel_tasks)
         if self.phase == "drain":
             if self._outstanding:
                 return
@@ -310,7 +343,7 @@ class Body:
             self.phase = "done"
             if self.undos and self.ending.kind in ("failed", "cancelled"):
                 self.phase = "undo"
-                self.loop.run(self._context.run, self.loop.create_task, self._undo())
+                self._run_loop(self._context.run, self.loop.create_task, self._undo())
                 misuse, self.loop.misuse = self.loop.misuse, None
         if self.phase == "undo" and self._fault is None:
             if misuse is not None or not self._outstanding:
@@ -359,18 +392,8 @@ class Body:
             return None
         old = self._matcher.missing()[0]
         new = next((request for request in self.fresh if request.call is None), None)
-        now = f"calls {describe_call(new)}" if new else "ends" if ending else "does not"
-        reason = (
-            f"its code has changed: it once called {describe_call(old)}, and now it {now}. "
-            "Put the old code back and guard the change with flow.version, or go on regardless "
-            "with retry(accept_changes=True)."
-        )
-        if new is not None and (new.kind, new.name) == (old.kind, old.name):
-            reason += (
-                " If the code is the same, an argument differs on each replay: get times, ids and"
-                " random numbers from flow.now(), flow.uuid() or a step."
-            )
-        return Ending("stuck", reason=reason)
+        signature = self._matcher.signatures.get((old.kind, old.name))
+        return Ending("stuck", reason=mismatch(old, signature, new, ended=ending is not None))
 
     def missing(self) -> list[Call]:
         return self._matcher.missing()
@@ -378,12 +401,23 @@ class Body:
     def drop(self) -> Ending | None:
         """Let go of it. Its `finally` blocks run and start nothing. If they overran, says so."""
         self.dropped = self.replaying = True
-        self.loop.close()
+        errors = self.loop.unwind()
         self.waiting.clear()
         self.fresh.clear()
         self.undos.clear()
+        overrun = self.loop.overrun if any(one is self.loop.overrun for one in errors) else None
+        if not self._quiet and (error := overrun or next(filter(self._is_bug, errors), None)):
+            log = logger("regrow.workflows", run=self.header.id, workflow=self.workflow.name)
+            log.error("a body's clean-up failed as it left memory", exc_info=error)
         self._raised.clear()
-        return None
+        if overrun is None:
+            return None
+        reason = f"a finally block does not end when the body leaves memory. {overrun}"
+        return Ending("stuck", error=overrun, reason=reason)
+
+    def _is_bug(self, error: BaseException) -> bool:
+        expected = asyncio.CancelledError | Interrupt | Rejected | RegrowError | ContinueAsNew
+        return not all(isinstance(one, expected) or self._number_of(one) for one in leaves(error))
 
 
 def _undo_failed(ending: Ending) -> Ending:

@@ -20,6 +20,7 @@ from regrow.workflows.endings import ContinueAsNew
 from regrow.workflows.loop import user_site
 from regrow.workflows.recording import PathRef
 from regrow.workflows.request import Pending, Request
+from regrow.workflows.spelling import spell
 from regrow.workflows.wording import as_datetime
 
 if TYPE_CHECKING:
@@ -149,7 +150,7 @@ class Flow(Directory):
         """
         whole(limit, "The limit of flow.map")
         # The order of a set differs from one process to the next.
-        listed = sorted(items, key=repr) if isinstance(items, set | frozenset) else list(items)
+        listed = sorted(items, key=_order) if isinstance(items, set | frozenset) else list(items)
         waiting = enumerate(listed)
         results: list[_R | None] = [None] * len(listed)
         errors: list[BaseException] = []
@@ -182,6 +183,11 @@ class Flow(Directory):
         workflow = self._body.workflow
         signature = workflow.signature(self._body.codecs)
         raise ContinueAsNew(signature.encode(args, {}, f"The next input of {workflow.name}"))
+
+
+def _order(item: object) -> str:
+    text = repr(item)
+    return spell(item) if "frozenset(" in text else text
 
 
 def _length(delay: Duration, what: str) -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from regrow.workflows.loop import Deferred
+from regrow.workflows.scopes import is_from_scope
 
 if TYPE_CHECKING:
     from regrow.storage.codec import Signature
@@ -37,7 +38,7 @@ class Request(Deferred):
 
     __slots__ = (
         "body", "kind", "name", "site", "made_after", "target", "arguments", "signature", "decode",
-        "delay", "until", "priority", "call", "launched", "withdrawn",
+        "delay", "until", "priority", "call", "launched", "withdrawn", "branch", "message",
     )  # fmt: skip
 
     def __init__(self, body: "Body", kind: "Kind", name: str, site: str | None, seen: int) -> None:
@@ -57,16 +58,20 @@ class Request(Deferred):
         self.call: Call | None = None
         self.launched = False
         self.withdrawn = False
+        self.branch: int | None = None
+        self.message: object = None  # of its cancel, by which a cancel scope knows its own
 
     def cancel(self, msg: object = None) -> bool:
         if self.done():
             return False
         if self.body.dropped:
-            return super().cancel()
+            return super().cancel(msg)
+        if not self.withdrawn or is_from_scope(self.message):  # no scope may swallow another's
+            self.message = msg
         if not self.withdrawn:
             self.withdrawn = True
             self.body.withdrawn.append(self)
         return True
 
     def end_cancelled(self) -> None:
-        super().cancel()
+        super().cancel(self.message)

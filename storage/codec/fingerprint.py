@@ -3,10 +3,10 @@
 import dataclasses
 import enum
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from decimal import Decimal
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 
@@ -16,53 +16,97 @@ _T = TypeVar("_T")
 _CONSTANT = (None, list, dict, set, frozenset, tuple)  # no factory, or one that cannot vary
 _found: ContextVar[list[tuple[type, str]] | None] = ContextVar("regrow_absent", default=None)
 _NAN = object()
+_STANDARD = {"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid", "zoneinfo"}
 _THEMSELVES = frozenset({type(None), bool, int, str, bytes})
 
 
-def fingerprint(value: Any, foreign: Callable[[Any], Any] = lambda value: None) -> Any:
-    """`foreign` gives plain data for the instances of custom classes, and None for others."""
-    cls: Any = type(value)
-    if cls in _THEMSELVES or isinstance(value, enum.Enum):
-        return value
-    if cls is float or cls is complex:
-        return value if value == value else _NAN
-    if cls is Decimal:
-        return _NAN if value.is_nan() else value
-    if cls is list or cls is tuple or cls is deque:
-        return cls, tuple([fingerprint(item, foreign) for item in value])
-    if cls is set or cls is frozenset:
-        return set, frozenset([fingerprint(item, foreign) for item in value])
-    if cls is not dict and (data := foreign(value)) is not None:
-        return cls, fingerprint(data)
-    if isinstance(value, dict):
-        pairs = [(fingerprint(key, foreign), fingerprint(value[key], foreign)) for key in value]
-        return dict, frozenset(pairs)
-    if (parts := _parts(value)) is not None:
-        return getattr(cls, "__pydantic_generic_metadata__", {}).get("origin") or cls, tuple(
-            [fingerprint(part, foreign) for part in parts]
-        )
-    if cls in (bytearray, memoryview, msgspec.Raw):
-        return bytes(value)
-    return value if isinstance(value, Hashable) else (cls, repr(value))
+class Part(NamedTuple):
+    """A field of a record."""
+
+    name: str
+    compared: bool = True
+    shown: bool = True  # in its `repr`
 
 
-def _parts(value: Any) -> list[Any] | None:
+class Opaque(Exception):
+    """A value can be compared only by the user's own code, or not at all."""
+
+
+def fingerprint(
+    value: Any,
+    foreign: Callable[[Any], Any] = lambda value: None,
+    ignoring: Fields = frozenset(),
+    strict: bool = False,
+) -> Any:
+    """`foreign` gives plain data for the instances of custom classes, and None for others.
+
+    With `strict`, a value of a class that it does not know is `Opaque`.
+    """
+
+    def mark(value: Any) -> Any:
+        cls: Any = type(value)
+        if cls in _THEMSELVES or isinstance(value, enum.Enum):
+            return value
+        if cls is float or cls is complex:
+            return value if value == value else _NAN
+        if cls is Decimal:
+            return _NAN if value.is_nan() else value
+        if cls is list or cls is tuple or cls is deque:
+            return cls, tuple(map(mark, value))
+        if cls is set or cls is frozenset:
+            return set, frozenset(map(mark, value))
+        if cls is not dict and (data := foreign(value)) is not None:
+            return cls, fingerprint(data)
+        if isinstance(value, dict):
+            return dict, frozenset([(mark(key), mark(value[key])) for key in value])
+        if (fields := fields_of(value)) is not None:
+            names = [field.name for field in fields if field.compared]
+            if ignoring:
+                left_out = {name for owner, name in ignoring if _origin(owner) is _origin(cls)}
+                names = [name for name in names if name not in left_out]
+            return _origin(cls), tuple([mark(getattr(value, name, None)) for name in names])
+        if isinstance(value, tuple):
+            return cls, tuple(map(mark, value))
+        if cls in (bytearray, memoryview, msgspec.Raw):
+            return bytes(value)
+        if strict and not is_standard(value):
+            raise Opaque
+        return value if isinstance(value, Hashable) else (cls, repr(value))
+
+    return mark(value)
+
+
+def _origin(cls: type) -> type:
+    return getattr(cls, "__pydantic_generic_metadata__", {}).get("origin") or cls
+
+
+def is_standard(value: object) -> bool:
+    """Whether it is a value of the standard library's with no parts, which its `repr` describes."""
     cls = type(value)
+    return cls in (complex, range) or cls.__module__.partition(".")[0] in _STANDARD
+
+
+def fields_of(value: object) -> Sequence[Part] | None:
+    """None, unless it is a record."""
+    cls: Any = type(value)
     if isinstance(value, msgspec.Struct):
-        names = list(value.__struct_fields__)
-    elif isinstance(value, tuple):
-        return list(value)
-    elif cls is msgspec.msgpack.Ext:
-        return [value.code, value.data]
-    elif dataclasses.is_dataclass(cls):
-        names = [field.name for field in dataclasses.fields(cls) if field.compare]
-    elif hasattr(cls, "__attrs_attrs__"):
-        names = [field.name for field in cls.__attrs_attrs__ if field.eq]
-    elif hasattr(cls, "__pydantic_private__"):
-        names = [*cls.model_fields, "__pydantic_extra__", "__pydantic_private__"]
-    else:
-        return None
-    return [getattr(value, name, None) for name in names]
+        return list(map(Part, value.__struct_fields__))
+    if isinstance(value, tuple):
+        return list(map(Part, cls._fields)) if hasattr(cls, "_fields") else None
+    if cls is msgspec.msgpack.Ext:
+        return [Part("code"), Part("data")]
+    if dataclasses.is_dataclass(cls):
+        inner = getattr(cls, "__pydantic_fields__", {})
+        return [
+            Part(one.name, one.compare, one.repr and getattr(inner.get(one.name), "repr", True))
+            for one in dataclasses.fields(cls)
+        ]
+    if hasattr(cls, "__attrs_attrs__"):
+        return [Part(one.name, one.eq, one.repr is True) for one in cls.__attrs_attrs__]
+    if hasattr(cls, "__pydantic_private__"):
+        fields = [Part(name, True, one.repr) for name, one in cls.model_fields.items()]
+        return [*fields, Part("__pydantic_extra__"), Part("__pydantic_private__", shown=False)]
+    return None
 
 
 def note_absent(cls: type, names: Iterable[str]) -> None:
@@ -81,9 +125,7 @@ def made_up(read: Callable[..., _T], *args: Any) -> tuple[_T, Fields]:
         _found.reset(token)
     if not found:
         return value, frozenset()
-    return value, frozenset(
-        field for field in set(found) if _factory(*field) not in _CONSTANT
-    )
+    return value, frozenset(field for field in set(found) if _factory(*field) not in _CONSTANT)
 
 
 def _factory(cls: Any, name: str) -> object:

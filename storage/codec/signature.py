@@ -9,10 +9,10 @@ from typing import Any, TypeAlias, get_args, get_origin
 
 from regrow.storage.codec.compiler import Compiler
 from regrow.storage.codec.containers import Dict, Items
-from regrow.storage.codec.fingerprint import fingerprint
+from regrow.storage.codec.fingerprint import Fields, Opaque, fingerprint, made_up
 from regrow.storage.codec.scalars import Exact
 from regrow.storage.codec.scope import Scope, signature_of
-from regrow.storage.codec.shape import Misfit, OverLimit, Room, Shape, brief
+from regrow.storage.codec.shape import MAX_BYTES, Misfit, OverLimit, Room, Shape, brief
 from regrow.storage.codec.values import Codec
 
 Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
@@ -103,25 +103,53 @@ class Signature:
         """The `(args, kwargs)` that plain or JSON-shaped arguments describe."""
         return self._call(self._codec.from_plain(self._bind(args, kwargs, what), what))
 
-    def fingerprint(self, blob: bytes) -> Hashable:
+    def arguments(self, blob: bytes) -> dict[str, Any]:
+        """The arguments that were given, by the names of their parameters."""
+        values: dict[str, Any] = self._codec.decode(blob, "The call")
+        return values
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        return self._arguments.defaults
+
+    def data_of(self, name: str, value: object) -> Any:
+        """An argument as the plain data that is stored for it."""
+        return self._arguments._shapes[name].pack(value, 0, [MAX_BYTES])
+
+    def fingerprint(self, blob: bytes, ignoring: Fields = frozenset()) -> Hashable:
         """Equal for two blobs when their arguments are equal as they decode today."""
         try:
-            values = self._codec.decode(blob, "The call")
-            marks = {name: fingerprint(item, self._custom_data) for name, item in values.items()}
-            return frozenset(marks.items()) - self._default_marks
+            values = self.arguments(blob)
+            marks = {(name, self._mark(name, item, ignoring)) for name, item in values.items()}
+            return frozenset(marks - self._default_marks)
         except Exception:
             return "undecodable", bytes(blob)
 
+    def _mark(self, name: str, value: object, ignoring: Fields = frozenset()) -> Any:
+        try:
+            return fingerprint(value, self._custom_data, ignoring, strict=True)
+        except Opaque:  # such as an array, whose `repr` leaves out most of it
+            return Opaque, fingerprint(self.data_of(name, value))
+
     def same(self, earlier: bytes, later: bytes) -> bool:
         """Whether `later` repeats a call that was stored as `earlier`."""
-        return self.fingerprint(earlier) == self.fingerprint(later)
+        mark, lacking = self.recorded(earlier)
+        return mark == self.fingerprint(later, lacking)
+
+    def recorded(self, blob: bytes) -> tuple[Hashable, Fields]:
+        """The fingerprint of a stored call, and the fields that it leaves out.
+
+        Those were added since, and come from a factory, so no later call could repeat them.
+        """
+        mark, lacking = made_up(self.fingerprint, blob)
+        return self.fingerprint(blob, lacking) if lacking else mark, lacking
 
     @functools.cached_property
     def _default_marks(self) -> set[tuple[str, Hashable]]:
         marks = set()
         for name, default in self._arguments.defaults.items():
             try:
-                marks.add((name, fingerprint(default, self._custom_data)))
+                marks.add((name, self._mark(name, default)))
             except Exception:  # it cannot be stored, so no stored argument is equal to it
                 continue
         return marks

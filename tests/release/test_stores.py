@@ -65,7 +65,8 @@ async def check_all(store):
         await check_actors(runtime)
         await check_runs(runtime)
     unfinished = ["slow mail", "slow event 3", "slow step", "slow node"]
-    assert sorted(world.done) == sorted([*unfinished, "event 4", "undo unwanted"])
+    # The key of a result that format 1 cached does not say whose it is, so it is worked out again.
+    assert sorted(world.done) == sorted([*unfinished, "event 4", "undo unwanted", "cached"])
 
 
 async def test_an_old_store_goes_on_where_it_was(old):
