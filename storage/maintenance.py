@@ -5,13 +5,16 @@ import os
 import shutil
 import tempfile
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from regrow.storage import tables
 from regrow.storage.codec.seal import unseal
 from regrow.storage.errors import EncodingError, StoreError, StoreUnavailable
-from regrow.storage.sqlite.threaded import FileStore
+from regrow.storage.formats import tables_of
+from regrow.storage.migrations import current_format
+from regrow.storage.sqlite.threaded import BackupStore, FileStore
 from regrow.storage.store import Loader, Snapshot, Store
 from regrow.storage.table import Key, Query, Row, Table
 from regrow.storage.tables.members import MEMBERS
@@ -38,9 +41,9 @@ async def _pages(snapshot: Snapshot, table: Table[Row]) -> AsyncIterator[list[Ro
         after = rows[-1][: table.key]
 
 
-async def _transfer(snapshot: Snapshot, loader: Loader) -> dict[str, int]:
-    counts = dict.fromkeys((table.name for table in tables.TABLES), 0)
-    for table in tables.TABLES:
+async def _transfer(snapshot: Snapshot, loader: Loader, number: int) -> dict[str, int]:
+    counts = dict.fromkeys((table.name for table in tables_of(number)), 0)
+    for table in tables_of(number):
         async for rows in _pages(snapshot, table):
             await loader.add(table, rows)
             counts[table.name] += len(rows)
@@ -51,7 +54,7 @@ async def _transfer(snapshot: Snapshot, loader: Loader) -> dict[str, int]:
 async def backup(store: Store, path: str | os.PathLike[str]) -> dict[str, int]:
     """Write the store, as it is at one instant, to a new SQLite file. Returns the rows by table.
 
-    The store may be in use. The file appears only once it is complete.
+    The store may be in use. The file has the store's format, and appears only once it is complete.
     """
     target = Path(path).expanduser()
     if os.path.lexists(target):
@@ -70,22 +73,27 @@ async def backup(store: Store, path: str | os.PathLike[str]) -> dict[str, int]:
             f"The backup cannot be written in the folder {target.parent}: {error.strerror}."
         ) from error
     try:
-        partial = FileStore(os.path.join(folder, target.name))
-        await partial.open()
+        number, unfinished = await store.format(), Path(folder, "backup")
+        file = BackupStore(unfinished, str(target), number)
+        await file.open()
         try:
-            async with partial.load() as loader, store.snapshot() as snapshot:
-                counts = await _transfer(snapshot, loader)
+            async with file.load() as loader, store.snapshot() as snapshot:
+                await _require_format(store, number)
+                counts = await _transfer(snapshot, loader, number)
         finally:
-            await partial.close()
-        if os.path.exists(f"{partial.path}-wal"):  # closing could not move it into the file
-            raise StoreError(f"The backup {target} could not be finished. Is the disk full?")
-        os.replace(partial.path, target)
+            await file.close()
+        os.replace(unfinished, target)
         _sync_folder(target.parent)
     except OSError as error:
         raise StoreError(f"The backup {target} cannot be written: {error.strerror}.") from error
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     return counts
+
+
+async def _require_format(store: Store, number: int) -> None:
+    if await store.format() != number:
+        raise StoreError(f"The store {store.name} was upgraded at this very moment. Try again.")
 
 
 def _sync_folder(folder: Path) -> None:
@@ -106,7 +114,7 @@ async def verify(store: Store) -> list[Problem]:
         raise
     except StoreError as error:
         problems.append(Problem(None, None, str(error)))
-    for table in tables.TABLES:
+    for table in tables_of(await store.format()):
         try:
             async with store.snapshot() as snapshot:
                 async for rows in _pages(snapshot, table):
@@ -138,21 +146,41 @@ async def copy(source: Store, target: Store) -> dict[str, int]:
     last_epoch = await _last_epoch(source)
     for store in (source, target):
         await require_stopped(store)
-    for table in tables.TABLES:
-        if await target.select(Query(table, limit=1)):
-            raise StoreError(
-                f"The store {target.name} is not empty: its table {table.name} has rows. Copy to "
-                "a new file or schema."
-            )
-    async with target.load() as loader:
-        async with source.snapshot() as snapshot:
-            counts = await _transfer(snapshot, loader)
+    await require_empty(target)
+    async with _in_current_format(source) as current, target.load() as loader:
+        async with current.snapshot() as snapshot:
+            counts = await _transfer(snapshot, loader, current_format())
         if await _last_epoch(source) != last_epoch:
             raise StoreError(
                 f"A process started on {source.name} during the copy, so nothing was copied. "
                 "Stop it, and copy again."
             )
     return counts
+
+
+@asynccontextmanager
+async def _in_current_format(store: Store) -> AsyncIterator[Store]:
+    """The store itself, or an upgraded backup of it in a temporary folder."""
+    if await store.format() == current_format():
+        yield store
+        return
+    with tempfile.TemporaryDirectory(prefix="regrow-copy-") as folder:
+        upgraded = FileStore(os.path.join(folder, "upgraded.db"))
+        await backup(store, upgraded.path)
+        await upgraded.open()
+        try:
+            yield upgraded
+        finally:
+            await upgraded.close()
+
+
+async def require_empty(store: Store) -> None:
+    for table in tables.TABLES:
+        if await store.select(Query(table, limit=1)):
+            raise StoreError(
+                f"The store {store.name} is not empty: its table {table.name} has rows. Copy to "
+                "a new file or schema."
+            )
 
 
 async def _last_epoch(store: Store) -> int:

@@ -2,10 +2,40 @@
 
 import os
 import re
+from typing import cast
 from urllib.parse import unquote
 
 from regrow.storage.errors import DefinitionError, StoreError
+from regrow.storage.older import AnyFormat
+from regrow.storage.postgres.address import from_keywords
+from regrow.storage.postgres.options import KEYWORDS
+from regrow.storage.sqlite import address
 from regrow.storage.store import Store, Sync
+
+# A driver's name after "+" is how SQLAlchemy spells the same URLs. pathlib halves the "//".
+_URL = re.compile(r"\s*(?:jdbc:)?([a-z][a-z0-9]+)(?:\+\w+)?:(//?)(.*)", re.I | re.S)
+_PASSWORD = re.compile(r"(?:password|pwd)\s*=", re.I)
+_CONNECTION_STRING = re.compile(
+    r"""://
+    | :[^/\\]*@                                   # user:password@host
+    | ^\W*(jdbc|postgres(ql)?(\+\w+)?):
+    | ^\W*\w[\w ]*=[^/\\]*[;\s]\w[\w ]*=          # Host=db;Database=shop
+    """,
+    re.I | re.X,
+)
+# A variable that was not expanded, a line read with its end, or nearly ":memory:".
+_MISTAKE = re.compile(r"^\$(\w+$|\{)|[\0\r\n]|^\s*$|^\W*:memory\b", re.I)
+_WAY_OUT = (
+    "Give the path of a SQLite file, ':memory:', or a URL such as "
+    "postgresql://user:password@host:port/database."
+)
+
+
+def is_connection_string(text: str) -> bool:
+    """Whether `text` was meant for a database server, and so must not be shown or name a file."""
+    if text.startswith(("/", "./", "../", "~/")) and "://" not in text:
+        return False
+    return bool(_PASSWORD.search(text) or _CONNECTION_STRING.search(text))
 
 
 def make_store(
@@ -15,33 +45,63 @@ def make_store(
     create: bool = True,
     read_only: bool = False,
 ) -> Store:
-    """The store at a path, at ":memory:", or at a sqlite:/// or postgresql:// URL, not yet open."""
+    """The store at a path, a URL or libpq's "host=... dbname=...", not yet open.
+
+    Without `create`, or with `read_only`, opening it neither makes nor upgrades a store.
+    """
     if sync not in ("full", "normal"):
         raise DefinitionError(f"sync must be 'full' or 'normal', not {sync!r}.")
     if not isinstance(location, str | os.PathLike):
         raise DefinitionError(f"A store is a path or a URL, not a {type(location).__name__}.")
-    text = os.fspath(location)
-    create = create and not read_only
-    # A driver's name after "+" is how SQLAlchemy spells the same URLs. pathlib halves the "//".
-    if url := re.match(r"\s*([a-z][a-z0-9]+)(?:\+\w+)?:(//?)(.*)", text, re.I | re.S):
-        scheme, slashes, rest = url[1].lower(), url[2], url[3]
-        if scheme in ("postgres", "postgresql"):
-            return _postgres(f"postgresql://{rest.strip()}", sync, create, read_only)
-        if scheme == "sqlite":
-            text = unquote(rest.removeprefix("/"))
-        elif slashes == "//":
-            raise StoreError(
-                f"regrow has no store for {scheme}:// URLs. Give the path of a SQLite file, or a "
-                "postgresql:// URL."
-            )
-    if not text.strip() or "\0" in text:
-        raise StoreError(f"{text!r} is not a store. Give a file's path, ':memory:' or a URL.")
+    text, create = os.fsdecode(location), create and not read_only
+    if (path := _existing_file(text)) is None and (url := _postgres_url(text)) is not None:
+        store = _postgres(url, sync, create, read_only)
+    else:
+        store = _sqlite(path or _path(text), sync, create, read_only)
+    return store if create else cast(Store, AnyFormat(store))
 
+
+def _existing_file(text: str) -> str | None:
+    """An odd name that is a file already, for an earlier release took every name literally."""
+    path = unquote(address.SCHEME.sub("", text)) if re.match(r"\s*sqlite\S*:/", text) else text
+    if path == ":memory:" or not os.path.isfile(os.path.expanduser(path)):
+        return None
+    if _PASSWORD.search(path) and is_connection_string(path):
+        raise StoreError(
+            "There is a SQLite file whose name is the store's whole connection string, password "
+            "included. It may hold your data. Rename it, and give its new path or move its data "
+            "with `regrow copy`."
+        )
+    return path
+
+
+def _postgres_url(text: str) -> str | None:
+    if (url := _URL.match(text)) and url[1].lower() in ("postgres", "postgresql"):
+        return f"postgresql://{url[3].strip()}"
+    keyword = re.match(r"\s*(\w+)\s*=", text)
+    return from_keywords(text) if keyword and keyword[1] in {*KEYWORDS, "schema", "lease"} else None
+
+
+def _path(text: str) -> str:
+    if address.SCHEME.match(text) or text.startswith("file:"):
+        text = address.path_of(text)
+    elif (url := _URL.match(text)) and url[2] == "//":
+        raise StoreError(f"regrow has no store for {url[1].lower()}:// URLs. {_WAY_OUT}")
+    if is_connection_string(text):
+        raise StoreError(
+            f"The store looks like a connection string that regrow cannot read. {_WAY_OUT}"
+        )
+    if text != ":memory:" and _MISTAKE.search(text):
+        raise StoreError(f"{text!r} is not a store. {_WAY_OUT}")
+    return text
+
+
+def _sqlite(path: str, sync: Sync, create: bool, read_only: bool) -> Store:
     from regrow.storage.sqlite.threaded import FileStore, MemoryStore
 
-    if text == ":memory:":
+    if path == ":memory:":
         return MemoryStore()
-    return FileStore(os.path.expanduser(text), sync=sync, create=create, read_only=read_only)
+    return FileStore(os.path.expanduser(path), sync=sync, create=create, read_only=read_only)
 
 
 def _postgres(url: str, sync: Sync, create: bool, read_only: bool) -> Store:

@@ -57,6 +57,9 @@ class Store(Protocol):
     async def close(self) -> None:
         """Let go of every thread, connection and lock. Harmless if it is not open."""
 
+    async def format(self) -> int:
+        """The format that the store has at this moment."""
+
     async def commit(self, batch: Batch) -> None:
         """Apply all of `batch` or none of it. One commit runs at a time.
 

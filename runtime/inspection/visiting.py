@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from os import PathLike
 
 from regrow.storage.errors import StoreError
+from regrow.storage.migrations import require_current
 from regrow.storage.opening import make_store
 from regrow.storage.store import Store
 from regrow.storage.writer import Writer
@@ -31,7 +32,20 @@ async def reading(location: str | PathLike[str]) -> AsyncIterator[Store]:
 @asynccontextmanager
 async def writing(location: str | PathLike[str]) -> AsyncIterator[Writer]:
     """What has not been awaited with `committed` is dropped on leaving."""
-    async with reading(location):  # refuses an older format, which a running service may need
+    async with asking(location) as writer:
+        await require_writable(writer.store)
+        yield writer
+
+
+async def require_writable(store: Store) -> None:
+    """Refuse an older format, which a running service may need as it is."""
+    require_current(store.name, await store.format())
+
+
+@asynccontextmanager
+async def asking(location: str | PathLike[str]) -> AsyncIterator[Writer]:
+    """A writer on a store of any format, for asking its processes to show themselves."""
+    async with reading(location):  # refuses what cannot even be read
         pass
     async with opened(make_store(location, create=False)) as store:
         writer = Writer(store)

@@ -2,17 +2,19 @@
 
 import os
 import sqlite3
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from regrow.storage.errors import StoreError, StoreMissing
-from regrow.storage.migrations import check_format, current_format, upgrade
-from regrow.storage.sql import SQLITE
+from regrow.storage.migrations import check_format, current_format
+from regrow.storage.sqlite import schema
 from regrow.storage.sqlite.database import LOCK_WAIT_SECONDS, WAL_LIMIT_BYTES, Database
 from regrow.storage.sqlite.errors import code_of, foreign
+from regrow.storage.sqlite.files import StoreFiles
+from regrow.storage.sqlite.presence import FilePresence, members_folder
 from regrow.storage.store import Sync
 
-APPLICATION_ID = int.from_bytes(b"rgrw")
 SMALLEST_DATABASE_BYTES = 512
 
 
@@ -29,27 +31,6 @@ def _connect(uri: str) -> sqlite3.Connection:
         check_same_thread=False,
         cached_statements=256,
     )
-
-
-def _format(connection: sqlite3.Connection, name: str) -> int:
-    """The store's format, or 0 for a database with nothing in it."""
-    [(application, found, objects)] = connection.execute(
-        "SELECT *, (SELECT count(*) FROM sqlite_master) "
-        "FROM pragma_application_id, pragma_user_version"
-    ).fetchall()
-    if application != APPLICATION_ID and (application or found or objects):
-        raise foreign(name, "another application's database")
-    check_format(name, found)
-    return int(found)
-
-
-def _migrate(database: Database) -> None:
-    with database.transaction() as connection:
-        # Read under the lock, since another process may have just done the same.
-        for sql in upgrade(_format(connection, database.name), SQLITE):
-            connection.execute(sql)
-        connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-        connection.execute(f"PRAGMA user_version = {current_format()}")
 
 
 def _inspect(path: Path, name: str, *, create: bool, read_only: bool) -> None:
@@ -78,8 +59,10 @@ def _inspect(path: Path, name: str, *, create: bool, read_only: bool) -> None:
     with closing(_connect(f"{path.as_uri()}?immutable=1")) as connection:
         try:
             # A store has its tables before it has a log.
-            if _format(connection, name) == 0 and size and logged:
+            if schema.read_format(connection, name) == 0 and size and logged:
                 raise foreign(name, "another application's database")
+        except UnicodeDecodeError:
+            pass
         except sqlite3.DatabaseError as error:
             if code_of(error) != sqlite3.SQLITE_CORRUPT:  # as it may look in mid-checkpoint
                 raise
@@ -87,55 +70,94 @@ def _inspect(path: Path, name: str, *, create: bool, read_only: bool) -> None:
         raise StoreError(f"The store {name} is read-only. Give this user permission to write it.")
 
 
-def open_for_writing(path: Path, name: str, *, sync: Sync, create: bool) -> Database:
-    _inspect(path, name, create=create, read_only=False)
-    connection = _connect(f"{path.as_uri()}?mode={'rwc' if create else 'rw'}")
-    database = Database(connection, name, f"{path}-wal")
+@contextmanager
+def _opening(
+    path: Path, name: str, parameter: str, *, writing: bool
+) -> Iterator[tuple[Database, StoreFiles]]:
+    """A connection that is closed again if the rest of the opening fails."""
+    files, connection = StoreFiles(path, name), None
     try:
-        found = _format(connection, name)
+        files.refuse_mismatched(writing=writing)
+        connection = _connect(f"{path.as_uri()}?{parameter}")
+        # Whichever connection closes last checkpoints. On macOS a plain fsync lets the drive
+        # reorder that with the reuse of the log.
+        connection.execute("PRAGMA checkpoint_fullfsync = ON")
+        yield Database(connection, name, files), files
+    except BaseException:
+        files.close(connection)
+        raise
+
+
+def open_for_writing(
+    path: Path, name: str, *, sync: Sync, create: bool, cancelled: Callable[[], bool]
+) -> Database:
+    """Without `create`, a store is neither made nor upgraded."""
+    _inspect(path, name, create=create, read_only=False)
+    mode = "mode=rwc" if create else "mode=rw"
+    with _opening(path, name, mode, writing=True) as (database, files):
+        connection = database.connection
+        found = schema.read_format(connection, name)
+        connection.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
         if found == 0:
             if not create:
                 raise foreign(name, "empty")
-            database.insist("PRAGMA auto_vacuum = INCREMENTAL")
-        if found < current_format():
-            _migrate(database)
-        database.insist("PRAGMA journal_mode = WAL")
-        _format(connection, name)  # opens the log while SQLite still waits for locks itself
+            schema.create(database, current_format())
+        schema.check_columns(connection, name)
+        if create or found == current_format():
+            database.insist("PRAGMA journal_mode = WAL")
+        # This opens the log, while SQLite still waits for locks itself.
+        found = schema.read_format(connection, name)
+        files.attach(connection, writing=True)
+        if create and found < current_format():
+            connection.set_progress_handler(cancelled, 100_000)
+            schema.upgrade(database, FilePresence(path).alive)
+            connection.set_progress_handler(None, 0)
         connection.executescript(
             f"PRAGMA synchronous = {sync}; PRAGMA fullfsync = {sync == 'full'};"
             f"PRAGMA journal_size_limit = {WAL_LIMIT_BYTES}; PRAGMA cache_size = -16384;"
             "PRAGMA temp_store = MEMORY; PRAGMA secure_delete = FAST; PRAGMA busy_timeout = 0"
         )
+    return database
+
+
+def open_for_reading(path: Path, name: str, *, visitor: bool) -> Database:
+    _inspect(path, name, create=False, read_only=True)
+    # Only a connection that may write removes the log's files when it is the last to close. A
+    # visitor leaves that to the members, since one that has lost its locks would not be noticed.
+    if os.path.exists(f"{path}-wal"):
+        parameter = "mode=ro" if visitor and members_folder(path).exists() else "mode=rw"
+    else:  # where they cannot even be made, no process has the store open
+        parameter = "mode=rw" if os.access(path.parent, os.W_OK) else "immutable=1"
+    with _opening(path, name, parameter, writing=False) as (database, files):
+        connection = database.connection
+        connection.execute("PRAGMA query_only = ON")
+        found = schema.read_format(connection, name)
+        if found == 0:
+            raise foreign(name, "empty")
+        check_format(name, found, read_only=True)
+        files.attach(connection, writing=False)
+        if visitor:
+            schema.check_columns(connection, name)
+    return database
+
+
+def open_backup(path: Path, name: str, number: int) -> Database:
+    """A new store of that format. It has no log, so each commit leaves all of it in the file."""
+    database = Database(_connect(path.as_uri()), name)
+    try:
+        database.connection.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+        schema.create(database, number)
     except BaseException:
         database.close()
         raise
     return database
 
 
-def open_for_reading(path: Path, name: str) -> Database:
-    _inspect(path, name, create=False, read_only=True)
-    # Only a connection that may write removes the log's files when it is the last to close.
-    # Where they cannot even be made, no process has the store open.
-    frozen = not os.access(path.parent, os.W_OK) and not os.path.exists(f"{path}-wal")
-    connection = _connect(f"{path.as_uri()}?{'immutable=1' if frozen else 'mode=rw'}")
-    try:
-        connection.execute("PRAGMA query_only = ON")
-        found = _format(connection, name)
-        if found == 0:
-            raise foreign(name, "empty")
-        check_format(name, found, read_only=True)
-    except BaseException:
-        connection.close()
-        raise
-    return Database(connection, name)
-
-
 def open_in_memory(name: str, original: Database | None = None) -> Database:
     """A new store, or a copy of `original`."""
     database = Database(_connect(":memory:"), name)
     if original is None:
-        database.insist("PRAGMA auto_vacuum = INCREMENTAL")
-        _migrate(database)
+        schema.create(database, current_format())
     else:
         original.connection.backup(database.connection)
     return database

@@ -5,14 +5,15 @@ import sqlite3
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from regrow.storage.batch import Batch, Changes, escape
-from regrow.storage.errors import BatchRefused, Fenced
+from regrow.storage.errors import BatchRefused, Fenced, StoreUnavailable
 from regrow.storage.migrations import current_format
 from regrow.storage.sql import SQLITE, SWEEP, enlisting
-from regrow.storage.sqlite import statements
-from regrow.storage.sqlite.errors import code_of
+from regrow.storage.sqlite import locks, statements
+from regrow.storage.sqlite.errors import busy, code_of
+from regrow.storage.sqlite.files import StoreFiles
 from regrow.storage.store import Member
 from regrow.storage.table import Key, Query, Row, Table
 
@@ -23,33 +24,82 @@ FEW_ROWS = 16  # a commit this small costs little more than its fsync
 COMPACT_PAGES = 512  # a few milliseconds of holding the write lock
 HEAVY_ROW_BYTES = 8192
 
+T = TypeVar("T")
+
+
+def _pauses() -> Iterator[bool]:
+    """Sleeps between tries at a lock, until it is time to give up.
+
+    SQLite's own wait backs off to 100 ms, and so starves beside a process that never pauses.
+    """
+    deadline, pause = time.monotonic() + LOCK_WAIT_SECONDS, 0.0002
+    while time.monotonic() <= deadline:
+        time.sleep(pause)
+        yield True
+        pause = min(pause * 1.1, 0.005)
+
 
 class Database:
-    def __init__(self, connection: sqlite3.Connection, name: str, wal: str | None = None) -> None:
+    def __init__(
+        self, connection: sqlite3.Connection, name: str, files: StoreFiles | None = None
+    ) -> None:
         self.connection = connection
         self.name = name
-        self._wal = wal
+        self.files = files
+        self._wal = None if files is None else files.log
         self._unchecked_bytes = 0
         self._padded_bytes = 0
+        self._displaced = self._rescued = False
 
     def close(self) -> None:
-        self.connection.close()
+        if self.files is None:
+            self.connection.close()
+        else:
+            self.files.close(self.connection)
 
     def insist(self, sql: str, values: Sequence[Any] = ()) -> int:
-        """Run a statement that needs a lock, and return how many rows it changed.
-
-        SQLite's own wait backs off to 100 ms, and so starves beside a process that writes
-        without pause.
-        """
-        deadline, pause = time.monotonic() + LOCK_WAIT_SECONDS, 0.0002
+        """Run a statement that needs a lock, and return how many rows it changed."""
+        pauses = _pauses()
         while True:
             try:
                 return self.connection.execute(sql, values).rowcount
             except sqlite3.OperationalError as error:
-                if code_of(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                if code_of(error) != sqlite3.SQLITE_BUSY or not next(pauses, False):
                     raise
-            time.sleep(pause)
-            pause = min(pause * 1.1, 0.005)
+
+    def exclusively(self, job: Callable[["Database"], T]) -> T:
+        """Do `job` under the write lock, which is kept for as long as a transaction is open.
+
+        It returns only if the next process to open the store will find what `job` wrote.
+        """
+        lock = self.files and self.files.write_lock
+        if lock and not lock.acquire() and not any(lock.acquire() for _ in _pauses()):
+            raise busy()
+        try:
+            if self._displaced or not locks.HAS_RANGE_LOCKS:  # else the look afterwards will do
+                self.require_in_place()
+            result = job(self)
+            self.require_in_place()
+            return result
+        finally:
+            if lock and not self.connection.in_transaction:
+                lock.release()
+
+    def require_in_place(self) -> None:
+        if (files := self.files) is None or (gone := files.displaced()) is None:
+            self._displaced = self._rescued = False
+            return
+        self._displaced = True
+        if files.write_lock and gone != files.index and not self._rescued:
+            # Through the open descriptors, what was confirmed can still reach the database. And
+            # an empty log cannot damage whatever has taken the database's place.
+            with suppress(sqlite3.Error):
+                self._rescued = self._empty_wal()
+        raise StoreUnavailable(
+            f"The store {self.name} cannot be used: {gone} was deleted, renamed or replaced while "
+            "it was open. Stop every process on the store, see that the right database is at that "
+            "path, and start them again."
+        )
 
     def begin(self) -> None:
         self.insist("BEGIN IMMEDIATE")
@@ -60,6 +110,12 @@ class Database:
     def roll_back(self) -> None:
         if self.connection.in_transaction:  # some errors have rolled it back already
             self.connection.execute("ROLLBACK")
+
+    def abandon(self) -> None:
+        """End a transaction that spans several jobs, and give up the write lock that it kept."""
+        self.roll_back()
+        if self.files is not None and self.files.write_lock is not None:
+            self.files.write_lock.release()
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
@@ -151,11 +207,12 @@ class Database:
             if os.stat(self._wal).st_size > WAL_LIMIT_BYTES:
                 self._empty_wal()
 
-    def _empty_wal(self) -> None:
+    def _empty_wal(self) -> bool:
+        """Move the log into the database. False if a reader was in the way."""
         self._padded_bytes = 0
         self.value("PRAGMA busy_timeout = 20")
         try:
-            self.value("PRAGMA wal_checkpoint(TRUNCATE)")
+            return not self.value("PRAGMA wal_checkpoint(TRUNCATE)")
         finally:
             self.value("PRAGMA busy_timeout = 0")
 
@@ -193,7 +250,7 @@ class Database:
 
     def join(self, host: str, client: bool, former: int, appear: Callable[[int], None]) -> int:
         with self.transaction() as connection:
-            self._remove([former])
+            self.delete_members([former])
             epoch = connection.execute(
                 "INSERT INTO members VALUES (NULL, ?, ?, ?, 0, 0, 0, ?)",
                 (os.getpid(), host, client, current_format()),
@@ -212,9 +269,9 @@ class Database:
 
     def remove(self, epochs: Collection[int]) -> None:
         with self.transaction():
-            self._remove(epochs)
+            self.delete_members(epochs)
 
-    def _remove(self, epochs: Collection[int]) -> None:
+    def delete_members(self, epochs: Collection[int]) -> None:
         self.connection.executemany("DELETE FROM members WHERE epoch = ?", [(e,) for e in epochs])
         for sql in SWEEP:
             self.connection.execute(sql)

@@ -6,15 +6,18 @@ on a named pipe. Both are in a folder beside the store, which the last one to le
 
 import asyncio
 import os
+import stat
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from regrow.storage.errors import StoreError
 from regrow.storage.store import Notice
 
 _BYTES: dict[Notice, bytes] = {"mail": b"i", "members": b"m"}
+_NO_LINK = getattr(os, "O_NOFOLLOW", 0)  # root must not give away what a link points to
 
 
 class Presence(Protocol):
@@ -85,7 +88,7 @@ else:
         try:
             path.unlink(missing_ok=True)
             os.mkfifo(path)
-            return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+            return os.open(path, os.O_RDWR | os.O_NONBLOCK | _NO_LINK)
         except OSError:  # a file system without pipes: polling does the work
             return None
 
@@ -97,24 +100,65 @@ else:
     os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
+def members_folder(store: Path) -> Path:
+    return Path(f"{store}-members")
+
+
+def _match_store(descriptor: int, store: Path) -> None:
+    """Give what we have made the store's owner and mode, so that its other users can use it."""
+    if sys.platform == "win32":
+        return
+    with suppress(OSError):  # some file systems have neither
+        model = store.stat()
+        mode = model.st_mode & 0o666
+        if stat.S_ISDIR(made := os.fstat(descriptor).st_mode):
+            mode |= (mode & 0o444) >> 2 | made & stat.S_ISGID
+        os.fchmod(descriptor, mode)
+        os.fchown(descriptor, model.st_uid if os.geteuid() == 0 else -1, model.st_gid)
+
+
 class FilePresence:
     def __init__(self, store: Path) -> None:
-        self._folder = Path(f"{store}-members")
+        self._store = store
+        self._folder = members_folder(store)
         self._epoch = 0
         self._lock: int | None = None
         self._pipe: int | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
 
+    def _make_folder(self) -> None:
+        with suppress(FileExistsError):
+            self._folder.mkdir()
+            if sys.platform != "win32":
+                descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY | _NO_LINK)
+                _match_store(descriptor, self._store)
+                os.close(descriptor)
+
+    def _remove_foreign_folder(self) -> None:
+        """Another user's process was killed as it made the folder, or was of an older release."""
+        try:
+            self._folder.rmdir()
+        except OSError:
+            raise StoreError(
+                f"This user cannot write in {self._folder}, which another user's process made. "
+                "Give it the store's owner and mode, or remove it while no process has the store "
+                "open: it holds no data."
+            ) from None
+
     def appear(self, epoch: int) -> None:
         path = self._folder / f"{epoch}.lock"
         while self._lock is None:
-            with suppress(FileExistsError):
-                self._folder.mkdir()
+            if not self._folder.is_dir():
+                with suppress(FileNotFoundError):
+                    self._make_folder()
             try:
-                self._lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+                self._lock = os.open(path, os.O_RDWR | os.O_CREAT | _NO_LINK, 0o666)
             except FileNotFoundError:  # the last member has just left, and removed the folder
-                if self._folder.is_symlink():
+                if self._folder.is_symlink() or not self._folder.parent.is_dir():
                     raise
+            except PermissionError:
+                self._remove_foreign_folder()
+        _match_store(self._lock, self._store)
         self._epoch = epoch
         _held.add(self._lock)
         if not _lock(self._lock, shared=False):
@@ -123,6 +167,8 @@ class FilePresence:
             self._lock = None
             raise OSError(f"{path} is held by a process that has an earlier store of this name")
         self._pipe = _make_pipe(self._folder / f"{epoch}.pipe")
+        if self._pipe is not None:
+            _match_store(self._pipe, self._store)
 
     def listen(self, callback: Callable[[Notice], None]) -> None:
         def heard(pipe: int) -> None:

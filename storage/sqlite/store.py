@@ -1,7 +1,6 @@
 """The Store protocol on SQLite, wherever its connections run."""
 
 import socket
-import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -10,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 from regrow.storage.batch import Batch
 from regrow.storage.errors import StoreError
 from regrow.storage.sqlite.database import Database
-from regrow.storage.sqlite.errors import explain
+from regrow.storage.sqlite.errors import FAILURES, explain
 from regrow.storage.sqlite.presence import Presence
 from regrow.storage.store import Loader, Member, Notice, Snapshot
 from regrow.storage.table import Key, Query, Row, Table, storable
@@ -54,7 +53,7 @@ class SQLiteStore(ABC):
             await self._connect()
         except BaseException as error:
             await self.close()
-            if isinstance(error, sqlite3.Error | OSError):
+            if isinstance(error, FAILURES):
                 raise explain(self.name, error) from error
             raise
 
@@ -78,15 +77,18 @@ class SQLiteStore(ABC):
             raise StoreError(f"The store {self.name} is not open.")
         try:
             return await runner.run(job)
-        except (sqlite3.Error, OSError, OverflowError) as error:
+        except FAILURES as error:
             raise explain(self.name, error) from error
+
+    async def _write(self, job: Callable[[Database], T]) -> T:
+        return await self._run(self._writing, job)
 
     async def format(self) -> int:
         return await self._run(self._reading, Database.format)
 
     async def commit(self, batch: Batch) -> None:
         epoch = self._epoch
-        await self._run(self._writing, lambda database: database.commit(batch, epoch))
+        await self._write(lambda database: database.commit(batch, epoch))
         if batch.appends_to(INBOX) or batch.appends_to(EVENTS):
             self._presence.ring("mail")
 
@@ -103,8 +105,8 @@ class SQLiteStore(ABC):
         host, former, presence = storable(socket.gethostname()), self._epoch, self._presence
         presence.vanish()
         try:
-            self._epoch = await self._run(
-                self._writing, lambda database: database.join(host, client, former, presence.appear)
+            self._epoch = await self._write(
+                lambda database: database.join(host, client, former, presence.appear)
             )
         except StoreError:
             presence.vanish()
@@ -115,17 +117,17 @@ class SQLiteStore(ABC):
 
     async def enlist(self, *, if_needed: bool) -> None:
         epoch = self._epoch
-        await self._run(self._writing, lambda database: database.enlist(epoch, if_needed))
+        await self._write(lambda database: database.enlist(epoch, if_needed))
         self._presence.ring("members")
 
     async def resign(self) -> None:
         epoch = self._epoch
-        await self._run(self._writing, lambda database: database.resign(epoch))
+        await self._write(lambda database: database.resign(epoch))
 
     async def leave(self) -> None:
         epoch = self._epoch
         try:
-            await self._run(self._writing, lambda database: database.remove([epoch]))
+            await self._write(lambda database: database.remove([epoch]))
         finally:
             self._presence.vanish()
             self._presence.ring("members")
@@ -146,25 +148,25 @@ class SQLiteStore(ABC):
         )
 
     async def evict(self, epochs: Collection[int]) -> None:
-        await self._run(self._writing, lambda database: database.remove(epochs))
+        await self._write(lambda database: database.remove(epochs))
         self._presence.ring("members")
         for epoch in epochs:
             self._presence.forget(epoch)
 
     async def claim(self, shards: Collection[int]) -> None:
         epoch = self._epoch
-        await self._run(self._writing, lambda database: database.claim(shards, epoch))
+        await self._write(lambda database: database.claim(shards, epoch))
 
     async def free(self, shards: Collection[int]) -> None:
         epoch = self._epoch
-        await self._run(self._writing, lambda database: database.free(shards, epoch))
+        await self._write(lambda database: database.free(shards, epoch))
         self._presence.ring("members")
 
     @asynccontextmanager
     async def _aside(self) -> AsyncIterator[Runner]:
         try:
             runner = await self._connect_aside()
-        except (sqlite3.Error, OSError) as error:
+        except FAILURES as error:
             raise explain(self.name, error) from error
         try:
             yield runner
@@ -180,18 +182,18 @@ class SQLiteStore(ABC):
     @asynccontextmanager
     async def load(self) -> AsyncIterator[Loader]:
         try:
-            await self._run(self._writing, Database.begin)
+            await self._write(Database.begin)
             yield _Transaction(self, self._writing)
-            await self._run(self._writing, Database.finish)
+            await self._write(Database.finish)
         finally:
-            await self._run(self._writing, Database.roll_back)
+            await self._run(self._writing, Database.abandon)
 
     async def check(self) -> list[str]:
         async with self._aside() as runner:
             return await self._run(runner, Database.check)
 
     async def compact(self) -> bool:
-        return await self._run(self._writing, Database.compact)
+        return await self._write(Database.compact)
 
 
 class _Transaction:

@@ -1,63 +1,33 @@
 """SQLite stores whose connections run on aiosqlite's threads."""
 
-import asyncio
-import os
 import sqlite3
+import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from os.path import realpath
 from pathlib import Path
-from typing import Any, Self, TypeVar, cast
+from typing import TypeVar
 
-import aiosqlite
-
-from regrow.storage.errors import StoreError
-from regrow.storage.patience import PATIENCE_SECONDS
-from regrow.storage.sqlite.connecting import open_for_reading, open_for_writing, open_in_memory
+from regrow.storage.errors import StoreError, StoreUnavailable
+from regrow.storage.retry import TIMEOUT_SECONDS, log
+from regrow.storage.sqlite import locks
+from regrow.storage.sqlite.connecting import (
+    open_backup,
+    open_for_reading,
+    open_for_writing,
+    open_in_memory,
+)
 from regrow.storage.sqlite.database import Database
 from regrow.storage.sqlite.errors import code_of
+from regrow.storage.sqlite.files import network_file_system
 from regrow.storage.sqlite.presence import FilePresence, SharedPresence
 from regrow.storage.sqlite.store import Runner, SQLiteStore
-from regrow.storage.store import Sync
+from regrow.storage.sqlite.thread import ConnectionThread
+from regrow.storage.store import Member, Sync
 
 T = TypeVar("T")
-
-
-class _Thread(aiosqlite.Connection):
-    """Runs a whole transaction in one hop, so that a cancellation cannot cut it in half."""
-
-    _pid: int
-
-    @classmethod
-    async def start(cls, connect: Callable[[], Database]) -> Self:
-        made: list[Database] = []
-
-        def connect_and_keep() -> Any:
-            made.append(connect())
-            return made[0]
-
-        self = cls(connect_and_keep, iter_chunk_size=64)
-        self._pid = os.getpid()
-        self._thread.name = "regrow-store"
-        self._thread.daemon = True  # a store that is never closed must not hold up the exit
-        try:
-            await self
-        except (Exception, asyncio.CancelledError):
-            self._thread.join()  # after one try at connecting, at the most
-            for database in made:  # aiosqlite forgets one that arrives after a cancel
-                database.close()
-            raise
-        return self
-
-    def run(self, job: Callable[[Database], T]) -> Awaitable[T]:
-        if self._pid != os.getpid():
-            raise StoreError("This store was opened before a fork. Open it in each process.")
-        return cast(Awaitable[T], cast(Any, self)._execute(job, self._conn))
-
-    async def end(self) -> None:
-        if self._pid == os.getpid():
-            await self.close()
-            self._thread.join()
 
 
 class FileStore(SQLiteStore):
@@ -69,7 +39,7 @@ class FileStore(SQLiteStore):
         self, path: str, *, sync: Sync = "full", create: bool = True, read_only: bool = False
     ) -> None:
         # Resolved, so that every spelling of the path finds the same locks.
-        self.path = Path(os.path.realpath(path))
+        self.path = Path(realpath(path))
         super().__init__(path, FilePresence(self.path))
         self._sync = sync
         self._create = create
@@ -77,22 +47,82 @@ class FileStore(SQLiteStore):
 
     async def _connect(self) -> None:
         if self._read_only:
-            self._writing = self._reading = await self._connect_aside()
-            return
+            connect = partial(open_for_reading, self.path, self.name, visitor=True)
+            self._writing = self._reading = await ConnectionThread.start(connect)
+        else:
+            self._writing = await self._connect_writer()
+            self._reading = await self._connect_aside()
+        if self._create and (kind := network_file_system(self.path)):
+            log.warning(
+                "The store %s is on a network file system (%s), where SQLite's locks and log do "
+                "not work between hosts. Move it to a local disk, or use PostgreSQL.",
+                self.name,
+                kind,
+            )
+
+    async def _connect_writer(self) -> ConnectionThread:
+        cancelled = threading.Event()
         connect = partial(
-            open_for_writing, self.path, self.name, sync=self._sync, create=self._create
+            open_for_writing,
+            self.path,
+            self.name,
+            sync=self._sync,
+            create=self._create,
+            cancelled=cancelled.is_set,
         )
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while self._writing is None:
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while True:
             try:
-                self._writing = await _Thread.start(connect)
-            except sqlite3.OperationalError as error:  # another process may be migrating it
+                return await ConnectionThread.start(connect, cancelled.set)
+            except sqlite3.OperationalError as error:  # another process may be upgrading it
                 if code_of(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
-        self._reading = await self._connect_aside()
 
     async def _connect_aside(self) -> Runner:
-        return await _Thread.start(lambda: open_for_reading(self.path, self.name))
+        connect = partial(open_for_reading, self.path, self.name, visitor=self._read_only)
+        return await ConnectionThread.start(connect)
+
+    async def _write(self, job: Callable[[Database], T]) -> T:
+        return await super()._write(lambda database: database.exclusively(job))
+
+    async def members(self) -> list[Member]:
+        # Members poll, so an idle one too finds that its files are gone, and saves what it can.
+        try:
+            await self._run(self._reading, Database.require_in_place)
+        except StoreUnavailable:
+            await self._write(Database.require_in_place)
+        return await super().members()
+
+    async def join(self, *, client: bool) -> int:
+        epoch = await super().join(client=client)
+        if not locks.HAS_WRITE_LOCK and _has_reset_bug(sqlite3.sqlite_version_info):
+            with suppress(StoreError):
+                if sum(member.liveness == "alive" for member in await self.members()) > 1:
+                    log.warning(
+                        "Several processes write to the store %s, and SQLite %s can then damage "
+                        "it, though rarely. Use a Python with SQLite 3.51.3 or later.",
+                        self.name,
+                        sqlite3.sqlite_version,
+                    )
+        return epoch
+
+
+def _has_reset_bug(version: tuple[int, int, int]) -> bool:
+    return version < {44: (3, 44, 6), 50: (3, 50, 7)}.get(version[1], (3, 51, 3))
+
+
+class BackupStore(SQLiteStore):
+    """A new file of the given format, which is only loaded and closed."""
+
+    def __init__(self, path: Path, name: str, number: int) -> None:
+        super().__init__(name, SharedPresence({}))
+        self._open = partial(open_backup, path.absolute(), name, number)
+
+    async def _connect(self) -> None:
+        self._writing = self._reading = await ConnectionThread.start(self._open)
+
+    async def _connect_aside(self) -> Runner:
+        raise StoreError(f"The backup {self.name} cannot be read while it is written.")
 
 
 class MemoryStore(SQLiteStore):
@@ -102,8 +132,9 @@ class MemoryStore(SQLiteStore):
         super().__init__(":memory:", SharedPresence({}))
 
     async def _connect(self) -> None:
-        self._writing = self._reading = await _Thread.start(lambda: open_in_memory(self.name))
+        connect = partial(open_in_memory, self.name)
+        self._writing = self._reading = await ConnectionThread.start(connect)
 
     async def _connect_aside(self) -> Runner:
         copy = await self._run(self._writing, lambda original: open_in_memory(self.name, original))
-        return await _Thread.start(lambda: copy)
+        return await ConnectionThread.start(lambda: copy)

@@ -5,18 +5,19 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import get_args
+from typing import TypeVar, get_args
 
 import click
 
 from regrow.cli import output
-from regrow.cli.options import json_option, seconds, store_option, write
+from regrow.cli.options import json_option, seconds, store_option
 from regrow.cli.output import Status, safe, table
 from regrow.runtime.inspection.listings import tally
 from regrow.runtime.inspection.processes import Process, live_members, look_at
 from regrow.runtime.inspection.snapshot import Line
+from regrow.runtime.inspection.visiting import asking
 from regrow.storage.tables.runs import RUNS
 from regrow.storage.writer import Writer
 from regrow.workflows.records import RunStatus
@@ -24,6 +25,15 @@ from regrow.workflows.records import RunStatus
 _NOBODY = "No process has this store open."
 _SHORTEST_INTERVAL = 0.25
 _FIGURES = "RESTARTS", "QUEUED", "CPU"
+_T = TypeVar("_T")
+
+
+def _ask(location: str, work: Callable[[Writer], Awaitable[_T]]) -> _T:
+    async def visit() -> _T:
+        async with asking(location) as writer:
+            return await work(writer)
+
+    return asyncio.run(visit())
 
 
 async def _look(writer: Writer) -> list[Process]:
@@ -70,7 +80,7 @@ def _branches(lines: Sequence[Line]) -> list[str]:
 @json_option
 def tree(store: str, as_json: bool) -> None:
     """Show each live process's supervision tree, with restarts, queue depths and CPU."""
-    processes = write(store, _look)
+    processes = _ask(store, _look)
     if as_json:
         output.print_json(processes)
         return
@@ -168,4 +178,4 @@ def top(store: str, interval: float) -> None:
                 await asyncio.sleep(max(interval, _SHORTEST_INTERVAL))
 
     with suppress(KeyboardInterrupt, asyncio.CancelledError):
-        write(store, watch)
+        _ask(store, watch)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from contextlib import AsyncExitStack
 
 import click
 
@@ -22,7 +23,8 @@ from regrow.runtime.inspection import pruning
 from regrow.runtime.inspection.visiting import opened, reading
 from regrow.storage import maintenance
 from regrow.storage.codec.wire import jsonable
-from regrow.storage.opening import make_store
+from regrow.storage.errors import StoreError
+from regrow.storage.opening import is_connection_string, make_store
 from regrow.storage.writer import Writer
 
 
@@ -36,7 +38,7 @@ def _contents(counts: Mapping[str, int]) -> str:
 @store_option
 def backup(path: str, store: str) -> None:
     """Write the store, as it is at one instant, to the new SQLite file PATH. It may be in use."""
-    if "://" in path:
+    if is_connection_string(path):
         raise click.UsageError("A backup is a SQLite file. To fill a database, use `regrow copy`.")
     counts = read(store, lambda store: maintenance.backup(store, path))
     say(f"Backed up {_contents(counts)}, to {path}.")
@@ -86,6 +88,16 @@ def prune(store: str, age: float, dry_run: bool) -> None:
     say(f"{'Would delete' if dry_run else 'Deleted'} {runs}, {letters} and {keys}.")
 
 
+async def _refuse_used(location: str) -> None:
+    """Look before opening it for writing, which would upgrade it."""
+    async with AsyncExitStack() as stack:
+        try:
+            store = await stack.enter_async_context(reading(location))
+        except StoreError:  # it is new, or opening it will say what is wrong
+            return
+        await maintenance.require_empty(store)
+
+
 @click.command()
 @click.argument("stores", metavar="[SOURCE] TARGET", nargs=-1, required=True)
 @optional_store
@@ -105,6 +117,7 @@ def copy(stores: tuple[str, ...], store: str | None) -> None:
     async def work() -> dict[str, int]:
         async with reading(source) as original:
             await maintenance.require_stopped(original)  # before the target is created
+            await _refuse_used(stores[-1])
             async with opened(target):
                 return await maintenance.copy(original, target)
 

@@ -14,6 +14,7 @@ from regrow.runtime.inspection import listings, orders, report
 from regrow.runtime.inspection.finding import NotStarted
 from regrow.runtime.inspection.processes import Process, workers
 from regrow.runtime.inspection.series import Series
+from regrow.runtime.inspection.visiting import require_writable
 from regrow.runtime.inspection.why import why
 from regrow.storage.errors import DefinitionError, StoreError
 from regrow.storage.table import Query
@@ -202,6 +203,7 @@ class Api:
         async with self._source.writer() as writer:
             if (failure := writer.failure) is not None:
                 raise StoreError(f"Nothing was ordered. {failure}")
+            await require_writable(writer.store)
             if form.action == "signal":
                 value = orders.parse_json(form.value.encode(), "The signal's value")
                 return await orders.signal(writer, form.id, form.name, value, by, _ORDER_SECONDS)

@@ -14,7 +14,7 @@ from contextvars import Context
 from regrow.actors.errors import ActorStopped, NotFound
 from regrow.runtime.assembly import Assembly
 from regrow.runtime.inspection.processes import Process, live_members, look_at
-from regrow.runtime.inspection.visiting import reading, writing
+from regrow.runtime.inspection.visiting import asking, reading
 from regrow.runtime.runtime import Runtime
 from regrow.storage.errors import StoreError
 from regrow.storage.opening import make_store
@@ -39,7 +39,7 @@ class _Visit:
         async with AsyncExitStack() as stack:
             try:
                 try:
-                    self.outcome = await stack.enter_async_context(writing(location))
+                    self.outcome = await stack.enter_async_context(asking(location))
                 except StoreError as error:  # it may still be readable
                     self.outcome = Writer(await stack.enter_async_context(reading(location)))
                     self.outcome.on_fenced = lambda: None
