@@ -11,6 +11,7 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from regrow.actors.errors import MailboxFull
+from regrow.actors.interrupt import enter
 from regrow.storage.codec import Codec, encode_error, plain
 from regrow.storage.errors import EncodingError
 from regrow.storage.tables.runs import SIGNALS, SignalRow
@@ -107,17 +108,20 @@ class Waits:
         if first is None:
             return False
         run, (row, request) = self._run, first
+        refusal = None
+        try:  # first, so that a validator which spins and is interrupted loses no signal
+            value = _converted(row, request.target)
+        except EncodingError as error:
+            refusal = str(error)
         self._queued[row.name].popleft()
         if not self._queued[row.name]:
             del self._queued[row.name]
         self._count -= 1
         run.engine.writer.delete(SIGNALS, run.id, row.number)
-        try:
-            value = _converted(row, request.target)
-        except EncodingError as error:
-            run.note("signal refused", str(error))
-            audit.record(run.engine.writer, row.audit, "refused", str(error))
-            run.log().warning("a signal was refused", signal=row.name, reason=str(error))
+        if refusal is not None:
+            run.note("signal refused", refusal)
+            audit.record(run.engine.writer, row.audit, "refused", refusal)
+            run.log().warning("a signal was refused", signal=row.name, reason=refusal)
             return True
         self._listening[row.name].popleft()
         audit.record(run.engine.writer, row.audit, "taken")
@@ -152,6 +156,7 @@ class Waits:
 def _converted(row: SignalRow, codec: Codec) -> bytes:
     what = f"Signal {row.name!r}"
     if row.plain:
-        return codec.encode(codec.from_plain(plain(row.value, what), what), what)
-    codec.decode(row.value, what)
+        value = enter(codec.from_plain, (plain(row.value, what), what), {})
+        return enter(codec.encode, (value, what), {})
+    enter(codec.decode, (row.value, what), {})
     return row.value
