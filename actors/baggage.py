@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeAlias
 
-from regrow.actors.log import logger
+from regrow.actors.log import LET_THROUGH, logger, safely
 from regrow.storage.codec import Codecs, pack, unpack
 from regrow.storage.errors import DefinitionError, EncodingError
 
@@ -131,7 +131,9 @@ class Baggage:
             if each.name in stored:
                 try:
                     values.append((each, each.decode(stored[each.name])))
-                except EncodingError as error:
+                except LET_THROUGH:
+                    raise
+                except BaseException as error:  # its class's own code has run
                     self._warn_once(each.name, error)
         return values
 
@@ -145,7 +147,8 @@ class Baggage:
             self._warn_once("", error)
             return {}
 
-    def _warn_once(self, name: str, error: EncodingError) -> None:
+    def _warn_once(self, name: str, error: BaseException) -> None:
         if name not in self._unreadable:
             self._unreadable.add(name)
-            logger("regrow.actors").warning("a carried variable is left unset", reason=str(error))
+            reason = safely(str if isinstance(error, EncodingError) else repr, error)
+            logger("regrow.actors").warning("a carried variable is left unset", reason=reason)

@@ -11,25 +11,11 @@ from weakref import WeakKeyDictionary
 
 from regrow.actors.ambient import current, recorder
 from regrow.actors.errors import BudgetExceeded
+from regrow.actors.errors import CircuitOpen as CircuitOpen
 from regrow.actors.interrupt import Interrupt
 from regrow.actors.log import logger
 from regrow.actors.units import Duration, positive_seconds, whole
 from regrow.storage.errors import DefinitionError, Rejected
-
-
-class CircuitOpen(Rejected):
-    """The breaker refused the call. It lets one through in `retry_after` seconds at the soonest.
-
-    Being a `Rejected`, it crashes no actor and uses no retries, so a fallback runs at once.
-    """
-
-    breaker: str
-    retry_after: float
-
-    def __init__(self, message: str = "", breaker: str = "", retry_after: float = 0.0) -> None:
-        super().__init__(message)
-        self.breaker = breaker
-        self.retry_after = retry_after
 
 
 @dataclass

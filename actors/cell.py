@@ -6,13 +6,14 @@ import functools
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from regrow.actors.actor import Actor, is_message, lacking
+from regrow.actors.actor import Actor
+from regrow.actors.calls import misfit, misfit_under_decorator
 from regrow.actors.context import Context, current
 from regrow.actors.errors import ActorCrashed, ActorStopped, BudgetExceeded
 from regrow.actors.flight import Flight
 from regrow.actors.interrupt import Interrupt, enter
 from regrow.actors.latch import Latch, passed
-from regrow.actors.log import logger
+from regrow.actors.log import logger, safely
 from regrow.actors.mailbox import Mailboxed, Message, Notice, arguments_of
 from regrow.actors.node import (
     DOWN,
@@ -25,12 +26,14 @@ from regrow.actors.node import (
     Node,
     Parent,
 )
+from regrow.actors.origin import PROBATION, handles_unprompted
 from regrow.actors.settings import UNKNOWN, Options, Settings
 from regrow.actors.waits import Wait, fail_hopeless
 from regrow.storage.errors import DefinitionError, Rejected
 
 if TYPE_CHECKING:
     from regrow.actors.system import System
+    from regrow.actors.topics.listeners import Listener
 
 
 def class_behind(factory: object) -> type[Actor] | None:
@@ -49,6 +52,9 @@ class Cell(Mailboxed):
     draining = False
     waits: dict[Wait, None] | None = None  # what it waits for
     awaited: dict[Wait, None] | None = None  # who waits for it
+    probation_ends = 0.0  # while it is on probation; see `origin.py`
+    own_letters: tuple[str, ...] = ()  # the ids of what it has lately sent itself unprompted
+    lapsed: "tuple[Listener, ...]" = ()  # of an instance that is gone, until the next one runs
     _hook: Message | None = None
     _hook_done: Latch | None = None
     _starting: Latch | None = None
@@ -78,11 +84,17 @@ class Cell(Mailboxed):
 
     def _settle_on(self, declared: Settings) -> None:
         settings = self.settings = self.options.over(declared)
-        self.names = NO_NAMES if settings.kind is None or settings.durable else settings.names
+        slow = settings.kind is None or settings.durable or self.probation_ends
+        self.names = NO_NAMES if slow else settings.names
         self.fuel = self.scheduler.fuel * settings.weight
         self.room = 0 if self.closed or self.line else settings.capacity
         if settings.limits.cpu is not None or settings.limits.fuel is not None:
             self.special = True
+
+    def end_probation(self) -> None:
+        self.probation_ends = 0.0
+        if not self.settings.durable:
+            self.names = self.settings.names
 
     @property
     def key(self) -> str:
@@ -109,6 +121,8 @@ class Cell(Mailboxed):
 
     def start(self) -> Latch | None:
         self.attempt += 1
+        if self.attempt > 1:
+            self.probation_ends, self.names = self.system.clock.monotonic() + PROBATION, NO_NAMES
         if self.closed:
             self.stop_requested = False
             self.reopen()
@@ -145,14 +159,25 @@ class Cell(Mailboxed):
             raise DefinitionError(f"The factory of {self.path} returned {actor!r}, not an Actor.")
         if (kind := type(actor)) is not self.settings.kind:
             self._settle_on(kind._regrow_settings)
-            for message in self.take_out(lambda each: not is_message(kind, each[0])):
-                self.dismiss(message, lacking(kind, message[0]))
-            self.admit()
+            self._refuse_misfits(kind)
         if self.settings.durable:
             self.system.directory._residents(self.path).adopt(self)
         ctx._guarded = self.keeper is not None
         actor._regrow_ctx = self.ctx = ctx
         self.actor = actor
+
+    def _refuse_misfits(self, kind: type) -> None:
+        """What was sent before the class was known has not been checked."""
+
+        def error_of(message: Message) -> TypeError | None:
+            return misfit(kind, message[0], *arguments_of(message))
+
+        for future, message in list((self.line or {}).items()):
+            if not future.done() and (error := error_of(message)) is not None:
+                future.set_exception(error)
+        for message in self.take_out(lambda each: error_of(each) is not None):
+            self.dismiss(message, error_of(message) or TypeError())
+        self.admit()
 
     def begin(self, *, dormant: bool = False) -> None:
         """Run `on_start`. A durable actor's keeper calls this once the state is loaded."""
@@ -174,6 +199,8 @@ class Cell(Mailboxed):
         self.phase = RUNNING
         if self.trouble is not None:
             self.trouble = None
+        for listener in self.lapsed:
+            listener.cancel()
         if self.parked and not self.queued and self._plain():
             self.parked = self.attention = False
             self.queue = None  # an empty one would hide the message that a Ref puts in `first`
@@ -248,9 +275,11 @@ class Cell(Mailboxed):
         """The handler has ended. True if its carrier must now end too."""
         if self.message is not message or self.system.loop.is_closed():
             return True  # it was abandoned
+        flight, fault = self.flight, self.fault
+        crashed = error is not None or fault is not None
+        unprompted = crashed and not isinstance(fault, Killed) and handles_unprompted(self)
         self.message = None
         self.attention = True
-        flight, fault = self.flight, self.fault
         if flight is not None:
             self.flight = None
             flight.land()
@@ -261,6 +290,9 @@ class Cell(Mailboxed):
             error = fault
         if self.keeper is not None:
             error = self.keeper.finish(message, result, error, fault is not None)
+        elif type(error) is TypeError and self._was_misfit(message, error):
+            self.dismiss(message, error)
+            error = None
         elif self.phase is RUNNING:
             self.answer(message, result, error)
         if self.phase is not RUNNING:
@@ -268,12 +300,20 @@ class Cell(Mailboxed):
                 self._hook_done = None
                 done.open(error)
         elif error is not None and not isinstance(error, Rejected):
-            self._crash(error, message[0])
+            if unprompted:
+                self.unprompted = True
+            self._report_message(error, message)
+            self._go_down(error)
         if flight is None:
             return False
         self.parked = True
         self.poke()
         return True
+
+    def _was_misfit(self, message: Message, error: TypeError) -> bool:
+        return self.role == "actor" and misfit_under_decorator(
+            type(self.actor), message[0], *arguments_of(message), error
+        )
 
     def answer(self, message: Message, result: object, error: BaseException | None) -> None:
         name, _, _, receipt = message
@@ -294,7 +334,8 @@ class Cell(Mailboxed):
         if isinstance(error, Killed) and self.overdue and self.closed:
             reply: Exception = ActorStopped(f"{self.path} was stopped while it handled {name}.")
         else:
-            reply = ActorCrashed(f"{self.path} crashed while it handled {name}: {error!r}")
+            why = safely(repr, error)
+            reply = ActorCrashed(f"{self.path} crashed while it handled {name}: {why}")
         reply.__cause__ = error
         return reply
 
@@ -370,13 +411,21 @@ class Cell(Mailboxed):
         if self.phase is STOPPING and self._hook is not None:  # on_stop has not had its turn yet
             done, self._hook, self._hook_done = self._hook_done, None, None
             assert done is not None
-            done.open()
-        self.interrupt(Killed(f"{self.path} outlasted its shutdown time, and was killed."))
+            done.open(self.out_of_time())
+        self.interrupt(self.out_of_time())
 
     def _report(self, error: BaseException, during: str | None) -> None:
         if isinstance(error, BudgetExceeded) and error.__traceback__ is None:
             self.emit("budget_exceeded", during, error)
         self.emit("crashed", during, error)
+
+    def _report_message(self, error: BaseException, message: Message) -> None:
+        if self.role in ("run", "step"):  # their messages are regrow's own
+            return self._report(error, message[0])
+        name, call = message[0], arguments_of(message)
+        if isinstance(error, BudgetExceeded) and error.__traceback__ is None:
+            self.emit("budget_exceeded", name, error, call)
+        self.emit("crashed", name, error, call)
 
     def _crash(self, error: BaseException, during: str | None) -> None:
         self._report(error, during)
@@ -406,6 +455,8 @@ class Cell(Mailboxed):
             failure = await passed(self._call_hook("on_stop", error))
             if failure is not None:
                 self._report(failure, "on_stop")
+        elif stops and error is None:
+            self._report(self.out_of_time(), "on_stop")
         if ctx._owned is not None:
             await ctx._owned.release()
         self._gone(error)
@@ -427,6 +478,8 @@ class Cell(Mailboxed):
 
     def end(self, error: BaseException | None) -> None:
         self.close()
+        for listener in self.lapsed:
+            listener.cancel()
         if self.keeper is not None:
             self.keeper.ended()
         if self.queued:

@@ -1,18 +1,21 @@
 """One instance's view of the runtime."""
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
 
-from regrow.actors.actor import Actor, message_name
-from regrow.actors.ambient import beside, current_transaction, recorder
+from regrow.actors.actor import Actor, is_redefinition
 from regrow.actors.ambient import current as current
+from regrow.actors.ambient import current_transaction, recorder
+from regrow.actors.calls import checked_name
 from regrow.actors.clock import Cancellable
 from regrow.actors.directory import Directory
-from regrow.actors.errors import ActorStopped, NotFound
+from regrow.actors.errors import ActorStopped, Conflict, NotFound
 from regrow.actors.log import logger
 from regrow.actors.node import RUNNING, STARTING, Nursery, failed_start
+from regrow.actors.origin import acts_unprompted
 from regrow.actors.owned import Background, Owned, Ticker, Watch
 from regrow.actors.ref import Handler, Ref, wait_until
 from regrow.actors.settings import SPAWNED, ActorOptions, Options
@@ -75,9 +78,11 @@ class Context(Directory, Generic[_A_co]):
             return cast(_T, self._cell.system.resources[kind])
         except KeyError:
             name = getattr(kind, "__name__", repr(kind))
-            raise NotFound(
-                f"There is no resource {name}. Pass Runtime(resources={{{name}: ...}})."
-            ) from None
+            advice = f"Pass Runtime(resources={{{name}: ...}})."
+            classes = [each for each in self._cell.system.resources if isinstance(each, type)]
+            if isinstance(kind, type) and any(is_redefinition(kind, each) for each in classes):
+                advice = "It was given under an earlier definition of it. Make a new Runtime."
+            raise NotFound(f"There is no resource {name}. {advice}") from None
 
     async def enter(self, manager: AbstractAsyncContextManager[_T]) -> _T:
         """Enter `manager` now, and leave it after `on_stop`."""
@@ -98,6 +103,8 @@ class Context(Directory, Generic[_A_co]):
             if asyncio.iscoroutine(main):  # type: ignore[unreachable,unused-ignore]
                 main.close()
             raise TypeError("ctx.task takes a function: ctx.task(self._poll), not its coroutine.")
+        if inspect.isasyncgenfunction(main):
+            raise TypeError("ctx.task takes an `async def` with no `yield`. Loop over it in one.")
         return Background(self._own(), main)
 
     async def save(self) -> None:
@@ -110,11 +117,11 @@ class Context(Directory, Generic[_A_co]):
             raise ActorStopped(f"This instance of {self._cell.path} has been replaced.")
         await keeper.save()
 
-    def watch(self, other: Ref[Actor]) -> None:
+    def watch(self, other: Ref[object]) -> None:
         """Have `on_exit` called when `other` has ended for good, even if it already has."""
-        owned = self._own()
-        if other not in owned.watched:
-            Watch(owned, other)
+        owned, other = self._own(), other._watched()
+        if (ended := other._ended()) not in owned.watched:
+            Watch(owned, other, ended)
 
     def subscribe(
         self,
@@ -161,7 +168,7 @@ class Context(Directory, Generic[_A_co]):
     def stop(self) -> None:
         """Stop normally, after this message."""
         if self._live():
-            if beside.get() or self._cell.phase is STARTING:
+            if self._cell.phase is STARTING or acts_unprompted(self._cell):
                 self._cell.unprompted = True
             self._cell.leave()
 
@@ -174,7 +181,7 @@ class Context(Directory, Generic[_A_co]):
         kwargs: dict[str, Any],
     ) -> Cancellable:
         cell = self._cell
-        name = message_name(message, cell.receiver())
+        name = checked_name(message, cell.receiver(), args, kwargs)
         if cell.keeper is not None and cell.keeper.stores_timers():
             return cell.keeper.ref._arm(delay, period, message, args, kwargs, current_transaction())
         return Ticker(self._own(), (name, args, kwargs or None, None), delay, period)
@@ -213,12 +220,19 @@ async def spawn(
     options = SPAWNED
     if given:
         options = Options.parse(name or "A spawned actor", given, ActorOptions, "transient")
-    cell, starting = nursery.spawn(factory, name, options)
+    while True:
+        try:
+            cell, starting = nursery.spawn(factory, name, options)
+            break
+        except Conflict:
+            if name is None or not await nursery.name_freed(name):
+                raise
     if starting is not None:
         try:
             error = await wait_until(cell, starting)
         except BaseException:
-            nursery.dismiss(cell)  # nobody will ever hold its Ref
+            cell.discarded = True  # nobody will ever hold its Ref
+            nursery.dismiss(cell)
             cell.rush()
             raise
         if error is not None:

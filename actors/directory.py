@@ -1,8 +1,9 @@
 """What a Runtime, a Context and a Flow can all look up."""
 
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, get_origin
 
-from regrow.actors.actor import Actor, DurableActor
+from regrow.actors.actor import Actor, DurableActor, is_redefinition, redefined
 from regrow.actors.errors import NotFound
 from regrow.actors.node import Node
 from regrow.actors.ref import Ref
@@ -47,14 +48,21 @@ class Directory:
             )
         return residents
 
-    def ref(self, kind: type[_A], path: str) -> Ref[_A]:
+    # Not `type[_A]`, for which mypy takes no Protocol and no abstract class.
+    def ref(self, kind: Callable[..., _A], path: str) -> Ref[_A]:
         """The actor or pool at `path`, such as `/supervisor/child`. Raises `NotFound`."""
         if not isinstance(path, str):
             raise TypeError(f'The path is {path!r}. Give the class first: ref(Till, "/shop/till").')
+        wanted = class_named(kind)
         node = find(self._open_system(), path)
-        actual = None if kind is Actor else node.receiver()
-        if actual and not getattr(kind, "_is_protocol", False) and not issubclass(actual, kind):
-            raise TypeError(f"{node.path} is a {actual.__name__}, not a {kind.__name__}.")
+        actual = None if wanted is Actor else node.receiver()
+        if actual and not getattr(wanted, "_is_protocol", False) and not issubclass(actual, wanted):
+            if any(is_redefinition(each, wanted) for each in actual.__mro__):
+                raise TypeError(f"{node.path} is of an earlier definition. {redefined(wanted)}")
+            names = [each.__name__ for each in (actual, wanted)]
+            if names[0] == names[1]:
+                names = [f"{each.__module__}.{each.__qualname__}" for each in (actual, wanted)]
+            raise TypeError(f"{node.path} is a {names[0]}, not a {names[1]}.")
         return Ref(node)
 
     def entity(self, kind: type[_D], key: str) -> Ref[_D]:
@@ -70,6 +78,14 @@ class Directory:
         from regrow.actors.topics.ref import TopicRef  # which needs a Context, and so this class
 
         return TopicRef(self._home(), topic)
+
+
+def class_named(kind: object) -> type:
+    """The class that `ref` was given, without its type arguments."""
+    found = get_origin(kind) or kind
+    if not isinstance(found, type):
+        raise TypeError(f"ref() was given {kind!r}. Give the actor's class, or a Protocol.")
+    return found
 
 
 def walk(root: Node) -> list[Node]:

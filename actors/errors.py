@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-from regrow.storage.errors import RegrowError
+from regrow.storage.errors import RegrowError, Rejected
 
 Limit: TypeAlias = Literal["time", "block", "cpu", "fuel", "memory", "files"]
 
@@ -43,3 +43,18 @@ class BudgetExceeded(RegrowError):
     def __init__(self, message: str = "", limit: Limit = "time") -> None:
         super().__init__(message)
         self.limit = limit
+
+
+class CircuitOpen(Rejected):
+    """The breaker refused the call. It lets one through in `retry_after` seconds at the soonest.
+
+    Being a `Rejected`, it crashes no actor and uses no retries, so a fallback runs at once.
+    """
+
+    breaker: str
+    retry_after: float
+
+    def __init__(self, message: str = "", breaker: str = "", retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.breaker = breaker
+        self.retry_after = retry_after

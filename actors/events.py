@@ -8,7 +8,7 @@ from functools import partial
 from typing import Literal, TypeAlias, get_args
 
 from regrow.actors.clock import Cancellable, Clock
-from regrow.actors.log import logger
+from regrow.actors.log import contained
 
 KEPT_DEAD_LETTERS = 1_000
 
@@ -23,13 +23,16 @@ EventKind: TypeAlias = Literal[
     "dead_letter",
 ]
 EVENT_KINDS: tuple[EventKind, ...] = get_args(EventKind)
+Call: TypeAlias = tuple[tuple[object, ...], Mapping[str, object] | None]  # args and kwargs
+NO_CALL: Call = (), None
 
 
 @dataclass(frozen=True, slots=True)
 class ActorEvent:
     """Something that happened to the actor or supervisor at `path`.
 
-    A `budget_exceeded` is followed by its `crashed`. `stopped` means ended for good.
+    A `budget_exceeded` is followed by its `crashed`. `stopped` means ended for good. `args` and
+    `kwargs` are those of the message that crashed an actor in memory, or that is a dead letter.
     """
 
     kind: EventKind
@@ -39,6 +42,8 @@ class ActorEvent:
     error: BaseException | None = None
     reason: str | None = None  # of a dead letter
     labels: Mapping[str, object] = field(default_factory=dict)  # such as a step's `run`
+    args: tuple[object, ...] = field(default=(), kw_only=True, compare=False)
+    kwargs: Mapping[str, object] = field(default_factory=dict, kw_only=True, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,12 +96,21 @@ class Events:
         error: BaseException | None = None,
         reason: str | None = None,
         labels: Mapping[str, object] | None = None,
+        call: Call = NO_CALL,
     ) -> None:
         event = None
         for subscription in self._subscribers:
             if kind in subscription.kinds:
                 event = event or ActorEvent(
-                    kind, path, self.now(), message, error, reason, labels or {}
+                    kind,
+                    path,
+                    self.now(),
+                    message,
+                    error,
+                    reason,
+                    labels or {},
+                    args=tuple(call[0]),
+                    kwargs=call[1] or {},
                 )
                 if subscription.later:
                     assert self.clock is not None
@@ -115,7 +129,7 @@ class Events:
     ) -> None:
         letter = DeadLetter(path, message, args, kwargs or {}, reason, self.now(), id)
         self.dead_letters.append(letter)
-        self.emit("dead_letter", path, message=message, reason=reason)
+        self.emit("dead_letter", path, message=message, reason=reason, call=(args, kwargs))
 
 
 @dataclass(eq=False, slots=True)
@@ -127,10 +141,8 @@ class _Subscription:
 
     def deliver(self, event: ActorEvent) -> None:
         if self in self.events._subscribers:
-            try:
+            with contained("an event subscriber failed", event_kind=event.kind):
                 self.call(event)
-            except Exception:
-                logger("regrow").exception("an event subscriber failed", event_kind=event.kind)
 
     def cancel(self) -> None:
         self.events._replace({each: None for each in self.events._subscribers if each is not self})

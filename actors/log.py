@@ -2,11 +2,19 @@
 
 import logging
 import re
+import sys
+import traceback
 from collections.abc import Callable, MutableMapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
+
+from regrow.actors.interrupt import Interrupt
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
+
+# Of all that user code may raise, regrow lets only these through: the host's, and the watchdog's.
+LET_THROUGH = (KeyboardInterrupt, Interrupt)
 
 _RESERVED = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
 _BARE = re.compile(r"[\w./:@$~#+-]+")
@@ -18,8 +26,36 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def safely(show: Callable[[Any], str], value: object) -> str:
+    """`repr(value)` or `str(value)`, whatever the value's class does."""
+    try:
+        return show(value)
+    except LET_THROUGH:
+        raise
+    except BaseException:
+        return f"<unprintable {type(value).__name__}>"
+
+
+class contained:
+    """Surrounds a call of user code from regrow's own work. An error is logged, and ends there."""
+
+    __slots__ = ("_event", "_fields")
+
+    def __init__(self, event: str, **fields: object) -> None:
+        self._event, self._fields = event, fields
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if error is None or isinstance(error, LET_THROUGH):
+            return False
+        logger("regrow").error(self._event, exc_info=error, **self._fields)
+        return True
+
+
 def _shown(value: object) -> str:
-    return value if isinstance(value, str) and _BARE.fullmatch(value) else repr(value)
+    return value if isinstance(value, str) and _BARE.fullmatch(value) else safely(repr, value)
 
 
 def _to_stdlib(
@@ -27,6 +63,8 @@ def _to_stdlib(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Fields go into the text, for a host with no logging set up, and onto the record as well."""
     event, error = fields.pop("event", ""), fields.pop("exc_info", None)
+    if isinstance(error, BaseException):  # `logging` would ask it for its truth
+        error = type(error), error, error.__traceback__
     text = " ".join([str(event), *(f"{key}={_shown(value)}" for key, value in fields.items())])
     extra = {f"{key}_" if key in _RESERVED else key: value for key, value in fields.items()}
     return (printable(text),), {"exc_info": error, "extra": extra}
@@ -43,9 +81,22 @@ def logger(
             raise structlog.DropEvent
         return event
 
+    def write(stdlib: Any, method: str, fields: MutableMapping[str, Any]) -> Any:
+        args, kwargs = _to_stdlib(stdlib, method, fields)
+        try:
+            getattr(stdlib, method)(*args, **kwargs)
+        except LET_THROUGH:
+            raise
+        except BaseException:  # the host's filter or handler; reported as `logging` would
+            if logging.raiseExceptions and sys.stderr is not None:
+                with suppress(OSError, ValueError):
+                    traceback.print_exc(chain=False)
+                    print(f"regrow could not log: {args[0]}", file=sys.stderr)
+        raise structlog.DropEvent
+
     wrapped = structlog.wrap_logger(
         logging.getLogger(name),
-        processors=[structlog.stdlib.filter_by_level, unless_silent, _to_stdlib],
+        processors=[structlog.stdlib.filter_by_level, unless_silent, write],
         wrapper_class=structlog.make_filtering_bound_logger(logging.NOTSET),
         context_class=dict,
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from regrow.actors.errors import ActorCrashed, ActorStopped, MailboxFull
+from regrow.actors.log import safely
 from regrow.actors.node import ENDED, RUNNING, Node
 from regrow.actors.settings import Settings
 
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
     from regrow.actors.durable.keeper import Keeper
     from regrow.actors.system import Scheduler
 
-PATIENCE = 30.0  # how long an ask waits for an actor that cannot restart
+RESTART_TIMEOUT = 30.0  # how long an ask waits for an actor that cannot restart
+_REFUSED_BY = "_refused_by"
 
 
 class Receipt(Protocol):
@@ -27,7 +29,9 @@ class Receipt(Protocol):
 class Notice:
     """The receipt of a tick or an exit notice, which is meant for one instance alone."""
 
-    __slots__ = ()
+    __slots__ = ("unprompted",)
+
+    unprompted: bool  # no message from outside had it armed
 
     def done(self) -> bool:
         return False
@@ -50,6 +54,18 @@ ALONE = object()
 def arguments_of(message: Message) -> tuple[tuple[Any, ...], dict[str, Any]]:
     _, args, kwargs, _ = message
     return ((args,), {}) if kwargs is ALONE else (args, kwargs or {})
+
+
+def refused_by(error: BaseException, node: object) -> bool:
+    """Whether `error` only says that `node`, or an actor above it, has closed its mailbox."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(refused_by(each, node) for each in error.exceptions)
+    path = vars(error).get(_REFUSED_BY) if isinstance(error, ActorStopped) else None
+    while path is not None and isinstance(node, Node):
+        if isinstance(node, Mailboxed) and node.closed and node.path == path:
+            return True
+        node = node.parent
+    return False
 
 
 def reply_of(message: Message) -> asyncio.Future[Any] | None:
@@ -131,7 +147,7 @@ class Mailboxed(Node):
         elif self.parked and self.phase is RUNNING:
             self.poke()
         elif self.trouble is not None:
-            self._lose_patience_with(message)
+            self._limit_wait_of(message)
 
     def has_room(self) -> bool:
         if self.closed:
@@ -143,6 +159,7 @@ class Mailboxed(Node):
             f"{self.path} {'has ended' if self.phase is ENDED else 'is stopping'}."
         )
         error.__cause__ = self.error
+        vars(error)[_REFUSED_BY] = self.path
         return error
 
     def tell(self, message: Message) -> None:
@@ -170,7 +187,7 @@ class Mailboxed(Node):
         """`message` will not be handled: refuse it to its sender, or make it a dead letter."""
         name, _, _, receipt = message
         if receipt is None or receipt.done():
-            self.system.events.bury(self.path, name, *arguments_of(message), str(error))
+            self.system.events.bury(self.path, name, *arguments_of(message), safely(str, error))
         else:
             receipt.set_exception(error)
 
@@ -183,7 +200,7 @@ class Mailboxed(Node):
         self.attention = True
         future.add_done_callback(self._leave_line, context=self.system.clock.context)
         if self.trouble is not None:
-            self._lose_patience_with(message)
+            self._limit_wait_of(message)
 
     def _leave_line(self, future: asyncio.Future[Any]) -> None:
         if self.line is not None and self.line.pop(future, None) is not None:
@@ -268,17 +285,18 @@ class Mailboxed(Node):
         already, self.trouble = self.trouble is not None, error
         if not already:
             for message in (*self._waiting(), *(self.line or {}).values()):
-                self._lose_patience_with(message)
+                self._limit_wait_of(message)
 
-    def _lose_patience_with(self, message: Message) -> None:
+    def _limit_wait_of(self, message: Message) -> None:
         if (future := reply_of(message)) is None:
             return
 
         def give_up() -> None:
             if self.trouble is not None and not future.done() and self.withdraw(message):
-                error = ActorCrashed(f"{self.path} has been unable to restart: {self.trouble!r}")
+                why = safely(repr, self.trouble)
+                error = ActorCrashed(f"{self.path} has been unable to restart: {why}")
                 error.__cause__ = self.trouble
                 future.set_exception(error)
 
-        timer = self.system.clock.call_later(PATIENCE, give_up)
+        timer = self.system.clock.call_later(RESTART_TIMEOUT, give_up)
         future.add_done_callback(lambda _: timer.cancel())

@@ -1,14 +1,16 @@
 """A place in the tree: what actors, supervisors and pools have in common."""
 
 import enum
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from regrow.actors.clock import Cancellable
 from regrow.actors.errors import ActorCrashed
-from regrow.actors.events import EventKind
+from regrow.actors.events import NO_CALL, Call, EventKind
 from regrow.actors.latch import Latch
-from regrow.actors.settings import Options
+from regrow.actors.log import safely
+from regrow.actors.settings import Names, Options
 
 if TYPE_CHECKING:
     from regrow.actors.actor import Actor
@@ -16,7 +18,8 @@ if TYPE_CHECKING:
     from regrow.actors.system import System
 
 Role: TypeAlias = Literal["supervisor", "actor", "service", "entity", "run", "step"]
-NO_NAMES: dict[object, str] = {}  # never filled: it sends every message down the slow path
+SERIALS = itertools.count(1)  # tell apart the actors that have had one name
+NO_NAMES: Names = {}  # never filled: it sends every message down the slow path
 
 
 class Phase(enum.Enum):
@@ -68,6 +71,8 @@ class Node:
     stop_requested = False
     overdue = False  # it has outlasted its shutdown
     unprompted = False  # its last exit was not the doing of a message or a caller
+    discarded = False  # its spawn was cancelled, and it holds its name until it has ended
+    serial = 0  # given with its first `Exit`
     _down: Latch | None = None
     _ended: Latch | None = None
     _grace: Cancellable | None = None
@@ -116,6 +121,9 @@ class Node:
     def rush(self) -> None:
         """Its time to stop is up: kill it and all below it."""
         raise NotImplementedError
+
+    def out_of_time(self) -> Killed:
+        return Killed(f"{self.path} outlasted its shutdown time, and was killed.")
 
     def hold(self, restart: object) -> None:
         """Make it part of `restart`, or with `None` release it."""
@@ -170,9 +178,15 @@ class Node:
         return False
 
     def emit(
-        self, kind: EventKind, message: str | None = None, error: BaseException | None = None
+        self,
+        kind: EventKind,
+        message: str | None = None,
+        error: BaseException | None = None,
+        call: Call = NO_CALL,
     ) -> None:
-        self.system.events.emit(kind, self.path, message=message, error=error, labels=self.labels)
+        self.system.events.emit(
+            kind, self.path, message=message, error=error, labels=self.labels, call=call
+        )
 
     def _wind_down(self, drain: bool) -> Latch | None:
         raise NotImplementedError
@@ -192,6 +206,8 @@ class Node:
         """Tell whoever should know. `starting` is the latch of a start that has thereby failed."""
         self.phase = DOWN
         down, ordered = self._down, self.ordered
+        if error is None and self.overdue:
+            error = self.out_of_time()
         if error is not None or self.error is not None:
             self.error = error
         if down is not None:
@@ -201,7 +217,8 @@ class Node:
         if ordered or self.overdue:
             self.ordered = self.overdue = False
         if starting is not None:
-            starting.open(error or Killed(f"{self.path} was stopped while it started."))
+            stopped = Killed(f"{self.path} was stopped while it started.")
+            starting.open(stopped if error is None else error)
         elif not ordered and self.parent is not None:
             self.parent.exited(self, error)
         if down is not None:
@@ -217,6 +234,14 @@ class Nursery(Node):
         """Start a child. If that fails, nothing is left of it."""
         raise NotImplementedError
 
+    async def name_freed(self, name: str) -> bool:
+        """Wait for what a cancelled spawn has left under `name`. False if there is nothing."""
+        holder = self.child(name)
+        if holder is None or not holder.discarded or holder.phase is ENDED:
+            return False
+        await holder.ended()
+        return True
+
     def dismiss(self, child: Node) -> Latch | None:
         """Drain `child`, and then end it."""
         raise NotImplementedError
@@ -226,7 +251,7 @@ def failed_start(node: Node, error: BaseException) -> BaseException:
     """What the caller of a first start is given. It names the actor that failed, however deep."""
     if isinstance(error, FailedStart):
         return error
-    failure = FailedStart(f"{node.path} failed to start: {error!r}")
+    failure = FailedStart(f"{node.path} failed to start: {safely(repr, error)}")
     failure.__cause__ = error
     return failure
 

@@ -6,18 +6,19 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from regrow.actors.actor import Exit
 from regrow.actors.ambient import beside
 from regrow.actors.clock import Cancellable
 from regrow.actors.flight import GRACE
 from regrow.actors.interrupt import Interrupt
 from regrow.actors.latch import Latch, Outcome, passed
-from regrow.actors.mailbox import Message, Notice
+from regrow.actors.mailbox import Message, Notice, refused_by
 from regrow.actors.node import Nursery
+from regrow.actors.origin import acts_unprompted
 
 if TYPE_CHECKING:
     from regrow.actors.context import Context
     from regrow.actors.ref import Ref
+    from regrow.actors.topics.listeners import Listener
 
 _T = TypeVar("_T")
 
@@ -30,7 +31,8 @@ class Owned:
         self.cell = ctx._cell
         self.nursery: Nursery | None = None
         self.timers: dict[Cancellable, None] = {}  # watches too
-        self.watched: dict[Ref[Any], None] = {}
+        self.watched: set[Latch] = set()  # not Refs, which are equal for all actors of one name
+        self.listeners: dict[Listener, None] = {}
         self.tasks: dict[Background, None] = {}
         self.entered: list[_Entered] = []
         self._out_of_time = Latch()
@@ -45,6 +47,8 @@ class Owned:
     def silence(self) -> None:
         for timer in list(self.timers):
             timer.cancel()
+        for listener in list(self.listeners):
+            listener.lapse()
 
     async def stop_work(self) -> None:
         """Stop its children, and then its tasks."""
@@ -93,6 +97,8 @@ class Owned:
         if isinstance(error, Interrupt) and error.overrun is not None:
             error.overrun.__cause__ = error  # the watchdog makes that the crash
             return
+        if refused_by(error, self.cell):
+            return  # it was about to be cancelled, and the mail that is queued must not suffer
         if self.ctx._live() and self.cell.fault is None:
             self.cell.unprompted = True
             self.cell.interrupt(error)
@@ -124,6 +130,7 @@ class Ticker(Notice):
     def __init__(self, owned: Owned, call: Message, delay: float, period: float | None) -> None:
         self._owned = owned
         self._message: Message = (call[0], call[1], call[2], self)
+        self.unprompted = acts_unprompted(owned.cell)
         self._period = period
         self._queued = False
         clock = owned.cell.system.clock
@@ -160,21 +167,23 @@ class Ticker(Notice):
 class Watch(Notice):
     __slots__ = ("_owned", "_other", "_ended")
 
-    def __init__(self, owned: Owned, other: "Ref[Any]") -> None:
+    def __init__(self, owned: Owned, other: "Ref[Any]", ended: Latch) -> None:
         self._owned = owned
         self._other = other
-        self._ended = other._ended()
-        owned.timers[self] = owned.watched[other] = None
+        self._ended = ended
+        self.unprompted = acts_unprompted(owned.cell)
+        owned.timers[self] = None
+        owned.watched.add(ended)
         self._ended.then(self._notify)
 
     def _notify(self, error: Outcome) -> None:
         self.cancel()
-        self._owned.cell.accept(("on_exit", (Exit(self._other.path, error),), None, self))
+        self._owned.cell.accept(("on_exit", (self._other._exit(error),), None, self))
 
     def cancel(self) -> None:
         self._ended.forget(self._notify)
         self._owned.timers.pop(self, None)
-        self._owned.watched.pop(self._other, None)
+        self._owned.watched.discard(self._ended)
 
 
 class Background:

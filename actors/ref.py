@@ -3,14 +3,18 @@
 import asyncio
 from asyncio import _get_running_loop
 from collections.abc import Awaitable, Callable
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar
 
-from regrow.actors.actor import Exit, message_name
+from regrow.actors.actor import Exit
 from regrow.actors.ambient import beside, current, current_transaction, recorder
+from regrow.actors.calls import checked_name
 from regrow.actors.errors import ActorStopped, Deadlock, MailboxFull
 from regrow.actors.latch import Latch
 from regrow.actors.mailbox import ALONE, Mailboxed, Message
-from regrow.actors.node import NO_NAMES, Node
+from regrow.actors.node import SERIALS, Node
+from regrow.actors.origin import TOLD, Asked, acts_unprompted, sends_unprompted
+from regrow.actors.origin import is_within as is_within
 from regrow.actors.waits import Wait
 from regrow.storage.errors import DefinitionError
 
@@ -70,8 +74,9 @@ class Ref(Generic[_A_co]):
     ) -> None:
         """Queue a message without waiting. A full mailbox acts by its `overflow` policy."""
         cell, sender = self._node, _sender()
+        shape = (len(args), *kwargs) if kwargs else len(args)
         try:
-            name = cell.names[message]
+            name = cell.names[message][shape]
         except (KeyError, TypeError):
             return self._tell(message, args, kwargs)
         if _get_running_loop() is not cell.loop or (sender is not None and sender._guarded):
@@ -84,10 +89,12 @@ class Ref(Generic[_A_co]):
             if scheduler.asleep:
                 scheduler.wake()
         elif (queue := cell.queue) and len(queue) < cell.room:
-            if kwargs or len(args) != 1:
-                queue.append((name, args, kwargs or None, None))
-            else:
+            if shape == 1:
                 queue.append((name, args[0], ALONE, None))
+            else:
+                queue.append((name, args, kwargs or None, None))
+        elif cell.closed:
+            self._tell(message, args, kwargs)
         else:
             cell.tell((name, args, kwargs or None, None))
 
@@ -102,9 +109,13 @@ class Ref(Generic[_A_co]):
             return await cell.keeper.address().send(message, *args, **kwargs)
         if cell.system.baggage is not None:
             args = cell.system.baggage.load(args)  # type: ignore[assignment]
-        envelope = (name, args, kwargs or None, None)
+        receipt = TOLD if cell.probation_ends and sends_unprompted(cell) else None
+        envelope = (name, args, kwargs or None, receipt)
         if (transaction := current_transaction()) is not None:
             transaction.after_commit(lambda: _tell_or_bury(cell, envelope))
+        elif cell.closed and _would_spoil_the_stop(cell):
+            _tell_or_bury(cell, envelope)
+            await cell.scheduler.pause()
         elif cell.has_room():
             cell.accept(envelope)
             if cell.system.clock.ticks() > cell.scheduler.deadline:
@@ -112,7 +123,12 @@ class Ref(Generic[_A_co]):
         else:
             admitted = cell.system.loop.create_future()
             cell.stand_in_line(admitted, envelope)
-            await wait_for(cell, admitted, envelope)
+            try:
+                await wait_for(cell, admitted, envelope)
+            except ActorStopped as error:
+                if not _would_spoil_the_stop(cell):
+                    raise
+                cell.dismiss(envelope, error)
 
     async def ask(
         self, message: Handler[_A_co, _P, _R], /, *args: _P.args, **kwargs: _P.kwargs
@@ -124,7 +140,7 @@ class Ref(Generic[_A_co]):
         """
         cell, sender, loop = self._node, _sender(), _get_running_loop()
         try:
-            name = cell.names[message]
+            name = cell.names[message][(len(args), *kwargs) if kwargs else len(args)]
         except (KeyError, TypeError):
             name = None
         if name is None or loop is not cell.loop or (sender is not None and sender._guarded):
@@ -135,7 +151,9 @@ class Ref(Generic[_A_co]):
                 return await cell.keeper.address().ask(message, *args, **kwargs)
             if cell.system.baggage is not None:
                 args = cell.system.baggage.load(args)  # type: ignore[assignment]
-        reply: asyncio.Future[_R] = loop.create_future()  # type: ignore[union-attr]
+            reply: asyncio.Future[_R] = (Asked if sends_unprompted(cell) else asyncio.Future)()
+        else:
+            reply = loop.create_future()
         envelope = (name, args, kwargs or None, reply)
         if cell.idle:
             cell.idle = False
@@ -167,6 +185,7 @@ class Ref(Generic[_A_co]):
         if (body := recorder.get()) is not None:
             return await body.stop(self)
         node = self._checked()
+        _note_unprompted(node)
         down = node.stop()
         if down is not None and not is_within(node):
             await wait_until(node, down)
@@ -175,7 +194,9 @@ class Ref(Generic[_A_co]):
         """Crash it now, as a fault would. Its supervisor decides what follows."""
         if (body := recorder.get()) is not None:
             return body.kill(self)
-        self._checked().kill()
+        node = self._checked()
+        _note_unprompted(node)
+        node.kill()
 
     async def wait(self) -> Exit:
         """Wait until it has ended for good."""
@@ -184,7 +205,21 @@ class Ref(Generic[_A_co]):
         node = self._checked()
         if is_within(node) and _in_a_handler():
             raise Deadlock(f"{node.path} cannot end while its own handler waits for that.")
-        return Exit(node.path, await wait_until(node, node.ended()))
+        return self._exit(await wait_until(node, node.ended()))
+
+    def _exit(self, error: BaseException | None) -> Exit:
+        node: Node = self._node
+        node.serial = node.serial or next(SERIALS)
+        return Exit(node.path, error)._numbered(node.serial)
+
+    def _was(self, serial: int) -> bool:
+        """Whether the `Exit` with that serial, and this path, is of this Ref's actor."""
+        node: Node = self._node
+        return node.serial == serial
+
+    def _watched(self) -> "Ref[Any]":
+        """A Ref to the very actor that this one reaches now."""
+        return self
 
     def _ended(self) -> Latch:
         return self._checked().ended()
@@ -207,11 +242,10 @@ class Ref(Generic[_A_co]):
         self, message: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> "tuple[Cell, str]":
         node = self._checked()
-        name = node.names.get(message) if callable(message) else None
+        shapes = node.names.get(message) if type(message) is FunctionType else None
+        name = shapes.get(len(args)) if shapes and not kwargs else None
         if name is None:
-            name = message_name(message, node.receiver())
-            if node.names is not NO_NAMES and not hasattr(message, "__self__"):
-                node.names[message] = name
+            name = checked_name(message, node.receiver(), args, kwargs)
         cell = node.route(args, kwargs)
         if cell.settings.durable:
             _adopt_early(cell)
@@ -223,11 +257,14 @@ class Ref(Generic[_A_co]):
         cell, name = self._resolve(message, args, kwargs)
         if cell.system.baggage is not None:
             args = cell.system.baggage.load(args)
-        envelope = (name, args, kwargs or None, None)
+        receipt = TOLD if cell.probation_ends and sends_unprompted(cell) else None
+        envelope = (name, args, kwargs or None, receipt)
         if cell.keeper is not None:
             cell.keeper.address().tell(message, *args, **kwargs)
         elif (transaction := current_transaction()) is not None:
             transaction.after_commit(lambda: _tell_or_bury(cell, envelope))
+        elif cell.closed and _would_spoil_the_stop(cell):
+            _tell_or_bury(cell, envelope)
         else:
             cell.tell(envelope)
 
@@ -239,20 +276,24 @@ def _adopt_early(cell: Any) -> None:
 
 
 def _tell_or_bury(cell: "Cell", message: Message) -> None:
-    """For mail that was held until a commit, when its sender can no longer be refused."""
+    """For mail whose sender cannot be refused, such as what was held until a commit."""
     try:
         cell.tell(message)
     except (ActorStopped, MailboxFull) as error:
         cell.dismiss(message, error)
 
 
-def is_within(ancestor: Node) -> bool:
-    """Whether the caller is part of `ancestor`, which therefore cannot stop before it returns."""
-    sender = _sender()
-    node: object = sender._cell if sender is not None and sender._cell.ctx is sender else None
-    while isinstance(node, Node) and node is not ancestor:
-        node = node.parent
-    return node is ancestor
+def _would_spoil_the_stop(cell: "Cell") -> bool:
+    """Whether a refusal would crash a handler or hook of the closed `cell`, or of a child of it.
+
+    A `ctx.task` is refused all the same: that ends it, so it takes in nothing more to be lost.
+    """
+    return not beside.get() and is_within(cell)
+
+
+def _note_unprompted(node: Any) -> None:
+    if isinstance(node, Mailboxed) and acts_unprompted(node):  # type: ignore[arg-type]
+        node.unprompted = True
 
 
 def _in_a_handler() -> bool:

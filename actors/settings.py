@@ -7,9 +7,13 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 from regrow.actors.policies import Budget, Limits, Mailbox
 from regrow.actors.units import Duration, check_choice, check_options, check_type, seconds, whole
-from regrow.storage.errors import DefinitionError
+from regrow.storage.errors import DefinitionError, EncodingError
+from regrow.storage.table import check_text
 
 Restart: TypeAlias = Literal["permanent", "transient", "temporary"]
+# The name of each message, by the shape of a call that fits it: the count of positional arguments,
+# or that count and the keywords.
+Names: TypeAlias = dict[object, dict[object, str]]
 
 
 class ChildOptions(TypedDict, total=False):
@@ -36,7 +40,7 @@ class Settings:
     starts: bool = False  # it overrides on_start
     stops: bool = False  # it overrides on_stop
     durable: bool = False
-    names: dict[object, str] = field(default_factory=dict)  # messages already checked for `kind`
+    names: Names = field(default_factory=dict)  # calls already checked for `kind`
 
 
 def overrides(owner: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,6 +98,16 @@ class Options:
 
 UNKNOWN = Settings()
 SPAWNED = Options()
+
+
+def check_key(key: str, what: str) -> str:
+    """A key to de-duplicate by. An empty one is nearly always an id that went missing."""
+    if not check_text(key, what, 512):
+        raise EncodingError(
+            f"{what} is empty, so it cannot tell a repeat from a new message. Give an id of this"
+            " one request, or leave the key out."
+        )
+    return key
 
 
 def check_name(name: object, what: str) -> None:

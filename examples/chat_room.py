@@ -27,7 +27,7 @@ class Room(Actor):
                 member.tell(Member.hear, line)
 
     async def on_exit(self, exit: Exit) -> None:
-        name = next(name for name, member in self.members.items() if member.path == exit.path)
+        name = next(name for name, member in self.members.items() if exit.of(member))
         del self.members[name]
         await self.post(f"* {name} left")
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack
 
 import anyio
 
-from regrow.actors.actor import Actor, DurableActor
+from regrow.actors.actor import Actor, DurableActor, is_redefinition
 from regrow.actors.ambient import current
 from regrow.actors.baggage import Carry, variables_of
 from regrow.actors.clock import Cancellable
@@ -24,6 +24,7 @@ from regrow.actors.durable.porter import DELETE
 from regrow.actors.durable.residents import Residents
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import EVENT_KINDS, ActorEvent, DeadLetter, EventKind, Events
+from regrow.actors.log import logger
 from regrow.actors.node import ENDED, Node, Role
 from regrow.actors.policies import Scheduling
 from regrow.actors.ref import Ref
@@ -42,6 +43,7 @@ from regrow.supervision.specs import Child, Pool, Service, Supervisor, check_chi
 from regrow.supervision.supervisor import Supervision
 from regrow.workflows.definition import Workflow, spec_of
 from regrow.workflows.dry_run import StuckRun, dry_run
+from regrow.workflows.identity import check_same
 from regrow.workflows.reading import RunInfo, list_runs
 from regrow.workflows.records import RunStatus
 from regrow.workflows.run import Run, new_id
@@ -129,6 +131,7 @@ class Runtime(Directory):
             alerts=alerts,
         )
         self._events = Events()
+        self._redefined: set[type] = set()  # the entity classes that have been warned of
         self._assembly: Assembly | None = None
 
     # Its life
@@ -212,7 +215,8 @@ class Runtime(Directory):
         wanted = [kinds] if isinstance(kinds, str) else list(kinds)
         for kind in wanted:
             check_choice(kind, "The kind of event", EVENT_KINDS)
-        if inspect.iscoroutinefunction(listener):
+        is_async = inspect.iscoroutinefunction(listener) or inspect.isasyncgenfunction(listener)
+        if is_async or not callable(listener):
             raise DefinitionError(
                 "A listener is a plain function. To do async work, have it tell an actor:"
                 " runtime.subscribe(lambda event: ref.tell(Auditor.note, event))"
@@ -228,6 +232,8 @@ class Runtime(Directory):
     def run(self, workflow: Workflow[_P, _R], id: str | None = None) -> Run[_P, _R]:  # type: ignore[override]
         """A handle on the run `id` of `workflow`, or on a new one. Making it touches nothing."""
         spec, plan = spec_of(workflow), self._plan
+        if (registered := plan.workflows.get(spec.name)) is not None:
+            check_same(registered, spec)
         if spec.name not in plan.workflows and (
             not plan.client or plan.store in (None, ":memory:")
         ):
@@ -297,6 +303,13 @@ class Runtime(Directory):
                 f"This runtime does not know the entity {kind.__name__}."
                 f" Pass Runtime(store=..., entities=[{kind.__name__}])."
             )
+        if registered is not None and registered is not kind and kind not in self._redefined:
+            if is_redefinition(registered, kind):
+                self._redefined.add(kind)
+                logger("regrow.actors", entity=name).warning(
+                    "an entity's class has been defined again, and this runtime still runs the"
+                    " definition that it was given; make a new Runtime to use the new one"
+                )
         return DurableRef(self, name, check_text(key, "An entity's key", 512), registered or kind)
 
     async def keys(

@@ -27,6 +27,7 @@ class SupervisorRef:
         """Start `child`, last in order. If its start fails, that is raised and nothing is left."""
         node = self._supervisor()
         check_children([child], node.path or "The runtime")
+        await node.name_freed(child.name)
         node.check_open(child.name)
         node.members[child.name] = added = build(node, child)
         await self._start(added, forget=True)
@@ -76,7 +77,12 @@ class SupervisorRef:
         child.hold(None)
         if (starting := child.start()) is None:
             return
-        starting.then(lambda error: node.retire(child, error, forget=forget) if error else None)
+
+        def retire_if_failed(error: BaseException | None) -> None:
+            if error is not None:
+                node.retire(child, error, forget=forget)
+
+        starting.then(retire_if_failed)
         if (error := await wait_until(child, starting)) is not None:
             raise failed_start(child, error)
 

@@ -5,7 +5,9 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from regrow.actors.cell import Cell
+from regrow.actors.errors import ActorStopped
 from regrow.actors.latch import Latch, passed
+from regrow.actors.log import LET_THROUGH, safely
 from regrow.actors.mailbox import Message, Notice, arguments_of
 from regrow.actors.node import RUNNING, Node, Parent, failed_start
 from regrow.actors.ref import is_within, wait_until
@@ -88,7 +90,8 @@ class PoolNode(Supervision):
     def failed(self, child: Node, error: BaseException | None, *, on_message: bool) -> None:
         super().failed(child, error, on_message=on_message)
         healthy = any(worker.phase is RUNNING for worker in self.workers)
-        if isinstance(child, Cell) and child.trouble and healthy and self._spec._route != "hash":
+        down = isinstance(child, Cell) and child.trouble is not None
+        if isinstance(child, Cell) and down and healthy and self._spec._route != "hash":
             self._share_out(child)
 
     def _share_out(self, worker: Cell) -> None:
@@ -99,7 +102,18 @@ class PoolNode(Supervision):
 
         waits = {id(wait.message): wait for wait in worker.awaited or ()}
         for message in worker.take_out(movable):
-            heir = self.route(*arguments_of(message))
+            try:
+                heir = self.route(*arguments_of(message))
+            except LET_THROUGH:
+                raise
+            except BaseException as error:  # from `key`, or the key's `__hash__`
+                refusal = ActorStopped(
+                    f"{worker.path} is gone, and its mail could not be routed again:"
+                    f" {safely(repr, error)}"
+                )
+                refusal.__cause__ = error
+                worker.dismiss(message, refusal)
+                continue
             heir.accept(message)
             if (wait := waits.get(id(message))) is not None:
                 wait.redirect(heir)

@@ -37,7 +37,7 @@ class Restart:
         if self.key is supervisor:
             await passed(supervisor.starting)
         while self.failed:
-            cause = next(filter(None, self.failed.values()), None)
+            cause = next((each for each in self.failed.values() if each is not None), None)
             group = self._plan()
             await self._stop(group)
             await self._back_off(group, cause)
@@ -110,4 +110,6 @@ class Restart:
 
 
 def _keep_waiting(child: Node, cause: BaseException | None) -> None:
-    child.struggle(cause or RuntimeError(f"{child.path} is waiting to be restarted."))
+    if cause is None:
+        cause = RuntimeError(f"{child.path} is waiting to be restarted.")
+    child.struggle(cause)

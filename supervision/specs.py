@@ -49,6 +49,11 @@ class Service:
                 f"Service {name!r} was given {main!r}. Give the function itself, so that it can be"
                 " called again for each restart."
             )
+        if inspect.isasyncgenfunction(main):
+            raise DefinitionError(
+                f"Service {name!r} was given a function with a `yield`. Give an `async def` that"
+                " loops over it."
+            )
         self.name = name
         self._main = main
         self._options = Options.parse(f"Service {name!r}", options, ChildOptions, "permanent")

@@ -10,6 +10,7 @@ from regrow.actors.cell import Cell
 from regrow.actors.directory import walk
 from regrow.actors.errors import ActorCrashed, ActorStopped, Conflict
 from regrow.actors.latch import Latch, Outcome, passed
+from regrow.actors.log import safely
 from regrow.actors.node import (
     DOWN,
     ENDED,
@@ -217,7 +218,7 @@ class Supervision(Nursery):
             if self.starting is None:
                 self.stop()
             else:  # a stop now would fail the start
-                self.starting.then(lambda error: None if error else self.stop())
+                self.starting.then(lambda error: self.stop() if error is None else None)
 
     def _restart_key(self, child: Node) -> Node:
         return child if self.policy.strategy == "one_for_one" else self
@@ -253,10 +254,10 @@ class Supervision(Nursery):
         return down
 
     def _give_up(self, child: Node, cause: BaseException | None) -> None:
-        policy = self.policy
+        policy, last = self.policy, "a clean stop" if cause is None else safely(repr, cause)
         error = ActorCrashed(
             f"{self.path} gave up on {child.path}, after {policy.max_restarts} restarts within"
-            f" {policy.within:g} s. The last exit: {repr(cause) if cause else 'a clean stop'}"
+            f" {policy.within:g} s. The last exit: {last}"
         )
         error.__cause__ = cause
         self.emit("gave_up", error=error)

@@ -7,8 +7,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from regrow.actors.actor import Exit, message_name
-from regrow.actors.directory import Directory
-from regrow.actors.durable.address import DurableRef
+from regrow.actors.directory import Directory, class_named
+from regrow.actors.durable.address import DurableRef, check_once_key
+from regrow.actors.node import SERIALS
 from regrow.actors.ref import Ref
 from regrow.actors.topics.listeners import broadcast
 from regrow.actors.topics.topic import Topic
@@ -30,13 +31,14 @@ _A_co = TypeVar("_A_co", covariant=True)
 class PathRef(Ref[_A_co]):
     """What `flow.ref` gives. A replay must not depend on who lives at the path today."""
 
-    __slots__ = ("_home", "_class", "_path", "_once")
+    __slots__ = ("_home", "_class", "_path", "_once", "_made")
 
     def __init__(self, home: Directory, kind: type, path: str, once: str | None = None) -> None:
         self._home = home
-        self._class = kind
+        self._class = class_named(kind)
         self._path = "/" + "/".join(filter(None, path.split("/")))
         self._once = once
+        self._made = next(SERIALS)
 
     def found(self) -> Ref[Any]:
         ref: Ref[Any] = self._home.ref(self._class, self._path)
@@ -58,7 +60,19 @@ class PathRef(Ref[_A_co]):
         return self._home, self._path
 
     def once(self, key: str) -> Self:
-        return type(self)(self._home, self._class, self._path, key)
+        keyed = type(self)(self._home, self._class, self._path, check_once_key(key))
+        keyed._made = self._made
+        return keyed
+
+    def _exit(self, error: BaseException | None) -> Exit:
+        return Exit(self._path, error)._numbered(next(SERIALS))
+
+    def _was(self, serial: int) -> bool:
+        """One that was made after the body saw the exit can only reach a later actor.
+
+        A replay repeats that order, though not the numbers.
+        """
+        return self._made < serial or hasattr(self._class, "_regrow_stored")
 
     def _durable(self) -> DurableRef[Any] | None:
         if getattr(self._class, "_regrow_stored", None) is not None:
@@ -206,7 +220,7 @@ class Recording:
             return pack(None if error is None else encode_error(error))
 
         blob = await self._perform(f"the end of {ref.path}", perform, True)
-        return Exit(ref.path, None if blob is None else decode_error(blob))
+        return ref._exit(None if blob is None else decode_error(blob))
 
 
 def _call(ref: Ref[Any], verb: str, message: Any, signature: Signature, request: Request) -> Any:

@@ -1,21 +1,24 @@
 """The address of a durable actor, whether or not it is in memory, or in this process."""
 
 import asyncio
+import inspect
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
 from regrow.actors.actor import Exit, is_message, lacking, message_name
 from regrow.actors.ambient import current, current_transaction, recorder
 from regrow.actors.directory import Directory, find
-from regrow.actors.durable.parcel import Parcel
+from regrow.actors.durable.parcel import REDELIVERY, Parcel
 from regrow.actors.durable.porter import STOP
 from regrow.actors.durable.post import path_of
 from regrow.actors.durable.transaction import Transaction
 from regrow.actors.errors import MailboxFull
 from regrow.actors.latch import Latch
 from regrow.actors.mailbox import Message, arguments_of
-from regrow.actors.ref import Handler, Ref, is_within, wait_for
+from regrow.actors.origin import TOLD, acts_unprompted, is_within, note_letter
+from regrow.actors.ref import Handler, Ref, wait_for
+from regrow.actors.settings import check_key
 from regrow.storage.codec import Signature, pack
-from regrow.storage.table import check_text
+from regrow.storage.errors import EncodingError
 from regrow.storage.tables.actors import Letter
 
 if TYPE_CHECKING:
@@ -24,6 +27,15 @@ if TYPE_CHECKING:
 _A_co = TypeVar("_A_co", covariant=True)
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+
+def check_once_key(key: str) -> str:
+    if check_key(key, "The once key").startswith(REDELIVERY):
+        raise EncodingError(
+            f"The once key begins with {REDELIVERY!r}, which marks a redelivered dead letter."
+            " Begin it with something else."
+        )
+    return key
 
 
 class DurableRef(Ref[_A_co]):
@@ -56,8 +68,7 @@ class DurableRef(Ref[_A_co]):
         return self
 
     def once(self, key: str) -> Self:
-        once = check_text(key, "The once key", 512)
-        return type(self)(self._home, self._kind, self._key, self._class, once)
+        return type(self)(self._home, self._kind, self._key, self._class, check_once_key(key))
 
     def tell(
         self, message: Handler[_A_co, _P, object], /, *args: _P.args, **kwargs: _P.kwargs
@@ -109,9 +120,10 @@ class DurableRef(Ref[_A_co]):
     ) -> _R:
         if (body := recorder.get()) is not None:
             return await body.ask(self, message, args, kwargs)  # type: ignore[no-any-return]
-        blob = await self._request(self._letter(message, args, kwargs))
+        letter = self._letter(message, args, kwargs)
+        blob = await self._request(letter)
         assert blob is not None
-        codec = self._signature(message).result
+        codec = self._signature(letter.message, message).result
         return codec.decode(blob, f"The reply of {self.path}")  # type: ignore[no-any-return]
 
     async def _request(self, letter: Letter) -> bytes | None:
@@ -159,7 +171,19 @@ class DurableRef(Ref[_A_co]):
     async def wait(self) -> Exit:
         if (body := recorder.get()) is not None:
             return await body.wait(self)
-        return Exit(self.path, await self._ended())
+        if self._kind == "/":
+            found = self._in_tree()
+            return found._exit(await found._ended())
+        return self._exit(await self._ended())
+
+    def _exit(self, error: BaseException | None) -> Exit:
+        return Exit(self.path, error)
+
+    def _was(self, serial: int) -> bool:
+        return True  # it addresses the stored state, which every actor of that name shares
+
+    def _watched(self) -> Ref[Any]:
+        return self._in_tree() if self._kind == "/" else self
 
     def _ended(self) -> Latch:
         if self._kind == "/":
@@ -177,22 +201,30 @@ class DurableRef(Ref[_A_co]):
             sender._check_not_abandoned()
         return residents
 
-    def _signature(self, message: Any) -> Signature:
+    def _signature(self, name: str, message: Any = None) -> Signature:
         """The receiver's own annotations count, where this process has its class."""
         if self._class is not None:
-            message = getattr(self._class, message if type(message) is str else message.__name__)
+            message = getattr(self._class, name)
         codecs = self._home._residents(self._kind).codecs
         return codecs.signature(getattr(message, "__func__", message), 1)
 
     def _letter(self, message: Any, args: Any, kwargs: Any, **envelope: Any) -> Letter:
         post, kind = self._residents().post, self._class
         names = {} if kind is None else kind._regrow_settings.names  # type: ignore[attr-defined]
-        if (name := names.get(message) if callable(message) else None) is None:
+        try:
+            name = names[message][None]  # of any shape, since encoding checks the arguments
+        except (KeyError, TypeError):
             name = message_name(message, kind)
-            if not hasattr(message, "__self__"):
-                names[message] = name
-        blob = self._signature(message).encode(args, kwargs, f"The call of {name} on {self.path}")
-        return post.letter(self._kind, self._key, name, blob, once=self._once, **envelope)
+            if inspect.isfunction(message):
+                names.setdefault(message, {})[None] = name
+        what = f"The call of {name} on {self.path}"
+        blob = self._signature(name, message).encode(args, kwargs, what)
+        letter = post.letter(self._kind, self._key, name, blob, once=self._once, **envelope)
+        if (sender := current.get()) is not None and (keeper := sender._cell.keeper) is not None:
+            to_itself = keeper.key == self._key and keeper.kind == self._kind
+            if to_itself and acts_unprompted(sender._cell):
+                note_letter(sender._cell, letter.id)
+        return letter
 
     def _decode(self, letter: Letter) -> tuple[tuple[Any, ...], dict[str, Any]]:
         assert self._class is not None
@@ -225,7 +257,7 @@ class DurableRef(Ref[_A_co]):
         name, _, _, receipt = message
         args, kwargs = arguments_of(message)
         try:
-            call = self.send if receipt is None else self.ask
+            call = self.send if receipt is None or receipt is TOLD else self.ask
             result = await call(getattr(self._class, name), *args, **kwargs)
         except Exception as error:
             find(self._home._open_system(), self._key).dismiss(message, error)  # type: ignore[attr-defined]

@@ -13,7 +13,7 @@ from regrow.runtime.monitoring.options import Alert, Rule
 
 MOST_FIRING = 100  # for each rule; one bad deploy can leave every run stuck
 MOST_WAITING = 1_000
-PATIENCE = 30.0
+HANDLER_TIMEOUT = 30.0
 
 
 class Notifier:
@@ -61,9 +61,13 @@ class Notifier:
     async def _call(self, alert: Alert) -> None:
         try:
             if inspect.isawaitable(result := self._handler(alert)):
-                async with asyncio.timeout(PATIENCE):
+                async with asyncio.timeout(HANDLER_TIMEOUT):
                     await result
-        except Exception:
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException:
+            if self._calling is not None and self._calling.cancelling():
+                raise  # from outside, unlike a CancelledError of the handler's own
             logger("regrow").exception("the alert handler failed", alert=str(alert))
 
     def nodes(self) -> list[Node]:

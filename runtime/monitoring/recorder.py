@@ -18,6 +18,7 @@ from regrow.runtime.monitoring.listener import (
     outcome_of_step,
 )
 from regrow.runtime.monitoring.options import Metrics
+from regrow.storage.retry import THROUGH_OUTAGES
 from regrow.storage.table import Query
 from regrow.storage.tables.runs import RUNS
 from regrow.workflows.observing import RunEvent
@@ -108,7 +109,8 @@ class Recorder(Listener):
         if shards := sorted(engine.post.local):
             mine = Query(RUNS, [("status", "in", _UNFINISHED), ("shard", "in", shards)])
             count = partial(engine.writer.store.count, mine, ("workflow", "status"))
-            counts = await engine.writer.persist(count, patient=True)  # keeps `store_failing` up
+            # Through outages, which keeps `store_failing` up.
+            counts = await engine.writer.retrying(count, retry=THROUGH_OUTAGES)
         self._level(self._all.runs, counts)
 
     def close(self) -> None:

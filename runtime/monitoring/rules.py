@@ -9,10 +9,12 @@ from regrow.runtime.monitoring.listener import Census, Listener, Outcome, outcom
 from regrow.runtime.monitoring.notifier import MOST_FIRING, Notifier
 from regrow.runtime.monitoring.options import Alerts
 from regrow.storage.codec import describe_error
+from regrow.storage.retry import THROUGH_OUTAGES
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.runs import RUNS
 from regrow.workflows.endings import summary
 from regrow.workflows.observing import RunEvent
+from regrow.workflows.wording import without_values
 
 MOST_TRACKED = 10_000  # subjects of one rule
 FEWEST_CALLS = 20  # a share of fewer says little
@@ -91,7 +93,8 @@ class StuckRun(_Rule):
         for row in await engine.writer.select(query):
             run = residence.runs.get(row.id)
             if not unsettled(row.id) and (run is None or run.status == "stuck"):
-                notifier.fire("stuck_run", row.id, describe_error(row.outcome or b"")[1])
+                reason = without_values(describe_error(row.outcome or b"")[1])
+                notifier.fire("stuck_run", row.id, reason)
 
 
 class GrowingMailbox(_Rule):
@@ -168,7 +171,7 @@ class FailingStore(_Rule):
         engine = self._assembly.engine
         assert engine is not None
         query = Query(RUNS, limit=1, without=(*_UNREAD, "outcome"))
-        await engine.writer.select(query, patient=True)
+        await engine.writer.select(query, retry=THROUGH_OUTAGES)
 
     def tick(self) -> None:
         if (engine := self._assembly.engine) is None:

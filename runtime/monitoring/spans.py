@@ -13,6 +13,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from regrow.actors.baggage import ABSENT
 from regrow.actors.cell import Cell
+from regrow.actors.log import contained
 from regrow.actors.mailbox import Message
 from regrow.actors.system import System
 from regrow.runtime.monitoring.listener import label_of, outcome_of
@@ -119,8 +120,11 @@ class Spans:
             span.end(now)
 
     def progressed(self, engine: Engine, event: RunEvent) -> None:
-        if event.step is not None:
-            return
+        if event.step is None:
+            with contained("a run's span could not be made", run=event.run):
+                self._span_of_run(engine, event)
+
+    def _span_of_run(self, engine: Engine, event: RunEvent) -> None:
         baggage = self._system.baggage
         assert baggage is not None
         parent: Any = dict(baggage.decode(event.baggage)).get(self.parent)

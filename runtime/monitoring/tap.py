@@ -9,7 +9,7 @@ from regrow.actors.baggage import ABSENT, Laden, Values, Variable
 from regrow.actors.cell import Cell
 from regrow.actors.durable.parcel import Parcel
 from regrow.actors.errors import ActorCrashed
-from regrow.actors.log import logger
+from regrow.actors.log import contained
 from regrow.actors.mailbox import Message
 from regrow.actors.system import System
 from regrow.runtime.monitoring.listener import Listener, label_of, outcome_of
@@ -41,10 +41,8 @@ class Tap:
         tokens = [(each, each.set(value)) for each, value in self._carried(cell, message)]
         span = None
         if self._spans is not None and message[0] not in _HOOKS:
-            try:
+            with contained("a span could not be started"):  # the host's sampler and processors
                 span = self._spans.open(cell, message)
-            except Exception:  # the host's sampler or processor, which must not fail the message
-                logger("regrow").exception("a span could not be started")
         began = self._now()
         try:
             result = await handler
@@ -80,15 +78,14 @@ class Tap:
             error = ActorCrashed(f"{cell.path} went on without this handler.")
         elif cell.fault is not None:
             error = cell.fault
-        try:
-            if span is not None:
+        if span is not None:
+            with contained("a message could not be reported"):
                 span.close(error)
-            if self._listeners and cell.role not in ("run", "step") and message[0] not in _HOOKS:
-                report = label_of(cell), message[0], outcome_of(error), self._now() - began
+        if self._listeners and cell.role not in ("run", "step") and message[0] not in _HOOKS:
+            report = label_of(cell), message[0], outcome_of(error), self._now() - began
+            with contained("a message could not be reported"):
                 for listener in self._listeners:
                     listener.handled(*report)
-        except Exception:
-            logger("regrow").exception("a message could not be reported")
         if outcome_of(error) == "error":
             return  # the context goes with the instance, and the log of the crash needs its values
         for passenger, token in tokens:

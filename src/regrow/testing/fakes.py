@@ -98,15 +98,15 @@ class Probe(Generic[_A]):
     calls: list[Call]
     """The messages that it has taken, oldest first."""
 
-    def __init__(self, kind: type[_A]) -> None:
+    def __init__(self, kind: Callable[..., _A]) -> None:
         names = [each for each in dir(kind) if isinstance(kind, type) and is_message(kind, each)]
-        if not names:
+        if not names or not isinstance(kind, type):
             raise DefinitionError(
                 f"{kind!r} has no messages to probe. Give an Actor class, or a Protocol with"
                 " `async def` methods."
             )
         self.calls = []
-        self._kind = kind
+        self._kind: type = kind
         self._scripts: dict[str, _Script] = {}
         self._expected = 0
         self._waiters: list[asyncio.Future[None]] = []
@@ -159,4 +159,5 @@ class Probe(Generic[_A]):
             script = self._scripts.get(name)
             return None if script is None else await script.play(args, kwargs)
 
+        handle._regrow_stands_for = original  # type: ignore[attr-defined]
         return handle
