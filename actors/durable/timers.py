@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _WINDOW = 2_000
 _MOST_FIRED = 20_000  # later ones wait in the store until some of these have been handled
 _FIRED_AT_ONCE = 100  # then the host's loop gets a pass
+_CLOCK_SKEW = 60.0  # between hosts, and so not worth a word
 _LONGEST_NAP = 30.0  # the wall clock may be set forward meanwhile
 
 _Place: TypeAlias = tuple[float, int, str]
@@ -41,6 +42,18 @@ class StoredTimers:
         self._loading: asyncio.Task[None] | None = None
         self._changed: set[str] = set()  # while loading: rows that the read may be too old for
         self._acquired = 0.0  # when our shards last changed
+        post.system.health_checks.append(self._problems)
+
+    def _problems(self) -> list[str]:
+        """A timer that repeats is never further off than its period, unless the clock went back."""
+        now = self._clock.wall() + _CLOCK_SKEW
+        letters = (parcel.letter for parcel in self._waiting.copy().values())
+        late = {each.message for each in letters if each.period and each.due > now + each.period}
+        return [
+            f"A repeating timer for {message} waits for a time that the clock had reached before it"
+            " was set back. If the clock is right, cancel the timer and arm it again."
+            for message in sorted(late)
+        ]
 
     def add(self, parcel: Parcel) -> None:
         self.drop(parcel.letter.id)
@@ -161,3 +174,5 @@ class StoredTimers:
         self._trim(_place(letters[-1]) if len(letters) == _WINDOW else _END)
         self._disarm()
         self._arm()
+        for problem in self._problems():
+            post.warn_once(problem)

@@ -21,6 +21,8 @@ _NICKNAMES = {
 
 
 class Calendar(Protocol):
+    times: str  # stored, to tell at the next start whether they have changed
+
     def after(self, time: float) -> Iterator[float]: ...
 
     def back_from(self, time: float) -> Iterator[float]:
@@ -40,6 +42,7 @@ class Interval:
 
     def __init__(self, period: float) -> None:
         self._period = period
+        self.times = f"every {float(period)!r} s"
 
     def after(self, time: float) -> Iterator[float]:
         ticks = (n * self._period for n in count(math.floor(time / self._period)))
@@ -59,6 +62,7 @@ class Cron:
         text = str(expression).strip()
         self._expression = _NICKNAMES.get(text.lower(), text)
         self._zone = zone
+        self.times = f"{' '.join(self._expression.upper().split())} in {_zone_name(zone)}"
         try:
             if len(self._expression.split()) != 5:
                 raise CronSimError("It needs five fields")
@@ -85,6 +89,12 @@ class Cron:
         for tick in self._from(later, reverse=True):
             if tick < later:
                 yield (later := tick)
+
+
+def _zone_name(zone: tzinfo) -> str:
+    """The same in every process, which the text of an object with its address is not."""
+    text = str(zone)
+    return type(zone).__qualname__ if " at 0x" in text else text
 
 
 def time_zone(zone: str | tzinfo, owner: str) -> tzinfo:

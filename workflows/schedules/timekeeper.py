@@ -5,7 +5,7 @@ tick starts its run once, whatever restarts and however many processes there are
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from functools import partial
 
@@ -13,6 +13,8 @@ from regrow.actors.durable.archive import check_page
 from regrow.actors.durable.parcel import Parcel
 from regrow.actors.errors import NotFound
 from regrow.actors.node import Node
+from regrow.actors.user_code import USER_ERRORS
+from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import DefinitionError, EncodingError
 from regrow.storage.retry import FOREVER
 from regrow.storage.table import Condition, Query, shard_of
@@ -21,7 +23,8 @@ from regrow.storage.writer import Writer
 from regrow.workflows.engine import Engine
 from regrow.workflows.records import FINAL, Order
 from regrow.workflows.schedules.calendar import due
-from regrow.workflows.schedules.schedule import Schedule, Tick
+from regrow.workflows.schedules.schedule import LATE, Schedule, Tick
+from regrow.workflows.wording import as_datetime
 
 KIND = "@schedule"
 MOST_AT_ONCE = 1_000  # of missed ticks; any before those share one record
@@ -33,12 +36,14 @@ class Timekeeper:
         self._engine = engine
         self._schedules = schedules
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._reached: dict[str, float] = {}  # of each schedule that runs here
         for schedule in schedules.values():
             try:
                 self._input(schedule, engine.wall())
             except EncodingError as error:
                 raise DefinitionError(str(error)) from None
         engine.post.recipients[KIND] = self
+        engine.system.health_checks.append(self._problems)
 
     def deliver(self, parcel: Parcel) -> None:
         self._engine.post.bury(parcel, "A schedule takes no mail.")
@@ -46,11 +51,37 @@ class Timekeeper:
     async def acquire(self, shards: frozenset[int]) -> None:
         for name, schedule in self._schedules.items():
             if shard_of(KIND, name) in shards and not self._engine.system.closing:
-                row = await self._engine.writer.get(SCHEDULES, name, retry=FOREVER)
-                if row is None:  # a new schedule has missed nothing
-                    row = ScheduleRow(name, self._engine.wall(), None)
+                stored = await self._engine.writer.get(SCHEDULES, name, retry=FOREVER)
+                if (row := self._taken_up(schedule, stored)) != stored:
                     self._engine.writer.put(SCHEDULES, row)
                 self._tasks[name] = self._engine.system.task(self._keep(schedule, row))
+
+    def _taken_up(self, schedule: Schedule, row: ScheduleRow | None) -> ScheduleRow:
+        """Times that are new have missed nothing. A row of format 1 does not say what they were."""
+        now, times = self._engine.wall(), schedule._calendar.times
+        if row is None:
+            return ScheduleRow(schedule.name, now, None, times)
+        if row.times in (None, times):
+            return row._replace(times=times)
+        self._engine.log(schedule=schedule.name).info("new times", before=row.times, now=times)
+        # Another host's clock may be a little ahead of ours. One that was far ahead was wrong.
+        reached = row.reached if now < row.reached <= now + LATE else now
+        return row._replace(reached=reached, times=times)
+
+    def _problems(self) -> Iterator[str]:
+        for name in self._tasks.copy():
+            if (problem := self._ahead_of_clock(name)) is not None:
+                yield problem
+
+    def _ahead_of_clock(self, name: str) -> str | None:
+        if (reached := self._reached.get(name, 0.0)) <= self._engine.wall() + LATE:
+            return None
+        time = f"{as_datetime(reached):%Y-%m-%d %H:%M} UTC"
+        return (
+            f"Schedule {name!r} does not tick until after {time},"
+            " which the clock had reached before it was set back. If the clock is right, change"
+            " the schedule's times or its name, and it goes on from the present."
+        )
 
     async def release(self, shards: frozenset[int]) -> None:
         for name in [name for name in self._tasks if shard_of(KIND, name) in shards]:
@@ -71,7 +102,11 @@ class Timekeeper:
     async def _keep(self, schedule: Schedule, row: ScheduleRow) -> None:
         engine = self._engine
         while (following := next(schedule._calendar.after(row.reached), None)) is not None:
+            self._reached[row.name], warned = row.reached, False
             while (left := following - engine.wall()) > 0:
+                if not warned and (problem := self._ahead_of_clock(row.name)) is not None:
+                    engine.log(schedule=row.name).warning(problem)
+                    warned = True
                 nap = left + 1e-6 if engine.system.simulated else min(left, _LONGEST_NAP)
                 await engine.clock.sleep(nap)
             going = await engine.writer.retry.repeating(partial(self._still_going, schedule, row))
@@ -96,18 +131,23 @@ class Timekeeper:
             text = "it was missed, as was each tick up to the next on record"
             engine.writer.put(TICKS, TickRow(name, first, shard, None, text))
         reasons = schedule._skips(ticks, now, going)
-        if going is not None and None in reasons:
+        inputs: dict[float, bytes] = {}
+        for index, tick in enumerate(ticks):
+            try:
+                if reasons[index] is None:
+                    inputs[tick] = self._input(schedule, tick)
+            except USER_ERRORS as error:  # its arguments were fit at the start, but can change
+                reasons[index] = f"its input cannot be stored: {text_of(error)}"
+        if going is not None and inputs:
             engine.send(going, "cancel", Order(by=f"schedule {name}"))
         for tick, reason in zip(ticks, reasons, strict=True):
             id = None if reason else schedule._run_id(tick)
             engine.writer.put(TICKS, TickRow(name, tick, shard, id, reason))
             if id is not None:
-                input, last = self._input(schedule, tick), id
-                start = workflow.start_letter(input)
-                engine.send(id, "start", start)
+                engine.send(last := id, "start", workflow.start_letter(inputs[tick]))
         if skipped := [reason for reason in reasons if reason]:
             engine.log(schedule=name).warning("ticks skipped", count=len(skipped), why=skipped[-1])
-        engine.writer.put(SCHEDULES, row := ScheduleRow(name, ticks[-1], last))
+        engine.writer.put(SCHEDULES, row := row._replace(reached=ticks[-1], run=last))
         return row
 
     def _input(self, schedule: Schedule, tick: float) -> bytes:
