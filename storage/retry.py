@@ -20,7 +20,7 @@ FOREVER: Final = "forever"  # for background work: it fails only once the store 
 TIMEOUT_SECONDS = 30.0
 FIRST_DELAY_SECONDS = 0.01
 LONGEST_DELAY_SECONDS = 0.5
-TRIES_WHILE_OPENING = 6  # a third of a second, after which whoever opens the store is told
+BRIEF_TRIES = 6  # which take a third of a second
 # Repeated work may go on for days. Once it has lasted this long, it counts as no longer refused.
 _RECOVERED_SECONDS = 1.0
 
@@ -86,8 +86,11 @@ class StoreRetry:
             timer.cancel()
             self._failures.pop(token, None)
 
-    async def repeating(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Repeat `work`, which may take any time, for as long as it raises a `StoreError`."""
+    async def repeating(self, work: Callable[[], Awaitable[T]], *, briefly: bool = False) -> T:
+        """Repeat `work`, which may take any time, for as long as it raises a `StoreError`.
+
+        With `briefly`, and while the store is being opened, somebody waits to be told in the end.
+        """
         loop, token, failures = asyncio.get_running_loop(), object(), 0
         timer: asyncio.TimerHandle | None = None
         try:
@@ -96,7 +99,7 @@ class StoreRetry:
                     return await work()
                 except StoreError as error:
                     failures += 1
-                    if self.closed or (self.opening and failures >= TRIES_WHILE_OPENING):
+                    if self.closed or ((briefly or self.opening) and failures >= BRIEF_TRIES):
                         raise
                     if not self._refusals and not self._failures:
                         log.warning("Background work waits, and regrow keeps trying. %s", error)

@@ -99,7 +99,9 @@ def _value(run: "Execution", request: Request, call: Call) -> None:
 
 
 def _wait(run: "Execution", request: Request, call: Call) -> None:
-    if call.started is None or (call.due is None and call.detail is not None):  # new, or retried
+    timed = request.delay is not None or request.until is not None
+    retried = call.detail is not None and (timed or call.detail.branch is None)
+    if call.started is None or (call.due is None and retried):
         call.started = now = run.engine.wall()
         call.due = request.until if request.delay is None else now + request.delay
         call.site = request.site

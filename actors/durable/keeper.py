@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from regrow.actors.ambient import beside, current_transaction
@@ -17,7 +18,9 @@ from regrow.actors.log import logger
 from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mailbox import Message, arguments_of
 from regrow.actors.node import RUNNING, STARTING, Killed
+from regrow.actors.user_code import USER_ERRORS
 from regrow.storage.codec import encode_error, pack
+from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import DefinitionError, EncodingError, Rejected, StoreError
 from regrow.storage.table import shard_of
 from regrow.storage.tables.actors import MAIL, ONCE, OnceRow
@@ -79,11 +82,14 @@ class Keeper:
             if cell.trouble is not None and any(each[0] == DELETE for each in cell.mail()):
                 self.unfit = EncodingError(f"{cell.path} cannot start, and is being deleted.")
             elif self.post.owns(self.shard):
-                await self.memory.load(cell.actor)
+                load = partial(self.memory.load, cell.actor)
+                await self.post.writer.retry.repeating(load, briefly=True)
                 self.loaded = True
         except EncodingError as error:
             self._park(error)
-        except Exception as error:
+        except USER_ERRORS as error:
+            if (task := asyncio.current_task()) is not None and task.cancelling():
+                raise
             self.waiting = None
             cell.interrupt(error)
             return
@@ -169,7 +175,7 @@ class Keeper:
         if parcel.call is None and not (parcel.suspect or parcel.void or parcel.letter.once):
             try:
                 parcel.call = self.ref._decode(parcel.letter)
-            except Exception:  # the porter tells its sender
+            except USER_ERRORS:  # the porter tells its sender
                 return False
         return parcel.call is not None and (not parcel.guarded or self._enter_guard(parcel))
 
@@ -246,7 +252,7 @@ class Keeper:
             try:
                 once = parcel.letter.once
                 wanted = parcel.awaited or (once and not once.startswith(REDELIVERY))
-                value = self.ref._encode_result(parcel.letter, result) if wanted else None
+                value = self._encode_reply(parcel, result) if wanted else None
                 self._write()
             except EncodingError as refusal:
                 self._roll_back()
@@ -285,21 +291,32 @@ class Keeper:
         else:
             self._fail(parcel, error, cell.for_asker(message[0], error))
 
-    # These two run users' code, such as a `__post_init__`, where nothing may escape.
+    # These three run users' code, such as a `__post_init__`, where nothing may escape.
+
+    def _encode_reply(self, parcel: Parcel, result: object) -> bytes:
+        try:
+            return self.ref._encode_result(parcel.letter, result)
+        except EncodingError:
+            raise
+        except USER_ERRORS as error:
+            what = f"The reply of {self.cell.path} to {parcel.letter.message}"
+            raise EncodingError(f"{what} cannot be stored: {text_of(error)}.") from error
 
     def _write(self) -> None:
         try:
             self.memory.write(self.cell.actor)
         except EncodingError:
             raise
-        except Exception as error:
-            raise EncodingError(f"{self.memory.what} cannot be stored: {error!r}.") from error
+        except USER_ERRORS as error:
+            text = f"{self.memory.what} cannot be stored: {text_of(error)}."
+            raise EncodingError(text) from error
 
     def _roll_back(self) -> None:
         try:
             self.memory.roll_back(self.cell.actor)
-        except Exception as error:
-            self._park(EncodingError(f"{self.memory.what} could not be rolled back: {error}"))
+        except USER_ERRORS as error:
+            text = f"{self.memory.what} could not be rolled back: {text_of(error, str)}"
+            self._park(EncodingError(text))
 
     def _park(self, reason: EncodingError) -> None:
         """Its state does not fit its class, so it handles nothing until the code is mended."""
@@ -355,4 +372,4 @@ class Keeper:
         if parcel.awaited and (parcel.future or (back is not None and back[0] == PROCESS)):
             self.post.settle(parcel, None, reply)
         else:
-            self.post.bury(parcel, f"Its handler failed: {error!r}", reply)
+            self.post.bury(parcel, f"Its handler failed: {text_of(error)}", reply)

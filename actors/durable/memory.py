@@ -5,7 +5,9 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from regrow.actors.actor import DurableActor
 from regrow.actors.durable.post import Post
+from regrow.actors.user_code import USER_ERRORS
 from regrow.storage.codec import Codecs, plain
+from regrow.storage.codec.attributes import text_of
 from regrow.storage.codec.seal import unseal
 from regrow.storage.errors import DefinitionError, EncodingError
 from regrow.storage.table import shard_of
@@ -39,10 +41,10 @@ def state_type(kind: type[DurableActor[Any]]) -> Any:
             )
         try:
             found()
-        except Exception as error:
+        except USER_ERRORS as error:
             raise DefinitionError(
                 f"{kind.__name__} has no first state, as {getattr(found, '__name__', found)}()"
-                f" raised {error!r}. Give each of its fields a default."
+                f" raised {text_of(error)}. Give each of its fields a default."
             ) from error
         kind._regrow_state = found  # type: ignore[attr-defined]
     return found
@@ -102,10 +104,12 @@ class Memory:
             for each in range(row.version, version):
                 old = kind.migrate(each, old)
             return self.codec.from_plain(old, self.what)
-        except Exception as error:
-            problem = str(error)
-            if not isinstance(error, EncodingError):
-                problem = f"{self.what} failed to migrate from version {row.version}: {error!r}."
+        except USER_ERRORS as error:
+            if isinstance(error, EncodingError):
+                problem = str(error)
+            else:
+                cause = text_of(error)
+                problem = f"{self.what} failed to migrate from version {row.version}: {cause}."
             cure = "Raise the class's version and add a" if row.version == version else "Mend its"
             raise EncodingError(
                 f"{problem} {cure} migrate(); the stored state is untouched."

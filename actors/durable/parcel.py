@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import msgspec
 
 from regrow.storage.codec import unpack
+from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import EncodingError
 from regrow.storage.tables.actors import Letter
 
@@ -74,7 +75,7 @@ class Parcel:
         if self.awaited:
             self.post.settle(self, None, error)
         else:
-            self.post.bury(self, str(error))
+            self.post.bury(self, text_of(error, str))
 
 
 class Recipient(Protocol):

@@ -6,18 +6,20 @@ handler, or be the one that keeps killing the process. None of this waiting coun
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from regrow.actors.actor import is_message
 from regrow.actors.durable.backlog import mail_of
 from regrow.actors.durable.parcel import Answer, Parcel
 from regrow.actors.errors import ActorCrashed, Conflict
 from regrow.actors.mailbox import Message
+from regrow.actors.user_code import USER_ERRORS
 from regrow.storage.codec import decode_error, unpack
+from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import EncodingError, StoreError
 from regrow.storage.retry import THROUGH_OUTAGES
 from regrow.storage.table import Condition, Query
-from regrow.storage.tables.actors import MAIL, ONCE
+from regrow.storage.tables.actors import MAIL, ONCE, Letter
 
 if TYPE_CHECKING:
     from regrow.actors.durable.keeper import Keeper
@@ -26,6 +28,7 @@ STOP, DELETE = "!stop", "!delete"  # letters to the keeper, and not to a handler
 MOST_DEATHS = 5
 _LEASE_POLL = 0.05
 _BURIED_AT_ONCE = 100
+_NO_MESSAGE: Message = ("", (), None, None)
 
 
 def _is_one_of(message: Message, ids: set[str]) -> bool:
@@ -37,7 +40,7 @@ class Porter:
         self.keeper = keeper
         self.cell = keeper.cell
         self.post = keeper.post
-        self.message = message or ("", (), None, None)  # without one, it has a backlog to read
+        self.message = message or _NO_MESSAGE  # without one, it has a backlog to read
         self.must_read = keeper.must_read(message)
 
     def attend(self) -> None:
@@ -87,6 +90,8 @@ class Porter:
                 await work(*args)
             except StoreError as error:
                 parcel = self.message[3]
+                if self.message is _NO_MESSAGE and self.cell.queued:
+                    return  # and see to the one that has come meanwhile
                 if not isinstance(parcel, Parcel) or parcel.stored:
                     raise
                 if self._take():  # unlike stored mail, an ask has somebody who can be told
@@ -171,9 +176,9 @@ class Porter:
 
     async def _check(self, parcel: Parcel) -> None:
         """Settle `parcel` without its handler, or set `parcel.call` to let that run."""
-        keeper, post, letter = self.keeper, self.post, parcel.letter
+        post, letter = self.post, parcel.letter
         try:
-            call = keeper.ref._decode(letter)
+            call = self._decode(letter)
             if letter.once is not None and await self._answer_again(parcel, letter.once):
                 return
         except StoreError:
@@ -189,6 +194,15 @@ class Porter:
                 post.bury(parcel, reason, ActorCrashed(reason))
         elif not parcel.void:
             parcel.call = call
+
+    def _decode(self, letter: Letter) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        try:
+            return self.keeper.ref._decode(letter)
+        except USER_ERRORS as error:
+            if isinstance(error, Exception):
+                raise
+            what = f"The call of {letter.message} on {self.cell.path}"
+            raise EncodingError(f"{what} cannot be read: {text_of(error)}.") from error
 
     async def _answer_again(self, parcel: Parcel, once: str) -> bool:
         """Repeat the reply that is remembered under `once`. False if there is none."""

@@ -13,6 +13,8 @@ from regrow.actors.histories.shared import history_query
 from regrow.actors.topics.catalog import Catalog
 from regrow.actors.topics.log import EventLog
 from regrow.actors.topics.topic import Topic
+from regrow.actors.user_code import USER_ERRORS
+from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import DefinitionError, EncodingError
 from regrow.storage.paging import pages
 from regrow.storage.retry import THROUGH_OUTAGES
@@ -28,6 +30,14 @@ class Sourcing(NamedTuple):
     catalog: Catalog
     topic: Topic[Any] | None
     snapshot_every: int
+
+
+def _equal(one: object, other: object) -> bool:
+    """Equal states may be encoded differently. Some, such as arrays, cannot be compared."""
+    try:
+        return bool(one == other)
+    except USER_ERRORS:
+        return False
 
 
 class Folds(Memory):
@@ -129,10 +139,10 @@ class Folds(Memory):
             event = self.decode(row)
             try:
                 state = self._apply(state, event)
-            except Exception as error:
+            except USER_ERRORS as error:
                 raise EncodingError(
-                    f"{self.what} cannot be rebuilt, as apply() raised {error!r} on event"
-                    f" {row.number}. Mend it; the events are untouched."
+                    f"{self.what} cannot be rebuilt, as apply() raised {text_of(error)} on"
+                    f" event {row.number}. Mend it; the events are untouched."
                 ) from error
         return state
 
@@ -179,7 +189,7 @@ class Folds(Memory):
         """Folded afresh, so that it holds nothing that the events do not."""
         state = self._refold(rows)
         blob = self.codec.encode(state, self.what)
-        if state != actor.state and blob != self.codec.encode(actor.state, self.what):
+        if blob != self.codec.encode(actor.state, self.what) and not _equal(state, actor.state):
             actor.ctx.log.error("the state was changed outside apply(), and that is dropped")
             actor.state = state
         self.blob, self._stale = blob, False

@@ -15,6 +15,7 @@ from regrow.actors.interrupt import enter
 from regrow.actors.node import Killed
 from regrow.actors.policies import Budget, next_delay
 from regrow.actors.ref import Ref
+from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import Rejected
 from regrow.workflows.errors import StepFailed
 from regrow.workflows.steps import Retry
@@ -96,12 +97,14 @@ class _Belt:
 
 
 class Worker(Actor):
-    def __init__(self, work: Callable[[Any], Any]) -> None:
-        self._work = work
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
 
     async def process(self, item: object) -> object:
-        result = enter(self._work, (item,), {})
-        return await result if inspect.isawaitable(result) else result
+        result = enter(self._stage.work, (item,), {})
+        result = await result if inspect.isawaitable(result) else result
+        # Here, where an answer that has no truth value fails its own item and no other.
+        return enter(bool, (result,), {}) if self._stage.kind == "filter" else result
 
 
 class Conveyor(Actor):
@@ -147,7 +150,7 @@ class Conveyor(Actor):
             else:
                 turn, working = asyncio.Lock(), set(range(stage.workers))
                 for n in range(stage.workers):
-                    make, name = partial(Worker, stage.work), f"{stage.name[:240]}-{n}"
+                    make, name = partial(Worker, stage), f"{stage.name[:240]}-{n}"
                     worker = await ctx.spawn(make, name, budget=stage.budget, restart="permanent")
                     jobs.append(partial(self._feed, stage, worker, inlet, outlet, turn, working))
             inlet = outlet
@@ -254,7 +257,7 @@ class Conveyor(Actor):
                 break
             if not isinstance(error, Killed):  # which is no fault of the item's
                 attempts += 1
-                stats.last_error = repr(error)
+                stats.last_error = text_of(error)
                 if not retry._covers(error) or attempts >= retry.attempts:
                     self._give_up(stage, item, error, attempts)
                     return _NOTHING
@@ -270,7 +273,7 @@ class Conveyor(Actor):
     def _give_up(self, stage: Stage, item: object, error: BaseException, attempts: int) -> None:
         cell = self.ctx._cell
         self._stats[stage.name].failed += 1
-        reason = f"Stage {stage.name} gave up at attempt {attempts}: {error!r}"
+        reason = f"Stage {stage.name} gave up at attempt {attempts}: {text_of(error)}"
         cell.system.events.bury(cell.path, stage.name, (item,), None, reason)
         if self._layout.raises:
             failure = StepFailed(reason, stage.name, attempts, type(error).__name__)

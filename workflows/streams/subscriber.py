@@ -24,8 +24,9 @@ from regrow.actors.policies import next_delay
 from regrow.actors.topics.log import Reader, Start
 from regrow.actors.topics.ref import address_of
 from regrow.actors.topics.topic import Event, Topic
-from regrow.actors.user_code import USER_ERRORS, safe_repr
+from regrow.actors.user_code import USER_ERRORS
 from regrow.storage.codec import pack, plain
+from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import EncodingError, Rejected, StoreError
 from regrow.storage.tables.topics import SUBSCRIPTIONS, EventRow, SubscriptionRow
 from regrow.workflows.steps import Retry
@@ -157,7 +158,7 @@ class Subscriber(DurableActor[Place], name="@subscription"):
         try:
             await self._call(EventRow(position, "", id, type, time, key, pack(payload), None))
         except Rejected as error:  # which would be taken for an answer, and lose the letter
-            raise ActorCrashed(f"It was rejected again: {safe_repr(error)}") from error
+            raise ActorCrashed(f"It was rejected again: {text_of(error)}") from error
 
     # The task
 
@@ -290,7 +291,7 @@ class Subscriber(DurableActor[Place], name="@subscription"):
             self._set_deaths(max(0, deaths - 1))
         if isinstance(error, StoreError):
             return
-        retry, shown = self.terms.retry, safe_repr(error)
+        retry, shown = self.terms.retry, text_of(error)
         position, failures, _ = self._bookmark.failures
         failures = failures if position == row.position else 0
         if isinstance(error, Killed | CircuitOpen) or self._cell.system.closing:
