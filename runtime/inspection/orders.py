@@ -9,13 +9,14 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from regrow.actors.errors import Conflict
+from regrow.actors.settings import check_key
 from regrow.actors.units import suggestion
 from regrow.runtime.inspection.finding import NotStarted, find_run
 from regrow.runtime.inspection.processes import POLL_SECONDS, letter_to, new_id, post, workers
 from regrow.storage.codec import MAX_BYTES, MAX_DEPTH
 from regrow.storage.errors import EncodingError
 from regrow.storage.store import Store
-from regrow.storage.table import Condition, Query, check_text
+from regrow.storage.table import Condition, Query
 from regrow.storage.tables.actors import Letter
 from regrow.storage.tables.operations import AUDIT, AuditRow, Outcome
 from regrow.storage.tables.runs import CALLS
@@ -106,7 +107,7 @@ async def signal(
 ) -> Receipt:
     check_name(name, "signal")
     if key is not None:
-        check_text(key, "A signal's key", 512)
+        check_key(key, "A signal's key")
     payload = json_signal(name, value, key)
     if len(payload.value) > MAX_BYTES:
         raise EncodingError(f"The signal is over the limit of {MAX_BYTES >> 20} MiB.")
