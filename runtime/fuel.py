@@ -11,12 +11,11 @@ from types import FrameType
 from typing import Any
 
 from regrow.actors.interrupt import Interrupt
+from regrow.runtime.watchdog.debuggers import has_client, settrace, will_stop
 from regrow.runtime.watchdog.safety import (
     ASYNC,
     ENTRY,
     Afterwards,
-    at_landing,
-    is_debugger,
     is_line,
     is_machinery,
     trace_silent_loops,
@@ -27,10 +26,10 @@ from regrow.runtime.watchdog.trap import Trap
 class Fuel:
     """Counts the lines that this thread runs inside `with`, which may be entered many times.
 
-    Past `limit` it calls `on_empty` and raises `Interrupt`, at every loop and call from then on.
+    Past `limit` it calls `on_empty` and raises `Interrupt`, at every safe place from then on.
     """
 
-    __slots__ = ("limit", "used", "_on_empty", "_previous", "_active", "_tracer", "_trap")
+    __slots__ = ("limit", "used", "_on_empty", "_previous", "_active", "_tracer", "_trap", "_armed")
 
     def __init__(self, limit: int, on_empty: Callable[[], object] = lambda: None) -> None:
         self.limit = limit
@@ -40,6 +39,7 @@ class Fuel:
         self._active = False
         self._tracer = self._line
         self._trap: Trap | None = None
+        self._armed: set[int] = set()  # the code objects that the trap watches, by id
 
     @property
     def empty(self) -> bool:
@@ -47,23 +47,22 @@ class Fuel:
 
     def __enter__(self) -> None:
         self._previous = previous = sys.gettrace()
-        if previous is None or not is_debugger(previous):
+        if not will_stop(previous) and not has_client():
             self._active = True
-            sys.settrace(self._call)
+            settrace(self._call)
 
     def __exit__(self, *exc_info: object) -> None:
         if self._active:
             self._active = False
             if self._trap is not None:
-                self._trap.disarm()
-                self._trap = None
-            tracer = sys.gettrace()
-            if tracer is None or not is_debugger(tracer):  # `breakpoint()` may have taken over
-                sys.settrace(self._previous)
+                self._trap.unhook()
+                self._armed.clear()
+            if not will_stop(sys.gettrace()):  # `breakpoint()` may have taken over
+                settrace(self._previous)
 
     def _call(self, frame: FrameType, event: str, arg: object) -> Any:
         if not self._active:  # a trap that stood in for this has put it back too late
-            sys.settrace(self._previous)
+            settrace(self._previous)
             return None
         if is_machinery(frame):
             return None
@@ -76,22 +75,28 @@ class Fuel:
     def _line(self, frame: FrameType, event: str, arg: object) -> None:
         if (event == "line" or is_line(frame, event)) and self._active:
             self.used += 1
-            if self.used > self.limit:
-                self._stop(frame)
+        if self.used > self.limit and self._active:
+            self._stop(frame, event)
 
-    def _stop(self, frame: FrameType) -> None:
+    def _stop(self, frame: FrameType, event: str) -> None:
+        if self._trap is None:
+            self._trap = Trap(threading.get_ident(), self._claim, counted=True)
         if sys.version_info >= (3, 12):
             # There, an error raised for a loop on one line can skip the enclosing `with`'s exit.
-            self._trap = self._trap or Trap(threading.get_ident(), self._claim, eager=True)
-            self._trap.arm(frame)
-        elif at_landing(frame, entries=True):
-            frame.f_trace = Afterwards(lambda: self._resume(frame))
-            raise self._claim()
+            if id(frame.f_code) not in self._armed:
+                self._armed.add(id(frame.f_code))
+                self._trap.arm(frame)
+        else:
+            frame.f_trace_opcodes = True
+            if event == "opcode" and (interrupt := self._trap.at_instruction(frame)):
+                frame.f_trace = Afterwards(lambda: self._resume(frame))
+                raise interrupt
 
     def _claim(self) -> Interrupt:
+        self._armed.clear()
         self._on_empty()
         return Interrupt(f"out of fuel after {self.limit:,} lines")
 
     def _resume(self, frame: FrameType) -> None:
         frame.f_trace = self._tracer
-        sys.settrace(self._call)
+        settrace(self._call)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
 
 from regrow.actors.errors import ActorStopped
 from regrow.actors.ref import Handler, Ref
+from regrow.runtime.watchdog.hosts import UNPATCHED, green_threads
 from regrow.storage.errors import DefinitionError
 
 if TYPE_CHECKING:
@@ -36,6 +37,11 @@ class Portal:
     def __enter__(self) -> Self:
         assembly = self._runtime._assembly
         if assembly is None or assembly.system.closed:
+            if library := green_threads():
+                raise DefinitionError(
+                    f"A portal needs real threads, and {library} has patched them. {UNPATCHED}"
+                    " Or use a worker with threads, such as gunicorn's gthread."
+                )
             from anyio.from_thread import start_blocking_portal
 
             options = {"use_uvloop": find_spec("uvloop") is not None}

@@ -11,13 +11,15 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+from regrow.actors.cleanup import GRACE
 from regrow.actors.errors import Limit, ResourceExhausted
 from regrow.actors.interrupt import Interrupt, enter
 from regrow.runtime.fuel import Fuel
 from regrow.runtime.isolation.waiting import settle_from_thread, supervise, wait
 from regrow.runtime.watchdog.clocks import thread_cpu_clock
-from regrow.runtime.watchdog.safety import debugging, exceeded
-from regrow.runtime.watchdog.trap import Trap, enrol, top_frame
+from regrow.runtime.watchdog.debuggers import debugging
+from regrow.runtime.watchdog.safety import exceeded, place_of
+from regrow.runtime.watchdog.trap import Trap, debugger_attached, enrol, top_frame
 from regrow.workflows.isolation import Job
 
 SIZE = 64
@@ -161,7 +163,7 @@ class Threads:
 
         every = 0.1 if limits.cpu is None else _REPEAT
         while True:
-            limit = await supervise(attempt.done, limits.time, over, every)
+            limit = await supervise(attempt.done, limits.time, over, every, debugger_attached)
             if limit is None or attempt.finished:
                 await attempt.done
                 return None
@@ -169,11 +171,16 @@ class Threads:
                 return limit
 
     async def _stop(self, attempt: _Attempt, thread: _Thread) -> None:
-        for _ in range(round(_GRACE / _REPEAT)):
-            if attempt.done.done():
-                return
+        left, for_cleanup = _GRACE, GRACE
+        while left > 0 and not attempt.done.done():
             attempt.interrupt(thread.ident)
             await wait(attempt.done, _REPEAT)
+            # A retry must not start beside the clean-up of the attempt before it.
+            top = top_frame(thread.ident)
+            if for_cleanup > 0 and top is not None and place_of(top) == "cleanup":
+                for_cleanup -= _REPEAT
+            else:
+                left -= _REPEAT
 
     def _release(self, attempt: _Attempt, thread: _Thread) -> None:
         del self._busy[attempt]

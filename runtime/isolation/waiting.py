@@ -46,11 +46,12 @@ async def supervise(
     allowed: float | None,
     inspect: Callable[[], Limit | None] = lambda: None,
     every: float = 0.1,
+    paused: Callable[[], bool] = bool,
 ) -> Limit | None:
     """Wait for `done`, or return the limit that ran out first: "time", or what `inspect` finds.
 
     Time is added up in short ticks, and a tick that comes very late counts for little, so a process
-    that was suspended charges that to nobody.
+    that was suspended charges that to nobody. Nor does a tick count while `paused`.
     """
     left = float("inf") if allowed is None else allowed
     tick = min(every, max(left / 10, 0.005))
@@ -59,9 +60,10 @@ async def supervise(
         await wait(done, max(min(tick, left), 0.001))
         if done.done():
             return None
-        now = time.monotonic()
-        left -= min(now - last, 2 * tick + 0.02)
-        last = now
+        before, last = last, time.monotonic()
+        if paused():
+            continue
+        left -= min(last - before, 2 * tick + 0.02)
         if limit := inspect():
             return limit
         if left <= 0:

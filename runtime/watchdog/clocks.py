@@ -7,14 +7,15 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from regrow.runtime.watchdog.trap import Errand
+
 _SLACK = 0.05  # a thread that wakes no later than this has only met the usual delays
 
 
 def thread_cpu_clock() -> Callable[[], float]:
     """A function by which any thread can read the calling thread's CPU time."""
     if not hasattr(time, "pthread_getcpuclockid"):
-        # The whole process's CPU time is the nearest thing, and errs on the side of stopping.
-        return time.process_time
+        return _ReportedClock().read
     clock = time.pthread_getcpuclockid(threading.get_ident())
 
     def read() -> float:
@@ -26,8 +27,31 @@ def thread_cpu_clock() -> Callable[[], float]:
     return read
 
 
+class _ReportedClock:
+    """On macOS and Windows only a thread itself can read its CPU time, so it is asked to.
+
+    Another thread gets the answer to its previous question. A thread that does not answer is in a
+    call, where it could not be interrupted either.
+    """
+
+    def __init__(self) -> None:
+        self._errand = Errand(threading.get_ident(), self._report)
+        self._report()
+
+    def _report(self) -> None:
+        self._reported = time.thread_time()
+
+    def read(self) -> float:
+        if threading.get_ident() == self._errand.thread:
+            self._errand.unhook()
+            self._report()
+        else:
+            self._errand.arm()
+        return self._reported
+
+
 class Standstills:
-    """When the whole process stood still, as shown by a thread that overslept with no CPU used.
+    """When the process stood still: a thread overslept with no CPU used, or it was debugged.
 
     One thread calls `expect` before each sleep. Any thread may call `since`.
     """
@@ -35,21 +59,31 @@ class Standstills:
     def __init__(self) -> None:
         self._past: deque[tuple[float, float]] = deque(maxlen=256)  # from, to
         self._expected = (float("inf"), 0.0)  # when it should wake, and the CPU time before
+        self._debugged: float | None = None  # since when
+        self._slept = time.monotonic()
 
-    def expect(self, sleep: float) -> None:
-        if (pause := self._present()) is not None:
+    def expect(self, sleep: float, debugged: bool = False) -> None:
+        if (pause := self._present()) is not None and not (debugged and self._debugged):
             self._past.append(pause)
-        self._expected = time.monotonic() + sleep, time.process_time()
+        # A debugger came at some moment since the sleep before this one began.
+        self._debugged = (self._debugged or self._slept) if debugged else None
+        self._slept = time.monotonic()
+        self._expected = self._slept + sleep, time.process_time()
 
     def since(self, moment: float) -> float:
         """For how many seconds it has stood still since `moment`, by `time.monotonic`."""
         # The loop may wake before the sleeper does, so the pause may not be on record yet.
-        pauses = dict(filter(None, [self._present(), *self._past.copy()]))
-        return sum(max(end - max(start, moment), 0.0) for start, end in pauses.items())
+        total = 0.0
+        for start, end in sorted(filter(None, [self._present(), *self._past.copy()])):
+            total += max(end - max(start, moment), 0.0)
+            moment = max(moment, end)  # pauses may overlap
+        return total
 
     def _present(self) -> tuple[float, float] | None:
         due, cpu = self._expected
         now = time.monotonic()
+        if (debugged := self._debugged) is not None:
+            return debugged, now
         if now - due < _SLACK or now - due - (time.process_time() - cpu) < _SLACK:
             return None
         return due, now
@@ -68,6 +102,8 @@ class ThreadClock:
 
     def __init__(self) -> None:
         self.cpu = thread_cpu_clock()
+        # A thread that is asked for its time answers late, which would pass for being blocked.
+        self.ran = self.cpu if hasattr(time, "pthread_getcpuclockid") else time.process_time
         self._folder = f"/proc/self/task/{threading.get_native_id()}"
         self._files: dict[str, int] = {}
 
@@ -77,7 +113,7 @@ class ThreadClock:
             runnable = self._file("stat").rpartition(b")")[2].split()[0] == b"R"
         except (OSError, IndexError, ValueError):
             queued, runnable = 0.0, False
-        return Reading(time.monotonic(), self.cpu(), time.process_time(), queued, runnable)
+        return Reading(time.monotonic(), self.ran(), time.process_time(), queued, runnable)
 
     def _file(self, name: str) -> bytes:
         # They stay open, since each system call costs a wait for the GIL behind the busy thread.

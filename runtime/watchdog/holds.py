@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import inspect
+import sys
 from contextvars import Context
 from typing import Any, NamedTuple
 
@@ -11,6 +13,9 @@ from regrow.actors.flight import Flight
 from regrow.actors.mailbox import Message
 from regrow.actors.system import System
 from regrow.runtime.scheduler import Scheduler
+
+# A free-threaded build locks a Task while it runs, even with the GIL on, and its methods wait.
+_TASKS_ARE_LOCKED = "t" in getattr(sys, "abiflags", "")
 
 
 class Holder(NamedTuple):
@@ -44,7 +49,7 @@ class Holders:
         if flight is not None:
             cell = flight.cell
             holder = Holder(cell, began, cell.message if cell.flight is flight else None, flight)
-        elif carrier is not None and getattr(carrier.get_coro(), "cr_running", False):
+        elif carrier is not None and getattr(self._coroutine(carrier), "cr_running", False):
             if (serving := scheduler.serving()) is None:
                 return None
             holder = Holder(serving, began, serving.message)
@@ -53,6 +58,12 @@ class Holders:
         else:
             return self._task()
         return holder if scheduler.began is began else None
+
+    @staticmethod
+    def _coroutine(task: "asyncio.Task[Any]") -> object:
+        if not _TASKS_ARE_LOCKED:
+            return task.get_coro()
+        return next(filter(inspect.iscoroutine, gc.get_referents(task)), None)
 
     def _task(self) -> Holder | None:
         passes, task = self._passes, asyncio.current_task(self._system.loop)

@@ -1,6 +1,5 @@
 """The `cpu` and `fuel` of one message. Only a handler that has such a limit is run through this."""
 
-import time
 import types
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import nullcontext
@@ -24,10 +23,23 @@ def describe(cell: Cell, message: Message | None) -> str:
 
 class Meters:
     def __init__(self, cpu_clock: Callable[[], float], simulated: bool) -> None:
-        # The reading of `cpu_clock` at which the running handler's `cpu` runs out, if it has one.
-        self.cpu_runs_out: float | None = None
+        # The reading of `_charged` at which the running handler's `cpu` runs out, if it has one.
+        self._runs_out: float | None = None
+        self._excused = 0.0
         self._cpu_clock = cpu_clock
         self._simulated = simulated  # real CPU time would make a simulation unrepeatable
+
+    def excuse(self, cpu: float) -> None:
+        """Charge nobody for so many seconds of the loop's CPU time."""
+        self._excused += cpu
+
+    def _charged(self) -> float:
+        return self._cpu_clock() - self._excused
+
+    def cpu_over(self) -> float | None:
+        """By how much the running handler is over its `cpu`, if it has one."""
+        runs_out = self._runs_out
+        return None if runs_out is None else self._charged() - runs_out
 
     @types.coroutine
     def run(self, cell: Cell, handler: Awaitable[Any]) -> Generator[Any, Any, Any]:
@@ -39,19 +51,18 @@ class Meters:
         steps: Any = handler if hasattr(handler, "send") else handler.__await__()
         resume, value = steps.send, None
         while True:
-            began = time.thread_time()
             if cpu_left is not None:
-                self.cpu_runs_out = self._cpu_clock() + cpu_left
+                self._runs_out = self._charged() + cpu_left
             try:
                 with fuel or nullcontext():
                     waiting = resume(value)
             except StopIteration as stop:
                 return stop.value
             finally:
-                self.cpu_runs_out = None
                 over: Limit | None = None
-                if cpu_left is not None and (cpu_left := cpu_left - time.thread_time() + began) < 0:
-                    over = "cpu"
+                if (cpu_over := self.cpu_over()) is not None:
+                    cpu_left, self._runs_out = -cpu_over, None
+                    over = "cpu" if cpu_over > 0 else None
                 if cell.message is message:
                     if fuel is not None:
                         cell.burnt(fuel.used)

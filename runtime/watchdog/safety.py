@@ -1,27 +1,42 @@
-"""Where an interrupt may land.
+"""Where an interrupt may land, and how long it holds out for a better place.
 
-An exception raised at an arbitrary instruction can fall between `acquire()` and `try`, or just
-before a `with` block's exit, and leave a lock held. Code that runs without end must go round a loop
-or enter a function, so those two are the only landing places, and only in the user's own code.
+The best place is the turn of a loop in the user's own code. A library keeps its pools and locks in
+order only if its calls run to their end, and clean-up is worth nothing in part. But any code can
+spin, so each worse place is accepted once the thread has spent long enough in such places.
 """
 
-import dis
+import os
 import sys
+import time
 from collections.abc import Callable
 from functools import lru_cache
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
-from itertools import pairwise
-from types import CodeType, FrameType
-from typing import Any
+from types import FrameType
+from typing import Literal
 
+from regrow.actors.cleanup import GRACE, is_cleaning, is_managing
 from regrow.actors.errors import BudgetExceeded, Limit
-from regrow.actors.interrupt import enter
+from regrow.actors.interrupt import Interrupt, enter
 from regrow.actors.policies import Limits
+from regrow.runtime.watchdog import debuggers
+from regrow.runtime.watchdog.debuggers import frames, package
+from regrow.runtime.watchdog.landings import Landing, landings, silent_loops
+
+Place = Literal["loop", "call", "library", "cleanup"]
+
+# Seconds that a thread may spend at each kind of place before it is interrupted there.
+WAITS: dict[Place, float] = {"loop": 0.0, "call": 0.03, "library": 0.1, "cleanup": GRACE}
+_BEST: dict[Landing, Place] = {"turn": "loop", "jump": "loop", "entry": "call"}
+_COUNTED = 20e-6  # what one place counts for under `fuel`, which must not depend on the clock
+_SWALLOWED = 3  # interrupts after which one may land between a loop's test and its `try:`
 
 _IMPORT = {"importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"}
 _MACHINERY = _IMPORT | {"logging", "structlog", "coverage", "regrow", "asyncio", "anyio", "uvloop"}
-_CLEANUP = frozenset({"__exit__", "__aexit__", "__del__", "release", "close", "aclose"})
-_DEBUGGERS = ("bdb", "pdb", "ipdb", "pudb", "pydevd", "_pydevd", "debugpy")
+_MACHINERY |= debuggers.PACKAGES
+_CODEC = "regrow.storage.codec"
+_BOOKKEEPING = frozenset({"contextlib", "weakref", "_weakrefset"})  # of exits and finalizers
+_SETUP = frozenset({"__enter__", "__aenter__", "acquire"})
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 ENTRY = enter.__code__
 ASYNC = CO_COROUTINE | CO_ASYNC_GENERATOR
 
@@ -43,73 +58,92 @@ def exceeded(who: str, limit: Limit, limits: Limits) -> BudgetExceeded:
     )
 
 
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
 def is_machinery(frame: FrameType) -> bool:
-    return _package(frame) in _MACHINERY
+    return package(frame) in _MACHINERY
 
 
-def may_unwind(frame: FrameType) -> bool:
-    """Whether an exception raised in `frame` would cut short only the user's code.
-
-    Whoever awaits a coroutine expects it to raise, so the search ends at the first.
-    """
-    below: FrameType | None = frame
-    while below is not None:
-        if below.f_code is ENTRY and below is not frame:
-            return True
-        if is_machinery(below):
-            return False
-        if below.f_code.co_flags & ASYNC:
-            return True
-        below = below.f_back
-    return False
-
-
-def at_landing(frame: FrameType, entries: bool) -> bool:
-    """Whether `frame` is at the turn of a loop or, with `entries`, at its first line."""
-    loops, first = _landings(frame.f_code)
-    if frame.f_lasti in loops:
+@lru_cache(maxsize=1024)
+def _is_installed(name: str) -> bool:
+    file = str(getattr(sys.modules.get(name), "__file__", ""))
+    if "site-packages" in file or "dist-packages" in file:
         return True
-    return entries and frame.f_lasti == first and frame.f_code.co_name not in _CLEANUP
+    return name in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY)
 
 
-@lru_cache(maxsize=512)
-def _landings(code: CodeType) -> tuple[frozenset[int], int]:
-    bytecode: Any = dis.Bytecode(code)
-    listing = list(bytecode)
-    following = {this.offset: after for this, after in pairwise(listing)}
-    at = {instruction.offset: instruction for instruction in listing}
-
-    def guarded(offset: int) -> bool:
-        return any(entry.start <= offset < entry.end for entry in bytecode.exception_entries)
-
-    loops = set()
-    for jump in listing:
-        if "BACKWARD" not in jump.opname or "NO_INTERRUPT" in jump.opname:
+def place_of(top: FrameType, best: Place = "call", blocked: bool = False) -> Place | None:
+    """What an exception in `top` would cut short. `None` if that is more than the user's code."""
+    cleanup = (blocked and is_managing(top)) or package(top) in _BOOKKEEPING
+    outermost, awaited = top, False
+    for frame in frames(top):
+        code = frame.f_code
+        if code is ENTRY and frame is not top:
+            break
+        if is_machinery(frame):
+            # The codec holds no state, and calls getters and validators that may spin.
+            if frame is not top and frame.f_globals["__name__"].startswith(_CODEC):
+                continue
+            if not awaited:
+                return None
+            if not code.co_flags & ASYNC:
+                break
             continue
-        # The compiler leaves a `try:` line, and some jumps, outside the enclosing `with` block.
-        head = at[jump.argval]
-        while head.opname == "NOP" and not guarded(head.offset) and bytecode.exception_entries:
-            head = following[head.offset]
-        loops.add(head.offset)
-        if guarded(jump.offset) or not guarded(head.offset):
-            loops.add(jump.offset)
-    first = next((following[i.offset].offset for i in listing if i.opname == "RESUME"), -1)
-    return frozenset(loops), first
+        outermost = frame
+        awaited = awaited or bool(code.co_flags & ASYNC)  # whoever awaits expects an exception
+        if not cleanup:
+            managing = code.co_name in _SETUP or (frame is not top and is_managing(frame))
+            cleanup = managing or is_cleaning(frame)
+    else:
+        if not awaited:
+            return None
+    if cleanup:
+        return "cleanup"
+    # The user's own package may be installed too.
+    name = package(top)
+    return "library" if name != package(outermost) and _is_installed(name) else best
 
 
-@lru_cache(maxsize=4096)
-def silent_loops(code: CodeType) -> frozenset[int]:
-    """Jumps to themselves (`while True: pass`), for which Python 3.11 reports no line."""
-    if sys.version_info >= (3, 12):
-        return frozenset()
-    jump, raw = bytes([dis.opmap["JUMP_BACKWARD"], 1]), code.co_code
-    if jump not in raw:
-        return frozenset()
-    return frozenset(at for at in range(0, len(raw), 2) if raw[at : at + 2] == jump)
+class Patience:
+    """Decides, at each place that one overrunning thread passes, whether to interrupt it there.
+
+    A `counted` one goes by the number of places, so it decides the same way every time.
+    """
+
+    def __init__(self, claim: Callable[[], Interrupt | None], counted: bool) -> None:
+        self._claim = claim
+        self.passed = 0  # landings, so far
+        self._counted = counted
+        self._waits = WAITS | {"call": 0.0} if counted else dict(WAITS)
+        self._waited = dict.fromkeys(WAITS, 0.0)
+        self._last = time.monotonic()
+        self._interrupts = 0
+
+    def at_landing(self, frame: FrameType) -> Interrupt | None:
+        landing = landings(frame.f_code).get(frame.f_lasti)
+        if landing is None or not (place := place_of(frame, _BEST[landing])):
+            return None
+        self.passed += 1
+        if landing == "jump":
+            if self._interrupts < _SWALLOWED:
+                return None
+            if self._interrupts >= 2 * _SWALLOWED:
+                place = "loop"  # it may stand on the last line of an `except` block that is over
+        return self._at(place)
+
+    def in_call(self, frame: FrameType) -> Interrupt | None:
+        place = place_of(frame, blocked=True)
+        return None if place is None else self._at(place)
+
+    def _at(self, place: Place) -> Interrupt | None:
+        wait, last, self._last = self._waits[place], self._last, time.monotonic()
+        # One slow call, or one wait for the processor, must not use up all of it.
+        self._waited[place] += _COUNTED if self._counted else min(self._last - last, wait / 10)
+        if self._waited[place] < wait or (interrupt := self._claim()) is None:
+            return None
+        self._interrupts += 1
+        self._waited = dict.fromkeys(WAITS, 0.0)
+        if place == "cleanup":  # the clean-up around it gets half as long, so that all of it ends
+            self._waits[place] /= 2
+        return interrupt
 
 
 def is_line(frame: FrameType, event: str) -> bool:
@@ -119,26 +153,6 @@ def is_line(frame: FrameType, event: str) -> bool:
 def trace_silent_loops(frame: FrameType) -> None:
     if silent_loops(frame.f_code):
         frame.f_trace_opcodes = True
-
-
-def is_debugger(tracer: object) -> bool:
-    owner = getattr(tracer, "__self__", tracer)
-    modules = [getattr(tracer, "__module__", ""), *(c.__module__ for c in type(owner).__mro__)]
-    return any(str(module).startswith(_DEBUGGERS) for module in modules)
-
-
-def debugging(frame: FrameType | None) -> bool:
-    """Whether a debugger is attached to the thread whose innermost frame is `frame`."""
-    if sys.version_info >= (3, 12) and sys.monitoring.get_tool(sys.monitoring.DEBUGGER_ID):
-        return True
-    pydevd = sys.modules.get("pydevd")
-    if pydevd is not None and getattr(pydevd, "get_global_debugger", lambda: None)() is not None:
-        return True
-    while frame is not None:
-        if _package(frame) in _DEBUGGERS or (frame.f_trace and is_debugger(frame.f_trace)):
-            return True
-        frame = frame.f_back
-    return False
 
 
 class Afterwards:

@@ -1,91 +1,72 @@
 """Raising an exception in a running thread, at a safe point and only while it is still deserved.
 
 `PyThreadState_SetAsyncExc` lands wherever the thread happens to be by then, which may be inside
-`logging` or in the next job. A trap instead has the thread itself run a check at each line, so the
-decision and the raise are one step. Nothing is traced until a trap is armed.
+`logging` or in the next job. A trap instead has the thread itself run a check at each instruction,
+so the decision and the raise are one step. Nothing is traced until a trap is armed.
 """
 
-import gc
 import struct
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
 from regrow.actors.interrupt import Interrupt
-from regrow.runtime.watchdog.safety import (
-    Afterwards,
-    at_landing,
-    debugging,
-    is_line,
-    is_machinery,
-    may_unwind,
-    trace_silent_loops,
-)
-
-# Seconds after which a trap that has met no loop settles for a function's entry.
-_ENTRIES_AFTER = 0.03
-_RESPITE = 0.05  # for `finally` blocks to run in, before the next interrupt
-
-
-def frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+from regrow.runtime.watchdog.debuggers import debugging, debugging_any, frames, settrace, top_frames
+from regrow.runtime.watchdog.safety import Afterwards, Patience, is_machinery, trace_silent_loops
 
 
 def top_frame(thread: int) -> FrameType | None:
-    if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames().get(thread)
-    gc.disable()  # Python 3.11 may collect in there, under a lock that a finalizer can need
-    try:
-        return sys._current_frames().get(thread)
-    finally:
-        gc.enable()
+    return top_frames().get(thread)
 
 
 class Trap:
     """Interrupts one thread. `claim` runs there, and returns what to raise or `None` for not now.
 
-    Call `arm` every few milliseconds until the code has ended, and then `disarm`. An
-    `eager` trap does not hold out for a loop, so it lands at the same place every time.
+    Call `arm` every few milliseconds until the code has ended, and then `disarm`. A `counted` trap
+    does not read the clock, so it lands at the same place every time.
     """
 
     def __init__(
-        self, thread: int, claim: Callable[[], Interrupt | None], eager: bool = False
+        self, thread: int, claim: Callable[[], Interrupt | None], counted: bool = False
     ) -> None:
         self.thread = thread
         self.live = True
-        self._claim = claim
-        self._eager = eager
-        self._since = time.monotonic()
+        self.patience = Patience(claim, counted)
 
     def arm(self, frame: FrameType | None = None) -> None:
-        if time.monotonic() < self._since:
-            return
         frame = frame or top_frame(self.thread)
         if self.live and frame is not None and not debugging(frame):
             _hooks.arm(self, frame)
 
-    def disarm(self) -> None:
-        self.live = False
+    def unhook(self) -> None:
+        """Do nothing until the next `arm`."""
         _hooks.disarm(self)
 
-    def at_line(self, frame: FrameType) -> Interrupt | None:
-        return self.in_call(frame) if at_landing(frame, self._eager or self.overdue()) else None
+    def disarm(self) -> None:
+        self.live = False
+        self.unhook()
 
-    def overdue(self) -> bool:
-        return time.monotonic() - self._since > _ENTRIES_AFTER
+    def at_instruction(self, frame: FrameType) -> Interrupt | None:
+        return self.patience.at_landing(frame) if self.live else None
 
     def in_call(self, frame: FrameType) -> Interrupt | None:
-        if not self.live or time.monotonic() < self._since or not may_unwind(frame):
-            return None
-        interrupt = self._claim()
-        if interrupt is not None and not self._eager:
-            self._since = time.monotonic() + _RESPITE
-        return interrupt
+        return self.patience.in_call(frame) if self.live else None
+
+
+class Errand(Trap):
+    """Has a thread call `action` at its next instruction, once for each `arm`."""
+
+    def __init__(self, thread: int, action: Callable[[], None]) -> None:
+        super().__init__(thread, lambda: None)
+        self.action = action
+
+    def at_instruction(self, frame: FrameType) -> None:
+        self.unhook()
+        self.action()
 
 
 if sys.version_info >= (3, 12):
@@ -130,7 +111,7 @@ if sys.version_info >= (3, 12):
         def _event(self, code: CodeType, *where: int) -> None:
             thread = threading.get_ident()
             for trap in list(self._traps):
-                if trap.thread == thread and (interrupt := trap.at_line(sys._getframe(1))):
+                if trap.thread == thread and (interrupt := trap.at_instruction(sys._getframe(1))):
                     self.disarm(trap)
                     raise interrupt
 
@@ -145,15 +126,18 @@ else:
 
         def __init__(self) -> None:
             self._waiting: dict[int, Trap] = {}
+            self._errands: dict[int, Errand] = {}
             self._api: Any = None
 
         def arm(self, trap: Trap, top: FrameType) -> None:
-            if trap.thread == threading.get_ident():
-                _Tracer.install(trap, top, sys.gettrace())
+            if isinstance(trap, Errand):
+                self._errands[trap.thread] = trap
+            elif trap.thread == threading.get_ident():
+                return _Tracer.install(trap, top, sys.gettrace())
             else:
                 self._waiting[trap.thread] = trap
-                trace_silent_loops(top)
-                self._enter(trap.thread)
+            trace_silent_loops(top)
+            self._enter(trap.thread)
 
         def disarm(self, trap: Trap) -> None:
             if self._waiting.get(trap.thread) is trap:
@@ -178,7 +162,9 @@ else:
 
         def _entered(self, *event: object) -> int:
             previous = sys.gettrace()
-            sys.settrace(previous)
+            settrace(previous)
+            if errand := self._errands.pop(threading.get_ident(), None):
+                errand.action()
             trap = self._waiting.pop(threading.get_ident(), None)
             if trap is not None and trap.live:
                 _Tracer.install(trap, sys._getframe(1), previous)
@@ -202,23 +188,24 @@ else:
                 if not is_machinery(frame) and frame.f_trace != tracer.event:
                     tracer._replaced.append((frame, frame.f_trace))
                     frame.f_trace = tracer.event
-                    trace_silent_loops(frame)
-            sys.settrace(tracer.event)
+                    frame.f_trace_opcodes = True
+            settrace(tracer.event)
 
         def remove(self) -> None:
             while self._replaced:
                 frame, tracer = self._replaced.pop()
                 frame.f_trace = tracer
             if sys.gettrace() in (None, self.event):
-                sys.settrace(self._previous)
+                settrace(self._previous)
 
         def event(self, frame: FrameType, event: str, arg: object) -> Any:
             if not self.trap.live:
                 self.remove()
             elif event == "call":
-                trace_silent_loops(frame)
-                return None if is_machinery(frame) else self.event
-            elif is_line(frame, event) and (interrupt := self.trap.at_line(frame)):
+                if not is_machinery(frame):
+                    frame.f_trace_opcodes = True
+                    return self.event
+            elif event == "opcode" and (interrupt := self.trap.at_instruction(frame)):
                 frame.f_trace = Afterwards(self.remove)
                 raise interrupt
             return None
@@ -249,7 +236,7 @@ class _Enrolment:
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._states = _states
-        _states[self._thread] = _State()
+        _states[self._thread] = _State() if sys.version_info < (3, 12) else None
 
     def __del__(self) -> None:
         self._states.pop(self._thread, None)
@@ -257,10 +244,20 @@ class _Enrolment:
 
 def enrol() -> None:
     """Let other threads set traps in this one."""
-    if sys.version_info < (3, 12) and not hasattr(_local, "enrolment"):
+    if not hasattr(_local, "enrolment"):
         _local.enrolment = _Enrolment()
 
 
-_states: dict[int, _State] = {}
+def debugger_attached() -> bool:
+    """Whether one is attached to any thread that runs handlers or steps."""
+    return _attached(time.monotonic() // 0.02)  # every running step asks, so they share an answer
+
+
+@lru_cache(maxsize=1)
+def _attached(moment: float) -> bool:
+    return debugging_any(list(_states))
+
+
+_states: dict[int, _State | None] = {}
 _local = threading.local()
 _hooks = _Hooks()

@@ -4,6 +4,7 @@ It looks at the loop many times a second. An actor found there twice in one stre
 which adds up its time, and interrupts it once `block`, `time` or `cpu` has run out.
 """
 
+import asyncio
 import logging
 import threading
 import time
@@ -12,18 +13,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import takewhile
 from types import FrameType
+from typing import Any, cast
 
+from regrow.actors.cleanup import AfterCleanup
 from regrow.actors.errors import BudgetExceeded, Limit
 from regrow.actors.interrupt import Interrupt
 from regrow.actors.log import printable
 from regrow.actors.system import System
+from regrow.runtime.bodies import BodyWatch
 from regrow.runtime.scheduler import Scheduler
 from regrow.runtime.watchdog import signals
 from regrow.runtime.watchdog.clocks import Standstills, ThreadClock, own_time
+from regrow.runtime.watchdog.debuggers import debugging, frames
 from regrow.runtime.watchdog.holds import Holder, Holders
+from regrow.runtime.watchdog.hosts import UNPATCHED, check_interpreter, green_threads
 from regrow.runtime.watchdog.meter import Meters, describe
-from regrow.runtime.watchdog.safety import debugging, exceeded, may_unwind
-from regrow.runtime.watchdog.trap import Trap, enrol, frames, top_frame
+from regrow.runtime.watchdog.safety import exceeded, place_of
+from regrow.runtime.watchdog.trap import Trap, debugger_attached, enrol, top_frame
 
 LOG_AFTER = 0.1
 # Seconds between looks. Each takes the GIL from a busy loop, and wakes an idle machine.
@@ -51,12 +57,23 @@ class Watchdog:
         self._watcher: threading.Thread | None = None
         self._hold: Hold | None = None
         self._last: Holder | None = None
+        self._bodies = BodyWatch(self.clock)
+        self._debugged = False
+        self._told_of_debugger = False
+        self._cpu = self.clock.ran()  # the loop's, at the last look
         system.meter = self.meters.run
         system.stood_still = self.standstills.since
 
     def start(self) -> None:
         if self.system.simulated:
             return
+        check_interpreter()
+        if library := green_threads():
+            _log.warning(
+                "%s has patched threads, so code that never yields may not be stopped. %s",
+                library,
+                UNPATCHED,
+            )
         enrol()
         if signals.available():
             self.signals = True
@@ -79,13 +96,15 @@ class Watchdog:
             self.system.loop.call_soon_threadsafe(callback, context=self.system.clock.context)
 
     def _watch(self) -> None:
-        sleep, quiet, asked = _BUSY, 0, False
+        sleep, quiet, asked = _BUSY, 0, self.signals and not signals.installed()
         while not self.system.loop.is_closed():
-            self.standstills.expect(sleep)
+            self.standstills.expect(sleep, self._debugged)
             if self._stopping.wait(sleep):
                 break
             try:
-                quiet = 0 if self._look() else quiet + 1
+                self._look_for_debugger()
+                busy = self._debugged or self._look() | self._bodies.look()
+                quiet = 0 if busy else quiet + 1
             except Exception:
                 if not self.system.loop.is_closed():
                     _log.exception("The watchdog could not inspect the event loop.")
@@ -98,6 +117,19 @@ class Watchdog:
         self.standstills.expect(float("inf"))
         self.clock.close()
         self._release()
+        self._bodies.release()
+
+    def _look_for_debugger(self) -> None:
+        was, self._debugged = self._debugged, debugger_attached()
+        cpu, self._cpu = self._cpu, self.clock.ran()
+        if was or self._debugged:
+            self.meters.excuse(self._cpu - cpu)
+        if self._debugged:
+            self._release()
+            self._bodies.release()
+            if not self._told_of_debugger:
+                self._told_of_debugger = True
+                _log.warning("Budgets are off for as long as a debugger is attached.")
 
     def _look(self) -> bool:
         holder, last = self.holders.find(), self._last
@@ -127,7 +159,7 @@ class Hold:
         self._held = 0.0
         self._logged = False
         self._overrun: BudgetExceeded | None = None
-        self._blocked_at: tuple[FrameType, int] | None = None
+        self._blocked_at: tuple[FrameType, int, int] | None = None
         self._who = describe(holder.cell, holder.message)
         if holder.instance is not None:
             self._who += ", in a task that it started,"
@@ -139,7 +171,7 @@ class Hold:
         if debugging(frame) or not self._goes_on():
             return
         between = self._holder.message is None and self._holder.instance is None
-        if between and not (frame and may_unwind(frame)) and self.trap is None:
+        if between and not (frame and place_of(frame)) and self.trap is None:
             return  # regrow's own work around a message, such as reporting a crash
         self._held += own_time(before, self._reading, watchdog.standstills.since(before.at))
         if self.trap is None and (limit := self._spent()) is not None:
@@ -148,7 +180,7 @@ class Hold:
             self.trap = Trap(watchdog.thread, self._claim)
         if self.trap is not None:
             self.trap.arm()
-            if watchdog.signals and self.trap.overdue():
+            if watchdog.signals:
                 signals.visit(watchdog.thread, self._break_in)
         if self._held >= LOG_AFTER and not self._logged:
             self._logged = True
@@ -164,8 +196,8 @@ class Hold:
         if limits.block is not None:
             over["block"] = self._held - limits.block
         if holder.message is not None:
-            if (runs_out := watchdog.meters.cpu_runs_out) is not None:
-                over["cpu"] = self._reading.cpu - runs_out
+            if (cpu_over := watchdog.meters.cpu_over()) is not None:
+                over["cpu"] = cpu_over
             if limits.time is not None:
                 if holder.flight is not None:
                     began = holder.flight.began
@@ -190,7 +222,8 @@ class Hold:
                 cell.interrupt(overrun)
 
         if instance is not None:
-            self._watchdog.post(crash)
+            task, _ = cast("tuple[asyncio.Task[Any], int]", stretch)
+            self._watchdog.post(lambda: AfterCleanup(task, cell.system.clock, crash).start())
         elif message is not None:
             # There is no call between the test and the stores, so the GIL cannot change hands.
             if scheduler.began is stretch and cell.message is message and cell.fault is None:
@@ -202,9 +235,11 @@ class Hold:
         return Interrupt(self._overrun) if self._overrun and self._goes_on() else None
 
     def _break_in(self, frame: FrameType) -> None:
-        """Found twice at one instruction, with no loop to land in, it is blocked in a call."""
-        before, self._blocked_at = self._blocked_at, (frame, frame.f_lasti)
-        if before == self._blocked_at and self.trap and (interrupt := self.trap.in_call(frame)):
+        """Found twice at one instruction, with no landing passed, it is blocked in a call."""
+        if (trap := self.trap) is None:
+            return
+        before, self._blocked_at = self._blocked_at, (frame, frame.f_lasti, trap.patience.passed)
+        if before == self._blocked_at and (interrupt := trap.in_call(frame)):
             self._blocked_at = None
             raise interrupt
 
