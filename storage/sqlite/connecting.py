@@ -72,13 +72,13 @@ def _inspect(path: Path, name: str, *, create: bool, read_only: bool) -> None:
 
 @contextmanager
 def _opening(
-    path: Path, name: str, parameter: str, *, writing: bool
+    path: Path, name: str, parameter: Callable[[StoreFiles], str], *, writing: bool
 ) -> Iterator[tuple[Database, StoreFiles]]:
     """A connection that is closed again if the rest of the opening fails."""
     files, connection = StoreFiles(path, name), None
     try:
         files.refuse_mismatched(writing=writing)
-        connection = _connect(f"{path.as_uri()}?{parameter}")
+        connection = _connect(f"{path.as_uri()}?{parameter(files)}")
         # Whichever connection closes last checkpoints. On macOS a plain fsync lets the drive
         # reorder that with the reuse of the log.
         connection.execute("PRAGMA checkpoint_fullfsync = ON")
@@ -94,7 +94,7 @@ def open_for_writing(
     """Without `create`, a store is neither made nor upgraded."""
     _inspect(path, name, create=create, read_only=False)
     mode = "mode=rwc" if create else "mode=rw"
-    with _opening(path, name, mode, writing=True) as (database, files):
+    with _opening(path, name, lambda _: mode, writing=True) as (database, files):
         connection = database.connection
         found = schema.read_format(connection, name)
         connection.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
@@ -109,9 +109,7 @@ def open_for_writing(
         found = schema.read_format(connection, name)
         files.attach(connection, writing=True)
         if create and found < current_format():
-            connection.set_progress_handler(cancelled, 100_000)
-            schema.upgrade(database, FilePresence(path).alive)
-            connection.set_progress_handler(None, 0)
+            schema.upgrade(database, FilePresence(path).alive, cancelled)
         connection.executescript(
             f"PRAGMA synchronous = {sync}; PRAGMA fullfsync = {sync == 'full'};"
             f"PRAGMA journal_size_limit = {WAL_LIMIT_BYTES}; PRAGMA cache_size = -16384;"
@@ -122,12 +120,16 @@ def open_for_writing(
 
 def open_for_reading(path: Path, name: str, *, visitor: bool) -> Database:
     _inspect(path, name, create=False, read_only=True)
-    # Only a connection that may write removes the log's files when it is the last to close. A
-    # visitor leaves that to the members, since one that has lost its locks would not be noticed.
-    if os.path.exists(f"{path}-wal"):
-        parameter = "mode=ro" if visitor and members_folder(path).exists() else "mode=rw"
-    else:  # where they cannot even be made, no process has the store open
-        parameter = "mode=rw" if os.access(path.parent, os.W_OK) else "immutable=1"
+
+    def parameter(files: StoreFiles) -> str:
+        # Only a connection that may write removes the log's files when it is the last to close.
+        if not os.path.exists(files.log):
+            # Where they cannot even be made, no process has the store open.
+            return "mode=rw" if os.access(path.parent, os.W_OK) else "immutable=1"
+        # Beside a member that has lost its locks, it would wrongly take itself for the last.
+        unsure = visitor and members_folder(path).exists() and not files.held_by_regrow()
+        return "mode=ro" if unsure else "mode=rw"
+
     with _opening(path, name, parameter, writing=False) as (database, files):
         connection = database.connection
         connection.execute("PRAGMA query_only = ON")

@@ -309,6 +309,12 @@ class Database:
             )
 
     def begin_reading(self) -> None:
+        """For the rest of this connection's life.
+
+        SQLite's own lock keeps the view only until this process closes a descriptor of the index.
+        """
+        if (files := self.files) is not None and not files.bar_checkpoints():
+            any(files.bar_checkpoints() for _ in _pauses())
         self.connection.execute("BEGIN")
         self.serials()  # the first read fixes the view
 
@@ -329,6 +335,7 @@ class Database:
                 self.connection.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", (name, number))
 
     def check(self) -> list[str]:
+        self.begin_reading()
         found = self.connection.execute("PRAGMA integrity_check").fetchall()
         return [text for (text,) in found if text != "ok"]
 

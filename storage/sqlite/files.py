@@ -22,6 +22,7 @@ from regrow.storage.sqlite.locks import RangeLocks, WriteLock
 # They are part of SQLite's file format.
 DATABASE_IN_USE = 0x40000002, 510
 INDEX_IN_USE = 128, 1
+NO_CHECKPOINT = 123, 1  # in the index: a checkpoint needs to have this byte to itself
 REGROW_IN_USE = 0x40000000, 1  # also in the index, where SQLite never locks
 
 SETTLE_SECONDS = 1.0  # for another process to finish opening or closing the three files
@@ -51,6 +52,7 @@ class StoreFiles:
         self.write_lock: WriteLock | None = None
         self._name = name
         self._ranges = RangeLocks(path)
+        self._holding = False
         self._opened: dict[str, Identity] = {}
         self._quick_tests: dict[str, Callable[[], bool]] = {}
 
@@ -89,12 +91,15 @@ class StoreFiles:
         if index and not os.path.exists(self.log):
             return f"{self.log} was removed while a process has it open"
         # Another program may just have lost its lock on the database, so only ours is evidence.
-        ours = not os.path.exists(self.database) or self._ranges.is_held(self.index, REGROW_IN_USE)
-        if index and not database and ours:
+        if index and not database and (self.held_by_regrow() or not os.path.exists(self.database)):
             return "it was deleted, renamed or replaced while a process has it open"
         if database and not os.path.exists(self.index) and self._uses_log():
             return f"a process has it open under another name, or {self.index} was removed"
         return None
+
+    def held_by_regrow(self) -> bool:
+        """Whether another connection holds the files by locks that it cannot lose."""
+        return self._ranges.is_held(self.index, REGROW_IN_USE)
 
     def _uses_log(self) -> bool | None:
         """What the database's header says, if it can be read without dropping a lock."""
@@ -115,13 +120,17 @@ class StoreFiles:
             return
         self._ranges.hold(self.database, DATABASE_IN_USE)
         self._ranges.hold(self.index, INDEX_IN_USE)
-        self._ranges.hold(self.index, REGROW_IN_USE)
+        self._holding = self._ranges.hold(self.index, REGROW_IN_USE)
         if writing and locks.HAS_WRITE_LOCK:
             self.write_lock = WriteLock(self.log)
         if sys.platform != "win32":  # where an open file cannot be removed
             self._opened = {path: _identity(path) for path in (self.database, self.log, self.index)}
         for path, identity in self._opened.items():
             self._quick_tests[path] = system_calls.identity_test(path, *identity or (0, 0))
+
+    def bar_checkpoints(self) -> bool:
+        """Until `close`. False if one is under way."""
+        return not self._holding or self._ranges.hold(self.index, NO_CHECKPOINT)
 
     def displaced(self) -> str | None:
         """The first of the files that is not the one that was opened."""

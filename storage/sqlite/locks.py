@@ -60,9 +60,11 @@ class RangeLocks:
             return descriptor
         return None
 
-    def hold(self, path: Path | str, span: tuple[int, int]) -> None:
-        if (descriptor := self.open(path)) is not None:
-            _ask(descriptor, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, span)
+    def hold(self, path: Path | str, span: tuple[int, int]) -> bool:
+        """Take a read lock there, without waiting. False if that cannot be done."""
+        if (descriptor := self.open(path)) is None:
+            return False
+        return _ask(descriptor, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, span) is not None
 
     def is_held(self, path: Path | str, span: tuple[int, int]) -> bool:
         """Whether any other connection, in any process, has a read lock there."""
@@ -89,7 +91,7 @@ class RangeLocks:
 
 
 def _ask(descriptor: int, command: int, kind: int, span: tuple[int, int]) -> int | None:
-    """None where the kernel or the file system lacks these locks. Detection then has to do."""
+    """None if the lock is refused, or if the kernel or the file system has no such locks."""
     with suppress(OSError):
         answer = fcntl.fcntl(descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, *span, 0))
         return int(_FLOCK.unpack(answer)[0])

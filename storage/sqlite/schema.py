@@ -1,6 +1,7 @@
 """A store's tables in a SQLite database: recognising, checking, creating and upgrading them."""
 
 import sqlite3
+import time
 from collections.abc import Callable, Iterable
 
 from regrow.storage import migrations
@@ -50,13 +51,31 @@ def create(database: Database, number: int) -> None:
             _apply(connection, migrations.creation(number, SQLITE), number)
 
 
-def upgrade(database: Database, alive: Callable[[int], bool]) -> None:
+def upgrade(
+    database: Database, alive: Callable[[int], bool], cancelled: Callable[[], bool]
+) -> None:
     """One transaction, under the lock that a process needs in order to join."""
     # A first look without the lock, which a busy or paused process may not give up.
     members = database.members(alive)
-    if database.format() < migrations.current_format():
-        migrations.require_unused(database.name, members)
-        database.exclusively(lambda database: _upgrade(database, alive))
+    if database.format() == migrations.current_format():
+        return
+    migrations.require_unused(database.name, members)
+    _wait_for_other_upgrade(database, cancelled)
+    database.connection.set_progress_handler(cancelled, 100_000)
+    database.exclusively(lambda database: _upgrade(database, alive))
+    database.connection.set_progress_handler(None, 0)
+
+
+def _wait_for_other_upgrade(database: Database, cancelled: Callable[[], bool]) -> None:
+    """Nothing else keeps the write lock of an older store for long, so there is no time limit."""
+    lock, warn_at = database.files and database.files.write_lock, time.monotonic()
+    while lock and not lock.acquire() and not cancelled():
+        if database.format() == migrations.current_format():
+            return
+        if time.monotonic() > warn_at + migrations.PROGRESS_SECONDS:
+            migrations.log.warning("Waiting for another process to upgrade %s.", database.name)
+            warn_at = time.monotonic()
+        time.sleep(0.01)
 
 
 def _upgrade(database: Database, alive: Callable[[int], bool]) -> None:

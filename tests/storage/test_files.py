@@ -133,6 +133,27 @@ async def test_reading_the_files_in_mid_transaction_lets_no_second_writer_in(sto
     assert await keys_in(store) == "a"
 
 
+@linux
+async def test_reading_the_files_does_not_change_what_a_backup_under_way_sees(store):
+    async with opened(store) as db:
+        await put(db, "a")
+    async with opened(store) as db, db.snapshot() as snapshot:
+        await put(db, "b")
+        hash_everything(store.parent)
+        elsewhere(store, "PRAGMA wal_checkpoint")
+        assert await snapshot.select(Query(STATES)) == [state("a")]
+
+
+@linux
+async def test_a_command_that_outlasts_the_service_leaves_no_log(store):
+    visitor = make_store(store, read_only=True)
+    async with opened(store) as db:
+        await db.join(client=False)
+        await visitor.open()
+    await visitor.close()
+    assert os.listdir(store.parent) == [store.name]
+
+
 async def test_no_commit_overlaps_another_connections_checkpoint(store, monkeypatch):
     monkeypatch.setattr(database, "LOCK_WAIT_SECONDS", 0.01)
     inside, done = threading.Event(), threading.Event()

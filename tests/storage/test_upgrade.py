@@ -19,6 +19,7 @@ from regrow.storage import migrations
 from regrow.storage.errors import StoreError
 from regrow.storage.opening import make_store
 from regrow.storage.sql import SQLITE
+from regrow.storage.sqlite import database
 from regrow.storage.table import Query
 from regrow.storage.tables.runs import HOLDS, RUNS
 from tests.cli.support import listed, regrow
@@ -101,8 +102,8 @@ async def test_reading_leaves_an_old_store_as_it_is_and_writing_is_refused(old, 
 
 
 def test_the_recorded_tables_of_format_1_are_those_that_it_had(old):
-    with closing(sqlite3.connect(old)) as database:
-        stored = database.execute("SELECT sql FROM sqlite_master WHERE name NOT LIKE 'sqlite%'")
+    with closing(sqlite3.connect(old)) as connection:
+        stored = connection.execute("SELECT sql FROM sqlite_master WHERE name NOT LIKE 'sqlite%'")
         assert {sql for (sql,) in stored} == set(migrations.creation(1, SQLITE))
 
 
@@ -135,13 +136,17 @@ async def test_a_long_upgrade_logs_progress_and_can_be_cancelled(old, monkeypatc
     endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n"
     (real,) = migrations.MIGRATIONS
     monkeypatch.setattr(migrations, "MIGRATIONS", [real._replace(sqlite=[*real.sqlite, endless])])
+    monkeypatch.setattr(database, "LOCK_WAIT_SECONDS", 0.01)
     monkeypatch.setattr(migrations, "PROGRESS_SECONDS", 0.01)
     caplog.set_level(logging.INFO, "regrow.store")
     before, threads, last = layout(old), threading.active_count(), len(real.sqlite) + 1
     opening = asyncio.create_task(make_store(old).open())
     await until(lambda: f"step {last} of {last}" in caplog.text)
-    opening.cancel()
-    await asyncio.wait([opening])
+    waiting = asyncio.create_task(make_store(old).open())
+    await until(lambda: "Waiting for another process" in caplog.text)
+    for task in (waiting, opening):
+        task.cancel()
+        await asyncio.wait([task])
     assert "from format 1 to 2" in caplog.text
     assert (layout(old), threading.active_count()) == (before, threads)
 
