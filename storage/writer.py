@@ -210,9 +210,6 @@ class Writer:
         """Make another call on the store, repeating it while the store is unavailable."""
         return await self._perform(partial(self.retry.retrying, call), retry)
 
-    async def persist(self, call: Callable[[], Awaitable[T]], *, patient: bool = False) -> T:
-        return await self.retrying(call, retry=THROUGH_OUTAGES if patient else UNTIL_TIMEOUT)
-
     async def _perform(self, work: Callable[[], Awaitable[T]], retry: Persistence) -> T:
         if retry == FOREVER:
             return await self.retry.repeating(partial(self._perform, work, THROUGH_OUTAGES))

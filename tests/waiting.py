@@ -7,7 +7,7 @@ import time
 
 from regrow.testing import simulate
 
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 def simulated(test):
@@ -26,7 +26,7 @@ def now():
 
 async def until(condition, every=0.002):
     """The first true value of `condition`, which may be async."""
-    async with asyncio.timeout(_PATIENCE_SECONDS):
+    async with asyncio.timeout(_TIMEOUT_SECONDS):
         while True:
             value = condition()
             if value := await value if inspect.isawaitable(value) else value:
@@ -36,7 +36,7 @@ async def until(condition, every=0.002):
 
 def block_until(condition):
     """As `until`, for a test that has no event loop."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while not (value := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.02)

@@ -14,11 +14,10 @@ from regrow.actors.durable.porter import DELETE, MOST_DEATHS, Porter
 from regrow.actors.durable.post import PROCESS
 from regrow.actors.durable.transaction import Transaction
 from regrow.actors.errors import ActorStopped, BudgetExceeded
-from regrow.actors.log import logger
+from regrow.actors.log import LET_THROUGH, logger
 from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mailbox import Message, arguments_of
 from regrow.actors.node import RUNNING, STARTING, Killed
-from regrow.actors.user_code import USER_ERRORS
 from regrow.storage.codec import encode_error, pack
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import DefinitionError, EncodingError, Rejected, StoreError
@@ -87,7 +86,9 @@ class Keeper:
                 self.loaded = True
         except EncodingError as error:
             self._park(error)
-        except USER_ERRORS as error:
+        except (*LET_THROUGH, GeneratorExit):
+            raise
+        except BaseException as error:
             if (task := asyncio.current_task()) is not None and task.cancelling():
                 raise
             self.waiting = None
@@ -175,7 +176,9 @@ class Keeper:
         if parcel.call is None and not (parcel.suspect or parcel.void or parcel.letter.once):
             try:
                 parcel.call = self.ref._decode(parcel.letter)
-            except USER_ERRORS:  # the porter tells its sender
+            except LET_THROUGH:
+                raise
+            except BaseException:  # the porter tells its sender
                 return False
         return parcel.call is not None and (not parcel.guarded or self._enter_guard(parcel))
 
@@ -296,25 +299,27 @@ class Keeper:
     def _encode_reply(self, parcel: Parcel, result: object) -> bytes:
         try:
             return self.ref._encode_result(parcel.letter, result)
-        except EncodingError:
+        except (EncodingError, *LET_THROUGH):
             raise
-        except USER_ERRORS as error:
+        except BaseException as error:
             what = f"The reply of {self.cell.path} to {parcel.letter.message}"
             raise EncodingError(f"{what} cannot be stored: {text_of(error)}.") from error
 
     def _write(self) -> None:
         try:
             self.memory.write(self.cell.actor)
-        except EncodingError:
+        except (EncodingError, *LET_THROUGH):
             raise
-        except USER_ERRORS as error:
+        except BaseException as error:
             text = f"{self.memory.what} cannot be stored: {text_of(error)}."
             raise EncodingError(text) from error
 
     def _roll_back(self) -> None:
         try:
             self.memory.roll_back(self.cell.actor)
-        except USER_ERRORS as error:
+        except LET_THROUGH:
+            raise
+        except BaseException as error:
             text = f"{self.memory.what} could not be rolled back: {text_of(error, str)}"
             self._park(EncodingError(text))
 

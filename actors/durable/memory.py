@@ -5,7 +5,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from regrow.actors.actor import DurableActor
 from regrow.actors.durable.post import Post
-from regrow.actors.user_code import USER_ERRORS
+from regrow.actors.log import LET_THROUGH
 from regrow.storage.codec import Codecs, plain
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.codec.seal import unseal
@@ -41,7 +41,9 @@ def state_type(kind: type[DurableActor[Any]]) -> Any:
             )
         try:
             found()
-        except USER_ERRORS as error:
+        except LET_THROUGH:
+            raise
+        except BaseException as error:
             raise DefinitionError(
                 f"{kind.__name__} has no first state, as {getattr(found, '__name__', found)}()"
                 f" raised {text_of(error)}. Give each of its fields a default."
@@ -104,7 +106,9 @@ class Memory:
             for each in range(row.version, version):
                 old = kind.migrate(each, old)
             return self.codec.from_plain(old, self.what)
-        except USER_ERRORS as error:
+        except LET_THROUGH:
+            raise
+        except BaseException as error:
             if isinstance(error, EncodingError):
                 problem = str(error)
             else:

@@ -12,8 +12,8 @@ from regrow.actors.actor import is_message
 from regrow.actors.durable.backlog import mail_of
 from regrow.actors.durable.parcel import Answer, Parcel
 from regrow.actors.errors import ActorCrashed, Conflict
+from regrow.actors.log import LET_THROUGH
 from regrow.actors.mailbox import Message
-from regrow.actors.user_code import USER_ERRORS
 from regrow.storage.codec import decode_error, unpack
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import EncodingError, StoreError
@@ -198,9 +198,9 @@ class Porter:
     def _decode(self, letter: Letter) -> tuple[tuple[Any, ...], dict[str, Any]]:
         try:
             return self.keeper.ref._decode(letter)
-        except USER_ERRORS as error:
-            if isinstance(error, Exception):
-                raise
+        except (Exception, *LET_THROUGH):
+            raise
+        except BaseException as error:
             what = f"The call of {letter.message} on {self.cell.path}"
             raise EncodingError(f"{what} cannot be read: {text_of(error)}.") from error
 

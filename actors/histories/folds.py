@@ -10,10 +10,10 @@ from regrow.actors.durable.memory import Memory
 from regrow.actors.durable.transaction import MOST_EFFECTS
 from regrow.actors.errors import ResourceExhausted
 from regrow.actors.histories.shared import history_query
+from regrow.actors.log import LET_THROUGH
 from regrow.actors.topics.catalog import Catalog
 from regrow.actors.topics.log import EventLog
 from regrow.actors.topics.topic import Topic
-from regrow.actors.user_code import USER_ERRORS
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import DefinitionError, EncodingError
 from regrow.storage.paging import pages
@@ -36,7 +36,9 @@ def _equal(one: object, other: object) -> bool:
     """Equal states may be encoded differently. Some, such as arrays, cannot be compared."""
     try:
         return bool(one == other)
-    except USER_ERRORS:
+    except LET_THROUGH:
+        raise
+    except BaseException:
         return False
 
 
@@ -139,7 +141,9 @@ class Folds(Memory):
             event = self.decode(row)
             try:
                 state = self._apply(state, event)
-            except USER_ERRORS as error:
+            except LET_THROUGH:
+                raise
+            except BaseException as error:
                 raise EncodingError(
                     f"{self.what} cannot be rebuilt, as apply() raised {text_of(error)} on"
                     f" event {row.number}. Mend it; the events are untouched."

@@ -60,9 +60,9 @@ def post(writer: Writer, letter: Letter) -> None:
 
 
 async def look_at(
-    writer: Writer, members: list[Member], patience: float | None = None
+    writer: Writer, members: list[Member], timeout: float | None = None
 ) -> list[Process]:
-    """Ask each member to show itself, and wait up to `patience` seconds for the answers."""
+    """Ask each member to show itself, and wait up to `timeout` seconds for the answers."""
     found = {each.epoch: Process(each.pid, each.host, len(each.shards)) for each in members}
     if not found:
         return []
@@ -74,7 +74,7 @@ async def look_at(
     for epoch in found:
         if (SHARDS + epoch,) not in unread and writer.failure is None:
             post(writer, letter_to(PROCESS, str(epoch), LOOK, None)._replace(key=LOOK))
-    waiting, deadline = set(found), time.monotonic() + (patience or ANSWER_SECONDS)
+    waiting, deadline = set(found), time.monotonic() + (timeout or ANSWER_SECONDS)
     while waiting and time.monotonic() < deadline:
         await asyncio.sleep(POLL_SECONDS)
         fresh = [row.epoch for row in await store.select(answered) if row not in before]

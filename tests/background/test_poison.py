@@ -64,9 +64,7 @@ def test_only_the_work_that_kills_a_real_process_is_given_up(culprit, tmp_path):
     assert json.loads(ended.stdout) == [culprit]
 
 
-@pytest.mark.parametrize(
-    ("interruptions", "kills", "lasts"), [(2, 0.3, 1), (5, 12, 15), (7, 0, 9)]
-)
+@pytest.mark.parametrize(("interruptions", "kills", "lasts"), [(2, 0.3, 1), (5, 12, 15), (7, 0, 9)])
 @pytest.mark.parametrize("culprit", KINDS)
 def test_only_the_culprit_is_given_up_whatever_runs_beside_it(culprit, interruptions, kills, lasts):
     does = {f"{kind}-{n}": takes(lasts) for kind in KINDS for n in range(2)}

@@ -43,8 +43,12 @@ class UnprintableRefusal(Unprintable, Rejected):
     pass
 
 
+class Unusual(BaseException):
+    pass
+
+
 any_error = pytest.mark.parametrize(
-    "error", [ValueError, Unprintable, SystemExit, asyncio.CancelledError, StopIteration]
+    "error", [ValueError, Unprintable, SystemExit, asyncio.CancelledError, StopIteration, Unusual]
 )
 traps = {}
 news = Topic[int]("news")

@@ -12,8 +12,8 @@ from functools import partial
 from regrow.actors.durable.archive import check_page
 from regrow.actors.durable.parcel import Parcel
 from regrow.actors.errors import NotFound
+from regrow.actors.log import LET_THROUGH
 from regrow.actors.node import Node
-from regrow.actors.user_code import USER_ERRORS
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import DefinitionError, EncodingError
 from regrow.storage.retry import FOREVER
@@ -136,7 +136,9 @@ class Timekeeper:
             try:
                 if reasons[index] is None:
                     inputs[tick] = self._input(schedule, tick)
-            except USER_ERRORS as error:  # its arguments were fit at the start, but can change
+            except LET_THROUGH:
+                raise
+            except BaseException as error:  # its arguments were fit at the start, but can change
                 reasons[index] = f"its input cannot be stored: {text_of(error)}"
         if going is not None and inputs:
             engine.send(going, "cancel", Order(by=f"schedule {name}"))

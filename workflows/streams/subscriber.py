@@ -17,6 +17,7 @@ from regrow.actors.context import context
 from regrow.actors.durable.memory import Memory
 from regrow.actors.durable.parcel import Parcel
 from regrow.actors.errors import ActorCrashed, ActorStopped, Conflict
+from regrow.actors.log import LET_THROUGH
 from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mailbox import Notice
 from regrow.actors.node import Killed
@@ -24,7 +25,6 @@ from regrow.actors.policies import next_delay
 from regrow.actors.topics.log import Reader, Start
 from regrow.actors.topics.ref import address_of
 from regrow.actors.topics.topic import Event, Topic
-from regrow.actors.user_code import USER_ERRORS
 from regrow.storage.codec import pack, plain
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import EncodingError, Rejected, StoreError
@@ -313,7 +313,9 @@ class Subscriber(DurableActor[Place], name="@subscription"):
             return
         try:
             await self._call(row)
-        except USER_ERRORS as error:  # if the cell cancelled it, the cell's reason prevails
+        except (*LET_THROUGH, GeneratorExit):
+            raise
+        except BaseException as error:  # if the cell cancelled it, the cell's reason prevails
             raise _Failed from error
         self.state = Place(row.position, deaths)
 
