@@ -1,5 +1,6 @@
 """What can go wrong between a sender and an actor."""
 
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from regrow.storage.errors import RegrowError, Rejected
@@ -58,3 +59,19 @@ class CircuitOpen(Rejected):
         super().__init__(message)
         self.breaker = breaker
         self.retry_after = retry_after
+
+
+class InvalidTransition(Rejected):
+    """`event` does not apply in `state`. `allowed` names the events that have a row there."""
+
+    state: str
+    event: str
+    allowed: list[str]
+
+    def __init__(
+        self, message: str = "", state: str = "", event: str = "", allowed: Sequence[str] = ()
+    ) -> None:
+        super().__init__(message)
+        self.state = state
+        self.event = event
+        self.allowed = list(allowed)

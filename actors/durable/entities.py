@@ -38,6 +38,7 @@ class EntityCell(Cell):
     keeper: Keeper
     parent: "Family"
     failures = 0  # starts that have failed in a row
+    own_crashes = 0  # in a row, that no outside message caused
 
 
 class Family:
@@ -160,13 +161,23 @@ class Entities:
         if not cell.keeper.has_mail() or self.closed:
             self._forget(cell)
             return
+        self._start_later(cell, error, cell.failures)
+
+    def _start_later(self, cell: EntityCell, error: BaseException, failures: int) -> None:
         cell.struggle(error)
-        delay = next_delay(_BACKOFF, cell.failures, self.system.random)
+        delay = next_delay(_BACKOFF, failures, self.system.random)
         self.system.clock.call_later(delay, lambda: self._start(cell))
 
     def went_down(self, cell: EntityCell, error: BaseException | None) -> None:
+        if unprompted := cell.unprompted:
+            cell.unprompted = False
         if error is not None and not self.closed:
-            self._start(cell)
+            if unprompted:  # it would come again with each restart
+                lately = self.system.clock.monotonic() < cell.probation_ends
+                cell.own_crashes = cell.own_crashes + 1 if lately else 1
+                self._start_later(cell, error, cell.own_crashes)
+            else:
+                self._start(cell)
             return
         if (ended := self._endings.pop((cell.keeper.kind, cell.name), None)) is not None:
             ended.open(error)

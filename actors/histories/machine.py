@@ -8,33 +8,18 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from regrow.actors.actor import DurableActor
 from regrow.actors.durable.memory import type_argument
+from regrow.actors.errors import InvalidTransition as InvalidTransition
 from regrow.actors.histories.chart import TIMEOUT, Chart, Transition, label_of, name_of
 from regrow.actors.histories.moves import TIMED_OUT, Moves
 from regrow.actors.histories.shared import page, specialise
 from regrow.actors.policies import Budget, Mailbox
 from regrow.actors.units import Duration
 from regrow.storage.codec import pack, readable
-from regrow.storage.errors import DefinitionError, Rejected
+from regrow.storage.errors import DefinitionError
 from regrow.storage.tables.histories import TRANSITIONS, TransitionRow
 
 _S = TypeVar("_S")
 _E = TypeVar("_E")
-
-
-class InvalidTransition(Rejected):
-    """`event` does not apply in `state`. `allowed` names the events that have a row there."""
-
-    state: str
-    event: str
-    allowed: list[str]
-
-    def __init__(
-        self, message: str = "", state: str = "", event: str = "", allowed: Sequence[str] = ()
-    ) -> None:
-        super().__init__(message)
-        self.state = state
-        self.event = event
-        self.allowed = list(allowed)
 
 
 @dataclass(frozen=True)

@@ -133,7 +133,8 @@ def test_exits_that_no_outside_message_caused_back_off_even_under_traffic(beginn
     assert 5 <= simulate(main) <= 10
 
 
-def test_a_durable_actor_that_crashes_on_its_own_stored_message_backs_off():
+@pytest.mark.parametrize("as_entity", [False, True])
+def test_a_durable_actor_that_crashes_on_its_own_stored_message_backs_off(as_entity):
     starts = []
 
     class Link(DurableActor[dict[str, int]]):
@@ -145,8 +146,13 @@ def test_a_durable_actor_that_crashes_on_its_own_stored_message_backs_off():
         async def connect(self) -> None:
             raise Boom
 
+        async def wake(self) -> None: ...
+
     async def main():
-        async with Runtime(Child("link", Link), store="app.db"):
+        children = [] if as_entity else [Child("link", Link)]
+        async with Runtime(*children, store="app.db", entities=[Link]) as runtime:
+            if as_entity:
+                runtime.entity(Link, "a").tell(Link.wake)
             await asyncio.sleep(10)
 
     simulate(main)
