@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, cast
 
 from regrow.actors.ambient import current_transaction
 from regrow.actors.errors import Conflict
+from regrow.actors.settings import check_key
 from regrow.storage.codec import Codecs, decode_error, pack
 from regrow.storage.errors import DefinitionError
-from regrow.storage.table import check_text
 from regrow.storage.tables.runs import HOLDS, HoldRow
 from regrow.workflows import letters, reading
 from regrow.workflows.body import Body
@@ -152,7 +152,7 @@ class Run(Generic[_P, _R_co]):
         if not isinstance(signal, Signal):
             raise TypeError(f"signal() was given {signal!r}. Give a Signal[...]('name').")
         if key is not None:
-            check_text(key, "A signal's key", 512)
+            check_key(key, "A signal's key")
         codecs = self._codecs()
         codec = signal._codec(codecs)
         payload = Signalled(signal.name, codec.encode(value, f"Signal {signal.name!r}"), key=key)
