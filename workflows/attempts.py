@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 KEPT_SETBACKS = 20  # for each call: its first, and its latest
 _ERROR_TEXT = 1_000
-_LEASE_PATIENCE = 0.1
+_LEASE_POLL = 0.1
 # The isolator enforces the step's limits. The actor only waits for it, and stores its values.
 _WAITING = Options("temporary", overrides={"limits": Limits.of(Budget(time=None))})
 
@@ -217,7 +217,7 @@ class Attempt:
         if self._over:
             return
         if not engine.post.active():
-            engine.clock.call_later(_LEASE_PATIENCE, partial(self._guarded, self._start))
+            engine.clock.call_later(_LEASE_POLL, partial(self._guarded, self._start))
             return
         self._began = engine.clock.monotonic()
         if engine.observers:

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from regrow.storage.errors import EncodingError
+from regrow.storage.paging import pages
 from regrow.storage.table import Query
 from regrow.storage.tables.runs import RUNS, RunRow
 from regrow.workflows.body import Body, Header
@@ -40,16 +41,11 @@ def unusable(setting: Surroundings) -> list[StuckRun]:
 async def dry_run(reader: Reader, setting: Surroundings) -> list[StuckRun]:
     found: dict[str, StuckRun] = {}
     for status in _LIVE:
-        after = None
-        while True:
-            query = Query(RUNS, [("status", "=", status)], ("created", "id"), False, after, _PAGE)
-            rows = await reader.select(query)
+        query = Query(RUNS, [("status", "=", status)], ("created", "id"), limit=_PAGE)
+        async for rows in pages(reader.select, query):
             for row in rows:
                 if (reason := await _objection(reader, setting, row)) is not None:
                     found[row.id] = StuckRun(row.id, row.workflow, reason)
-            if len(rows) < _PAGE:
-                break
-            after = rows[-1].created, rows[-1].id
     said = {(run.workflow, run.reason) for run in found.values()}
     others = [each for each in unusable(setting) if (each.workflow, each.reason) not in said]
     return [*found.values(), *others]
