@@ -27,6 +27,7 @@ from regrow.runtime.monitoring.options import Alert, Alerts, Metrics, Tracing
 from regrow.runtime.portal import Portal
 from regrow.runtime.runtime import ActorInfo, Runtime
 from regrow.runtime.serve import serve
+from regrow.storage.codec import StoredAs
 from regrow.storage.errors import DefinitionError, EncodingError, RegrowError, Rejected, StoreError
 from regrow.supervision.handle import SupervisorRef
 from regrow.supervision.specs import Child, Pool, Service, Supervisor
@@ -143,6 +144,7 @@ __all__ = [
     "StepFailed",
     "StepRecord",
     "StoreError",
+    "StoredAs",
     "StuckRun",
     "Subscription",
     "Supervisor",

@@ -4,22 +4,28 @@ import collections
 import enum
 import inspect
 import pathlib
+import sys
 import types
 import typing
+from abc import ABC
 from collections import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, ForwardRef, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
-from regrow.storage.codec.containers import PLAIN, Deque, Dict, Items, Row
+from regrow.storage.codec.containers import Deque, Dict, Items, Row
 from regrow.storage.codec.custom import Custom, CustomShape
 from regrow.storage.codec.models import Adapted, ModelRecord, is_model
 from regrow.storage.codec.records import Declared, Record, record_class
 from regrow.storage.codec.scalars import Choice, scalar_shape
 from regrow.storage.codec.scope import Scope, own_annotations
 from regrow.storage.codec.shape import SCALARS, Misfit, NoneType, Room, Shape, Unstorable
+from regrow.storage.codec.stored_as import Dumped, StoredAs
+from regrow.storage.codec.subclasses import NO_FIELDS, Abstract, Classes, StandardClasses
 from regrow.storage.codec.unions import Union
+from regrow.storage.codec.untyped import Untyped
 
 _QUALIFIERS = ("Final", "Required", "NotRequired", "ReadOnly")
 
@@ -98,6 +104,18 @@ class Compiler:
     def __init__(self, custom: Mapping[type, Custom]) -> None:
         self._custom = {cls: CustomShape(cls, how) for cls, how in custom.items()}
         self._named: dict[tuple[Any, ...], Shape] = {}
+        self._classes = Classes(self._by_class)
+        self._any = Untyped(StandardClasses(self._classes))
+        # Whoever stores a library's class cannot annotate its fields, so there Any takes more.
+        self._any_field = Untyped(self._classes)
+
+    def _by_class(self, cls: type) -> Shape | None:
+        known = issubclass(cls, enum.Enum) or is_model(cls) or record_class(cls)
+        shape = self.shape(cls, Scope()) if known else None
+        return None if isinstance(shape, CustomShape) else shape
+
+    def _untyped(self, scope: Scope) -> Shape:
+        return self._any_field if scope.in_record else self._any
 
     def custom_data(self, value: Any) -> Any:
         """The data of an instance of a custom class, or None for any other value."""
@@ -108,32 +126,41 @@ class Compiler:
 
     def shape(self, annotation: Any, scope: Scope) -> Shape:
         if annotation is Any or annotation is object or annotation is inspect.Parameter.empty:
-            return PLAIN
+            return self._untyped(scope)
         if isinstance(annotation, str | ForwardRef):
             return self._quoted(annotation, scope)
         if isinstance(annotation, TypeVar):
-            return scope.variables.get(annotation) or self._unbound(annotation)
+            return scope.variables.get(annotation) or self._unbound(annotation, scope)
         if isinstance(annotation, typing.NewType):
             return self.shape(annotation.__supertype__, Scope(annotation))
         if annotation is typing.LiteralString:
             annotation = str
         origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
         if origin is Annotated:
+            if stored := self._stored_as(arguments[0], arguments[1:], scope):
+                return stored
             inner = self.shape(arguments[0], scope)
             limits = [note for note in arguments[1:] if isinstance(note, msgspec.Meta)]
             return Constrained(inner.settled(), limits) if limits else inner
         if getattr(origin, "_name", None) in _QUALIFIERS and not isinstance(origin, type):
-            return self.shape(arguments[0], scope) if arguments else PLAIN
+            return self.shape(arguments[0], scope) if arguments else self._untyped(scope)
         if origin is typing.Union or origin is types.UnionType:
             return Union([self.shape(member, scope) for member in arguments])
         if origin is Literal:
             return self._literal(arguments)
         if type(origin).__name__ == "TypeAliasType":
-            return self._alias(origin, [self.shape(each, scope) for each in arguments])
+            return self._alias(origin, [self.shape(each, scope) for each in arguments], scope)
         if origin is None or isinstance(origin, type):
             if shape := self._class(origin or NoneType, annotation, scope):
                 return shape
         return self._unknown(annotation, scope)
+
+    def _stored_as(self, annotation: Any, notes: Iterable[Any], scope: Scope) -> Shape | None:
+        if found := [note for note in notes if isinstance(note, StoredAs)]:
+            with suppress(NameError):  # a name that is only for type checkers will do
+                annotation = scope.evaluate(annotation)
+            return Dumped(annotation, found[-1], self.shape(found[-1].kind, scope))
+        return None
 
     def _class(self, cls: type, annotation: Any, scope: Scope) -> Shape | None:
         for base in cls.__mro__:
@@ -142,10 +169,12 @@ class Compiler:
         arguments = get_args(annotation)
         if cls is tuple:
             if arguments[-1:] == (...,) or not hasattr(annotation, "__args__"):
-                return Items(tuple, self.shape(arguments[0], scope) if arguments else PLAIN)
+                return Items(
+                    tuple, self.shape(arguments[0], scope) if arguments else self._untyped(scope)
+                )
             return Row([self.shape(place, scope) for place in arguments])
         given = [self.shape(argument, scope) for argument in arguments]
-        first, second, *_ = [*given, PLAIN, PLAIN]
+        first, second, *_ = [*given, *[self._untyped(scope)] * 2]
         if cls in _COLLECTIONS:
             return _one_of(cls, [_collection(each, first) for each in _COLLECTIONS[cls]], given)
         if cls in _MAPPINGS:
@@ -172,17 +201,20 @@ class Compiler:
                 scope.texts[text] = shape
         return scope.texts[text]
 
-    def _alias(self, alias: Any, given: list[Shape]) -> Shape:
-        key = (alias, *given)
+    def _alias(self, alias: Any, given: list[Shape], outer: Scope) -> Shape:
+        key = (alias, outer.in_record, *given)
         if key not in self._named:
-            scope = Scope(alias, dict(zip(alias.__type_params__, given, strict=False)))
+            variables = dict(zip(alias.__type_params__, given, strict=False))
+            scope = Scope(alias, variables, outer.in_record)
             name = _subscripted(alias.__name__, given)
             self._named[key] = Deferred(name, lambda: self.shape(alias.__value__, scope))
         return self._named[key]
 
-    def _unbound(self, variable: TypeVar) -> Shape:
+    def _unbound(self, variable: TypeVar, scope: Scope) -> Shape:
         options = variable.__constraints__ or (variable.__bound__ or Any,)
-        shapes = [self.shape(option, Scope(variable)) for option in options]
+        shapes = [
+            self.shape(option, Scope(variable, in_record=scope.in_record)) for option in options
+        ]
         return shapes[0] if len(shapes) == 1 else Union(shapes)
 
     def _literal(self, values: tuple[Any, ...]) -> Shape:
@@ -202,16 +234,18 @@ class Compiler:
         if key not in self._named:
             declare = self._model_fields if kind is ModelRecord else self._fields
             name = _subscripted(cls.__name__, given)
-            self._named[key] = kind(cls, name, lambda: declare(cls, given))
+            self._named[key] = kind(cls, name, lambda: declare(cls, given), self._classes)
         return self._named[key]
 
     def _fields(self, cls: type, given: list[Shape]) -> dict[str, Declared]:
         """Each annotation of a class and its bases, read where it was written."""
         scopes: dict[type, Scope] = {}
         self._bind(cls, given, scopes)
-        declared: dict[str, Declared] = collections.defaultdict(lambda: Declared(Any, PLAIN))
+        declared: dict[str, Declared] = collections.defaultdict(
+            lambda: Declared(Any, self._any_field)
+        )
         for base in reversed(cls.__mro__):
-            scope = scopes.get(base) or Scope(base)
+            scope = scopes.get(base) or Scope(base, in_record=True)
             for name, annotation in own_annotations(base).items():
                 shape = self.shape(annotation, scope)
                 if issubclass(cls, dict) and not isinstance(shape, Deferred):
@@ -221,7 +255,7 @@ class Compiler:
 
     def _bind(self, cls: type, given: list[Shape], scopes: dict[type, Scope]) -> None:
         variables = dict(zip(getattr(cls, "__parameters__", ()), given, strict=False))
-        scope = scopes[cls] = Scope(cls, variables)
+        scope = scopes[cls] = Scope(cls, variables, in_record=True)
         for base in vars(cls).get("__orig_bases__", cls.__bases__):
             origin = get_origin(base) or base
             if isinstance(origin, type) and origin not in (*scopes, object, typing.Generic):
@@ -230,12 +264,19 @@ class Compiler:
                     scope.variables = {**scopes[origin].variables, **scope.variables}
 
     def _model_fields(self, cls: Any, given: list[Shape]) -> dict[str, Declared]:
+        if not getattr(cls, "__pydantic_fields__", None):
+            return {}
         cls.model_rebuild(raise_errors=False)
-        scope = Scope(cls)
+        scope = Scope(cls, in_record=True)
         scope.model_config = cls.model_config
+        fields = cls.model_fields
         return {
-            name: Declared(field.annotation, self.shape(field.annotation, scope))
-            for name, field in cls.model_fields.items()
+            name: Declared(
+                field.annotation,
+                self._stored_as(field.annotation, field.metadata, scope)
+                or self.shape(field.annotation, scope),
+            )
+            for name, field in fields.items()
         }
 
     def _unknown(self, annotation: Any, scope: Scope) -> Shape:
@@ -250,11 +291,19 @@ class Compiler:
                 return Adapted(annotation, name)
             except Exception:  # pydantic does not know it either
                 pass
-        return Unstorable(
-            name,
-            "which cannot be stored. Use a msgspec Struct, a dataclass, a pydantic model, or plain"
-            " data that describes it",
-        )
+        cls = get_origin(annotation) or annotation
+        if isinstance(cls, type) and _is_base_of_records(cls):
+            return Abstract(cls, self._classes)
+        return Unstorable(name, NO_FIELDS)
+
+
+def _is_base_of_records(cls: type) -> bool:
+    if cls.__module__.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    subclasses: list[type] = type.__subclasses__(cls)
+    return ABC in cls.__mro__ or any(
+        is_model(each) or record_class(each) or _is_base_of_records(each) for each in subclasses
+    )
 
 
 def _collection(cls: type, item: Shape) -> Shape:

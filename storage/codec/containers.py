@@ -1,4 +1,4 @@
-"""The shapes of lists, tuples, sets, deques and dicts, and of values with no annotation."""
+"""The shapes of lists, tuples, sets, deques and dicts."""
 
 import json
 from collections import defaultdict, deque
@@ -6,103 +6,21 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+from regrow.storage.codec.marks import CLASS, VALUE, marked
 from regrow.storage.codec.shape import (
-    EVERY_KIND,
     SCALARS,
     Misfit,
     Room,
     Shape,
     brief,
-    described,
     locate,
     spend,
 )
-
-
-class Plain(Shape):
-    """Exactly lists, dicts and scalars: anything else would come back as one of those."""
-
-    name = "Any"
-    types = EVERY_KIND
-    natural = True
-
-    def __init__(self, lists: tuple[type, ...] = (list,)) -> None:
-        self._lists = lists
-
-    def pack(self, value: Any, depth: int, room: Room) -> Any:
-        kind = type(value)
-        if kind in SCALARS:
-            if kind is str or kind is bytes:
-                spend(room, len(value))
-            return value
-        if kind is dict:
-            spend(room, 2 * len(value), depth + 1)
-            packed = {}
-            for key, item in value.items():
-                try:
-                    packed[PLAIN_KEY.pack(key, depth, room)] = self.pack(item, depth + 1, room)
-                except BaseException as error:
-                    locate(error, f"[{brief(key)}]")
-                    raise
-            return packed
-        if kind in self._lists:
-            spend(room, len(value), depth + 1)
-            if len(value) > 8 and set(map(type, value)) <= _NUMBERS:
-                return list(value)
-            return _pack_each(self, value, depth + 1, room)
-        raise Misfit(
-            f"is {described(value)}, but with no annotation, or Any, only plain lists, dicts, str,"
-            " bytes, numbers, bool and None come back as they were. Annotate it with its type"
-        )
-
-    def unpack(self, data: Any, loose: bool) -> Any:
-        return self.pack(data, 0, [2**62]) if loose else data
-
-
-class _PlainKey(Plain):
-    types = kinds = SCALARS
-
-    def pack(self, value: Any, depth: int, room: Room) -> Any:
-        kind = type(value)
-        if kind is str or kind is bytes:
-            spend(room, len(value))
-        elif kind not in SCALARS:
-            raise Misfit(f"has {described(value)} as its key. Annotate the dict with its key type")
-        return value
-
-
-_NUMBERS = SCALARS - {str, bytes}
-PLAIN = Plain()
-PLAIN_KEY = _PlainKey()
-
-
-def _all_verbatim(shape: Shape, items: Collection[Any]) -> bool:
-    """Checks a whole collection of scalars without leaving C."""
-    return shape.verbatim is not None and {shape.verbatim}.issuperset(map(type, items))
-
-
-def _spend_on_text(shape: Shape, items: Iterable[Any], room: Room) -> None:
-    if shape.verbatim is str or shape.verbatim is bytes:
-        spend(room, sum(map(len, items)))
-
-
-def _pack_each(shape: Shape, items: Collection[Any], depth: int, room: Room) -> list[Any]:
-    if _all_verbatim(shape, items):
-        _spend_on_text(shape, items, room)
-        return list(items)
-    packed: list[Any] = []
-    pack = shape.pack
-    try:
-        for item in items:
-            packed.append(pack(item, depth, room))
-    except BaseException as error:
-        locate(error, f"[{len(packed)}]")
-        raise
-    return packed
+from regrow.storage.codec.untyped import Untyped, all_verbatim, any_order, pack_each, spend_on_text
 
 
 def _unpack_each(shape: Shape, items: Collection[Any], loose: bool) -> list[Any]:
-    if _all_verbatim(shape, items):
+    if all_verbatim(shape, items):
         return list(items)
     values: list[Any] = []
     unpack = shape.unpack
@@ -134,10 +52,10 @@ class Items(Shape):
         if type(value) is not self._cls:
             raise self.refuse(value)
         spend(room, len(value), depth + 1)
-        packed = _pack_each(self._item, value, depth + 1, room)
+        packed = pack_each(self._item, value, depth + 1, room)
         if self._cls is set or self._cls is frozenset:
             # The same set then gives the same bytes, so that unchanged state is not written.
-            packed.sort(key=None if self._item.verbatim in (int, str, bytes) else _any_order)
+            packed.sort(key=None if self._item.verbatim in (int, str, bytes) else any_order)
         return packed
 
     def unpack(self, data: Any, loose: bool) -> Any:
@@ -148,13 +66,6 @@ class Items(Shape):
             return values if self._cls is list else self._cls(values)
         except TypeError as error:
             raise Misfit(f"does not fit {self.name}: {error}") from None
-
-
-def _any_order(data: object) -> str:
-    try:
-        return repr(data)
-    except ValueError:  # an int too long to print
-        return ""
 
 
 class Deque(Items):
@@ -229,11 +140,12 @@ class Dict(Shape):
         self.name = f"{cls.__name__}[{key.name}, {item.name}]"
         self.types = frozenset({cls})
         self._cls: Any = cls
-        self._key, self._item = PLAIN_KEY if key is PLAIN else key, item
+        self._key, self._item = key, item
 
     @cached_property
     def _is_map(self) -> bool:
-        return self._key.settled().kinds <= SCALARS
+        key = self._key.settled()
+        return isinstance(key, Untyped) or key.kinds <= SCALARS
 
     @property
     def kinds(self) -> frozenset[type]:  # type: ignore[override]
@@ -260,9 +172,9 @@ class Dict(Shape):
         depth += 1
         spend(room, 2 * len(value), depth)
         keys, items = self._key, self._item
-        if _all_verbatim(keys, value) and _all_verbatim(items, value.values()):
-            _spend_on_text(keys, value, room)
-            _spend_on_text(items, value.values(), room)
+        if all_verbatim(keys, value) and all_verbatim(items, value.values()):
+            spend_on_text(keys, value, room)
+            spend_on_text(items, value.values(), room)
             return dict(value)
         pairs = []
         for key, item in value.items():
@@ -274,13 +186,22 @@ class Dict(Shape):
             except BaseException as error:
                 locate(error, f"[key {brief(key)}]" if in_key else f"[{brief(key)}]")
                 raise
-        return self._whole(dict(pairs), pairs) if self._is_map else pairs
+        if not self._is_map:
+            return pairs
+        if any(type(key) is dict for key, _ in pairs):  # under Any, a key that names its class
+            return {CLASS: "dict", VALUE: pairs}
+        return self._whole(dict(pairs), pairs)
 
     def unpack(self, data: Any, loose: bool) -> Any:
         keys, items = self._key, self._item
         pairs: Iterable[Any]
-        if isinstance(data, dict):
-            if _all_verbatim(keys, data) and _all_verbatim(items, data.values()):
+        if marked(data, VALUE):
+            data = data[VALUE]
+            pairs = data.items() if type(data) is dict else data
+        elif marked(data, CLASS):
+            raise Misfit(f"was stored as {data[CLASS]}, which does not fit {self.name}")
+        elif isinstance(data, dict):
+            if all_verbatim(keys, data) and all_verbatim(items, data.values()):
                 return self._build(dict(data))
             pairs = data.items()
         elif type(data) is list and (loose or not self._is_map) and all(map(_is_pair, data)):
@@ -304,7 +225,7 @@ class Dict(Shape):
                 raise
             try:  # JSON has only text for keys
                 return self._key.unpack(json.loads(key), loose)
-            except ValueError:
+            except (ValueError, Misfit):
                 raise misfit from None
 
     def _whole(self, merged: dict[Any, Any], given: Collection[Any]) -> dict[Any, Any]:

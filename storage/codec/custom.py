@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from regrow.storage.codec.containers import Plain
 from regrow.storage.codec.shape import EVERY_KIND, Misfit, NoneType, Room, Shape
+from regrow.storage.codec.untyped import Untyped
 from regrow.storage.errors import EncodingError
 
-_DATA = Plain(lists=(list, tuple))
+_DATA = Untyped(lists=(list, tuple))
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,12 +5,17 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from regrow.storage.codec.containers import PLAIN
+from regrow.storage.codec.building import blank, by_alias, model_default, run_hook, takes
 from regrow.storage.codec.fingerprint import fingerprint
+from regrow.storage.codec.marks import CLASS, EXTRA, UNCHECKED, VALUE, marked
 from regrow.storage.codec.records import Declarations, Declared, Field, Record
-from regrow.storage.codec.shape import TAG, Misfit, Room, Shape
+from regrow.storage.codec.shape import TAG, Misfit, Room, Shape, brief, locate
+from regrow.storage.codec.subclasses import Classes, generic_origin, type_arguments
+from regrow.storage.codec.untyped import PLAIN
 
 _UNSET = "$unset"  # the fields left at their defaults, which `exclude_unset` asks about
+_EXTRAS = "__pydantic_extra__"  # no field can have this name
+_RESERVED = frozenset({TAG, _UNSET, *map(str, (CLASS, VALUE, EXTRA, UNCHECKED))})
 
 
 def is_model(cls: type) -> bool:
@@ -18,78 +23,137 @@ def is_model(cls: type) -> bool:
     return pydantic is not None and issubclass(cls, pydantic.BaseModel)
 
 
-def _origin(cls: type) -> type:
-    return getattr(cls, "__pydantic_generic_metadata__", {}).get("origin") or cls
-
-
 class ModelRecord(Record):
     """Stored field by field: serializers may hide or round, and validators have run already."""
 
     _needs_check = True
 
-    def __init__(self, cls: Any, name: str, declarations: Declarations) -> None:
-        super().__init__(cls, name, declarations)
-        self.types = frozenset({cls, _origin(cls)})
-        self._takes_extras = cls.model_config.get("extra") == "allow"
+    def __init__(self, cls: Any, name: str, declarations: Declarations, classes: Classes) -> None:
+        super().__init__(cls, name, declarations, classes)
+        self.types = frozenset({cls, generic_origin(cls)})
+        self.takes_extras = cls.model_config.get("extra") == "allow"
+        self.runs_hooks = bool(getattr(cls, "__pydantic_post_init__", None))
+        self._fields = getattr(cls, "__pydantic_fields__", {})
+        # The SDKs of OpenAI and others fill their models with whatever the server has sent.
+        self._never_validated = not cls.model_construct.__module__.startswith("pydantic.")
 
     def list_fields(self, declared: dict[str, Declared]) -> Iterable[Field]:
-        for name, field in self.cls.model_fields.items():
+        self._fields = getattr(self.cls, "__pydantic_fields__", {})  # a rebuild replaces them
+        for name, field in self._fields.items():
             yield Field(name, name, declared[name].shape, field.is_required())
 
     def is_instance(self, value: Any) -> bool:
-        return type(value) is _origin(self.cls)  # Page(...) is equal to Page[int](...)
+        """`Page(...)` is equal to `Page[int](...)`."""
+        origin = generic_origin(self.cls)
+        if generic_origin(type(value)) is not origin:
+            return False
+        return origin is not self.cls or not type_arguments(type(value))
 
-    def check(self, value: Any, data: dict[str, Any]) -> None:
+    def may_misfit(self, value: Any, name: str, item: Any) -> bool:
+        return self._never_validated or super().may_misfit(value, name, item)
+
+    def default_of(self, value: Any, name: str) -> Any:
+        return default(value) if (default := model_default(self._fields[name])) else self
+
+    def check(self, value: Any, data: dict[Any, Any], depth: int, room: Room) -> None:
         if unset := sorted(self._names - value.model_fields_set):
             data[_UNSET] = unset
-        if value.__pydantic_extra__:
-            data.update(PLAIN.pack(value.__pydantic_extra__, 0, [2**62]))
-        if value.__pydantic_private__:
-            fresh = self.unpack(data, False).__pydantic_private__
-            for name, item in value.__pydantic_private__.items():
+        if extra := value.__pydantic_extra__:
+            if not self.takes_extras:
+                raise Misfit(f'has extra fields. Give {self.name} extra="allow", or declare them')
+            packed = self.untyped.pack(dict(extra), depth - 1, room)
+            if self._taken.isdisjoint(packed):
+                data.update(packed)
+            else:
+                data[EXTRA] = packed
+        if self.runs_hooks or value.__pydantic_private__:
+            fresh = self.rebuilt(data).__pydantic_private__ or {}
+            for name, item in (value.__pydantic_private__ or {}).items():
                 if name not in fresh or fingerprint(fresh[name]) != fingerprint(item):
                     raise Misfit("is private, so it would be lost. Make it a field", f".{name}")
 
-    def unpack(self, data: Any, loose: bool) -> Any:
+    @cached_property
+    def _taken(self) -> frozenset[str]:
+        return _RESERVED | self._names | frozenset(self._aliases)
+
+    def unpack_own(self, data: Any, loose: bool, before: dict[str, Any] | None = None) -> Any:
         if self.cls.__pydantic_root_model__ and loose and not _has_root(data, self.cls):
             data = {"root": data}
-        if type(data) is not dict:
+        if type(data) is not dict or marked(data, VALUE):
             return self.otherwise(data, loose)
         data = dict(data)
-        unset = data.pop(_UNSET, [])
+        unset = data.pop(_UNSET) if type(data.get(_UNSET)) is list else []
+        extra = {}
+        if self.takes_extras and (marked(data, EXTRA) or (loose and type(data.get(EXTRA)) is dict)):
+            extra = dict(self.untyped.unpack(data.pop(EXTRA), loose))
         if loose:
-            data = {self._aliases.get(key, key): item for key, item in data.items()}
-        extras = [key for key in data if key not in self._names and key != TAG]
-        extra = {key: PLAIN.unpack(data.pop(key), loose) for key in extras if self._takes_extras}
-        value = super().unpack(data, loose)
-        if extra:
-            value.__pydantic_extra__.update(extra)
-            value.model_fields_set.update(extra)
-        if type(unset) is list:
-            value.model_fields_set.difference_update(map(str, unset))
+            for alias, name in self._aliases.items():
+                if alias in data and name not in data:
+                    data[name] = data.pop(alias)
+        for key in list(data) if self.takes_extras else ():
+            own = (key == TAG and data[key] == self.name) or (
+                key == UNCHECKED and (loose or marked(data, UNCHECKED))
+            )
+            if key not in self._names and not own:
+                try:
+                    extra[key] = self.untyped.unpack(data.pop(key), loose)
+                except BaseException as error:
+                    locate(error, f"[{brief(key)}]")
+                    raise
+        value = self.from_fields(data, loose, {_EXTRAS: extra} if extra else {}, before)
+        value.model_fields_set.difference_update(map(str, unset))
         return value
 
     @cached_property
     def _aliases(self) -> dict[str, str]:
-        fields = self.cls.model_fields
         return {
-            field.alias: name
-            for name, field in fields.items()
-            if field.alias and field.alias not in fields
+            alias: name
+            for name in self._names
+            for alias in (self._fields[name].alias, self._fields[name].validation_alias)
+            if isinstance(alias, str) and alias not in self._names
         }
 
     def build(self, values: dict[str, Any], loose: bool) -> Any:
-        if not loose:
-            value = self.cls.model_construct(**values)
-            value.__dict__.update(values)  # an alias may be another field's name
+        extra = values.pop(_EXTRAS, {})
+        if loose:
+            free = {key: item for key, item in extra.items() if key not in self._taken}
+            value = self._validated(free | values)
+            if extra:
+                value.__pydantic_extra__.update({k: v for k, v in extra.items() if k not in free})
+                value.model_fields_set.update(extra)
             return value
+        # Not by `model_construct`, which takes a name for an alias, and which classes override.
+        value = blank(self.cls)
+        object.__setattr__(value, "__pydantic_fields_set__", {*values, *extra})
+        object.__setattr__(value, "__pydantic_extra__", extra if self.takes_extras else None)
+        object.__setattr__(value, "__pydantic_private__", None)
+        fields = value.__dict__
+        for name, field in self._fields.items():
+            if name in values:
+                fields[name] = values[name]
+            elif default := model_default(field):
+                fields[name] = default(value)
+        if self.runs_hooks:
+            run_hook(lambda: value.model_post_init(None), [extra, *values.values()])
+            fields.update(values)
+        return value
+
+    def _validated(self, values: dict[str, Any]) -> Any:
         if self.cls.__pydantic_root_model__:
             return self.cls(**values)
-        return self.cls.model_validate(values, by_alias=False, by_name=True)
+        if self._validates_by_name:
+            return self.cls.model_validate(values, by_alias=False, by_name=True)
+        return self.cls.model_validate(by_alias(self._fields, values))
+
+    @cached_property
+    def _validates_by_name(self) -> bool:
+        return takes(self.cls.model_validate, "by_name")  # not in pydantic 2.10, nor in SQLModel
 
 
 def _has_root(data: Any, cls: type) -> bool:
-    return type(data) is cls or (type(data) is dict and data.keys() - {_UNSET, TAG} == {"root"})
+    return isinstance(data, cls) or (
+        type(data) is dict and data.keys() - {_UNSET, TAG, UNCHECKED} == {"root"}
+    )
 
 
 class Adapted(Shape):
@@ -110,11 +174,11 @@ class Adapted(Shape):
             raise self.refuse(value) from error
         back = self.unpack(data, False)
         if type(back) is not type(value) or fingerprint(back) != fingerprint(value):
-            raise Misfit(f"would not come back from {self.name} as it is. Use a plainer type")
+            raise Misfit(f"would not come back from {self.name} as it is. Use regrow.StoredAs")
         return PLAIN.pack(data, depth, room)
 
     def unpack(self, data: Any, loose: bool) -> Any:
         try:
-            return self._adapter.validate_python(data)
+            return self._adapter.validate_python(PLAIN.unpack(data, loose))
         except Exception as error:
             raise Misfit(f"does not fit {self.name}") from error

@@ -4,8 +4,10 @@ import base64
 import enum
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from fractions import Fraction
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -13,7 +15,50 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from regrow.storage.codec.shape import SCALARS, Misfit, NoneType, Room, Shape, brief, spend
+from regrow.storage.codec.marks import JsonNumber
+from regrow.storage.codec.shape import (
+    SCALARS,
+    Misfit,
+    NoneType,
+    Room,
+    Shape,
+    brief,
+    described,
+    spend,
+)
+
+_BUILTINS: dict[type, Callable[[Any], Any]] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+    bytes: lambda value: bytes(memoryview(value)),
+}
+
+
+def as_builtin(value: Any, enums: bool = True) -> Any:
+    """The builtin scalar that is equal to a numpy scalar or to a subclass's instance, or None."""
+    cls = type(value)
+    if cls in SCALARS or (not enums if isinstance(value, enum.Enum) else _has_state(value)):
+        return None
+    if _is_numpy_scalar(cls):
+        builtin = value.item()
+    else:
+        builtin = next(
+            (make(value) for base, make in _BUILTINS.items() if base in cls.__mro__), None
+        )
+    if builtin is None or type(builtin) not in SCALARS:
+        return None
+    return builtin if builtin == value or builtin != builtin else None
+
+
+def _has_state(value: object) -> bool:
+    return bool(getattr(value, "__dict__", None))
+
+
+def _is_numpy_scalar(cls: type) -> bool:
+    """Times are left out: `item()` gives some of them as bare numbers."""
+    bases = {base.__name__ for base in cls.__mro__ if base.__module__ == "numpy"}
+    return "timedelta64" not in bases and bool(bases & {"integer", "floating", "bool", "bool_"})
 
 
 class Exact(Shape):
@@ -34,6 +79,10 @@ class Exact(Shape):
             return value
         if cls is float and type(value) is int:
             return _as_float(value)
+        if type(builtin := as_builtin(value)) is cls is not NoneType or (
+            cls is float and type(builtin) is int
+        ):
+            return self.pack(builtin, depth, room)
         raise self.refuse(value)
 
     def unpack(self, data: Any, loose: bool) -> Any:
@@ -81,7 +130,7 @@ class Converted(Shape):
 
     def pack(self, value: Any, depth: int, room: Room) -> Any:
         if type(value) is not self._cls:
-            raise self.refuse(value)
+            value = self._equal_instance(value)
         try:
             data = self._write(value)
         except ValueError as error:
@@ -89,15 +138,45 @@ class Converted(Shape):
         spend(room, len(data))
         return data
 
+    def _equal_instance(self, value: Any) -> Any:
+        """For a narrower number, as `sum([])` is, or a subclass, as asyncpg's UUID is."""
+        cls: Any = self._cls
+        made = None
+        if isinstance(value, cls) and not _has_state(value):
+            with suppress(ValueError, ArithmeticError):
+                made = self._read(self._write(value))
+        elif cls in (Decimal, Fraction, complex):
+            number = value if type(value) in SCALARS else as_builtin(value)
+            if type(number) is int or (cls is complex and type(number) is float):
+                made = cls(number)
+        if made is None or made != value:
+            raise self.refuse(value)
+        return made
+
     def unpack(self, data: Any, loose: bool) -> Any:
         try:
             if type(data) in self.kinds or (loose and type(data) is str):
                 return self._read(self._data.unpack(data, loose))
-            if loose and self._from_number and type(data) in (int, float):
+            if loose and self._from_number and type(data) in (int, float, JsonNumber):
                 return self._from_number(data)
         except (ValueError, ArithmeticError, LookupError, OSError, msgspec.DecodeError) as error:
-            raise Misfit(f"is {brief(data)}, which is not a valid {self.name}") from error
+            raise Misfit(f"is {_shown(data, loose)}, which is not a valid {self.name}") from error
         return self.otherwise(data, loose)
+
+
+def _shown(data: object, loose: bool) -> str:
+    """What somebody typed may be quoted back. A program's values stay out of errors and logs."""
+    return brief(data) if loose else described(data)
+
+
+def _digits(number: float) -> str:
+    return number.text if type(number) is JsonNumber else str(number)
+
+
+def _read_fraction(text: str) -> Fraction:
+    if "e" in text.lower() and abs(Decimal(text).adjusted()) > 4_300:
+        raise ValueError("its exponent is too large")  # the power alone could take minutes
+    return Fraction(text)
 
 
 class Choice(Shape):
@@ -116,13 +195,17 @@ class Choice(Shape):
 
     def pack(self, value: Any, depth: int, room: Room) -> Any:
         if type(value) not in self.types:
-            raise self.refuse(value)
+            if (builtin := as_builtin(value)) is None or type(builtin) not in self.types:
+                raise self.refuse(value)
+            value = builtin
         try:
             return self._data[type(value), value]
         except KeyError:
             raise self._unknown(value) from None
 
     def unpack(self, data: Any, loose: bool) -> Any:
+        if type(data) is JsonNumber:
+            data = float(data)
         if type(data) not in SCALARS:
             return self.otherwise(data, loose)
         try:
@@ -130,11 +213,11 @@ class Choice(Shape):
         except KeyError:
             if loose and data in self._names:
                 return self._names[data]
-            raise self._unknown(data) from None
+            raise self._unknown(data, loose) from None
 
-    def _unknown(self, given: object) -> Misfit:
+    def _unknown(self, given: object, loose: bool = False) -> Misfit:
         known = ", ".join(brief(data) for _, data in list(self._values)[:20])
-        return Misfit(f"is {brief(given)}, not one of {known}")
+        return Misfit(f"is {_shown(given, loose)}, not one of {known}")
 
 
 class Flags(Shape):
@@ -154,7 +237,7 @@ class Flags(Shape):
         try:
             return self._cls(data)
         except ValueError:
-            raise Misfit(f"is {brief(data)}, which has a flag that {self.name} lacks") from None
+            raise Misfit(f"is {_shown(data, loose)}, with a flag that {self.name} lacks") from None
 
 
 def enum_shape(cls: type[enum.Enum]) -> Shape:
@@ -178,6 +261,10 @@ def _write_clock(value: datetime | time) -> str:
     elif type(zone) is timezone and len(arguments := zone.__getinitargs__()) > 1:  # type: ignore[attr-defined]
         text += f"[name={arguments[1].replace('%', '%25').replace('[', '%5B')}]"
     return text + "[fold]" if value.fold else text
+
+
+def _write_zone(zone: ZoneInfo | timezone) -> str:
+    return _write_clock(time(tzinfo=zone)).removeprefix("00:00:00")
 
 
 def _read_clock(cls: type[datetime] | type[time], text: str) -> datetime | time:
@@ -214,7 +301,25 @@ def scalar_shape(cls: type) -> Shape | None:
             from_number=lambda number: timedelta(seconds=number),
         )
     if cls is Decimal:
-        return Converted(cls, str, Decimal, from_number=lambda number: Decimal(str(number)))
+        return Converted(cls, str, Decimal, from_number=lambda number: Decimal(_digits(number)))
+    if cls is Fraction:
+        return Converted(
+            cls, str, _read_fraction, from_number=lambda number: _read_fraction(_digits(number))
+        )
+    if cls is complex:
+        return Converted(cls, str, cls, from_number=complex)
+    if cls is range:
+        return Converted(
+            cls,
+            lambda steps: f"{steps.start}:{steps.stop}:{steps.step}",
+            lambda text: range(*map(int, text.split(":", 2))),
+        )
+    if cls is ZoneInfo or cls is timezone:
+        return Converted(cls, _write_zone, lambda text: _read_clock(time, f"00:00{text}").tzinfo)
+    if _is_numpy_scalar(cls) and cls.__name__.endswith(("8", "16", "32", "64")):
+        kind: Any = float if "float" in cls.__name__ else int
+        make: Any = cls
+        return Converted(cls, lambda number: repr(number.item()), lambda text: make(kind(text)))
     if cls in (bytearray, msgspec.Raw):
         return Converted(cls, bytes, cls, kind=bytes)
     if cls is memoryview:
@@ -223,13 +328,13 @@ def scalar_shape(cls: type) -> Shape | None:
         return Converted(cls, _ext_bytes, _read_ext, kind=bytes)
     if cls is msgspec.UnsetType:
         return Choice("UnsetType", [(msgspec.UNSET, "$unset")])
-    if cls in (UUID, complex) or issubclass(cls, PurePath) or _is_textual(cls):
+    if cls is UUID or issubclass(cls, PurePath) or _is_textual(cls):
         return Converted(cls, str, cls)
     return None
 
 
 def _is_textual(cls: type) -> bool:
-    return cls.__module__ in ("fractions", "ipaddress") and not cls.__name__.startswith("_")
+    return cls.__module__ == "ipaddress" and not cls.__name__.startswith("_")
 
 
 def _view_bytes(view: memoryview) -> bytes:

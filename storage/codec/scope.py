@@ -57,8 +57,13 @@ def _subclasses(base: type) -> Iterator[type]:
 class Scope:
     """Where an annotation was written: a function, a class or an alias."""
 
-    def __init__(self, owner: Any = None, variables: Mapping[Any, Shape] | None = None) -> None:
-        self.owner = owner
+    def __init__(
+        self,
+        owner: Any = None,
+        variables: Mapping[Any, Shape] | None = None,
+        in_record: bool = False,
+    ) -> None:
+        self.owner, self.in_record = owner, in_record
         self.variables = variables or {}
         self.texts: dict[str, Shape] = {}
         self.model_config: Mapping[str, Any] | None = None

@@ -7,6 +7,8 @@ shapes do the checking both ways, and msgspec reads and writes the bytes.
 import reprlib
 from typing import Any, TypeAlias
 
+from regrow.storage.codec.marks import VALUE, JsonNumber, marked
+
 MAX_BYTES = 16 * 1024 * 1024
 # Each level takes up to four Python frames, and the caller needs some of the usual 1,000 too.
 MAX_DEPTH = 100
@@ -59,7 +61,12 @@ def too_deep() -> OverLimit:
 def said(error: BaseException) -> str:
     """An error of the user's code in a few words, whatever its `__str__` does."""
     try:
-        text = str(error)[:500]
+        if type(error).__module__.startswith("pydantic_core") and hasattr(error, "errors"):
+            # Its own text quotes the input, and errors reach logs.
+            found = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
+            text = "; ".join(found)[:500]
+        else:
+            text = str(error)[:500]
     except BaseException as failure:
         if _stops_the_caller(failure):
             raise
@@ -115,7 +122,7 @@ def described(value: object) -> str:
     if value is None:
         return "None"
     # Types only: errors reach logs, and the value may be a secret.
-    name = type(value).__name__
+    name = "float" if type(value) is JsonNumber else type(value).__name__
     return f"{'an' if name[:1] in 'aeioAEIO' else 'a'} {name}"
 
 
@@ -150,8 +157,8 @@ class Shape:
         problem = f"is {described(value)}, but its annotation is {self.name}. "
         if any(issubclass(given, known) for known in self.types or ()):
             return Misfit(
-                f"{problem}A subclass would come back as its base: convert the value, or name"
-                f" {given.__name__} in the annotation"
+                f"{problem}A subclass would come back as its base: convert the value, or annotate"
+                f" it as Annotated[{given.__name__}, regrow.StoredAs(kind, dump, load)]"
             )
         if given.__name__ == self.name:
             return Misfit(f"{problem}Those are two classes of one name: define it only once")
@@ -159,7 +166,9 @@ class Shape:
 
     def otherwise(self, data: Any, loose: bool) -> Any:
         """The last resort of `unpack`: a `migrate` may return a value that is already typed."""
-        if loose and type(data) not in EVERY_KIND and type(data) in (self.types or ()):
+        if marked(data, VALUE):  # it was stored under Any, and has been annotated since
+            return self.unpack(data[VALUE], loose)
+        if loose and type(data) not in EVERY_KIND:
             return self.unpack(self.pack(data, 0, [MAX_BYTES]), False)
         raise Misfit(f"is {described(data)}, which does not fit {self.name}")
 

@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from regrow.storage.codec.marks import CLASS, VALUE, JsonNumber, marked
 from regrow.storage.codec.records import Record
+from regrow.storage.codec.scalars import as_builtin
 from regrow.storage.codec.shape import (
     EVERY_KIND,
     TAG,
@@ -16,9 +18,11 @@ from regrow.storage.codec.shape import (
     OverLimit,
     Room,
     Shape,
+    as_misfit,
     brief,
     described,
 )
+from regrow.storage.codec.untyped import Untyped
 
 _VALUE = "$value"
 
@@ -85,41 +89,91 @@ class Union(Shape):
     def pack(self, value: Any, depth: int, room: Room) -> Any:
         misfits = []
         left = room[0]
-        for member in self._writers.get(type(value)) or self._writers_of(type(value)):
+        writers = self._writers.get(type(value)) or self._writers_of(type(value))
+        for member in writers:
             try:
                 data = member.pack(value, depth, room)
-            except OverLimit:
-                raise
-            except Misfit as misfit:
-                misfits.append(misfit)
+            except BaseException as error:
+                misfits.append(_mendable(error))
                 room[0] = left
-                continue
-            tagged = self._tagged
-            if tagged and (member in tagged or (type(data) is dict and TAG in data)):
-                if isinstance(member, Record) and TAG not in data:
-                    return {TAG: self._labels[member], **data}
-                return {TAG: self._labels[member], _VALUE: data}
-            return data
+            else:
+                return self._tag(member, data) if self._tagged or type(data) is dict else data
+        # A member may take what is not of its own class: a subclass, or a numpy scalar.
+        builtin = type(value if (equal := as_builtin(value)) is None else equal)
+        others = [member for member in self._members if member not in writers]
+        for member in sorted(others, key=lambda member: builtin not in (member.types or ())):
+            try:
+                return self._tag(member, member.pack(value, depth, room))
+            except BaseException as error:
+                misfit = _mendable(error)
+                room[0] = left
+                if isinstance(member, Untyped) or isinstance(value, tuple(member.types or ())):
+                    misfits.append(misfit)
         raise _nearest(misfits) if misfits else self.refuse(value)
+
+    def _tag(self, member: Shape, data: Any) -> Any:
+        if member not in self._tagged:
+            if type(data) is not dict or TAG not in data:
+                return data
+            if not self._tagged:
+                named = self._named_in(data)
+                own = isinstance(member, Record) and member.tag == (TAG, data[TAG])
+                if named is None or (named is member and own):
+                    return data
+        inline = isinstance(member, Record) and TAG not in data and _VALUE not in data
+        return {TAG: self._labels[member], **(data if inline else {_VALUE: data})}
+
+    def _named_in(self, data: dict[Any, Any]) -> Shape | None:
+        """The member that the "$type" in `data` names, if it is a tag and not a user's key."""
+        member = next((one for one, tag in self._labels.items() if tag == data[TAG]), None)
+        if member is None or self._tagged:
+            return member
+        # With no tags of its own, a union leaves a dict's "$type" key to the dict.
+        if any(one.natural for one in self._readers[dict]):
+            return None
+        return None if member.verbatim and self._readers[dict] else member
 
     def unpack(self, data: Any, loose: bool) -> Any:
         if type(data) is dict and TAG in data:
-            member = next((one for one, tag in self._labels.items() if tag == data[TAG]), None)
-            # With no tags of its own, a union leaves a dict's "$type" key to the dict.
-            if member and (self._tagged or not any(one.natural for one in self._readers[dict])):
-                if data.keys() == {TAG, _VALUE}:
-                    return member.unpack(data[_VALUE], loose)
-                return member.unpack({key: data[key] for key in data if key != TAG}, loose)
-            if not any(one.natural for one in self._readers[dict]):
+            if member := self._named_in(data):
+                try:
+                    return _unpack_tagged(member, data, loose)
+                except Misfit:
+                    if self._tagged or not self._readers[dict]:
+                        raise
+            elif not any(one.natural for one in self._readers[dict]) and (
+                self._tagged or not self._readers[dict]
+            ):
                 raise Misfit(f"is tagged {brief(data[TAG])}, which is no member of {self.name}")
-        if type(data) not in EVERY_KIND:
-            readers = self._writers_of(type(data))
+        kind = float if type(data) is JsonNumber else type(data)
+        if kind not in EVERY_KIND:
+            readers = self._writers_of(kind)
             if readers and readers[0].types is not None:
                 return self.unpack(self.pack(data, 0, [2**62]), False)
-        readers = self._readers.get(type(data), [])
+        readers = self._readers.get(kind, [])
+        if kind is dict and marked(data, CLASS):
+            return self._unpack_named(data, loose)
         if len(readers) == 1 and not loose:
             return readers[0].unpack(data, loose)
         return self._unpack_bare(data, loose, readers)
+
+    def _unpack_named(self, data: dict[Any, Any], loose: bool) -> Any:
+        """The data says its class, so the first member that takes it is as good as any."""
+
+        def is_meant(member: Shape) -> bool:
+            name = member.name.partition("[")[0]
+            return isinstance(member, Untyped) or name == data[CLASS]
+
+        misfits = []
+        members = self._members if marked(data, VALUE) else self._readers[dict]
+        for member in sorted(members, key=lambda one: (not is_meant(one), dict not in one.kinds)):
+            try:
+                return member.unpack(data, loose)
+            except BaseException as error:
+                misfits.append(_mendable(error))
+        if misfits:
+            raise _nearest(misfits)
+        raise Misfit(f"was stored as {data[CLASS]}, which does not fit {self.name}")
 
     @cached_property
     def _readers(self) -> dict[type, list[Shape]]:
@@ -134,11 +188,12 @@ class Union(Shape):
             for member in group:
                 try:
                     value = member.unpack(data, loose)
-                except Misfit as misfit:
+                except BaseException as error:
+                    misfit = _mendable(error)
                     if group is readers:
                         misfits.append(misfit)
                     continue
-                if member.natural:
+                if member.natural or _has_own_tag(member, data):
                     return value
                 fits.append((member, value))
             if len(fits) == 1:
@@ -153,6 +208,28 @@ class Union(Shape):
         if misfits:
             raise _nearest(misfits)
         raise Misfit(f"is {described(data)}, which does not fit {self.name}")
+
+
+def _mendable(error: BaseException) -> Misfit:
+    """A member's failure, unless no other member could do better."""
+    if isinstance(misfit := as_misfit(error), OverLimit):
+        raise misfit
+    return misfit
+
+
+def _has_own_tag(member: Shape, data: Any) -> bool:
+    tag = member.tag if isinstance(member, Record) else None
+    return tag is not None and type(data) is dict and data.get(tag[0]) == tag[1]
+
+
+def _unpack_tagged(member: Shape, data: dict[Any, Any], loose: bool) -> Any:
+    if data.keys() == {TAG, _VALUE}:
+        inner = data[_VALUE]
+        wrapped = type(inner) is dict and (TAG in inner or _VALUE in inner)
+        # Format 1 put the tag beside a record's only field, even if that was named "$value".
+        if wrapped or not (isinstance(member, Record) and member.may_hold(_VALUE)):
+            return member.unpack(inner, loose)
+    return member.unpack({key: data[key] for key in data if key != TAG}, loose)
 
 
 def _distinct(member: Shape, other: Shape) -> bool:

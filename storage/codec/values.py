@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from regrow.storage.codec import wire
-from regrow.storage.codec.shape import MAX_BYTES, Room, Shape, as_misfit, too_large
+from regrow.storage.codec.shape import MAX_BYTES, Room, Shape, as_misfit, locate, too_large
+from regrow.storage.codec.untyped import PLAIN
 from regrow.storage.errors import EncodingError
 
 
@@ -27,16 +28,20 @@ class _ByKey(Shape):
     def pack(self, value: Any, depth: int, room: Room) -> Any:
         if type(value) is not dict:
             raise self.refuse(value)
-        return {key: self._shapes[key].pack(item, depth, room) for key, item in value.items()}
+        data = {}
+        for key, item in value.items():
+            try:
+                data[key] = self._shapes[key].pack(item, depth, room)
+            except BaseException as error:
+                locate(error, f"[{key!r}]")
+                raise
+        return data
 
     def unpack(self, data: Any, loose: bool) -> Any:
         if type(data) is not dict:
             return self.otherwise(data, loose)
         shapes = self._shapes
-        return {
-            key: shapes[key].unpack(item, loose) if key in shapes else item
-            for key, item in data.items()
-        }
+        return {key: shapes.get(key, PLAIN).unpack(item, loose) for key, item in data.items()}
 
 
 class Codec:
@@ -65,7 +70,7 @@ class Codec:
     def decode(self, blob: bytes, what: str) -> Any:
         """The stored value. It is an error if the annotation has no place for a part of it."""
         try:
-            return self._shape.unpack(wire.plain(blob, what), False)
+            return self._shape.unpack(wire.read(blob, what), False)
         except BaseException as error:
             raise explain(error, what, "no longer fits as it was stored")  # noqa: B904
 

@@ -9,12 +9,16 @@ from typing import Any
 import msgspec
 from msgspec.msgpack import Decoder, Encoder, Ext
 
+from regrow.storage.codec.marks import CLASS, VALUE, JsonNumber, Mark, marked
 from regrow.storage.codec.seal import seal, unseal
 from regrow.storage.errors import EncodingError
 
 # Extension codes for the two plain values that msgpack has no form for.
 _BIG_INT = 1
 _LOOSE_TEXT = 2  # a str with a lone surrogate, as an undecodable file name has
+# Format 1 has neither of these.
+_MARK = 3
+_JSON_NUMBER = 4
 
 _LONGEST_DECIMAL_BITS = 2_000  # Python may be set to refuse printing an int of over 640 digits
 
@@ -29,6 +33,10 @@ class _Extended:
 def _write_extension(value: object) -> Ext:
     if isinstance(value, _Extended):
         return value.ext
+    if type(value) is Mark:
+        return Ext(_MARK, value.text.encode())
+    if type(value) is JsonNumber:
+        return Ext(_JSON_NUMBER, value.text.encode())
     raise TypeError(f"a {type(value).__name__} is not plain data")
 
 
@@ -37,6 +45,10 @@ def _read_extension(code: int, data: memoryview) -> object:
         return int.from_bytes(data, "big", signed=True)
     if code == _LOOSE_TEXT:
         return bytes(data).decode("utf-8", "surrogatepass")
+    if code == _MARK:
+        return Mark(str(data, "utf-8"))
+    if code == _JSON_NUMBER:
+        return JsonNumber(str(data, "ascii"))
     raise ValueError(f"unknown extension {code}")
 
 
@@ -54,12 +66,33 @@ def _extend(data: Any) -> Any:
     elif kind is dict:
         return {_extend(key): _extend(item) for key, item in data.items()}
     elif isinstance(data, msgspec.Struct):
-        return _extend(msgspec.to_builtins(data, builtin_types=(bytes, bytearray, memoryview)))
+        fields = zip(data.__struct_fields__, msgspec.structs.astuple(data), strict=True)
+        return msgspec.structs.replace(data, **{name: _extend(item) for name, item in fields})
     return data
 
 
 _encode = Encoder(enc_hook=_write_extension).encode
 _decode = Decoder(ext_hook=_read_extension).decode
+
+
+_CLASS_BYTES = _encode(CLASS)
+
+
+def _write(data: object) -> bytes:
+    try:
+        return _encode(data)
+    except (OverflowError, UnicodeEncodeError):
+        return _encode(_extend(data))
+
+
+def copy(data: Any) -> Any:
+    """Packed data as reading will give it, sharing nothing with the value that it came from."""
+    return _decode(_write(data))
+
+
+def has_marks(data: object) -> bool:
+    """False only if no part of `data` names its class. Many times faster than walking it."""
+    return _CLASS_BYTES in _write(data)
 
 
 @functools.lru_cache(maxsize=256)
@@ -70,10 +103,7 @@ def _decoder(type: Any) -> Decoder[Any]:
 def pack(data: object) -> bytes:
     """Seal plain data or a Struct without checking it: for regrow's own records."""
     try:
-        try:
-            return seal(_encode(data))
-        except (OverflowError, UnicodeEncodeError):
-            return seal(_encode(_extend(data)))
+        return seal(_write(data))
     except (TypeError, ValueError, RecursionError) as error:
         raise EncodingError(f"A {type(data).__name__} cannot be stored: {error}.") from error
 
@@ -81,18 +111,18 @@ def pack(data: object) -> bytes:
 def unpack(blob: bytes, what: str, type: Any = Any) -> Any:
     """What `pack` was given, as msgspec decodes it to `type`."""
     if type is Any:
-        return plain(blob, what)
+        return read(blob, what)
     try:
         try:
             return _decoder(type).decode(unseal(blob, what))
         except msgspec.ValidationError:  # msgspec takes no extension for a typed int or str
-            return msgspec.convert(plain(blob, what), type)
+            return msgspec.convert(read(blob, what), type)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise EncodingError(f"{what} cannot be read: {error}.") from error
 
 
-def plain(blob: bytes, what: str) -> Any:
-    """A stored value as lists, dicts and scalars, which takes none of its classes."""
+def read(blob: bytes, what: str) -> Any:
+    """The data of a stored value: lists, dicts, scalars and marks."""
     try:
         return _decode(unseal(blob, what))
     except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
@@ -102,7 +132,7 @@ def plain(blob: bytes, what: str) -> Any:
 def readable(blob: bytes) -> Any:
     """A stored value as strict JSON can show it, or a sentence on why not. Never raises."""
     try:
-        return jsonable(plain(blob, "The value"))
+        return jsonable(read(blob, "The value"))
     except Exception as error:
         return f"<{error}>"
 
@@ -116,11 +146,13 @@ def jsonable(data: Any) -> Any:
     if isinstance(data, int):
         return data if data.bit_length() <= _LONGEST_DECIMAL_BITS else hex(data)
     if isinstance(data, float):
-        return data if math.isfinite(data) else json.dumps(data)
+        return float(data) if math.isfinite(data) else json.dumps(data)
     if isinstance(data, bytes):
         return base64.b64encode(data).decode()
     if isinstance(data, list | tuple):
         return [jsonable(item) for item in data]
+    if marked(data, VALUE):
+        return jsonable(data[VALUE])
     if isinstance(data, dict):
         shown = {_key_text(key): jsonable(item) for key, item in data.items()}
         # 1 and "1" are one key in JSON, and neither may hide the other.

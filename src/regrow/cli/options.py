@@ -152,5 +152,5 @@ def check_exists(location: str, *, create: bool) -> bool:
     except StoreUnavailable:
         raise
     except StoreError:
-        pass  # it may be empty or of an older format; the runtime that opens it will judge
+        pass  # it may be empty; the runtime that opens it will judge
     return True

@@ -22,6 +22,7 @@ from regrow.runtime.serve import serve
 from regrow.storage.codec import Codecs, readable, signature_of
 from regrow.storage.codec.signature import Call as Arguments
 from regrow.storage.errors import DefinitionError, EncodingError, StoreError, StoreUnavailable
+from regrow.storage.migrations import require_current
 from regrow.storage.opening import make_store
 from regrow.storage.store import Store
 from regrow.storage.table import Query
@@ -83,12 +84,18 @@ def _host(module: ModuleType, workflow: Workflow[..., Any], store: str) -> Runti
 
 def _served(location: str) -> bool:
     """Whether a service is at work on the store. A runtime that opens it will say what is wrong."""
+
+    async def look(store: Store) -> tuple[int, bool]:
+        return await store.format(), bool(await workers(store))
+
     try:
-        return bool(read(location, workers))
+        found, served = read(location, look)
     except StoreUnavailable:
         raise
     except StoreError:
         return False
+    require_current(make_store(location).name, found)  # only the service upgrades its store
+    return served
 
 
 class _Progress:

@@ -128,7 +128,7 @@ def circular():
 
 REFUSED = [
     (s.Order, s.Order([s.Line("a"), s.Line("b", "2")]), r"`lines\[1\].count` is a str, but .* int"),
-    (s.Order, s.Order([s.GiftLine("a")]), r"`lines\[0\]` is a GiftLine.*subclass"),
+    (list[int], type("Stack", (list,), {})(), "is a Stack.*subclass"),
     (s.Order | None, s.Order([], 1.5), "`total` is a float"),
     (dict[str, int], defaultdict(int), "defaultdict"),
     (dict[str, int], {"a": True}, r"`\['a'\]` is a bool"),
@@ -142,8 +142,8 @@ REFUSED = [
     (Literal[1], True, "bool"),
     (Literal["a"], "b", "not one of 'a'"),
     (Annotated[int, msgspec.Meta(ge=0)], -1, ">= 0"),
-    (Any, {"a": [(1,)]}, r"`\['a'\]\[0\]` is a tuple, but with no annotation"),
-    (object, {(1,): 1}, "tuple as its key"),
+    (Any, {"a": [object()]}, r"`\['a'\]\[0\]` is an object, but with no annotation"),
+    (object, {object(): 1}, "is an object"),
     (Any, s.Line("a"), "Line"),
     (s.Options, {"limit": 1}, "`colour` is missing"),
     (s.Options, {"colour": s.Colour.RED, "size": 1}, "'size'"),

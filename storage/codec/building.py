@@ -1,0 +1,108 @@
+"""Making an instance from stored fields, without its constructor and despite its hooks."""
+
+import dataclasses
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+Default: TypeAlias = Callable[[Any], Any]
+"""Gives a field's default for the instance that is being built."""
+
+
+def blank(cls: Any) -> Any:
+    """An instance with no fields. A row of SQLAlchemy's cannot take any without its state."""
+    if (manager := vars(cls).get("_sa_class_manager")) is not None:
+        manager.mapper.registry.configure(cascade=True)
+        return manager.new_instance()
+    if issubclass(cls, BaseException):
+        return cls.__new__(cls)
+    return object.__new__(cls)
+
+
+def run_hook(hook: Callable[[], Any], values: Iterable[Any]) -> None:
+    """Run it, and undo what it did to the lists, dicts and sets in `values`.
+
+    They were stored after it had run once. They are put back in place, since the hook may have
+    kept a reference to one.
+    """
+    saved: list[tuple[Any, Any]] = []
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            saved.append((value, dict(value.items())))
+            pending += value.values()
+        elif type(value) in (list, deque, set, bytearray):
+            saved.append((value, items := list(value)))
+            pending += items
+        elif type(value) is tuple:
+            pending += value
+    hook()
+    for value, contents in saved:
+        if isinstance(value, set) and value == set(contents):
+            continue  # filling it again could change its order
+        value.clear()
+        (value.update if isinstance(value, dict | set) else value.extend)(contents)
+
+
+def model_default(field: Any) -> Default | None:
+    """`field` is pydantic's `FieldInfo`."""
+    if field.is_required():
+        return None
+    return lambda instance: field.get_default(
+        call_default_factory=True, validated_data=dict(getattr(instance, "__dict__", {}))
+    )
+
+
+def defaults_of(cls: Any) -> dict[str, Default | None]:
+    """For each field of a dataclass or an attrs class. None where it is required."""
+    if not dataclasses.is_dataclass(cls):
+        return {field.name: _attrs_default(field) for field in cls.__attrs_attrs__}
+    known = getattr(cls, "__pydantic_fields__", {})
+    return {
+        field.name: model_default(known[field.name])
+        if field.name in known
+        else _dataclass_default(field)
+        for field in dataclasses.fields(cls)
+    }
+
+
+def _dataclass_default(field: dataclasses.Field[Any]) -> Default | None:
+    if (factory := field.default_factory) is not dataclasses.MISSING:
+        return lambda instance: factory()
+    if type(field.default).__name__ == "FieldInfo":
+        return model_default(field.default)
+    return None if field.default is dataclasses.MISSING else lambda instance: field.default
+
+
+def _attrs_default(field: Any) -> Default | None:
+    default = field.default
+    if type(default).__name__ == "_Nothing":
+        return None
+
+    def make(instance: Any) -> Any:
+        value = default
+        if hasattr(default, "takes_self"):
+            value = default.factory(instance) if default.takes_self else default.factory()
+        return field.converter(value) if callable(field.converter) else value
+
+    return make
+
+
+def by_alias(fields: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """`values` under the keys at which pydantic's validation looks for them."""
+    data: dict[Any, Any] = {}
+    for name, value in values.items():
+        alias = getattr(fields.get(name), "validation_alias", None) or name
+        alias = getattr(alias, "choices", [alias])[0]
+        *outer, last = getattr(alias, "path", [alias])
+        place = data
+        for key in outer:
+            place = place.setdefault(key, {})
+        place[last] = value
+    return data
+
+
+def takes(function: Callable[..., Any], parameter: str) -> bool:
+    return parameter in inspect.signature(function).parameters
