@@ -25,6 +25,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 VARIABLE = "REGROW_TEST_POSTGRES"
+WAITING = "SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep'"  # for a standby
 
 
 def binaries():

@@ -13,7 +13,7 @@ DEFAULT_SCHEMA = "regrow"
 # Long enough to ride out a stalled event loop. Only behind a pooler is a kill noticed by it.
 DEFAULT_LEASE_SECONDS = 15.0
 
-_HOST = r"(?:\[[\w:.%]+\]|[\w.%-]*)(?::\d{1,5})?"
+_HOST = r"(?:\[[\w:.%-]+\]|[\w.%-]*)(?::\d{1,5})?"
 _PLACE = re.compile(rf"({_HOST}(?:,{_HOST})*)(?:/([^/]*))?")
 _OPTION = re.compile(r"([\w.]+)=(.*)", re.S)
 _KEYWORD = re.compile(r"\s*(\w+)\s*=\s*(?:'((?:\\.|[^\\'])*)'|(?!')((?:\\.|[^\\\s])*))\s*", re.S)
@@ -43,6 +43,8 @@ def parse(url: str) -> Address:
     credentials, _, place = head.rpartition("@")
     pairs = [_OPTION.fullmatch(pair) for pair in "".join(query).split("&") if pair]
     raw = {pair[1]: pair[2] for pair in pairs if pair}
+    if hosts := [pair[2] for pair in pairs if pair and pair[1] == "host"]:
+        raw["host"] = ",".join(hosts)  # SQLAlchemy lists several as host=a:1&host=b:2
     parts = _PLACE.fullmatch(place)
     # In "user:1234?a=b@host", what looks like a port and an option is a password.
     split_password = not {"@", "/"} & set(head) and any(

@@ -16,6 +16,7 @@ from regrow.storage.postgres.server import Server
 from regrow.storage.postgres.session import Purpose, Session
 from regrow.storage.sql import SWEEP, enlisting
 from regrow.storage.store import Member
+from regrow.storage.tasks import LostTasks
 
 RECONNECT_SECONDS = 0.05
 
@@ -55,7 +56,8 @@ class Membership:
                 "NULL" if session.pooled else f"pg_advisory_lock({self._address.key}, epoch::int)"
             )
             async with session.transaction():
-                epoch: int = await session.value(
+                # Known before the commit, so that a retry removes it if the answer is lost.
+                self.epoch = await session.value(
                     "WITH joined AS (INSERT INTO members "
                     "(pid, host, client, batch, renewed, expires, format) VALUES ($1, $2, $3, 0, "
                     f"{_renewed(session)}, {NOW} + $4, {current_format()}) RETURNING epoch) "
@@ -66,10 +68,10 @@ class Membership:
                     int(client),
                     self._address.lease,
                 )
-        self.epoch = epoch
         self._locking = not session.pooled
         self._valid_until = asked + self._address.lease
         self._keeper = asyncio.create_task(self._keep(), name="regrow-lease")
+        self._keeper.add_done_callback(LostTasks().note)
         return self.epoch
 
     async def enlist(self, if_needed: bool) -> None:

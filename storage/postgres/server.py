@@ -109,7 +109,7 @@ class Server:
                 # A cached statement has a name, and lives in the session.
                 statement_cache_size=0 if expected else CACHED_STATEMENTS,
                 max_cached_statement_lifetime=0,
-                **_security(options.asyncpg),
+                **await _security(options.asyncpg),
             )
             try:
                 sockets.adopt(connection, options.sockets)
@@ -136,7 +136,7 @@ async def _holds(connection: Connection, condition: str) -> bool:
     return await connection.execute(sql) == "SELECT 1"
 
 
-def _security(given: dict[str, str]) -> dict[str, Any]:
+async def _security(given: dict[str, str]) -> dict[str, Any]:
     """The arguments that tell asyncpg how to log in and to encrypt."""
     if given.get("sslmode") in ("require", "verify-ca", "verify-full"):
         for option in ("sslrootcert", "sslcert", "sslkey", "sslcrl"):
@@ -145,17 +145,25 @@ def _security(given: dict[str, str]) -> dict[str, Any]:
                 raise ValueError(f"the file {path}, its {option}, cannot be read")
     arguments: dict[str, Any] = {"dsn": f"postgresql://?{urlencode(given)}"}
     if given.get("sslrootcert") == "system":  # which asyncpg takes for a file's name
-        context = arguments["ssl"] = ssl.create_default_context()
-        context.set_alpn_protocols(["postgresql"])
-        if "sslcert" in given:
-            password = given.get("sslpassword", "")
-            context.load_cert_chain(given["sslcert"], given.get("sslkey"), lambda: password)
-        if "sslcrl" in given:
-            context.load_verify_locations(given["sslcrl"])
-            context.verify_flags |= ssl.VERIFY_CRL_CHECK_CHAIN
-        for bound, attribute in (("min", "minimum_version"), ("max", "maximum_version")):
-            if version := given.get(option := f"ssl_{bound}_protocol_version"):
-                if (found := ssl.TLSVersion.__members__.get(version.replace(".", "_"))) is None:
-                    raise ValueError(f"its {option} is not a version of TLS")
-                setattr(context, attribute, found)
+        arguments["ssl"] = await asyncio.to_thread(_trusting_the_system, given)
     return arguments
+
+
+def _trusting_the_system(given: dict[str, str]) -> ssl.SSLContext:
+    usual = {"sslcert": "postgresql.crt", "sslkey": "postgresql.key", "sslcrl": "root.crl"}
+    paths = {option: os.path.expanduser(f"~/.postgresql/{name}") for option, name in usual.items()}
+    given = {option: path for option, path in paths.items() if os.path.exists(path)} | given
+    context = ssl.create_default_context()
+    context.set_alpn_protocols(["postgresql"])
+    if "sslcert" in given:
+        password = given.get("sslpassword", "")
+        context.load_cert_chain(given["sslcert"], given.get("sslkey"), lambda: password)
+    if "sslcrl" in given:
+        context.load_verify_locations(given["sslcrl"])
+        context.verify_flags |= ssl.VERIFY_CRL_CHECK_CHAIN
+    for bound, attribute in (("min", "minimum_version"), ("max", "maximum_version")):
+        if version := given.get(option := f"ssl_{bound}_protocol_version"):
+            if (found := ssl.TLSVersion.__members__.get(version.replace(".", "_"))) is None:
+                raise ValueError(f"its {option} is not a version of TLS")
+            setattr(context, attribute, found)
+    return context

@@ -24,8 +24,10 @@ import regrow.storage.sqlite.threaded  # noqa: F401  (else each life would impor
 from regrow import DurableActor, Rejected, Runtime
 from regrow.actors.durable.keeper import Keeper
 from regrow.storage.sqlite.database import Database
+from regrow.storage.table import SHARDS, Query
+from regrow.storage.tables.actors import INBOX, MAIL
 from regrow.storage.writer import Writer
-from tests.durable.support import sql
+from tests.storage.helpers import opened
 from tests.waiting import until
 
 ACCOUNTS = 40
@@ -42,6 +44,15 @@ POINTS = {
 }
 RANDOM, OPENING = "at a random instant", "while opening"
 ENDINGS = [RANDOM, OPENING, RANDOM, RANDOM, RANDOM, *POINTS]
+
+
+def use_the_points_of_postgres():
+    """There a transaction is one statement, which the server finishes even if its sender dies."""
+    from regrow.storage.postgres.store import PostgresStore
+
+    POINTS["before the transaction"] = (PostgresStore, "_commit", "before")
+    POINTS["before the commit"] = (PostgresStore, "_commit", "during")
+    POINTS["after the commit"] = (PostgresStore, "_commit", "after")
 
 
 @dataclass
@@ -104,6 +115,8 @@ def die_at(point, calls):
         return result
 
     async def awaited(*args):
+        passing("before")
+        asyncio.get_running_loop().call_soon(passing, "during")
         result = await original(*args)
         passing("after")
         return result
@@ -159,10 +172,12 @@ def live_and_die(store, life, ending, chance):
 
 
 async def audit(store, confirmed):
-    async with bank(store) as runtime:
+    async with bank(store) as runtime, opened(store, read_only=True) as view:
 
-        def settled():
-            return not sql(store, "SELECT 1 FROM mail LIMIT 1")
+        async def settled():
+            async with view.snapshot() as snapshot:
+                on_its_way = await snapshot.select(Query(INBOX, [("shard", "<", SHARDS)], limit=1))
+                return not (on_its_way or await snapshot.select(Query(MAIL, limit=1)))
 
         await until(settled)
         buried = await runtime.stored_dead_letters()
@@ -191,6 +206,8 @@ async def audit(store, confirmed):
 
 if __name__ == "__main__":
     store, kills, seed = sys.argv[1:]
+    if store.startswith("postgres"):
+        use_the_points_of_postgres()
     chance, confirmed, endings = Random(seed), set(), []
     for life in range(1, int(kills) + 1):
         endings = endings or chance.sample(ENDINGS, len(ENDINGS))

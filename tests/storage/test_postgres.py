@@ -10,6 +10,7 @@ from regrow.storage.errors import Fenced, StoreError, StoreUnavailable
 from regrow.storage.opening import make_store
 from regrow.storage.postgres import liveness
 from regrow.storage.postgres.address import parse
+from regrow.storage.retry import FOREVER
 from regrow.storage.table import SHARDS, Query
 from regrow.storage.tables.actors import INBOX, STATES
 from tests.postgres import execute
@@ -129,7 +130,7 @@ async def test_writes_wait_out_a_crash_of_the_server(postgres_cluster):
         a.writer.append(INBOX, inbox("during"))
         await until(lambda: a.writer.failure and not a.ownership.valid())
         await asyncio.to_thread(postgres_cluster.start)
-        rows = await a.writer.select(Query(INBOX, order=["number"]), patient=True)
+        rows = await a.writer.select(Query(INBOX, order=["number"]), retry=FOREVER)
         assert [row.key for row in rows] == ["before", "during"]
         await until(a.ownership.valid)
         assert (a.losses, len(a.held)) == (0, SHARDS)
