@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -31,6 +32,10 @@ def _chosen(names, console):
     if POSTGRES not in os.environ and any(each.postgres for each in found):
         console.print(f"Skipping PostgreSQL. To include it, set {POSTGRES} to a server's URL.")
         return [each for each in found if not each.postgres]
+    if not shutil.which("pgbouncer", path=f"{os.environ.get('PATH')}:/usr/sbin"):
+        if any(each in SUITES["pooler"] for each in found):
+            console.print("Skipping the pooler. To include it, install PgBouncer.")
+        return [each for each in found if each not in SUITES["pooler"]]
     return found
 
 
@@ -45,7 +50,7 @@ def _chosen(names, console):
 @click.option("--chart", "picture", type=_FILE, help="Draw the results as SVG.")
 @click.option("--compare", nargs=2, type=_FILE, help="Compare two result files, and run nothing.")
 def main(names, peers, repeat, scale, output, picture, compare):
-    """Run workloads, or the suites core (the default), savina, load, durable, processes or all."""
+    """Run workloads, or suites: core (default), savina, load, durable, processes, pooler, all."""
     console, errors = Console(width=None if sys.stdout.isatty() else 160), Console(stderr=True)
     if compare:
         console.print(tables.comparison_table(*map(_read, compare)))

@@ -42,6 +42,10 @@ def _on_both(name, size, unit, **more):
     ]
 
 
+def _pooled(name, module, size, unit, **more):
+    return Workload(f"{name}_pooled", f"workloads.{module}", size, unit, postgres=True, **more)
+
+
 SUITES = {
     "core": [
         _actors("count", 1_000_000, 200_000, 200_000, 0.5, 2),
@@ -112,6 +116,11 @@ SUITES = {
         *_on_both("two_worker", 1_000, "steps"),
         *_on_both("remote_ask", 300, ""),
         *_on_both("takeover", 3, "", ceilings={"worst_ms": 1_000}, scales=False),
+    ],
+    "pooler": [
+        _pooled("chain", "workflows", 200, "steps", ceilings={"cost": 2}),
+        _pooled("remote_ask", "processes", 100, ""),
+        _pooled("takeover", "processes", 1, "", ceilings={"worst_ms": 16_000}, scales=False),
     ],
 }
 WORKLOADS = {workload.name: workload for suite in SUITES.values() for workload in suite}

@@ -12,7 +12,7 @@ import uvloop
 
 from benchmarks.measure import CHAIN, Stopwatch, check, percentiles, scratch_file
 from benchmarks.workloads.durable import Tally, add_up
-from benchmarks.workloads.workflows import WORKFLOWS, postgres_schema, sequences
+from benchmarks.workloads.workflows import WORKFLOWS, pooled_schema, postgres_schema, sequences
 from regrow import Runtime
 from regrow.storage.codec import pack
 from regrow.storage.opening import make_store
@@ -87,9 +87,9 @@ def on_sqlite(workload):
     return run
 
 
-def on_postgres(workload):
+def on_postgres(workload, schema=postgres_schema):
     async def run(n):
-        async with postgres_schema() as store:
+        async with schema() as store:
             return await workload(store, n)
 
     return run
@@ -99,6 +99,8 @@ one_worker, one_worker_postgres = on_sqlite(one_worker_on), on_postgres(one_work
 two_worker, two_worker_postgres = on_sqlite(chain_on), on_postgres(chain_on)
 remote_ask, remote_ask_postgres = on_sqlite(ask_on), on_postgres(ask_on)
 takeover, takeover_postgres = on_sqlite(takeover_on), on_postgres(takeover_on)
+remote_ask_pooled = on_postgres(ask_on, pooled_schema)
+takeover_pooled = on_postgres(takeover_on, pooled_schema)
 
 
 async def fencing(n):

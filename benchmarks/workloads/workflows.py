@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import statistics
 import subprocess
 import sys
 import uuid
@@ -110,6 +111,29 @@ async def chain(n):
 async def chain_postgres(n):
     async with postgres_schema() as store, warmed_up(store) as runtime:
         return await sequences(runtime, n, CHAIN)
+
+
+@asynccontextmanager
+async def pooled_schema():
+    """A new store, by way of a PgBouncer in transaction mode that is started for it."""
+    from tests.postgres import Pooler, through
+
+    async with postgres_schema() as store:
+        with Pooler(os.environ[POSTGRES]) as pooler:
+            yield through(pooler, store)
+
+
+async def chain_pooled(n):
+    """In turn with the same chain on direct connections, so that both meet the same noise."""
+    async with postgres_schema() as one, pooled_schema() as another:
+        async with warmed_up(one) as direct, warmed_up(another) as pooled:
+            rounds = [
+                [(await sequences(each, n, CHAIN))["seconds"] for each in (direct, pooled)]
+                for _ in range(5)
+            ]
+    seconds = statistics.median(behind for _, behind in rounds)
+    cost = statistics.median(behind / before for before, behind in rounds)
+    return {"seconds": seconds, "rate": n * CHAIN / seconds, "cost": cost}
 
 
 async def latency(n):
