@@ -57,3 +57,22 @@ def test_a_once_key_that_would_not_deduplicate_is_refused_in_a_body(key):
             return await runtime.run(keyed).execute(key)
 
     assert "The once key" in simulate(main)
+
+
+@workflow
+async def nudge(flow: Flow) -> str:
+    try:
+        await flow.run(see_off, "r").signal(go, None, key="")
+    except EncodingError as error:
+        return str(error)
+    return "accepted"
+
+
+def test_an_empty_key_of_a_signal_is_refused_in_a_body_and_outside():
+    async def main():
+        async with Runtime(store="app.db", workflows=[see_off, nudge]) as runtime:
+            with pytest.raises(EncodingError, match="is empty"):
+                await runtime.run(see_off, "r").signal(go, None, key="")
+            return await runtime.run(nudge).execute()
+
+    assert "is empty" in simulate(main)
