@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import re
 import sys
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 _A = TypeVar("_A")
 _R = TypeVar("_R")
 _T = TypeVar("_T")
+
+_UNORDERED = re.compile(r"frozenset\(\{[-\d., ]*[^-\d., }]")  # one of numbers prints the same
 
 
 class Flow(Directory):
@@ -187,7 +190,7 @@ class Flow(Directory):
 
 def _order(item: object) -> str:
     text = repr(item)
-    return spell(item) if "frozenset(" in text else text
+    return spell(item) if _UNORDERED.search(text) else text
 
 
 def _length(delay: Duration, what: str) -> float:

@@ -111,8 +111,9 @@ class Sandbox:
             elif isinstance(value, int) and -(2 ** (bits - 1)) <= value < 2**bits:
                 numbers.append(int(value))
             else:
+                shown = value if isinstance(value, int) else f"<{type(value).__name__}>"
                 raise EncodingError(
-                    f"{self._who} got {name}={value!r}, which is not an {kind}. Pass one that fits."
+                    f"{self._who} got {name}={shown}, which is not an {kind}. Pass one that fits."
                 )
         return numbers
 
