@@ -32,7 +32,7 @@ _SWALLOWED = 3  # interrupts after which one may land between a loop's test and 
 
 _IMPORT = {"importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"}
 _MACHINERY = _IMPORT | {"logging", "structlog", "coverage", "regrow", "asyncio", "anyio", "uvloop"}
-_MACHINERY |= debuggers.PACKAGES
+_MACHINERY |= debuggers.PACKAGES | {"gevent", "eventlet"}
 _CODEC = "regrow.storage.codec"
 _BOOKKEEPING = frozenset({"contextlib", "weakref", "_weakrefset"})  # of exits and finalizers
 _SETUP = frozenset({"__enter__", "__aenter__", "acquire"})
@@ -93,8 +93,9 @@ def place_of(top: FrameType, best: Place = "call", blocked: bool = False) -> Pla
             managing = code.co_name in _SETUP or (frame is not top and is_managing(frame))
             cleanup = managing or is_cleaning(frame)
     else:
-        if not awaited:
-            return None
+        # Only a greenlet's stack, as under SQLAlchemy's asyncio, ends with no frame of regrow's.
+        # What its parent is in the middle of cannot be seen.
+        cleanup = cleanup or not awaited
     if cleanup:
         return "cleanup"
     # The user's own package may be installed too.

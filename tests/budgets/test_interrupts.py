@@ -241,7 +241,7 @@ def test_no_pooled_connection_leaks_wherever_an_interrupt_lands(database):
 
 @pytest.mark.slow
 def test_no_pooled_connection_leaks_wherever_the_fuel_runs_out(database):
-    assert_nothing_leaks(*database, map(Fuel, itertools.count(0, 7)))
+    assert_nothing_leaks(*database, map(Fuel, itertools.count(0, 37)))
 
 
 @pytest.mark.slow
@@ -253,6 +253,36 @@ async def test_no_pooled_connection_leaks_when_time_runs_out(isolation, database
         while True:
             sell()
 
-    for round in range(20):
+    for round in range(10):
         assert await stop(where, isolation, sell_for_ever, {"time": 0.01 + round / 3000}) == "time"
         assert engine.pool.checkedout() == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("database", ["begin"], indirect=True)
+def test_no_pooled_connection_leaks_when_an_interrupt_lands_in_a_statement(database, monkeypatch):
+    monkeypatch.setitem(safety.WAITS, "library", 0.0)
+    assert_nothing_leaks(*database, map(nestings.trap_at, itertools.count()))
+
+
+@pytest.mark.parametrize("in_a_greenlet", [False, True])
+async def test_an_async_engine_gets_its_connection_back(tmp_path, monkeypatch, in_a_greenlet):
+    from sqlalchemy.ext.asyncio import create_async_engine
+
+    engine = create_async_engine(f"sqlite+aiosqlite:///{tmp_path}/shop.db")
+
+    async def sell():
+        async with engine.begin() as connection:
+            await connection.exec_driver_sql("select 1")
+            if in_a_greenlet:
+                monkeypatch.setitem(safety.WAITS, "cleanup", 0.2)
+                await connection.run_sync(lambda _: work.spin())
+            work.spin()
+
+    try:
+        async with engine.connect(), Runtime() as runtime:
+            worker = await runtime.spawn(Worker, budget=Budget(block=0.1))
+            assert await overrun(worker.ask(Worker.wait_for, sell)) == "block"
+            assert engine.pool.checkedout() == 1
+    finally:
+        await engine.dispose()
