@@ -93,7 +93,8 @@ def _spell_call(signature: Signature, blob: bytes) -> str:
             except Exception:
                 unstorable[name] = describe_default(default)
     orders = {name: _orders(value) for name, value in {**signature.defaults, **given}.items()}
-    return spell((data, unstorable, orders), depth=_DEPTH)
+    # All that is not plain in stored data is the codec's own keys.
+    return spell((data, unstorable, orders), lambda mark: f"<{mark}>", _DEPTH)
 
 
 def _orders(value: object) -> list[str]:

@@ -12,7 +12,7 @@ from regrow.storage.codec.containers import Dict, Items
 from regrow.storage.codec.fingerprint import Fields, Opaque, fingerprint, made_up
 from regrow.storage.codec.scalars import Exact
 from regrow.storage.codec.scope import Scope, signature_of
-from regrow.storage.codec.shape import MAX_BYTES, Misfit, OverLimit, Room, Shape, brief
+from regrow.storage.codec.shape import MAX_BYTES, Misfit, OverLimit, Room, Shape, brief, locate
 from regrow.storage.codec.values import Codec
 
 Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
@@ -43,6 +43,9 @@ class _Arguments(Shape):
                 if isinstance(misfit, OverLimit) or item is not self.defaults.get(name, self):
                     misfit.at(name)
                     raise
+            except BaseException as error:
+                locate(error, name)
+                raise
         return data
 
     def unpack(self, data: Any, loose: bool) -> Any:
@@ -58,6 +61,9 @@ class _Arguments(Shape):
                 if not loose or item is not self.defaults.get(name, self):
                     misfit.at(name)
                     raise
+            except BaseException as error:
+                locate(error, name)
+                raise
         if len(values) < len(self._shapes) and (missing := self.required - values.keys()):
             raise Misfit(f"lacks the argument {min(missing)!r}, which {self.name} requires")
         return values
