@@ -13,7 +13,7 @@ from regrow.actors.settings import check_key
 from regrow.actors.units import suggestion
 from regrow.runtime.inspection.finding import NotStarted, find_run
 from regrow.runtime.inspection.processes import POLL_SECONDS, letter_to, new_id, post, workers
-from regrow.storage.codec import MAX_BYTES, MAX_DEPTH
+from regrow.storage.codec import MAX_BYTES, MAX_DEPTH, json_number
 from regrow.storage.errors import EncodingError
 from regrow.storage.store import Store
 from regrow.storage.table import Condition, Query
@@ -60,7 +60,7 @@ def parse_json(data: bytes, what: str) -> object:
         raise EncodingError(f"{what} is empty. Give JSON, such as null.")
     too_deep = EncodingError(f"{what} is nested more than {MAX_DEPTH} deep.")
     try:
-        value = json.loads(data)
+        value = json.loads(data, parse_float=json_number)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

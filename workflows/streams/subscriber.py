@@ -25,7 +25,7 @@ from regrow.actors.policies import next_delay
 from regrow.actors.topics.log import Reader, Start
 from regrow.actors.topics.ref import address_of
 from regrow.actors.topics.topic import Event, Topic
-from regrow.storage.codec import pack, plain
+from regrow.storage.codec import pack, unpack
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import EncodingError, Rejected, StoreError
 from regrow.storage.tables.topics import SUBSCRIPTIONS, EventRow, SubscriptionRow
@@ -335,7 +335,7 @@ class Subscriber(DurableActor[Place], name="@subscription"):
 
         try:
             try:
-                arguments = holding(plain(row.payload, "The event"))
+                arguments = holding(unpack(row.payload, "The event"))
             except EncodingError:
                 arguments = holding(row.payload)
         except EncodingError:  # it only just fitted into the log
