@@ -124,8 +124,10 @@ def open_for_reading(path: Path, name: str, *, visitor: bool) -> Database:
     def parameter(files: StoreFiles) -> str:
         # Only a connection that may write removes the log's files when it is the last to close.
         if not os.path.exists(files.log):
-            # Where they cannot even be made, no process has the store open.
-            return "mode=rw" if os.access(path.parent, os.W_OK) else "immutable=1"
+            # No process has the store open. Files that this user could not remove again would
+            # keep the store's owner from writing.
+            writable = os.access(path.parent, os.W_OK) and os.access(path, os.W_OK)
+            return "mode=rw" if writable else "immutable=1"
         # Beside a member that has lost its locks, it would wrongly take itself for the last.
         unsure = visitor and members_folder(path).exists() and not files.held_by_regrow()
         return "mode=ro" if unsure else "mode=rw"

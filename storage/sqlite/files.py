@@ -124,9 +124,17 @@ class StoreFiles:
         if writing and locks.HAS_WRITE_LOCK:
             self.write_lock = WriteLock(self.log)
         if sys.platform != "win32":  # where an open file cannot be removed
+            self._share_with_group()
             self._opened = {path: _identity(path) for path in (self.database, self.log, self.index)}
         for path, identity in self._opened.items():
             self._quick_tests[path] = system_calls.identity_test(path, *identity or (0, 0))
+
+    def _share_with_group(self) -> None:
+        """SQLite gives its files the database's mode, but its group only when it runs as root."""
+        for path in (self.log, self.index):
+            with suppress(OSError):
+                if os.lstat(path).st_gid != (group := os.stat(self.database).st_gid):
+                    os.lchown(path, -1, group)
 
     def bar_checkpoints(self) -> bool:
         """Until `close`. False if one is under way."""

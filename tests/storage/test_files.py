@@ -425,38 +425,57 @@ async def test_a_changed_bit_in_the_schema_is_reported_as_damage(store, old, new
 
 
 AS_USER = """
-async def main(path, user):
+async def main(path, user, then):
     async with opened(":memory:"):  # import what the user may not read
         pass
     import ctypes, encodings.idna, regrow.storage.sqlite.threaded
     os.umask(0o077)
-    os.setgid(user), os.setuid(user)
-    async with opened(path) as db:
-        await db.join(client=False)
-        members = await db.members()
-        await db.evict([each.epoch for each in members if each.liveness == "dead"])
-        print(*(each.liveness for each in members), flush=True)
-        if user == 0:
-            os.kill(os.getpid(), signal.SIGKILL)
-        await db.leave()
-asyncio.run(main(sys.argv[1], int(sys.argv[2])))
+    os.setgroups([GROUP]), os.setgid(user), os.setuid(user)
+    async with opened(path, read_only=then == "reads") as db:
+        if then != "reads":
+            await db.join(client=False)
+            members = await db.members()
+            await db.evict([each.epoch for each in members if each.liveness == "dead"])
+            print(*(each.liveness for each in members), flush=True)
+            if then == "dies":
+                os.kill(os.getpid(), signal.SIGKILL)
+            await db.leave()
+GROUP = os.stat(sys.argv[1]).st_gid
+asyncio.run(main(sys.argv[1], int(sys.argv[2]), sys.argv[3]))
 """
+OWNER, OPERATOR, GROUP = 65534, 65533, 65532
 
 
-@pytest.mark.skipif(os.name != "posix" or os.getuid() != 0, reason="needs root")
-async def test_what_a_killed_root_process_leaves_belongs_to_the_stores_owner():
+@pytest.fixture
+async def shared():
+    """A store that is OWNER's, in a folder that its group may write."""
+    if os.name != "posix" or os.getuid() != 0:
+        pytest.skip("needs root")
     with tempfile.TemporaryDirectory() as folder:
-        path, members = Path(folder, "a.db"), Path(folder, "a.db-members")
-        await keys_in(path)
-        for each in (folder, path):
-            os.chown(each, 65534, 65534)
-        path.chmod(0o660)
-        await run(AS_USER, path, 0)
-        left = [each.stat() for each in (members, *members.iterdir())]
-        assert {(each.st_uid, each.st_gid) for each in left} == {(65534, 65534)}
-        assert [stat.S_IMODE(each.st_mode) for each in left] == [0o770, 0o660, 0o660]
-        assert (await run(AS_USER, path, 65534)).stdout == "dead alive\n"
-        assert os.listdir(folder) == ["a.db"]
-        members.mkdir()
-        (members / "1.lock").touch()
-        assert "Give it the store's owner and mode" in (await run(AS_USER, path, 65534)).stderr
+        await keys_in(path := Path(folder, "a.db"))
+        for each, mode in [(folder, 0o770), (path, 0o660)]:
+            os.chown(each, OWNER, GROUP)
+            os.chmod(each, mode)
+        yield path
+
+
+@pytest.mark.parametrize(("user", "owner"), [(0, OWNER), (OPERATOR, OPERATOR)])
+async def test_what_another_users_killed_process_leaves_does_not_stop_the_owner(shared, user, owner):
+    await run(AS_USER, shared, user, "dies")
+    left = [each.stat() for each in shared.parent.rglob("*") if each != shared]
+    assert {(each.st_uid, each.st_gid) for each in left} == {(owner, GROUP)}
+    assert sorted(stat.S_IMODE(each.st_mode) for each in left) == [0o660] * 4 + [0o770]
+    assert (await run(AS_USER, shared, OWNER, "leaves")).stdout == "dead alive\n"
+    assert os.listdir(shared.parent) == [shared.name]
+
+
+async def test_a_user_who_may_only_read_leaves_no_file_in_the_owners_way(shared):
+    shared.chmod(0o640)
+    assert (await run(AS_USER, shared, OPERATOR, "reads")).returncode == 0
+    assert os.listdir(shared.parent) == [shared.name]
+
+
+async def test_a_members_folder_that_cannot_be_written_is_named_with_the_way_out(shared):
+    (members := Path(f"{shared}-members")).mkdir()
+    (members / "1.lock").touch()
+    assert "Give it the store's owner" in (await run(AS_USER, shared, OWNER, "leaves")).stderr

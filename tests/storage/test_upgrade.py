@@ -77,7 +77,8 @@ async def read_everything(location, folder):
         }.items():
             assert expected in regrow(*line.split(), env=env).output, line
         regrow("backup", folder / "backup.db", env=env)
-        for line in ("cancel waiting", "signal waiting go 7", "prune --older-than 1s"):
+        run = f"run {program.__name__}:errand [\"x\"]"
+        for line in ("cancel waiting", "signal waiting go 7", "prune --older-than 1s", run):
             assert "upgrade the store" in regrow(*line.split(), env=env, code=1).output, line
 
     await asyncio.to_thread(commands)
