@@ -7,8 +7,6 @@ from urllib.parse import unquote
 
 from regrow.storage.errors import DefinitionError, StoreError
 from regrow.storage.older import AnyFormat
-from regrow.storage.postgres.address import from_keywords
-from regrow.storage.postgres.options import KEYWORDS
 from regrow.storage.sqlite import address
 from regrow.storage.store import Store, Sync
 
@@ -78,8 +76,13 @@ def _existing_file(text: str) -> str | None:
 def _postgres_url(text: str) -> str | None:
     if (url := _URL.match(text)) and url[1].lower() in ("postgres", "postgresql"):
         return f"postgresql://{url[3].strip()}"
-    keyword = re.match(r"\s*(\w+)\s*=", text)
-    return from_keywords(text) if keyword and keyword[1] in {*KEYWORDS, "schema", "lease"} else None
+    if not (keyword := re.match(r"\s*(\w+)\s*=", text)):
+        return None
+
+    from regrow.storage.postgres.address import from_keywords
+    from regrow.storage.postgres.options import KEYWORDS
+
+    return from_keywords(text) if keyword[1] in {*KEYWORDS, "schema", "lease"} else None
 
 
 def _path(text: str) -> str:

@@ -125,6 +125,7 @@ asyncio.run(main(sys.argv[1]))
 """
 
 
+@pytest.mark.slow
 async def test_reading_the_files_in_mid_transaction_lets_no_second_writer_in(store):
     async with opened(store) as db, db.load() as loader:
         await loader.add(STATES, [state("a")])
@@ -212,6 +213,7 @@ async def test_without_range_locks_nothing_is_confirmed_once_the_log_is_gone(sto
     assert await keys_in(store) == "a"
 
 
+@pytest.mark.slow
 async def test_without_range_locks_a_command_leaves_the_log_of_a_live_store(store, monkeypatch):
     monkeypatch.setattr(locks, "HAS_RANGE_LOCKS", False)
     look = "async def main():\n async with opened(sys.argv[1], read_only=True): pass\n"
@@ -372,6 +374,7 @@ asyncio.run(main(*sys.argv[1:]))
     ("parent", "kept", "said"),
     [("stays", "abc", ""), ("dies", "ab", ""), ("closes", "a", "open when this process was fork")],
 )
+@pytest.mark.slow
 async def test_a_forked_child_opens_the_store_safely_or_is_refused(store, parent, kept, said):
     done = await run(FORKS, store, parent)
     assert said in done.stdout and bool(said) == bool(done.stdout)
@@ -460,7 +463,10 @@ async def shared():
 
 
 @pytest.mark.parametrize(("user", "owner"), [(0, OWNER), (OPERATOR, OPERATOR)])
-async def test_what_another_users_killed_process_leaves_does_not_stop_the_owner(shared, user, owner):
+@pytest.mark.slow
+async def test_what_another_users_killed_process_leaves_lets_the_owner_in(
+    shared, user, owner
+):
     await run(AS_USER, shared, user, "dies")
     left = [each.stat() for each in shared.parent.rglob("*") if each != shared]
     assert {(each.st_uid, each.st_gid) for each in left} == {(owner, GROUP)}
@@ -469,12 +475,14 @@ async def test_what_another_users_killed_process_leaves_does_not_stop_the_owner(
     assert os.listdir(shared.parent) == [shared.name]
 
 
+@pytest.mark.slow
 async def test_a_user_who_may_only_read_leaves_no_file_in_the_owners_way(shared):
     shared.chmod(0o640)
     assert (await run(AS_USER, shared, OPERATOR, "reads")).returncode == 0
     assert os.listdir(shared.parent) == [shared.name]
 
 
+@pytest.mark.slow
 async def test_a_members_folder_that_cannot_be_written_is_named_with_the_way_out(shared):
     (members := Path(f"{shared}-members")).mkdir()
     (members / "1.lock").touch()

@@ -77,7 +77,7 @@ async def read_everything(location, folder):
         }.items():
             assert expected in regrow(*line.split(), env=env).output, line
         regrow("backup", folder / "backup.db", env=env)
-        run = f"run {program.__name__}:errand [\"x\"]"
+        run = f'run {program.__name__}:errand ["x"]'
         for line in ("cancel waiting", "signal waiting go 7", "prune --older-than 1s", run):
             assert "upgrade the store" in regrow(*line.split(), env=env, code=1).output, line
 
@@ -123,6 +123,7 @@ async def test_what_an_old_store_lacks_reads_as_empty_until_it_is_upgraded(old):
         assert await db.get(HOLDS, [("a", "b")]) == [("a", "b", 0)]
 
 
+@pytest.mark.slow
 async def test_a_copy_of_an_old_store_is_upgraded_and_neither_old_one_is(old, tmp_path):
     before, other = old.read_bytes(), shutil.copy(old, tmp_path / "other.db")
     refused = await asyncio.to_thread(regrow, "copy", old, other, code=1)
