@@ -183,11 +183,8 @@ class Writer:
             self.watch(future)
         return await future
 
-    async def select(
-        self, query: Query[Row], *, retry: Persistence = UNTIL_TIMEOUT, patient: bool = False
-    ) -> list[Row]:
+    async def select(self, query: Query[Row], *, retry: Persistence = UNTIL_TIMEOUT) -> list[Row]:
         """Read, after what has been handed over is confirmed."""
-        retry = THROUGH_OUTAGES if patient else retry
         return await self._read(partial(self.store.select, query), retry)
 
     async def count(
