@@ -72,7 +72,7 @@ class Membership:
         self._valid_until = asked + self._address.lease
         self._keeper = asyncio.create_task(self._keep(), name="regrow-lease")
         self._keeper.add_done_callback(LostTasks().note)
-        return self.epoch
+        return int(self.epoch)
 
     async def enlist(self, if_needed: bool) -> None:
         # One at a time, or two could each find that there is no other.

@@ -57,6 +57,7 @@ async def test_workers_follow_a_running_standby_that_is_promoted(
         await asyncio.to_thread(primary.stop, "immediate")
     await asyncio.to_thread(standby.promote)
 
+    fleet.store = standby.url  # for the audit
     await goes_on(fleet, *workers)
     await audit(fleet, workers[0], trades, cut_off=fleet.fenced())
     assert not [worker for worker in workers if "has lost commits" in worker.log]
