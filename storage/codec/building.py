@@ -2,12 +2,14 @@
 
 import dataclasses
 import inspect
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 Default: TypeAlias = Callable[[Any], Any]
 """Gives a field's default for the instance that is being built."""
+
+_CONTAINERS = {list, tuple, set, deque, bytearray, dict, OrderedDict, Counter, defaultdict}
 
 
 def blank(cls: Any) -> Any:
@@ -27,17 +29,21 @@ def run_hook(hook: Callable[[], Any], values: Iterable[Any]) -> None:
     kept a reference to one.
     """
     saved: list[tuple[Any, Any]] = []
-    pending = list(values)
+    pending, seen = list(values), set()
     while pending:
         value = pending.pop()
+        if type(value) not in _CONTAINERS or id(value) in seen:
+            continue
+        seen.add(id(value))
         if isinstance(value, dict):
             saved.append((value, dict(value.items())))
             pending += value.values()
-        elif type(value) in (list, deque, set, bytearray):
-            saved.append((value, items := list(value)))
-            pending += items
-        elif type(value) is tuple:
+        elif type(value) is bytearray:
+            saved.append((value, bytes(value)))
+        else:
             pending += value
+            if type(value) is not tuple:
+                saved.append((value, list(value)))
     hook()
     for value, contents in saved:
         if isinstance(value, set) and value == set(contents):

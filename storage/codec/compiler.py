@@ -82,7 +82,7 @@ class Constrained(Shape):
 
     def pack(self, value: Any, depth: int, room: Room) -> Any:
         data = self._inner.pack(value, depth, room)
-        self._check(data if type(data) is float else value)
+        self._check(data if type(data) in (int, float) else value)
         return data
 
     def unpack(self, data: Any, loose: bool) -> Any:

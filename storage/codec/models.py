@@ -119,14 +119,16 @@ class ModelRecord(Record):
             free = {key: item for key, item in extra.items() if key not in self._taken}
             value = self._validated(free | values)
             if extra:
-                value.__pydantic_extra__.update({k: v for k, v in extra.items() if k not in free})
+                checked = {key: value.__pydantic_extra__.get(key, free[key]) for key in free}
+                object.__setattr__(value, _EXTRAS, extra | checked)
                 value.model_fields_set.update(extra)
             return value
         # Not by `model_construct`, which takes a name for an alias, and which classes override.
         value = blank(self.cls)
         object.__setattr__(value, "__pydantic_fields_set__", {*values, *extra})
-        object.__setattr__(value, "__pydantic_extra__", extra if self.takes_extras else None)
-        object.__setattr__(value, "__pydantic_private__", None)
+        if not self.cls.__pydantic_root_model__:
+            object.__setattr__(value, _EXTRAS, extra if self.takes_extras else None)
+            object.__setattr__(value, "__pydantic_private__", None)
         fields = value.__dict__
         for name, field in self._fields.items():
             if name in values:
@@ -137,6 +139,15 @@ class ModelRecord(Record):
             run_hook(lambda: value.model_post_init(None), [extra, *values.values()])
             fields.update(values)
         return value
+
+    def build_unchecked(self, values: dict[str, Any], keys: Iterable[str]) -> Any:
+        if self._never_validated:
+            return self.build(values, False)
+        # Validation would refuse a default that does not fit, but supplies it if it is left out.
+        defaults = [
+            key for key in keys if key in values and self.may_misfit(None, key, values[key])
+        ]
+        return self.build({key: values[key] for key in values if key not in defaults}, True)
 
     def _validated(self, values: dict[str, Any]) -> Any:
         if self.cls.__pydantic_root_model__:

@@ -7,11 +7,14 @@ import dataclasses
 import types
 import typing
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
+from regrow.storage.codec.shape import EVERY_KIND
+from regrow.storage.codec.marks import JsonNumber
 from regrow.storage.codec import wire
 from regrow.storage.codec.building import Default, blank, by_alias, defaults_of, run_hook
 from regrow.storage.codec.fingerprint import fingerprint, note_absent
@@ -74,6 +77,10 @@ class Record(Shape):
 
     def build(self, values: dict[str, Any], loose: bool) -> Any:
         return self.cls(**values)
+
+    def build_unchecked(self, values: dict[str, Any], keys: Iterable[str]) -> Any:
+        """From plain data in which the fields at `keys` need not fit."""
+        return self.build(values, False)
 
     def check(self, value: Any, data: dict[Any, Any], depth: int, room: Room) -> None:
         """Refuse a value that has more to it than `data` brings back."""
@@ -275,8 +282,9 @@ class Record(Shape):
         if before is not None:
             before.update({name: fingerprint(item) for name, item in values.items()})
         try:
-            # Validation would refuse the fields that were stored unchecked.
-            return self.build(values | more if more else values, loose and not unchecked)
+            if loose and unchecked:
+                return self.build_unchecked(values | more, unchecked)
+            return self.build(values | more if more else values, loose)
         except (Misfit, RecursionError):
             raise
         except Exception as error:
@@ -324,10 +332,10 @@ class _Either(Shape):
         self._declared, self._untyped = declared, untyped
 
     def unpack(self, data: Any, loose: bool) -> Any:
-        try:
-            return self._declared.unpack(data, loose)
-        except Misfit:
-            return self._untyped.unpack(data, loose)
+        if type(data) in EVERY_KIND or type(data) is JsonNumber:
+            with suppress(Misfit):
+                return self._declared.unpack(data, loose)
+        return self._untyped.unpack(data, loose)
 
 
 class StructRecord(Record):

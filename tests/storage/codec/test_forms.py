@@ -168,6 +168,11 @@ def test_a_hook_does_not_add_to_what_was_stored(value):
     assert round_trip(type(value), value) == value
 
 
+def test_a_root_model_comes_back_with_nothing_but_its_root():
+    names = pydantic.RootModel[list[str]]
+    assert vars(round_trip(names, names(["a"]))) == {"root": ["a"]}
+
+
 def test_an_extra_field_may_be_named_like_a_field():
     comes_back(Open, value := Open(ID=1, id=2, cls="a", when=date.min))
     assert (round_trip(Open, value).id, typed(Open, shown(Open, value)).id) == (1, 1)
@@ -211,6 +216,8 @@ def test_a_default_or_a_narrower_value_is_stored_although_nothing_has_converted_
         (UUID, type("DriversUUID", (UUID,), {"__slots__": ()})(int=1)),
     ]:
         assert round_trip(annotation, value) == migrated(annotation, value) == value
+    with pytest.raises(EncodingError, match="note: Input should be a valid string"):
+        typed(Cart, '{"note": 1, "$unchecked": ["note"]}')
     with pytest.raises(EncodingError, match="`note` is an int"):
         round_trip(Cart, Cart().model_copy(update={"note": 1}))
 
@@ -353,7 +360,10 @@ SAID = WORDS | st.none() | st.lists(WORDS, max_size=2) | st.dictionaries(WORDS, 
 def reserved(draw, depth=2):
     """An annotation and a value, with the codec's own words as keys, names and text."""
     if depth == 0:
-        return draw(st.sampled_from(SUBCLASSES) | st.tuples(st.just(Any), SAID | SAID.map(deque)))
+        return draw(
+            st.sampled_from(SUBCLASSES)
+            | st.tuples(st.just(Any), SAID | SAID.map(lambda said: (said,)))
+        )
     inner, item = draw(reserved(draw(st.integers(0, depth - 1))))
     keys = draw(st.lists(WORDS, min_size=1, max_size=2, unique=True))
     entries, names = dict.fromkeys(keys, item), [f"f{at}" for at in range(len(keys))]

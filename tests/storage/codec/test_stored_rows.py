@@ -30,7 +30,7 @@ async def test_rows_that_their_own_release_could_not_read_are_read(store):
             assert getattr(state, field) == getattr(RESERVED, field)
 
 
-paid = Signal("paid", Decimal)
+paid = Signal[Decimal]("paid")
 
 
 @workflow
@@ -43,6 +43,7 @@ async def collect(flow: Flow) -> str:
     return str(await flow.wait(paid))
 
 
+@pytest.mark.slow
 def test_regrow_run_takes_the_digits_as_typed_and_prints_any_value():
     command = [sys.executable, "-m", "regrow", "run", "-q", f"{__name__}:quote", "19.90"]
     prices, line = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
