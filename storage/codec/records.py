@@ -13,13 +13,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
-from regrow.storage.codec.shape import EVERY_KIND
-from regrow.storage.codec.marks import JsonNumber
 from regrow.storage.codec import wire
 from regrow.storage.codec.building import Default, blank, by_alias, defaults_of, run_hook
 from regrow.storage.codec.fingerprint import fingerprint, note_absent
-from regrow.storage.codec.marks import CLASS, UNCHECKED, VALUE, marked
+from regrow.storage.codec.marks import CLASS, UNCHECKED, VALUE, JsonNumber, marked
 from regrow.storage.codec.shape import (
+    EVERY_KIND,
     MAX_DEPTH,
     TAG,
     Misfit,

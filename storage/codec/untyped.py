@@ -146,6 +146,8 @@ class Untyped(Shape):
         if name in _LEAVES_BY_NAME:
             return _LEAVES_BY_NAME[name].unpack(data[VALUE], loose)
         parts = self._read(data[VALUE], loose)
+        if type(parts) is not list and type(parts) is not dict:
+            raise Misfit(f"is {described(parts)}, which does not fit {brief(name)}")
         if name == "deque" and type(parts) is dict:
             return deque(parts["items"], parts["maxlen"])
         if name in _COLLECTIONS:

@@ -464,9 +464,7 @@ async def shared():
 
 @pytest.mark.parametrize(("user", "owner"), [(0, OWNER), (OPERATOR, OPERATOR)])
 @pytest.mark.slow
-async def test_what_another_users_killed_process_leaves_lets_the_owner_in(
-    shared, user, owner
-):
+async def test_what_another_users_killed_process_leaves_lets_the_owner_in(shared, user, owner):
     await run(AS_USER, shared, user, "dies")
     left = [each.stat() for each in shared.parent.rglob("*") if each != shared]
     assert {(each.st_uid, each.st_gid) for each in left} == {(owner, GROUP)}

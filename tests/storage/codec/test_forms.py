@@ -183,7 +183,7 @@ def test_a_field_that_a_class_has_gained_takes_its_real_default():
     class Query:
         text: str
         limit: int = Field(5, gt=0)
-        tags: list[str] = Field(default_factory=list)  # noqa: RUF009
+        tags: list[str] = Field(default_factory=list)
 
     @attrs.frozen(cache_hash=True)
     class Search:
