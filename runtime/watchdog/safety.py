@@ -70,6 +70,11 @@ def _is_installed(name: str) -> bool:
     return name in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY)
 
 
+def _in_greenlet() -> bool:
+    current = getattr(sys.modules.get("greenlet"), "getcurrent", None)
+    return current is not None and current().parent is not None
+
+
 def place_of(top: FrameType, best: Place = "call", blocked: bool = False) -> Place | None:
     """What an exception in `top` would cut short. `None` if that is more than the user's code."""
     cleanup = (blocked and is_managing(top)) or package(top) in _BOOKKEEPING
@@ -93,9 +98,9 @@ def place_of(top: FrameType, best: Place = "call", blocked: bool = False) -> Pla
             managing = code.co_name in _SETUP or (frame is not top and is_managing(frame))
             cleanup = managing or is_cleaning(frame)
     else:
-        # Only a greenlet's stack, as under SQLAlchemy's asyncio, ends with no frame of regrow's.
-        # What its parent is in the middle of cannot be seen.
-        cleanup = cleanup or not awaited
+        if not awaited:
+            # A greenlet, as under SQLAlchemy's asyncio, hides what its parent is in the middle of.
+            return "cleanup" if _in_greenlet() else None
     if cleanup:
         return "cleanup"
     # The user's own package may be installed too.
@@ -115,7 +120,7 @@ class Patience:
         self._counted = counted
         self._waits = WAITS | {"call": 0.0} if counted else dict(WAITS)
         self._waited = dict.fromkeys(WAITS, 0.0)
-        self._last = time.monotonic()
+        self._since = self._last = time.monotonic()
         self._interrupts = 0
 
     def at_landing(self, frame: FrameType) -> Interrupt | None:
@@ -136,11 +141,16 @@ class Patience:
 
     def _at(self, place: Place) -> Interrupt | None:
         wait, last, self._last = self._waits[place], self._last, time.monotonic()
-        # One slow call, or one wait for the processor, must not use up all of it.
-        self._waited[place] += _COUNTED if self._counted else min(self._last - last, wait / 10)
+        if self._counted:
+            self._waited[place] += _COUNTED
+        elif place == "call":  # it does no harm, so code back from a slow call goes no further
+            self._waited[place] = self._last - self._since
+        else:  # one slow call, or one wait for the processor, must not use up all of it
+            self._waited[place] += min(self._last - last, wait / 10)
         if self._waited[place] < wait or (interrupt := self._claim()) is None:
             return None
         self._interrupts += 1
+        self._since = self._last
         self._waited = dict.fromkeys(WAITS, 0.0)
         if place == "cleanup":  # the clean-up around it gets half as long, so that all of it ends
             self._waits[place] /= 2

@@ -185,6 +185,31 @@ async def test_clean_up_that_awaits_for_ever_is_cancelled(monkeypatch):
         assert await overrun(worker.ask(Worker.wait_for, handle)) == "fuel"
 
 
+async def test_a_thread_back_from_a_slow_call_leaves_its_blocks_and_goes_no_further(isolation):
+    lock, gate, ended, charges = threading.Lock(), queue.SimpleQueue(), queue.SimpleQueue(), []
+
+    def charge(first):
+        if not first:
+            return charges.append(None)
+        with lock:
+            try:
+                gate.get()
+            except OSError:
+                pass
+        charge(False)
+
+    def pay():
+        try:
+            charge(True)
+        finally:
+            ended.put(lock.locked())
+
+    assert await stop("thread", isolation, pay, {"time": 0.05}) == "time"
+    gate.put(None)
+    assert await asyncio.to_thread(ended.get, timeout=30) is False
+    assert not charges
+
+
 async def test_a_library_that_spins_is_stopped(isolation):
     def compare():
         heapq.nsmallest(2, itertools.count())
