@@ -10,7 +10,6 @@ from regrow.actors.actor import Actor
 from regrow.actors.calls import misfit, misfit_under_decorator
 from regrow.actors.context import Context, current
 from regrow.actors.errors import ActorCrashed, ActorStopped, BudgetExceeded
-from regrow.actors.flight import Flight
 from regrow.actors.interrupt import Interrupt, enter
 from regrow.actors.latch import Latch, passed
 from regrow.actors.log import logger, safely
@@ -28,6 +27,7 @@ from regrow.actors.node import (
 )
 from regrow.actors.origin import PROBATION, handles_unprompted
 from regrow.actors.settings import UNKNOWN, Options, Settings
+from regrow.actors.suspended import Flight
 from regrow.actors.waits import Wait, fail_hopeless
 from regrow.storage.errors import DefinitionError, Rejected
 

@@ -11,7 +11,7 @@ from regrow.actors.units import suggestion
 from regrow.storage.errors import DefinitionError
 
 if TYPE_CHECKING:
-    from regrow.actors.durable.residents import Residents
+    from regrow.actors.durable.services import Residents
     from regrow.actors.system import System
     from regrow.actors.topics.ref import TopicRef
     from regrow.actors.topics.topic import Topic

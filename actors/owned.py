@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from regrow.actors.ambient import beside
 from regrow.actors.clock import Cancellable
-from regrow.actors.flight import GRACE
 from regrow.actors.interrupt import Interrupt
 from regrow.actors.latch import Latch, Outcome, passed
 from regrow.actors.mailbox import Message, Notice, refused_by
 from regrow.actors.node import Nursery
 from regrow.actors.origin import acts_unprompted
+from regrow.actors.suspended import GRACE
 
 if TYPE_CHECKING:
     from regrow.actors.context import Context

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from regrow.actors.baggage import Baggage
     from regrow.actors.cell import Cell
     from regrow.actors.directory import Directory
-    from regrow.actors.durable.residents import Residents
+    from regrow.actors.durable.services import Residents
     from regrow.actors.mailbox import Message
     from regrow.actors.node import Node, Nursery
     from regrow.actors.topics.listeners import Listener

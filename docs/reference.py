@@ -20,8 +20,10 @@ MODULES = (regrow, regrow.testing, regrow.dashboard)
 SECTIONS = {
     "regrow.runtime": "The runtime",
     "regrow.actors.topics": "Topics and pipelines",
-    "regrow.workflows.streams": "Topics and pipelines",
-    "regrow.actors.histories": "State machines and event sourcing",
+    "regrow.workflows.subscriptions": "Topics and pipelines",
+    "regrow.workflows.pipelines": "Topics and pipelines",
+    "regrow.actors.machines": "State machines and event sourcing",
+    "regrow.actors.event_sourcing": "State machines and event sourcing",
     "regrow.actors": "Actors",
     "regrow.supervision": "Supervision",
     "regrow.workflows": "Workflows",

@@ -8,15 +8,15 @@ from typing import Protocol
 
 from regrow.actors.ambient import beside, current
 from regrow.actors.directory import Directory
-from regrow.actors.durable.residents import Residents
+from regrow.actors.durable.services import Residents
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import Events
-from regrow.actors.flight import GRACE
 from regrow.actors.latch import passed
 from regrow.actors.node import Node
+from regrow.actors.suspended import GRACE
 from regrow.actors.system import System
 from regrow.runtime.environment import Environment
-from regrow.runtime.inspection.lookout import Lookout
+from regrow.runtime.inspection.inspector import Lookout
 from regrow.runtime.isolation.isolator import Isolation
 from regrow.runtime.plan import Plan
 from regrow.runtime.pruning import prune_for_ever
@@ -26,8 +26,8 @@ from regrow.runtime.watchdog.watchdog import Watchdog
 from regrow.storage.errors import DefinitionError, StoreError
 from regrow.storage.writer import Writer
 from regrow.supervision.tree import Brood, Root
-from regrow.workflows.engine import Engine
-from regrow.workflows.schedules.timekeeper import Timekeeper
+from regrow.workflows.engine.engine import Engine
+from regrow.workflows.schedules.runner import Timekeeper
 
 _QUIET_POLL = 0.002
 _STEP_DOWN = 0.5  # how long running steps may keep all of a stopping process's shards waiting

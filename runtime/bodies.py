@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from regrow.actors.interrupt import Interrupt
 from regrow.runtime.watchdog.clocks import Reading, ThreadClock, own_time
 from regrow.runtime.watchdog.trap import Trap, enrol
-from regrow.workflows.loop import Stretch, stretches
+from regrow.workflows.replay.loop import Stretch, stretches
 
 _PERIOD = 0.02
 _LONGEST_GAP = 0.5  # between two looks; after a longer one the whole process has stood still

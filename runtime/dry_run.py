@@ -4,15 +4,15 @@ from typing import Any, NoReturn
 
 from regrow.actors.directory import Directory
 from regrow.actors.durable.address import DurableRef
-from regrow.actors.durable.residents import pack_ref
+from regrow.actors.durable.services import pack_ref
 from regrow.actors.ref import Ref
 from regrow.runtime.bodies import bodies_watched
 from regrow.runtime.plan import Plan
 from regrow.storage.codec import Codecs, Custom
 from regrow.storage.errors import DefinitionError
 from regrow.storage.opening import make_store
-from regrow.workflows.dry_run import StuckRun, dry_run, unusable
-from regrow.workflows.setting import Surroundings
+from regrow.workflows.engine.body_host import Surroundings
+from regrow.workflows.engine.dry_run import StuckRun, dry_run, unusable
 
 
 def _no_engine() -> NoReturn:

@@ -9,14 +9,14 @@ from typing import Any, Literal
 from regrow.actors.actor import DurableActor
 from regrow.actors.baggage import Variable
 from regrow.actors.cell import class_behind
-from regrow.actors.durable.memory import state_type
+from regrow.actors.durable.state_store import state_type
 from regrow.actors.policies import Scheduling
 from regrow.actors.units import check_type
 from regrow.runtime.monitoring.options import Alerts, Metrics, Tracing
 from regrow.storage.errors import DefinitionError
 from regrow.supervision.specs import Child, Pool, Spec, Supervisor
 from regrow.workflows.definition import WorkflowSpec
-from regrow.workflows.observing import Observer
+from regrow.workflows.execution.observing import Observer
 from regrow.workflows.schedules.schedule import Schedule
 
 

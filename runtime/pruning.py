@@ -6,16 +6,16 @@ from functools import partial
 from typing import TypeAlias
 
 from regrow.actors.durable import archive
-from regrow.actors.durable.post import Post
-from regrow.actors.histories.moves import prune_transitions
 from regrow.actors.log import logger
+from regrow.actors.machines.moves import prune_transitions
+from regrow.actors.mail.router import Post
 from regrow.actors.topics.log import prune_events
 from regrow.storage.errors import StoreError
 from regrow.storage.writer import Writer
-from regrow.workflows.audit import prune_audit
-from regrow.workflows.names import RUN
-from regrow.workflows.pruning import prune_cache, prune_runs
-from regrow.workflows.schedules.timekeeper import prune_ticks
+from regrow.workflows.schedules.runner import prune_ticks
+from regrow.workflows.store.audit import prune_audit
+from regrow.workflows.store.names import RUN
+from regrow.workflows.store.pruning import prune_cache, prune_runs
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 600.0
 

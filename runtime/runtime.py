@@ -21,7 +21,7 @@ from regrow.actors.directory import Directory, find, walk
 from regrow.actors.durable import archive
 from regrow.actors.durable.address import DurableRef
 from regrow.actors.durable.porter import DELETE
-from regrow.actors.durable.residents import Residents
+from regrow.actors.durable.services import Residents
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import EVENT_KINDS, ActorEvent, DeadLetter, EventKind, Events
 from regrow.actors.log import logger
@@ -42,17 +42,17 @@ from regrow.supervision.handle import SupervisorRef
 from regrow.supervision.specs import Child, Pool, Service, Supervisor, check_children
 from regrow.supervision.supervisor import Supervision
 from regrow.workflows.definition import Workflow, spec_of
-from regrow.workflows.dry_run import StuckRun, dry_run
+from regrow.workflows.engine.body_host import workflows_by_name
+from regrow.workflows.engine.dry_run import StuckRun, dry_run
 from regrow.workflows.identity import check_same
-from regrow.workflows.reading import RunInfo, list_runs
-from regrow.workflows.records import RunStatus
 from regrow.workflows.run import Run, new_id
 from regrow.workflows.schedules.schedule import Schedule, Tick, schedules_by_name
-from regrow.workflows.setting import workflows_by_name
+from regrow.workflows.store.reading import RunInfo, list_runs
+from regrow.workflows.store.records import RunStatus
 
 if TYPE_CHECKING:
     from regrow.runtime.assembly import Assembly
-    from regrow.workflows.engine import Engine
+    from regrow.workflows.engine.engine import Engine
 
 _A = TypeVar("_A", bound=Actor)
 _D = TypeVar("_D", bound=DurableActor[Any])
@@ -247,7 +247,7 @@ class Runtime(Directory):
 
     async def ticks(self, schedule: str, *, limit: int = 100) -> list[Tick]:
         """What became of the latest ticks of the schedule with that name, oldest first."""
-        from regrow.workflows.schedules.timekeeper import read_ticks
+        from regrow.workflows.schedules.runner import read_ticks
 
         return await read_ticks(self._stored().writer, schedule, limit)
 

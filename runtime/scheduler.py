@@ -18,12 +18,12 @@ from typing import Any
 
 from regrow.actors.ambient import current
 from regrow.actors.cell import Cell
-from regrow.actors.flight import Flight
 from regrow.actors.mailbox import ALONE
 from regrow.actors.policies import Scheduling
+from regrow.actors.suspended import Flight
 from regrow.actors.system import System
 from regrow.actors.units import seconds
-from regrow.runtime.inspection.ledger import Ledger
+from regrow.runtime.inspection.cpu_profile import Ledger
 
 _TURN_OVER = object()
 _Turns = Generator[Any, Any, None]

@@ -26,10 +26,10 @@ from regrow.actors.units import Amount, Duration, amounts, check_options, positi
 from regrow.storage.codec import Codec, Codecs, Signature, signature_of
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.decorated import AsyncCallable, is_async, is_decorated, layers, signature_for
-from regrow.workflows.loop import user_site
-from regrow.workflows.names import check_name
-from regrow.workflows.records import Start
-from regrow.workflows.request import BODY, Pending
+from regrow.workflows.replay.loop import user_site
+from regrow.workflows.replay.request import BODY, Pending
+from regrow.workflows.store.names import check_name
+from regrow.workflows.store.records import Start
 
 if TYPE_CHECKING:
     from regrow.workflows.flow import Flow

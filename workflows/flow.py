@@ -15,14 +15,14 @@ from regrow.actors.ref import Ref
 from regrow.actors.units import Duration, seconds, whole
 from regrow.storage.codec import unpack
 from regrow.storage.errors import DefinitionError
-from regrow.workflows.body import Body
 from regrow.workflows.definition import Signal
-from regrow.workflows.endings import ContinueAsNew
-from regrow.workflows.loop import user_site
-from regrow.workflows.recording import PathRef
-from regrow.workflows.request import Pending, Request
-from regrow.workflows.spelling import spell
-from regrow.workflows.wording import as_datetime
+from regrow.workflows.engine.recording import PathRef
+from regrow.workflows.replay.body import Body
+from regrow.workflows.replay.endings import ContinueAsNew
+from regrow.workflows.replay.loop import user_site
+from regrow.workflows.replay.request import Pending, Request
+from regrow.workflows.store.spelling import spell
+from regrow.workflows.store.wording import as_datetime
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger

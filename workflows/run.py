@@ -12,18 +12,25 @@ from regrow.actors.settings import check_key
 from regrow.storage.codec import Codecs, decode_error, pack
 from regrow.storage.errors import DefinitionError
 from regrow.storage.tables.runs import HOLDS, HoldRow
-from regrow.workflows import letters, reading
-from regrow.workflows.body import Body
 from regrow.workflows.definition import Signal, WorkflowSpec
-from regrow.workflows.explain import explain
-from regrow.workflows.loop import user_site
-from regrow.workflows.names import RESULT_OF, RUN, call_of_child, check_run_id
-from regrow.workflows.reading import Progress, Reader, StepRecord
-from regrow.workflows.records import Order, ResourceUsage, RunStatus, Signalled, Start, Watcher
-from regrow.workflows.request import BODY, Operation, Request
+from regrow.workflows.replay.body import Body
+from regrow.workflows.replay.loop import user_site
+from regrow.workflows.replay.request import BODY, Operation, Request
+from regrow.workflows.store import reading, sending
+from regrow.workflows.store.explain import explain
+from regrow.workflows.store.names import RESULT_OF, RUN, call_of_child, check_run_id
+from regrow.workflows.store.reading import Progress, Reader, StepRecord
+from regrow.workflows.store.records import (
+    Order,
+    ResourceUsage,
+    RunStatus,
+    Signalled,
+    Start,
+    Watcher,
+)
 
 if TYPE_CHECKING:
-    from regrow.workflows.engine import Engine
+    from regrow.workflows.engine.engine import Engine
 
 _P = ParamSpec("_P")
 _R_co = TypeVar("_R_co", covariant=True)
@@ -213,7 +220,7 @@ class Run(Generic[_P, _R_co]):
         post = self._open().post
         if (transaction := current_transaction()) is None:
             signature = self._workflow.signature(self._codecs()) if message == "start" else None
-            await letters.send(post, self._id, message, payload, signature)
+            await sending.send(post, self._id, message, payload, signature)
         else:
             transaction.post(post.letter(RUN, self._id, message, pack(payload)))
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
-from regrow.workflows.spelling import spell
 from regrow.workflows.steps import Step
+from regrow.workflows.store.spelling import spell
 
 _DEPTH = 8  # of one value; what lies deeper, as a cycle does, counts as an unknown object
 

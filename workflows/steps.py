@@ -34,7 +34,7 @@ from regrow.actors.units import (
 )
 from regrow.storage.codec import Codecs, Signature, signature_of
 from regrow.storage.errors import DefinitionError, Rejected
-from regrow.workflows.admission import Demand
+from regrow.workflows.admission.accounts import Demand
 from regrow.workflows.decorated import (
     AsyncCallable,
     any_call,
@@ -43,9 +43,9 @@ from regrow.workflows.decorated import (
     signature_for,
 )
 from regrow.workflows.definition import Workflow
-from regrow.workflows.loop import user_site
-from regrow.workflows.names import check_name
-from regrow.workflows.request import BODY, Pending
+from regrow.workflows.replay.loop import user_site
+from regrow.workflows.replay.request import BODY, Pending
+from regrow.workflows.store.names import check_name
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

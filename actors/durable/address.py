@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 from regrow.actors.actor import Exit, is_message, lacking, message_name
 from regrow.actors.ambient import current, current_transaction, recorder
 from regrow.actors.directory import Directory, find
-from regrow.actors.durable.parcel import REDELIVERY, Parcel
 from regrow.actors.durable.porter import STOP
-from regrow.actors.durable.post import path_of
 from regrow.actors.durable.transaction import Transaction
 from regrow.actors.errors import MailboxFull
 from regrow.actors.latch import Latch
+from regrow.actors.mail.delivery import REDELIVERY, Parcel
+from regrow.actors.mail.router import path_of
 from regrow.actors.mailbox import Message, arguments_of
 from regrow.actors.origin import TOLD, acts_unprompted, is_within, note_letter
 from regrow.actors.ref import Handler, Ref, wait_for
@@ -22,7 +22,7 @@ from regrow.storage.errors import EncodingError
 from regrow.storage.tables.actors import Letter
 
 if TYPE_CHECKING:
-    from regrow.actors.durable.residents import Residents
+    from regrow.actors.durable.services import Residents
 
 _A_co = TypeVar("_A_co", covariant=True)
 _P = ParamSpec("_P")

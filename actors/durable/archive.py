@@ -2,11 +2,11 @@
 
 from datetime import UTC, datetime
 
-from regrow.actors.durable.parcel import REDELIVERY
-from regrow.actors.durable.post import as_kwargs, path_of
-from regrow.actors.durable.residents import Residents
+from regrow.actors.durable.services import Residents
 from regrow.actors.errors import NotFound
 from regrow.actors.events import DeadLetter
+from regrow.actors.mail.delivery import REDELIVERY
+from regrow.actors.mail.router import as_kwargs, path_of
 from regrow.actors.units import whole
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import SHARDS, Condition, Query, check_text

@@ -9,7 +9,7 @@ that was consumed is committed, so every row that it finds is either in the mail
 import math
 from typing import TYPE_CHECKING
 
-from regrow.actors.durable.parcel import Parcel
+from regrow.actors.mail.delivery import Parcel
 from regrow.actors.mailbox import Message
 from regrow.storage.retry import THROUGH_OUTAGES
 from regrow.storage.table import Condition, Query

@@ -8,10 +8,10 @@ from regrow.actors.actor import DurableActor
 from regrow.actors.cell import Cell
 from regrow.actors.clock import Cancellable
 from regrow.actors.durable.keeper import Keeper
-from regrow.actors.durable.parcel import Parcel
 from regrow.actors.durable.porter import DELETE
-from regrow.actors.durable.waker import Waker
+from regrow.actors.durable.scanner import Waker
 from regrow.actors.latch import Latch, Outcome, passed
+from regrow.actors.mail.delivery import Parcel
 from regrow.actors.mailbox import Message, reply_of
 from regrow.actors.node import DOWN, RUNNING, Node, failed_start
 from regrow.actors.policies import Backoff, next_delay
@@ -19,7 +19,7 @@ from regrow.actors.settings import Options
 from regrow.storage.tables.actors import Letter
 
 if TYPE_CHECKING:
-    from regrow.actors.durable.residents import Residents
+    from regrow.actors.durable.services import Residents
 
 _OPTIONS = Options("permanent")
 _DRAINING = Options("permanent", None)  # at shutdown, the runtime's own time limit applies

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from regrow.actors.ambient import beside, current_transaction
 from regrow.actors.durable.address import DurableRef
 from regrow.actors.durable.backlog import PAGE_BYTES, PAGE_LETTERS, Backlog
-from regrow.actors.durable.memory import Memory
-from regrow.actors.durable.parcel import REDELIVERY, Answer, Parcel
 from regrow.actors.durable.porter import DELETE, MOST_DEATHS, Porter
-from regrow.actors.durable.post import PROCESS
+from regrow.actors.durable.state_store import Memory
 from regrow.actors.durable.transaction import Transaction
 from regrow.actors.errors import ActorStopped, BudgetExceeded
 from regrow.actors.log import LET_THROUGH, logger
+from regrow.actors.mail.delivery import REDELIVERY, Answer, Parcel
 from regrow.actors.mail.poison import GuardedWork
+from regrow.actors.mail.router import PROCESS
 from regrow.actors.mailbox import Message, arguments_of
 from regrow.actors.node import RUNNING, STARTING, Killed
 from regrow.storage.codec import encode_error, pack
@@ -26,7 +26,7 @@ from regrow.storage.tables.actors import MAIL, ONCE, OnceRow
 
 if TYPE_CHECKING:
     from regrow.actors.cell import Cell
-    from regrow.actors.durable.residents import Residents
+    from regrow.actors.durable.services import Residents
 
 _MOST_CUTS = 5  # after that many interruptions a letter counts as their cause, and is buried
 

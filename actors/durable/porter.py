@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from regrow.actors.actor import is_message
 from regrow.actors.durable.backlog import mail_of
-from regrow.actors.durable.parcel import Answer, Parcel
 from regrow.actors.errors import ActorCrashed, Conflict
 from regrow.actors.log import LET_THROUGH
+from regrow.actors.mail.delivery import Answer, Parcel
 from regrow.actors.mailbox import Message
 from regrow.storage.codec import decode_error, unpack
 from regrow.storage.codec.attributes import text_of

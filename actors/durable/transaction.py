@@ -8,7 +8,7 @@ from regrow.actors.errors import ResourceExhausted
 from regrow.storage.tables.actors import Letter
 
 if TYPE_CHECKING:
-    from regrow.actors.durable.post import Post
+    from regrow.actors.mail.router import Post
 
 MOST_EFFECTS = 100_000
 

@@ -9,7 +9,7 @@ from datetime import datetime
 from functools import partial
 from typing import Literal, TypeAlias
 
-from regrow.actors.durable.post import Post
+from regrow.actors.mail.router import Post
 from regrow.storage.errors import DefinitionError
 from regrow.storage.paging import pages
 from regrow.storage.retry import FOREVER

@@ -19,7 +19,7 @@ from regrow.storage.table import Condition, Query
 from regrow.storage.tables.topics import EVENTS, SUBSCRIPTIONS, SubscriptionRow
 
 if TYPE_CHECKING:
-    from regrow.actors.durable.residents import Residents
+    from regrow.actors.durable.services import Residents
 
 _T = TypeVar("_T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25

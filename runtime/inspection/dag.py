@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct
 
 from regrow.workflows.graphs.layout import FALLBACK, UNDO, StoredNode
-from regrow.workflows.journal import Call
+from regrow.workflows.store.journal import Call
 
 
 class DrawnNode(Struct):

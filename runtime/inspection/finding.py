@@ -8,8 +8,8 @@ from regrow.actors.units import suggestion
 from regrow.storage.store import Store
 from regrow.storage.table import Condition, Query, Table
 from regrow.storage.tables.runs import RUNS, RunRow
-from regrow.workflows.letters import has_mail
-from regrow.workflows.reading import LARGE
+from regrow.workflows.store.reading import LARGE
+from regrow.workflows.store.sending import has_mail
 
 _COMPARED = 200  # from each source of candidates
 _LONGEST = 1_024  # no id or key is longer

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from regrow.actors.durable.post import path_of
 from regrow.actors.errors import NotFound
+from regrow.actors.mail.router import path_of
 from regrow.actors.units import suggestion
 from regrow.runtime.inspection.finding import similar
 from regrow.runtime.inspection.report import shown
@@ -17,8 +17,8 @@ from regrow.storage.table import Condition, Query, Table
 from regrow.storage.tables.actors import DEAD_LETTERS, MAIL, STATES
 from regrow.storage.tables.histories import ACTOR_EVENTS, HISTORIES
 from regrow.storage.tables.runs import RUNS
-from regrow.workflows.names import step_states
-from regrow.workflows.wording import as_datetime
+from regrow.workflows.store.names import step_states
+from regrow.workflows.store.wording import as_datetime
 
 _MOST_MAIL = 100
 _LONGEST_ERROR = 1_000

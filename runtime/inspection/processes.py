@@ -6,8 +6,8 @@ import uuid
 
 from msgspec import Struct
 
-from regrow.actors.durable.post import PROCESS, inbox_row
-from regrow.runtime.inspection.lookout import LOOK
+from regrow.actors.mail.router import PROCESS, inbox_row
+from regrow.runtime.inspection.inspector import LOOK
 from regrow.runtime.inspection.snapshot import Snapshot
 from regrow.storage.codec import pack, unpack
 from regrow.storage.store import Member, Store

@@ -8,18 +8,18 @@ from typing import Any
 from msgspec import UNSET, Struct, UnsetType
 
 from regrow.actors.errors import NotFound
+from regrow.runtime.admin.commands import Record, audit_trail
 from regrow.runtime.inspection.dag import DrawnNode, draw
 from regrow.runtime.inspection.finding import find_run
-from regrow.runtime.inspection.orders import Record, audit_trail
 from regrow.storage.codec import describe_error, readable, unpack
 from regrow.storage.paging import read_all
 from regrow.storage.store import Store
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.runs import CALLS, RunRow
 from regrow.workflows.graphs.layout import StoredNode
-from regrow.workflows.journal import OPEN, Call
-from regrow.workflows.reading import error_text
-from regrow.workflows.wording import as_datetime
+from regrow.workflows.store.journal import OPEN, Call
+from regrow.workflows.store.reading import error_text
+from regrow.workflows.store.wording import as_datetime
 
 _VALUES = ("arguments", "outcome")
 _OUR_FRAME = re.compile(

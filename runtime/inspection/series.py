@@ -9,7 +9,7 @@ from msgspec import Struct
 from regrow.storage.store import Store
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.runs import RUNS
-from regrow.workflows.wording import as_datetime
+from regrow.workflows.store.wording import as_datetime
 
 POINTS = 60
 SAMPLED = 400  # runs in one interval; of more, as many are taken from across it

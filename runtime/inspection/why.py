@@ -1,17 +1,17 @@
 """Why a run stands where it does: its own rows, the runs it waits for, and who is there to act."""
 
+from regrow.runtime.admin.commands import audit_trail
 from regrow.runtime.inspection.finding import NotStarted, find_run
-from regrow.runtime.inspection.orders import audit_trail
 from regrow.runtime.inspection.processes import workers
 from regrow.runtime.inspection.report import without_our_frames
 from regrow.storage.errors import EncodingError
 from regrow.storage.store import Store
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.runs import CALLS, RunRow
-from regrow.workflows.explain import explain
-from regrow.workflows.journal import OPEN, Call
-from regrow.workflows.records import FINAL
-from regrow.workflows.wording import moment
+from regrow.workflows.store.explain import explain
+from regrow.workflows.store.journal import OPEN, Call
+from regrow.workflows.store.records import FINAL
+from regrow.workflows.store.wording import moment
 
 _MOST_CHILDREN = 3  # explained under one run
 _DEEPEST = 4

@@ -19,7 +19,7 @@ from regrow.runtime.isolation.remote import RemoteContext
 from regrow.runtime.isolation.waiting import settle_from_thread, supervise
 from regrow.runtime.watchdog.safety import exceeded
 from regrow.storage.errors import DefinitionError
-from regrow.workflows.isolation import Job
+from regrow.workflows.execution.isolation import Job
 
 
 def _here() -> tuple[str, int]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from regrow.actors.policies import Limits
 from regrow.actors.units import suggestion
 from regrow.storage.errors import DefinitionError
-from regrow.workflows.isolation import Job
+from regrow.workflows.execution.isolation import Job
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

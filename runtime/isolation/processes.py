@@ -15,7 +15,7 @@ from regrow.runtime.isolation.functions import Address
 from regrow.runtime.isolation.waiting import settle, supervise
 from regrow.runtime.watchdog.safety import exceeded
 from regrow.storage.errors import DefinitionError
-from regrow.workflows.isolation import Job
+from regrow.workflows.execution.isolation import Job
 
 if TYPE_CHECKING:
     from regrow.runtime.isolation.child import Child

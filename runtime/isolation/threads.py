@@ -20,7 +20,7 @@ from regrow.runtime.watchdog.clocks import thread_cpu_clock
 from regrow.runtime.watchdog.debuggers import debugging
 from regrow.runtime.watchdog.safety import exceeded, place_of
 from regrow.runtime.watchdog.trap import Trap, debugger_attached, enrol, top_frame
-from regrow.workflows.isolation import Job
+from regrow.workflows.execution.isolation import Job
 
 SIZE = 64
 MOST_ABANDONED = 1000

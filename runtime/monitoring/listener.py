@@ -8,7 +8,7 @@ from regrow.actors.cell import Cell
 from regrow.actors.events import ActorEvent
 from regrow.actors.node import Node
 from regrow.storage.errors import Rejected
-from regrow.workflows.observing import RunEvent
+from regrow.workflows.execution.observing import RunEvent
 
 Outcome: TypeAlias = Literal["ok", "rejected", "error", "cancelled"]
 

@@ -13,7 +13,7 @@ from regrow.runtime.monitoring.notifier import Notifier
 from regrow.runtime.monitoring.pulse import Pulse
 from regrow.runtime.monitoring.rules import rules_of
 from regrow.runtime.monitoring.tap import Tap
-from regrow.workflows.observing import Observer
+from regrow.workflows.execution.observing import Observer
 
 if TYPE_CHECKING:
     from regrow.runtime.monitoring.spans import Spans

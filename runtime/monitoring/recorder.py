@@ -21,8 +21,8 @@ from regrow.runtime.monitoring.options import Metrics
 from regrow.storage.retry import THROUGH_OUTAGES
 from regrow.storage.table import Query
 from regrow.storage.tables.runs import RUNS
-from regrow.workflows.observing import RunEvent
-from regrow.workflows.records import FINAL, RunStatus
+from regrow.workflows.execution.observing import RunEvent
+from regrow.workflows.store.records import FINAL, RunStatus
 
 _UNFINISHED = [status for status in get_args(RunStatus) if status not in FINAL]
 

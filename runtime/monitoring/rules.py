@@ -12,9 +12,9 @@ from regrow.storage.codec import describe_error
 from regrow.storage.retry import THROUGH_OUTAGES
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.runs import RUNS
-from regrow.workflows.endings import summary
-from regrow.workflows.observing import RunEvent
-from regrow.workflows.wording import without_values
+from regrow.workflows.execution.observing import RunEvent
+from regrow.workflows.replay.endings import summary
+from regrow.workflows.store.wording import without_values
 
 MOST_TRACKED = 10_000  # subjects of one rule
 FEWEST_CALLS = 20  # a share of fewer says little

@@ -21,10 +21,10 @@ from regrow.runtime.monitoring.options import Tracing
 from regrow.storage.codec import pack, unpack
 from regrow.storage.table import storable
 from regrow.storage.tables.runs import RUNS
-from regrow.workflows.cells import Halted, StepCell
-from regrow.workflows.endings import summary
-from regrow.workflows.engine import Engine
-from regrow.workflows.observing import RunEvent
+from regrow.workflows.engine.engine import Engine
+from regrow.workflows.execution.cells import Halted, StepCell
+from regrow.workflows.execution.observing import RunEvent
+from regrow.workflows.replay.endings import summary
 
 _W3C = TraceContextTextMapPropagator()
 

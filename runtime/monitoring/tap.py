@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 from regrow.actors.ambient import current
 from regrow.actors.baggage import ABSENT, Laden, Values, Variable
 from regrow.actors.cell import Cell
-from regrow.actors.durable.parcel import Parcel
 from regrow.actors.errors import ActorCrashed
 from regrow.actors.log import contained
+from regrow.actors.mail.delivery import Parcel
 from regrow.actors.mailbox import Message
 from regrow.actors.system import System
 from regrow.runtime.monitoring.listener import Listener, label_of, outcome_of
-from regrow.workflows.cells import RunCell, StepCell
+from regrow.workflows.execution.cells import RunCell, StepCell
 
 if TYPE_CHECKING:
     from regrow.runtime.monitoring.spans import Opened, Spans

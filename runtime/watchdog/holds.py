@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from regrow.actors.ambient import current
 from regrow.actors.cell import Cell
-from regrow.actors.flight import Flight
 from regrow.actors.mailbox import Message
+from regrow.actors.suspended import Flight
 from regrow.actors.system import System
 from regrow.runtime.scheduler import Scheduler
 

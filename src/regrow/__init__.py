@@ -32,43 +32,43 @@ from regrow.storage.errors import DefinitionError, EncodingError, RegrowError, R
 from regrow.supervision.handle import SupervisorRef
 from regrow.supervision.specs import Child, Pool, Service, Supervisor
 from regrow.workflows.definition import Signal, Workflow, workflow
-from regrow.workflows.dry_run import StuckRun
+from regrow.workflows.engine.dry_run import StuckRun
 from regrow.workflows.errors import RunCancelled, RunFailed, RunStuck, StepFailed
 from regrow.workflows.flow import Flow
-from regrow.workflows.reading import Progress, RunInfo, StepRecord
-from regrow.workflows.records import ResourceUsage, RunStatus
 from regrow.workflows.run import Run
 from regrow.workflows.schedules.schedule import Schedule, Tick
 from regrow.workflows.steps import Retry, Step, step
+from regrow.workflows.store.reading import Progress, RunInfo, StepRecord
+from regrow.workflows.store.records import ResourceUsage, RunStatus
 
 if TYPE_CHECKING:
     from regrow.actors.breaker import CircuitBreaker, CircuitOpen
-    from regrow.actors.histories.chart import Transition
-    from regrow.actors.histories.machine import InvalidTransition, Machine, TransitionRecord
-    from regrow.actors.histories.sourced import EventSourcedActor
+    from regrow.actors.event_sourcing.sourced import EventSourcedActor
+    from regrow.actors.machines.chart import Transition
+    from regrow.actors.machines.machine import InvalidTransition, Machine, TransitionRecord
     from regrow.workflows.graphs.graph import Graph
     from regrow.workflows.graphs.layout import Node
-    from regrow.workflows.streams.conveyor import StageStats
-    from regrow.workflows.streams.pipeline import Pipeline
-    from regrow.workflows.streams.subscription import Subscription
-    from regrow.workflows.wasm import wasm_command, wasm_function
+    from regrow.workflows.pipelines.pipeline import Pipeline
+    from regrow.workflows.pipelines.runner import StageStats
+    from regrow.workflows.subscriptions.subscription import Subscription
+    from regrow.workflows.wasm.steps import wasm_command, wasm_function
 else:
     # Many programs use none of these, so each is imported when it is first named.
     _ON_DEMAND = {
         "CircuitBreaker": "actors.breaker",
         "CircuitOpen": "actors.breaker",
-        "Transition": "actors.histories.chart",
-        "InvalidTransition": "actors.histories.machine",
-        "Machine": "actors.histories.machine",
-        "TransitionRecord": "actors.histories.machine",
-        "EventSourcedActor": "actors.histories.sourced",
+        "Transition": "actors.machines.chart",
+        "InvalidTransition": "actors.machines.machine",
+        "Machine": "actors.machines.machine",
+        "TransitionRecord": "actors.machines.machine",
+        "EventSourcedActor": "actors.event_sourcing.sourced",
         "Graph": "workflows.graphs.graph",
         "Node": "workflows.graphs.layout",
-        "StageStats": "workflows.streams.conveyor",
-        "Pipeline": "workflows.streams.pipeline",
-        "Subscription": "workflows.streams.subscription",
-        "wasm_command": "workflows.wasm",
-        "wasm_function": "workflows.wasm",
+        "StageStats": "workflows.pipelines.runner",
+        "Pipeline": "workflows.pipelines.pipeline",
+        "Subscription": "workflows.subscriptions.subscription",
+        "wasm_command": "workflows.wasm.steps",
+        "wasm_function": "workflows.wasm.steps",
     }
 
     def __getattr__(name):

@@ -18,7 +18,7 @@ from regrow import (
     step,
     workflow,
 )
-from regrow.actors.durable.timers import StoredTimers
+from regrow.actors.mail.timers import StoredTimers
 from regrow.storage.fetcher import Fetcher
 from regrow.storage.tables.actors import STATES
 from regrow.testing import simulate

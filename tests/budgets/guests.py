@@ -1,6 +1,6 @@
 """Small Wasm modules, and the functions that stand for them."""
 
-from regrow.workflows.wasm import wasm_command, wasm_function
+from regrow.workflows.wasm.steps import wasm_command, wasm_function
 
 NUMBERS = b"""(module
   (memory 1)

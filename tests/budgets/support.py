@@ -6,7 +6,7 @@ import pytest
 from regrow import Backoff, Flow, Retry, workflow
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.policies import Budget, Limits
-from regrow.workflows.isolation import Job, Usage
+from regrow.workflows.execution.isolation import Job, Usage
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}

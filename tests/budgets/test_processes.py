@@ -144,7 +144,7 @@ import asyncio, dataclasses, sys
 from regrow.runtime.isolation import Isolation
 from tests.budgets import work
 from regrow.actors.policies import Budget, Limits
-from regrow.workflows.isolation import Job, Usage
+from regrow.workflows.execution.isolation import Job, Usage
 
 @dataclasses.dataclass
 class Box:

@@ -31,7 +31,7 @@ from regrow import (
     workflow,
 )
 from regrow.actors.policies import Limits
-from regrow.workflows.cells import RunActor
+from regrow.workflows.execution.cells import RunActor
 from tests.budgets import guests, work
 from tests.budgets.support import ENVIRONMENT, ONCE, TWICE, calling
 from tests.waiting import until

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from regrow.storage.errors import DefinitionError, EncodingError
-from regrow.workflows.wasm import wasm_command, wasm_function
+from regrow.workflows.wasm.steps import wasm_command, wasm_function
 from tests.budgets import guests
 from tests.budgets.support import job, overrun
 

@@ -2,7 +2,7 @@ import os
 import pty
 import signal
 
-from regrow.runtime.inspection import lookout, processes, survey
+from regrow.runtime.inspection import inspector, processes, tree_summary
 from tests.cli import shop
 from tests.cli.support import Service, listed, process, regrow
 from tests.waiting import block_until
@@ -52,11 +52,11 @@ def test_of_a_large_family_the_busiest_are_shown_and_the_rest_are_counted(store)
         service.do(spawn)
         lines = lines_of(store)
     assert lines["/r99"]["queued"] == 2
-    assert lines["/..."]["count"] == 101 - survey.MOST_SIBLINGS
+    assert lines["/..."]["count"] == 101 - tree_summary.MOST_SIBLINGS
 
 
 def test_a_process_measures_nothing_unless_it_is_being_watched(store, monkeypatch):
-    monkeypatch.setattr(lookout, "WATCH_SECONDS", 0.5)
+    monkeypatch.setattr(inspector, "WATCH_SECONDS", 0.5)
     with Service(store) as service:
         scheduler = service.runtime._assembly.scheduler
         assert scheduler.ledger is None

@@ -11,7 +11,7 @@ from functools import partial
 from regrow.storage.opening import make_store
 from regrow.storage.table import SHARDS, shard_of
 from regrow.storage.tables.runs import RUNS
-from regrow.workflows.names import RUN
+from regrow.workflows.store.names import RUN
 from tests import waiting
 from tests.cluster.ledger import Ledger
 from tests.cluster.worker import read, write

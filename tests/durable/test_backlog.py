@@ -6,7 +6,8 @@ import random
 import pytest
 
 from regrow import Child, Deadlock, Mailbox, Runtime
-from regrow.actors.durable import backlog, entities, intake, keeper, timers, waker
+from regrow.actors.durable import backlog, entities, keeper, scanner
+from regrow.actors.mail import inbox, timers
 from regrow.testing import Process, simulate
 from tests.durable.support import STORE, Notes, World, loaded, runtime
 from tests.waiting import simulated
@@ -19,8 +20,8 @@ WOKEN = 8
 def small_pages(monkeypatch):
     monkeypatch.setattr(backlog, "PAGE_LETTERS", PAGE)
     monkeypatch.setattr(keeper, "PAGE_LETTERS", PAGE)
-    monkeypatch.setattr(intake, "_PAGE", PAGE)
-    monkeypatch.setattr(waker, "_PAGE", PAGE)
+    monkeypatch.setattr(inbox, "_PAGE", PAGE)
+    monkeypatch.setattr(scanner, "_PAGE", PAGE)
     monkeypatch.setattr(entities, "_FEWEST_WOKEN", WOKEN)
 
 

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from regrow import EncodingError
-from regrow.actors.durable import timers
+from regrow.actors.mail import timers
 from regrow.testing import Process
 from tests.durable.support import Notes, Refused, loaded, runtime, sql
 from tests.waiting import simulated, until

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from regrow.actors.errors import ResourceExhausted
-from regrow.workflows.admission import Admission, Demand
+from regrow.workflows.admission.accounts import Admission, Demand
 
 
 class Timer:

@@ -23,8 +23,9 @@ from regrow import (
 )
 from regrow.storage.opening import make_store
 from regrow.testing import simulate
-from regrow.workflows import letters, reading, waits
-from regrow.workflows.explain import explain
+from regrow.workflows.execution import waits
+from regrow.workflows.store import reading, sending
+from regrow.workflows.store.explain import explain
 from tests.waiting import until
 from tests.workflows.support import do
 
@@ -221,8 +222,8 @@ async def test_a_client_leaves_letters_while_the_service_is_down(host):
         assert await run.status() == "pending"
         post = client._engine().post
         for data in ({"type": "Maybe"}, {"type": "Approve", "by": "ops"}):
-            assert not await letters.send(
-                post, "r", "signal", letters.json_signal("decision", data)
+            assert not await sending.send(
+                post, "r", "signal", sending.json_signal("decision", data)
             )
         with pytest.raises(NotFound):
             await client.run(approval, "nobody").cancel()

@@ -5,8 +5,8 @@ from itertools import count
 
 from regrow import Flow, Runtime, Signal, workflow
 from regrow.storage.table import SHARDS, shard_of
-from regrow.workflows.durations import Durations
-from regrow.workflows.names import RUN
+from regrow.workflows.execution.durations import Durations
+from regrow.workflows.store.names import RUN
 from tests.waiting import until
 from tests.workflows.support import do
 

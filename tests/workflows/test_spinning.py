@@ -8,7 +8,7 @@ import pytest
 
 from regrow import Flow, RunStuck, Runtime, Signal, workflow
 from regrow.runtime.watchdog import safety
-from regrow.workflows import loop
+from regrow.workflows.replay import loop
 from tests.workflows.support import do
 
 go = Signal[None]("go")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from regrow.actors.histories.chart import mermaid_text
+from regrow.actors.machines.chart import mermaid_text
 from regrow.workflows.graphs.layout import StoredNode
 
 

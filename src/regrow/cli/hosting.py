@@ -25,7 +25,7 @@ from regrow.storage.opening import make_store
 from regrow.storage.tables.runs import RUNS
 from regrow.workflows.graphs.graph import Graph
 from regrow.workflows.graphs.mermaid import flowchart
-from regrow.workflows.records import FINAL
+from regrow.workflows.store.records import FINAL
 
 
 @click.command()

@@ -20,7 +20,7 @@ from regrow.runtime.inspection.snapshot import Line
 from regrow.runtime.inspection.visiting import asking
 from regrow.storage.tables.runs import RUNS
 from regrow.storage.writer import Writer
-from regrow.workflows.records import RunStatus
+from regrow.workflows.store.records import RunStatus
 
 _NOBODY = "No process has this store open."
 _SHORTEST_INTERVAL = 0.25

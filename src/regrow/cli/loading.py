@@ -13,7 +13,7 @@ import click
 
 from regrow.actors.units import suggestion
 from regrow.runtime.runtime import Runtime
-from regrow.workflows.endings import raised_at
+from regrow.workflows.replay.endings import raised_at
 
 _T = TypeVar("_T")
 

@@ -18,7 +18,7 @@ from regrow.storage.codec import MAX_BYTES
 from regrow.storage.errors import EncodingError, StoreError, StoreMissing, StoreUnavailable
 from regrow.storage.store import Store
 from regrow.storage.writer import Writer
-from regrow.workflows.wording import as_datetime
+from regrow.workflows.store.wording import as_datetime
 
 _T = TypeVar("_T")
 
@@ -98,7 +98,7 @@ def moment(text: str) -> datetime:
 
 def json_argument(text: str) -> object:
     """JSON itself, "-" for standard input, or a file's path, with or without "@" before it."""
-    from regrow.runtime.inspection.orders import parse_json
+    from regrow.runtime.admin.commands import parse_json
 
     if text == "-":
         return parse_json(sys.stdin.buffer.read(MAX_BYTES + 1), "The standard input")

@@ -4,7 +4,7 @@ import click
 
 from regrow.cli.options import json_argument, operator, seconds, store_option, write
 from regrow.cli.output import say
-from regrow.runtime.inspection import orders
+from regrow.runtime.admin import commands
 
 wait_option = click.option(
     "--wait",
@@ -16,7 +16,7 @@ wait_option = click.option(
 )
 
 
-def _tell(receipt: orders.Receipt) -> None:
+def _tell(receipt: commands.Receipt) -> None:
     if receipt.outcome == "refused":
         raise click.ClickException(receipt.text)
     say(receipt.text)
@@ -36,17 +36,19 @@ def signal(id: str, name: str, json: str, store: str, key: str | None, wait: flo
     is refused, and the run goes on waiting.
     """
     value, by = json_argument(json), operator()
-    _tell(write(store, lambda writer: orders.signal(writer, id, name, value, by, wait, key)))
+    _tell(write(store, lambda writer: commands.signal(writer, id, name, value, by, wait, key)))
 
 
-def _command(action: orders.Action, help: str) -> click.Command:
+def _command(action: commands.Action, help: str) -> click.Command:
     @click.command(action, help=help)
     @click.argument("id")
     @store_option
     @wait_option
     def command(id: str, store: str, wait: float, **more: bool) -> None:
         _tell(
-            write(store, lambda writer: orders.steer(writer, id, action, operator(), wait, **more))
+            write(
+                store, lambda writer: commands.steer(writer, id, action, operator(), wait, **more)
+            )
         )
 
     return command

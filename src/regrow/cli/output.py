@@ -11,7 +11,7 @@ import click
 import msgspec
 
 from regrow.actors.log import printable
-from regrow.workflows import wording
+from regrow.workflows.store import wording
 
 _COLOURS = {
     **dict.fromkeys(("completed", "taken"), "green"),

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from regrow.actors.actor import DurableActor
-from regrow.actors.durable.memory import state_type
+from regrow.actors.durable.state_store import state_type
 from regrow.cli import output
 from regrow.cli.loading import load
 from regrow.cli.options import check_exists, create_option, json_argument, optional_store, read
@@ -28,11 +28,11 @@ from regrow.storage.store import Store
 from regrow.storage.table import Query
 from regrow.storage.tables.runs import CALLS, RUNS, RunRow
 from regrow.workflows.definition import Workflow, WorkflowSpec
-from regrow.workflows.explain import describe
-from regrow.workflows.journal import OPEN, WORK
-from regrow.workflows.reading import LARGE, read_calls, read_run
-from regrow.workflows.records import FINAL
 from regrow.workflows.run import Run
+from regrow.workflows.store.explain import describe
+from regrow.workflows.store.journal import OPEN, WORK
+from regrow.workflows.store.reading import LARGE, read_calls, read_run
+from regrow.workflows.store.records import FINAL
 
 _FIRST_POLL, _LONGEST_POLL = 0.01, 0.25
 

@@ -10,15 +10,15 @@ from regrow.actors.units import suggestion
 from regrow.cli import output
 from regrow.cli.options import json_option, limit_option, moment, read, store_option
 from regrow.cli.output import Status, say, table, took
+from regrow.runtime.admin.commands import Record, audit_trail
 from regrow.runtime.inspection import why as reasons
 from regrow.runtime.inspection.finding import find_run
 from regrow.runtime.inspection.listings import tally
-from regrow.runtime.inspection.orders import Record, audit_trail
 from regrow.runtime.inspection.report import CallReport, RunReport, run_report
 from regrow.storage.store import Store
 from regrow.storage.tables.runs import RUNS
-from regrow.workflows.reading import RunInfo, list_runs
-from regrow.workflows.records import RunStatus
+from regrow.workflows.store.reading import RunInfo, list_runs
+from regrow.workflows.store.records import RunStatus
 
 _LARGEST_READ = 1 << 20  # bytes of a value that would be cut short anyway
 

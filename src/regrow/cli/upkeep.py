@@ -19,7 +19,7 @@ from regrow.cli.options import (
     write,
 )
 from regrow.cli.output import counted, say
-from regrow.runtime.inspection import pruning
+from regrow.runtime.admin import pruning
 from regrow.runtime.inspection.visiting import opened, reading
 from regrow.storage import maintenance
 from regrow.storage.codec.wire import jsonable

@@ -10,7 +10,8 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from regrow.dashboard.source import Source
-from regrow.runtime.inspection import listings, orders, report
+from regrow.runtime.admin import commands
+from regrow.runtime.inspection import listings, report
 from regrow.runtime.inspection.finding import NotStarted
 from regrow.runtime.inspection.processes import Process, workers
 from regrow.runtime.inspection.series import Series
@@ -20,7 +21,7 @@ from regrow.storage.errors import DefinitionError, StoreError
 from regrow.storage.table import Query
 from regrow.storage.tables.actors import DEAD_LETTERS
 from regrow.storage.tables.runs import RUNS
-from regrow.workflows.reading import list_runs
+from regrow.workflows.store.reading import list_runs
 
 PAGE = 50
 CALLS_A_PAGE = 200
@@ -196,18 +197,18 @@ class Api:
 
     async def _audit(self, asked: Asked) -> object:
         async with self._source.writer() as writer:
-            return await orders.audit_trail(writer.store, limit=4 * PAGE)
+            return await commands.audit_trail(writer.store, limit=4 * PAGE)
 
-    async def order(self, form: OrderForm, by: str) -> orders.Receipt:
+    async def order(self, form: OrderForm, by: str) -> commands.Receipt:
         self._recent.pop("counts", None)
         async with self._source.writer() as writer:
             if (failure := writer.failure) is not None:
                 raise StoreError(f"Nothing was ordered. {failure}")
             await require_writable(writer.store)
             if form.action == "signal":
-                value = orders.parse_json(form.value.encode(), "The signal's value")
-                return await orders.signal(writer, form.id, form.name, value, by, _ORDER_SECONDS)
+                value = commands.parse_json(form.value.encode(), "The signal's value")
+                return await commands.signal(writer, form.id, form.name, value, by, _ORDER_SECONDS)
             accepting = form.accept_changes and form.action == "retry"
-            return await orders.steer(
+            return await commands.steer(
                 writer, form.id, form.action, by, _ORDER_SECONDS, accept_changes=accepting
             )

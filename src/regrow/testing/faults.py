@@ -11,7 +11,7 @@ from regrow.storage.batch import Batch
 from regrow.storage.errors import DefinitionError, StoreUnavailable
 from regrow.testing.loop import Life, life
 from regrow.testing.victims import kill, victims
-from regrow.workflows.observing import RunEvent
+from regrow.workflows.execution.observing import RunEvent
 
 if TYPE_CHECKING:
     from regrow.runtime.runtime import ActorInfo, Runtime

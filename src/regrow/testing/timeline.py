@@ -3,13 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from regrow.actors.durable.post import path_of
 from regrow.actors.events import ActorEvent
+from regrow.actors.mail.router import path_of
 from regrow.storage.batch import Batch
 from regrow.storage.tables.actors import INBOX, MAIL, STATES
 from regrow.storage.tables.runs import CALLS, RUNS, SIGNALS
 from regrow.storage.tables.topics import EVENTS, SUBSCRIPTIONS
-from regrow.workflows.observing import RunEvent
+from regrow.workflows.execution.observing import RunEvent
 
 KEPT_LINES = 200
 LONGEST_LINE = 200

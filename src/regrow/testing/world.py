@@ -19,7 +19,7 @@ from regrow.testing.faults import Faults, Injector
 from regrow.testing.loop import Life, VirtualLoop, life
 from regrow.testing.store import SimulatedStore
 from regrow.testing.timeline import Timeline
-from regrow.workflows.observing import RunEvent
+from regrow.workflows.execution.observing import RunEvent
 
 if TYPE_CHECKING:
     from regrow.runtime.assembly import Assembly

@@ -1,0 +1,137 @@
+"""Durable actors in a supervision tree, which are stored under their paths.
+
+Every process has the whole tree. Where another process owns its shard, such a child is dormant: it
+has no state, runs no hook, and its mail goes to the owner.
+"""
+
+from typing import TYPE_CHECKING
+
+from regrow.actors.cell import Cell
+from regrow.actors.durable.keeper import Keeper
+from regrow.actors.errors import ActorStopped
+from regrow.actors.latch import Latch, Outcome, passed
+from regrow.actors.mail.delivery import Parcel
+from regrow.actors.node import DOWN, RUNNING, STARTING, Node
+from regrow.storage.errors import DefinitionError
+from regrow.storage.table import check_text
+
+if TYPE_CHECKING:
+    from regrow.actors.durable.services import Residents
+
+
+class Named:
+    """The `Recipient` of all mail that is addressed to a path."""
+
+    def __init__(self, residents: "Residents") -> None:
+        self.residents = residents
+        self.post = residents.post
+        self.keepers: dict[str, Keeper] = {}
+        # Asks and timers, for paths with no actor yet.
+        self._unclaimed: dict[str, list[Parcel]] = {}
+
+    def adopt(self, cell: Cell, address: str | None = None) -> None:
+        """A subscription has an `address` that does not depend on its place in the tree."""
+        path = check_text(address or cell.path, "The path of a durable actor")
+        if "/$" in path:
+            raise DefinitionError(
+                f"A durable actor is stored under its path, and {path} has a part with no name."
+                " Spawn it, and each actor above it, with a name."
+            )
+        Keeper(cell, self.residents, "/", path).on_end = self._ended
+
+    def claim(self, keeper: Keeper) -> None:
+        """Its actor is starting, and takes the mail for its path from now on."""
+        if self.keepers.get(keeper.key) is not keeper:
+            self.keepers[keeper.key] = keeper
+            keeper.leave_unread()
+        for parcel in self._unclaimed.pop(keeper.key, ()):
+            keeper.deliver(parcel)
+
+    def _ended(self, keeper: Keeper) -> None:
+        """Its stored mail is kept for the next actor at that path."""
+        if self.keepers.get(keeper.key) is keeper:
+            del self.keepers[keeper.key]
+        keeper.memory.forget()
+        for parcel in keeper.evict_mail():
+            if parcel.letter.due:
+                self._unclaimed.setdefault(keeper.key, []).append(parcel)
+            elif parcel.stored:
+                self.post.hand_back(parcel)
+            else:
+                parcel.set_exception(keeper.cell.stopped())
+
+    def deliver(self, parcel: Parcel) -> None:
+        path = parcel.letter.key
+        if (keeper := self.keepers.get(path)) is not None:
+            keeper.deliver(parcel)
+            return
+        running = self.post.system.root.phase is RUNNING or self.post.system.closing
+        if running and not parcel.stored:
+            parcel.set_exception(ActorStopped(f"No actor runs at {path}."))
+            return
+        if parcel.letter.due or not parcel.stored:
+            self._unclaimed.setdefault(path, []).append(parcel)
+        if running:
+            self.post.warn_once(f"Mail for {path} waits until an actor starts at that path.")
+
+    def tree_started(self) -> None:
+        """Refuse the asks that have waited for an actor which did not come."""
+        waiting, self._unclaimed = self._unclaimed, {}
+        for parcels in waiting.values():
+            for parcel in parcels:
+                self.deliver(parcel)
+
+    def mail_found(self, shards: frozenset[int]) -> None:
+        for keeper in self.keepers.values():
+            if keeper.shard in shards:
+                keeper.leave_unread()
+                keeper.cell.poke()
+
+    async def acquire(self, shards: frozenset[int]) -> None:
+        for keeper in list(self.keepers.values()):
+            if keeper.shard in shards and keeper.cell.phase is RUNNING:
+                self._start_afresh(keeper)
+
+    async def release(self, shards: frozenset[int]) -> None:
+        leaving = [keeper for keeper in self.keepers.values() if keeper.shard in shards]
+        for keeper, down in [(keeper, self._start_afresh(keeper)) for keeper in leaving]:
+            await passed(down)
+            keeper.memory.forget()
+            for parcel in keeper.evict_mail():
+                self.post.hand_back(parcel)
+        for path, parcels in list(self._unclaimed.items()):
+            if parcels[0].letter.shard in shards:
+                for parcel in self._unclaimed.pop(path):
+                    self.post.hand_back(parcel)
+
+    def abort(self) -> None:
+        self._unclaimed.clear()
+        for keeper in list(self.keepers.values()):
+            keeper.loaded = False
+            keeper.memory.forget()
+            keeper.evict_mail()
+            if self._start_afresh(keeper) is not None:
+                keeper.cell.rush()
+
+    def _start_afresh(self, keeper: Keeper) -> Latch | None:
+        """Restart it, unknown to its supervisor, to wake it or to make it dormant."""
+        cell, parent = keeper.cell, keeper.cell.parent
+        if cell.phase is not RUNNING and cell.phase is not STARTING:
+            return None if cell.phase is DOWN else cell.until_down()
+        if cell.ordered or cell.leaving:
+            return cell.until_down()
+        assert isinstance(parent, Node)
+
+        def started(error: Outcome) -> None:
+            if error is not None:
+                parent.exited(cell, error)
+
+        def start(_: Outcome) -> None:
+            wanted = parent.phase is RUNNING or parent.phase is STARTING
+            if wanted and cell.phase is DOWN and cell.held is None and not cell.closed:
+                cell.attempt -= 1
+                (cell.start() or Latch.opened(None)).then(started)
+
+        down = cell.halt(False)
+        (down or Latch.opened(None)).then(start)
+        return down

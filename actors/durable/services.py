@@ -1,0 +1,110 @@
+"""The durable side of one open runtime: its post office, its codecs, and its durable actors."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from regrow.actors.actor import DurableActor
+from regrow.actors.cell import Cell
+from regrow.actors.clock import Cancellable
+from regrow.actors.durable.address import DurableRef, StoredTimer
+from regrow.actors.durable.children import Named
+from regrow.actors.durable.entities import Entities
+from regrow.actors.mail.router import Post
+from regrow.actors.node import STARTING, STOPPING
+from regrow.actors.ref import Ref
+from regrow.actors.system import System
+from regrow.actors.topics.log import EventLog
+from regrow.storage.codec import Codecs, Custom
+from regrow.storage.errors import EncodingError
+from regrow.storage.tables.actors import Letter
+from regrow.storage.writer import Writer
+
+
+class Residents:
+    def __init__(
+        self,
+        system: System,
+        writer: Writer,
+        classes: Mapping[str, type[DurableActor[Any]]],
+        *,
+        most_entities: int,
+        client: bool,
+    ) -> None:
+        self.system = system
+        self.writer = writer
+        self.post = Post(system, writer, client=client)
+        self.codecs = Codecs(
+            {
+                Ref: Custom(pack_ref, self._unpack_ref),
+                Cancellable: Custom(_pack_timer, self._unpack_timer),
+            }
+        )
+        self.entities = Entities(self, classes, most_entities)
+        self.named = Named(self)
+        self.log = EventLog(self.post)
+        self.redelivering: set[str] = set()
+        self.kinds_with_unread: set[str] = set()  # each of these looks for stored mail as it loads
+        self.post.recipients = {"/": self.named, **dict.fromkeys(classes, self.entities)}
+        self.post.on_mail_found = {
+            "/": self.named.mail_found,
+            **dict.fromkeys(classes, lambda _: self.entities.waker.start()),
+        }
+        self.post.on_left_unread = self._note_unread
+        self.post.handover.handlers = self._busy_shards
+
+    def _note_unread(self, letter: Letter) -> None:
+        """`letter` is left for the next start, unless later mail would overtake it."""
+        cell = self.entities.cells.get((letter.kind, letter.key))
+        if cell is not None:
+            cell.keeper.leave_unread(letter.position)
+        elif letter.kind == "/" and letter.key in self.named.keepers:
+            self.named.keepers[letter.key].leave_unread(letter.position)
+        else:
+            self.kinds_with_unread.add(letter.kind)
+
+    def _busy_shards(self) -> Iterator[int]:
+        entities = (cell.keeper for cell in self.entities.cells.values())
+        for keeper in (*entities, *self.named.keepers.values()):
+            if keeper.cell.message is not None or keeper.cell.phase in (STARTING, STOPPING):
+                yield keeper.shard
+
+    def adopt(self, cell: Cell) -> None:
+        """`cell` is about to start, as a durable actor."""
+        if cell.keeper is None:
+            self.named.adopt(cell)
+        if cell.keeper is not None and cell.keeper.kind == "/":
+            self.named.claim(cell.keeper)
+
+    def cell_for(self, letter: Letter, *, asked: bool = False) -> Cell | None:
+        """The cell whose mailbox `letter` can go straight into."""
+        if letter.kind == "/" and (keeper := self.named.keepers.get(letter.key)) is not None:
+            return keeper.cell if letter.shard in self.post.local else None
+        if letter.shard in self.post.local and letter.kind in self.entities.families:
+            if asked or self.entities.has_room_for(letter):
+                return self.entities.cell(letter.kind, letter.key)
+        return None
+
+    def _unpack_ref(self, data: Any) -> DurableRef[Any]:
+        kind, key = data
+        family = self.entities.families.get(kind)
+        keeper = self.named.keepers.get(key) if kind == "/" else None
+        actor_class = family.actor_class if family else keeper.ref._class if keeper else None
+        return DurableRef(self.system.directory, kind, key, actor_class)
+
+    def _unpack_timer(self, data: Any) -> StoredTimer:
+        return StoredTimer(self._unpack_ref(data[:2]), data[2])
+
+
+def pack_ref(ref: Ref[Any]) -> list[str]:
+    if (durable := ref._durable()) is None:
+        raise EncodingError(
+            f"{ref!r} is not a durable actor's, so it would mean nothing after a restart."
+            " Store its path, and look it up with ref()."
+        )
+    return [durable._kind, durable._key]
+
+
+def _pack_timer(timer: object) -> list[str]:
+    if not isinstance(timer, StoredTimer):
+        raise EncodingError("only a timer armed by a durable handler, not on_start, is stored.")
+    return [*pack_ref(timer.owner), timer.id]

@@ -1,0 +1,141 @@
+"""A durable actor's state: where it is read from, how it is migrated, and when it is written."""
+
+from functools import partial
+from typing import Any, TypeVar, get_args, get_origin
+
+from regrow.actors.actor import DurableActor
+from regrow.actors.log import LET_THROUGH
+from regrow.actors.mail.router import Post
+from regrow.storage.codec import Codecs, plain
+from regrow.storage.codec.attributes import text_of
+from regrow.storage.codec.seal import unseal
+from regrow.storage.errors import DefinitionError, EncodingError
+from regrow.storage.table import shard_of
+from regrow.storage.tables.actors import STATES, StateRow
+
+
+def type_argument(kind: type, generic: type, position: int = 0) -> Any:
+    """What `kind` gives for a type parameter of its ancestor `generic`, or a TypeVar if nothing."""
+    if kind is generic:
+        return vars(generic)["__parameters__"][position]
+    for base in vars(kind).get("__orig_bases__", kind.__bases__):
+        origin = get_origin(base) or base
+        if isinstance(origin, type) and issubclass(origin, generic):
+            found = type_argument(origin, generic, position)
+            given = dict(zip(getattr(origin, "__parameters__", ()), get_args(base), strict=False))
+            if isinstance(found, TypeVar):
+                return given.get(found, found)
+            if get_origin(found) and (open_ones := getattr(found, "__parameters__", ())):
+                return found[tuple(given.get(each, each) for each in open_ones)]
+            return found
+    raise TypeError(f"{kind.__name__} is no {generic.__name__}.")
+
+
+def state_type(kind: type[DurableActor[Any]]) -> Any:
+    if (found := vars(kind).get("_regrow_state")) is None:
+        found = type_argument(kind, DurableActor)
+        if isinstance(found, TypeVar) or not (isinstance(found, type) or get_origin(found)):
+            raise DefinitionError(
+                f"{kind.__name__} does not name the class of its state."
+                f" Write `class {kind.__name__}(DurableActor[YourState])`."
+            )
+        try:
+            found()
+        except LET_THROUGH:
+            raise
+        except BaseException as error:
+            raise DefinitionError(
+                f"{kind.__name__} has no first state, as {getattr(found, '__name__', found)}()"
+                f" raised {text_of(error)}. Give each of its fields a default."
+            ) from error
+        kind._regrow_state = found  # type: ignore[attr-defined]
+    return found
+
+
+class Memory:
+    """Holds the last state that was handed to the writer, which is what a restart begins from.
+
+    A class whose state is kept in another way names a subclass in `_regrow_memory`.
+    """
+
+    __slots__ = ("post", "codecs", "actor_class", "kind", "key", "what", "codec", "blob", "_stale")
+
+    def __init__(
+        self, post: Post, codecs: Codecs, actor_class: type[DurableActor[Any]], kind: str, key: str
+    ) -> None:
+        self.post = post
+        self.codecs = codecs
+        self.actor_class = actor_class
+        self.kind = kind
+        self.key = key
+        self.what = f"The state of {actor_class.__name__} {key!r}"
+        self.codec = codecs.value(state_type(actor_class), actor_class)
+        self.blob: bytes | None = None
+        self._stale = False  # the next load would not give this state again
+
+    async def load(self, actor: DurableActor[Any]) -> None:
+        """Give `actor` its state, or raise `EncodingError` and leave the row as it is."""
+        if self.blob is None:
+            row = await self.post.writer.fetch(STATES, self.kind, self.key)
+            make = self.first_state if row is None else partial(self._read, row)
+            blob = self.codec.encode(make(), self.what)
+            if row is not None and row.version != self.actor_class._regrow_stored.version:
+                self._stale = True
+            elif row is not None and blob == row.state:
+                self._stale = False
+            else:  # a default such as uuid4() would be another at the next load
+                self._stale = blob != self.codec.encode(make(), self.what)
+            self.blob = blob
+        self.roll_back(actor)
+
+    def first_state(self) -> Any:
+        return state_type(self.actor_class)()
+
+    def _read(self, row: StateRow) -> Any:
+        kind, version = self.actor_class, self.actor_class._regrow_stored.version
+        if row.version > version:
+            raise EncodingError(
+                f"{self.what} was stored at version {row.version}, and this code is at {version}."
+                " Deploy the newer code; the stored state is untouched."
+            )
+        unseal(row.state, self.what)  # a bad checksum is not for a migration to mend
+        try:
+            if row.version == version:
+                return self.codec.decode(row.state, self.what)
+            old = plain(row.state, self.what)
+            for each in range(row.version, version):
+                old = kind.migrate(each, old)
+            return self.codec.from_plain(old, self.what)
+        except LET_THROUGH:
+            raise
+        except BaseException as error:
+            if isinstance(error, EncodingError):
+                problem = str(error)
+            else:
+                cause = text_of(error)
+                problem = f"{self.what} failed to migrate from version {row.version}: {cause}."
+            cure = "Raise the class's version and add a" if row.version == version else "Mend its"
+            raise EncodingError(
+                f"{problem} {cure} migrate(); the stored state is untouched."
+            ) from error
+
+    def write(self, actor: DurableActor[Any]) -> None:
+        """Hand the state to the writer if it has changed. An `EncodingError` writes nothing."""
+        blob = self.codec.encode(actor.state, self.what)
+        if blob != self.blob or self._stale:
+            self.blob, self._stale = blob, False
+            kind, key, post = self.kind, self.key, self.post
+            version, now = self.actor_class._regrow_stored.version, post.system.clock.wall()
+            post.writer.put(STATES, StateRow(kind, key, shard_of(kind, key), version, blob, now))
+
+    def roll_back(self, actor: DurableActor[Any]) -> None:
+        assert self.blob is not None
+        actor.state = self.codec.decode(self.blob, self.what)
+
+    def forget(self) -> None:
+        """Another process may change the row from now on."""
+        self.blob = None
+
+    def delete(self) -> None:
+        self.post.writer.delete(STATES, self.kind, self.key)
+        self.forget()

@@ -1,0 +1,1 @@
+"""Event-sourced actors, whose state is the fold of their events."""

@@ -1,1 +1,0 @@
-"""Durable actors that keep their past: state machines, and event-sourced actors."""

@@ -1,0 +1,1 @@
+"""State machines: durable actors whose state changes by a table."""

@@ -1,0 +1,98 @@
+"""A letter in memory, on its way to a handler, and the answer that goes back."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any, Protocol
+
+import msgspec
+
+from regrow.storage.codec import unpack
+from regrow.storage.codec.attributes import text_of
+from regrow.storage.errors import EncodingError
+from regrow.storage.tables.actors import Letter
+
+if TYPE_CHECKING:
+    from regrow.actors.mail.router import Post
+
+REPLY = "reply"  # the message of a letter whose arguments are an `Answer`
+CANCEL = "!cancel"  # that of one which drops a timer in another process, and has the timer's id
+REDELIVERY = "!redelivery "  # begins the `once` key that a dead letter gets if it had none
+
+
+class Answer(msgspec.Struct, array_like=True):
+    token: Any  # from the `reply_to` of the letter that it answers
+    value: bytes | None = None
+    error: bytes | None = None
+
+
+class Parcel:
+    """A letter, and how far it has come. In a mailbox it is also the `Receipt` of its message."""
+
+    __slots__ = (
+        *("post", "letter", "future", "stored", "needs"),
+        *("guarded", "suspect", "counted", "void", "cuts", "call"),
+    )
+
+    def __init__(
+        self, post: "Post", letter: Letter, future: asyncio.Future[bytes | None] | None = None
+    ) -> None:
+        self.post = post
+        self.letter = letter
+        self.future = future  # of an asker in this process
+        self.stored = False  # it has a row in the mail table
+        self.needs = 0  # the batch that must be confirmed before a handler may see it
+        self.guarded = False  # found at a start: the process may have died under it
+        self.suspect = False  # guarded, and this delivery has yet to be counted
+        self.counted = False  # its `deliveries` includes this one
+        self.void = False  # a timer that was cancelled or replaced after it fired
+        self.cuts = 0  # times that a fault beside its handler has cut that off
+        self.call: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # once it may be handled
+
+    @property
+    def awaited(self) -> bool:
+        """Whether anybody is there to be given its outcome."""
+        future = self.future
+        return self.letter.reply_to is not None or (future is not None and not future.done())
+
+    def return_address(self) -> tuple[str, str, Any] | None:
+        """The kind and key of a stored asker, and its token."""
+        letter = self.letter
+        if letter.reply_to is None:
+            return None
+        try:
+            kind, key, token = unpack(letter.reply_to, f"The return address of letter {letter.id}")
+        except EncodingError as error:
+            self.post.warn_once(str(error))
+            return None
+        return kind, key, token
+
+    def done(self) -> bool:
+        return False
+
+    def set_result(self, value: bytes | None, /) -> None:
+        self.post.settle(self, value)
+
+    def set_exception(self, error: BaseException, /) -> None:
+        if self.awaited:
+            self.post.settle(self, None, error)
+        else:
+            self.post.bury(self, text_of(error, str))
+
+
+class Recipient(Protocol):
+    """Whoever handles the letters of one kind of address."""
+
+    def deliver(self, parcel: Parcel) -> None:
+        """Take `parcel`, and in the end `settle`, `bury` or `hand_back` it.
+
+        It may not be committed yet. Nothing outside the store may learn of it until the writer has
+        confirmed `parcel.needs`.
+        """
+
+    async def acquire(self, shards: frozenset[int]) -> None:
+        """Take up the work of these shards. Their mail follows."""
+
+    async def release(self, shards: frozenset[int]) -> None:
+        """Finish what is running in these shards, forget them, and hand back their parcels."""
+
+    def abort(self) -> None:
+        """Drop everything, and write nothing. `acquire` may follow."""

@@ -1,0 +1,297 @@
+"""The post office for durable addresses. It hides which process owns which shard.
+
+A letter for a shard of ours is a row of the mail table until it is consumed, and is delivered from
+memory. One for any other shard is appended to the inbox, from which its owner moves it into the
+mail table. An ask that stays within the process is never stored.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from regrow.actors.errors import ActorStopped
+from regrow.actors.log import logger
+from regrow.actors.mail.delivery import CANCEL, REPLY, Answer, Parcel, Recipient
+from regrow.actors.mail.handover import Handover
+from regrow.actors.mail.inbox import Intake
+from regrow.actors.mail.poison import PoisonGuard
+from regrow.actors.mail.timers import StoredTimers
+from regrow.actors.system import System
+from regrow.storage.codec import decode_error, encode_error, pack, readable, unpack
+from regrow.storage.errors import EncodingError
+from regrow.storage.ownership import Ownership
+from regrow.storage.table import SHARDS, shard_of
+from regrow.storage.tables.actors import DEAD_LETTERS, INBOX, MAIL, DeadLetterRow, InboxRow, Letter
+from regrow.storage.writer import Writer
+
+PROCESS = "@process"  # the kind of a `reply_to` whose key is an epoch
+
+
+def inbox_row(letter: Letter, now: float) -> InboxRow:
+    return InboxRow(0, letter.shard, letter.kind, letter.key, pack(list(letter)), now)
+
+
+def path_of(kind: str, key: str) -> str:
+    return key if kind == "/" else f"/{kind}/{key}"
+
+
+def as_kwargs(arguments: bytes) -> dict[str, Any]:
+    """A letter's arguments as plain data, for a dead letter."""
+    shown = readable(arguments)
+    return shown if isinstance(shown, dict) else {"arguments": shown}
+
+
+class Post:
+    def __init__(self, system: System, writer: Writer, *, client: bool) -> None:
+        self.system = system
+        self.writer = writer
+        self.client = client
+        self.intake = Intake(self)
+        self.ownership = Ownership(writer.store, writer, self.intake, client=client)
+        self.recipients: dict[str, Recipient] = {}
+        self.on_request: Callable[[Letter], object] = bool  # takes those for the process itself
+        # The kinds whose recipients read stored mail for themselves, once told where there is some.
+        self.on_mail_found: dict[str, Callable[[frozenset[int]], None]] = {}
+        self.on_left_unread: Callable[[Letter], object] = bool  # stored while `sealed`
+        self.on_poll: Callable[[], object] = bool  # another process may have published events
+        self.timers = StoredTimers(self)
+        self.handover = Handover(system.clock)
+        self.poison = PoisonGuard(system.clock, writer)
+        self.local: set[int] = set()  # shards whose mail is delivered at once
+        self.sealed = False  # shutting down: what `send` stores waits for the next start
+        self.arriving: dict[int, list[Parcel]] = {}  # mail for shards that are being taken up
+        self.leaving: frozenset[int] = frozenset()  # shards that are being given away
+        self._asked: dict[str, asyncio.Future[bytes | None]] = {}
+        self._prefix = f"{system.random.getrandbits(48):012x}"
+        self._position = 0
+        self.inherited = 0  # mail up to this position was left by an earlier owner
+        self._warned: set[str] = set()
+
+    def owns(self, shard: int) -> bool:
+        return shard in self.local or shard in self.arriving
+
+    def active(self) -> bool:
+        """False while another process may be taking over: start nothing."""
+        return self.ownership.valid()
+
+    def letter(
+        self,
+        kind: str,
+        key: str,
+        message: str,
+        arguments: bytes,
+        *,
+        once: str | None = None,
+        reply_to: tuple[str, str, Any] | None = None,
+        due: float = 0.0,
+        period: float | None = None,
+        id: str | None = None,
+        baggage: bytes | None = None,
+    ) -> Letter:
+        if self.system.baggage is not None and baggage is None and not due and message != REPLY:
+            baggage = self.system.baggage.encode()
+        # Microseconds, made to rise strictly: one sender's order then holds across processes.
+        position = max(self._position + 1, self.system.clock.stamp())
+        self._position = position
+        return Letter(
+            id or f"{self._prefix}{position:x}",
+            shard_of(kind, key),
+            kind,
+            key,
+            message,
+            arguments,
+            position,
+            due,
+            period,
+            once,
+            None if reply_to is None else pack(list(reply_to)),
+            0,
+            baggage,
+        )
+
+    def continue_after(self, letter: Letter) -> None:
+        """Make our next letters newer than another process's, even if our clock is behind."""
+        self._position = max(self._position, letter.position)
+
+    # Sending
+
+    def send(self, letter: Letter) -> None:
+        """Store `letter`, in one commit with the caller's other writes, and have it delivered."""
+        shard = letter.shard
+        if self.owns(shard) or (letter.due and shard in self.leaving):
+            parcel = Parcel(self, letter)
+            self.store(parcel)
+            if letter.due:
+                self.timers.add(parcel)
+            elif self.sealed:
+                self.on_left_unread(letter)
+            else:
+                self.deliver(parcel)
+        else:
+            self.writer.append(INBOX, inbox_row(letter, self.system.clock.wall()))
+
+    def store(self, parcel: Parcel) -> None:
+        self.writer.put(MAIL, parcel.letter)
+        parcel.stored, parcel.needs = True, self.writer.handed
+
+    def cancel(self, kind: str, key: str, id: str) -> None:
+        """Drop the timer `id` of that address, if there is one."""
+        shard = shard_of(kind, key)
+        if self.owns(shard) or shard in self.leaving:
+            self.timers.drop(id)
+            self.writer.delete(MAIL, id)
+        else:
+            self.send(self.letter(kind, key, CANCEL, pack(None), id=id))
+
+    async def request(self, letter: Letter) -> bytes | None:
+        """Deliver `letter`, and return or raise its outcome once that is committed."""
+        parcel = self.open_request(letter)
+        assert parcel.future is not None
+        if self.owns(letter.shard):
+            self.deliver(parcel)
+        else:
+            self.hand_back(parcel)
+        return await parcel.future
+
+    def open_request(self, letter: Letter) -> Parcel:
+        if self.system.closed:
+            raise ActorStopped("The runtime has been closed.")
+        future = self._asked[letter.id] = self.system.loop.create_future()
+        self.writer.watch(future)
+        future.add_done_callback(lambda _: self._asked.pop(letter.id, None))
+        return Parcel(self, letter, future)
+
+    def deliver(self, parcel: Parcel) -> None:
+        letter = parcel.letter
+        if letter.shard not in self.local:
+            if (waiting := self.arriving.get(letter.shard)) is None:
+                self.hand_back(parcel)
+            else:
+                waiting.append(parcel)
+        elif (recipient := self.recipients.get(letter.kind)) is not None:
+            recipient.deliver(parcel)
+        else:
+            if not parcel.stored:
+                parcel.letter = self._addressed_back(letter)
+                self.store(parcel)
+            self.warn_of_no_code(letter.kind)
+
+    def hand_back(self, parcel: Parcel) -> None:
+        """Leave `parcel` to whoever owns its shard next."""
+        if parcel.stored:
+            self.timers.landed(parcel)
+            if parcel.counted and not parcel.void:  # and yet the process has not died
+                letter = parcel.letter
+                self.writer.update(MAIL, (letter.id,), deliveries=letter.deliveries - 1)
+        elif self.system.closing and self.owns(parcel.letter.shard):
+            parcel.set_exception(ActorStopped("The runtime is shutting down."))
+        else:
+            letter = self._addressed_back(parcel.letter) if parcel.future else parcel.letter
+            self.writer.append(INBOX, inbox_row(letter, self.system.clock.wall()))
+            self.warn_if_unserved()
+
+    def warn_if_unserved(self) -> None:
+        """A runtime whose author forgot to register anything would otherwise hang in silence."""
+        if self.client and self.ownership.sole:
+            self.warn_once(
+                "A request waits, as no process with code for it has this store open. To do the"
+                " work here, pass Runtime(entities=[...], workflows=[...])."
+            )
+
+    def _addressed_back(self, letter: Letter) -> Letter:
+        return letter._replace(reply_to=pack([PROCESS, str(self.ownership.epoch), letter.id]))
+
+    def warn_of_no_code(self, kind: str) -> None:
+        self.warn_once(f"Mail for {kind} waits, as this process has no code for it.")
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned and len(self._warned) < 1_000:
+            self._warned.add(text)
+            logger("regrow.store").warning(text)
+
+    # Outcomes
+
+    def settle(
+        self, parcel: Parcel, value: bytes | None = None, error: BaseException | None = None
+    ) -> None:
+        """Consume `parcel`, and answer it once all that was handed to the writer is committed."""
+        letter = parcel.letter
+        if letter.due:
+            self.timers.consumed(parcel)
+        elif parcel.stored:
+            self.writer.delete(MAIL, letter.id)
+        if (future := parcel.future) is not None:
+            self.writer.after(lambda: _resolve(future, value, error))
+        elif (return_address := parcel.return_address()) is not None:
+            kind, key, token = return_address
+            answer = pack(Answer(token, value, None if error is None else encode_error(error)))
+            reply = self.letter(kind, key, REPLY, answer)
+            if kind != PROCESS:
+                self.send(reply)
+            elif int(key) == self.ownership.epoch:
+                self.writer.after(lambda: self.answered(reply))
+            else:
+                reply = reply._replace(shard=SHARDS + int(key))
+                self.writer.append(INBOX, inbox_row(reply, self.system.clock.wall()))
+
+    def bury(self, parcel: Parcel, reason: str, error: BaseException | None = None) -> None:
+        """Make `parcel` a stored dead letter. Whoever awaits it is given `error`."""
+        letter = parcel.letter
+        _, shard, kind, key, message, arguments, *_ = letter
+        id = self.letter(kind, key, message, arguments).id if letter.due else letter.id
+        now = self.system.clock.wall()
+        row = DeadLetterRow(
+            id, shard, kind, key, message, arguments, reason, now, letter.once, letter.baggage
+        )
+        self.writer.put(DEAD_LETTERS, row)
+        self.settle(parcel, None, error or ActorStopped(reason))
+        self.system.events.bury(path_of(kind, key), message, (), as_kwargs(arguments), reason, id)
+
+    def answered(self, reply: Letter) -> None:
+        """Give an asker in this process the reply that came through the store."""
+        try:
+            answer = unpack(reply.arguments, "A reply", Answer)
+        except EncodingError as damage:  # the rest of the inbox must still be delivered
+            self.warn_once(str(damage))
+            return
+        if (future := self._asked.get(answer.token)) is not None:
+            error = None if answer.error is None else decode_error(answer.error)
+            _resolve(future, answer.value, error)
+
+    def refuse_requests(self, error: Exception) -> None:
+        for future in list(self._asked.values()):
+            _resolve(future, None, error)
+
+    # Mail that is read from the store
+
+    def found(self, letter: Letter) -> Parcel:
+        """A parcel for a row of the mail table, which the process may have died under.
+
+        The first time that it is found is counted now, so that a whole page shares one commit.
+        After that the keeper counts each delivery as its turn comes.
+        """
+        parcel = Parcel(self, letter)
+        parcel.stored = True
+        if letter.deliveries:
+            parcel.suspect = parcel.guarded = True
+        elif letter.position <= self.inherited:
+            parcel.guarded = True
+            self.count_delivery(parcel)
+        return parcel
+
+    def count_delivery(self, parcel: Parcel) -> None:
+        """Put on record, before its handler runs, that the process may die under `parcel`."""
+        parcel.letter = parcel.letter._replace(deliveries=parcel.letter.deliveries + 1)
+        parcel.suspect, parcel.counted = False, True
+        self.store(parcel)
+
+
+def _resolve(
+    future: asyncio.Future[bytes | None], value: bytes | None, error: BaseException | None
+) -> None:
+    if future.done():
+        return
+    if error is None:
+        future.set_result(value)
+    else:
+        future.set_exception(error)

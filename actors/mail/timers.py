@@ -1,0 +1,178 @@
+"""Stored timers. Only the next few thousand are in memory, however many the store holds."""
+
+import asyncio
+import heapq
+import math
+from typing import TYPE_CHECKING, TypeAlias
+
+from regrow.actors.clock import Cancellable
+from regrow.actors.mail.delivery import Parcel
+from regrow.storage.retry import FOREVER
+from regrow.storage.table import Query
+from regrow.storage.tables.actors import MAIL, Letter
+
+if TYPE_CHECKING:
+    from regrow.actors.mail.router import Post
+
+_WINDOW = 2_000
+_MOST_FIRED = 20_000  # later ones wait in the store until some of these have been handled
+_FIRED_AT_ONCE = 100  # then the host's loop gets a pass
+_CLOCK_SKEW = 60.0  # between hosts, and so not worth a word
+_LONGEST_NAP = 30.0  # the wall clock may be set forward meanwhile
+
+_Place: TypeAlias = tuple[float, int, str]
+_START: _Place = (0.0, 2**62, "")  # after all mail that is no timer
+_END: _Place = (math.inf, 0, "")
+
+
+def _place(letter: Letter) -> _Place:
+    return letter.due, letter.position, letter.id
+
+
+class StoredTimers:
+    def __init__(self, post: "Post") -> None:
+        self._post = post
+        self._clock = post.system.clock
+        self._waiting: dict[str, Parcel] = {}  # every timer up to the horizon that has not fired
+        self._fired: dict[str, Parcel] = {}  # and is not consumed yet
+        self._heap: list[_Place] = []  # may hold places that `_waiting` no longer does
+        self._horizon = _END  # timers beyond this place are only in the store
+        self._alarm: Cancellable | None = None
+        self._alarm_due = math.inf
+        self._loading: asyncio.Task[None] | None = None
+        self._changed: set[str] = set()  # while loading: rows that the read may be too old for
+        self._acquired = 0.0  # when our shards last changed
+        post.system.health_checks.append(self._problems)
+
+    def _problems(self) -> list[str]:
+        """A timer that repeats is never further off than its period, unless the clock went back."""
+        now = self._clock.wall() + _CLOCK_SKEW
+        letters = (parcel.letter for parcel in self._waiting.copy().values())
+        late = {each.message for each in letters if each.period and each.due > now + each.period}
+        return [
+            f"A repeating timer for {message} waits for a time that the clock had reached before it"
+            " was set back. If the clock is right, cancel the timer and arm it again."
+            for message in sorted(late)
+        ]
+
+    def add(self, parcel: Parcel) -> None:
+        self.drop(parcel.letter.id)
+        place = _place(parcel.letter)
+        if place <= self._horizon or self._loading is not None:
+            self._waiting[parcel.letter.id] = parcel
+            heapq.heappush(self._heap, place)
+            if len(self._heap) > 2 * _WINDOW and self._loading is None:
+                self._trim(self._horizon)
+            self._arm()
+
+    def drop(self, id: str) -> None:
+        if self._waiting.pop(id, None) is not None and not self._waiting:
+            self._heap.clear()
+            self._disarm()
+            self._arm()
+        if (fired := self._fired.pop(id, None)) is not None:
+            fired.void, fired.call = True, None
+            self._make_room()
+        if self._loading is not None:
+            self._changed.add(id)
+
+    def landed(self, parcel: Parcel) -> None:
+        """`parcel` is no longer on its way to a handler."""
+        if self._fired.get(parcel.letter.id) is parcel:
+            del self._fired[parcel.letter.id]
+            self._make_room()
+
+    def _make_room(self) -> None:
+        if len(self._fired) == _MOST_FIRED - 1:
+            self._arm()
+
+    def consumed(self, parcel: Parcel) -> None:
+        if parcel.void:
+            return
+        letter = parcel.letter
+        self.landed(parcel)
+        if letter.period is None:
+            self._post.cancel(letter.kind, letter.key, letter.id)
+        else:  # ticks that were missed count as this one
+            missed = max(0.0, (self._clock.wall() - letter.due) // letter.period)
+            due = letter.due + letter.period * (missed + 1)
+            self._post.send(letter._replace(due=due, deliveries=0))
+
+    def reload(self) -> None:
+        """Our shards have changed."""
+        self.stop()
+        self._horizon, self._acquired = _START, self._clock.wall()
+        self._arm()
+
+    def clear(self) -> None:
+        self.stop()
+        self._fired = {}
+
+    def stop(self) -> None:
+        """Fire no more. Those that have fired can still be cancelled."""
+        self._disarm()
+        if self._loading is not None:
+            self._loading.cancel()
+        self._waiting, self._heap = {}, []
+        self._horizon, self._loading = _END, None
+
+    def _trim(self, horizon: _Place) -> None:
+        places = sorted(_place(parcel.letter) for parcel in self._waiting.values())
+        self._horizon = min(horizon, places[_WINDOW - 1]) if len(places) > _WINDOW else horizon
+        self._heap = [place for place in places if place <= self._horizon]
+        self._waiting = {place[2]: self._waiting[place[2]] for place in self._heap}
+
+    def _disarm(self) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self._alarm, self._alarm_due = None, math.inf
+
+    def _arm(self) -> None:
+        post = self._post
+        if post.sealed or self._loading is not None or len(self._fired) >= _MOST_FIRED:
+            return
+        if not self._heap:
+            if self._horizon != _END and post.local:
+                self._changed = set()
+                self._loading = post.system.task(self._load())
+        elif self._heap[0][0] < self._alarm_due:
+            self._disarm()
+            self._alarm_due = self._heap[0][0]
+            delay = max(0.0, self._alarm_due - self._clock.wall())
+            # Seconds since 1970 are coarser than a short delay, which could otherwise never pass.
+            delay = delay + 1e-6 if post.system.simulated else min(delay, _LONGEST_NAP)
+            self._alarm = self._clock.call_later(delay, self._fire)
+
+    def _fire(self) -> None:
+        self._disarm()
+        try:
+            self._deliver_due(self._clock.wall())
+        finally:  # one timer that cannot be delivered must not stop the rest
+            self._arm()
+
+    def _deliver_due(self, now: float) -> None:
+        for _ in range(min(_FIRED_AT_ONCE, _MOST_FIRED - len(self._fired))):
+            if not self._heap or self._heap[0][0] > now or self._loading is not None:
+                break
+            place = heapq.heappop(self._heap)
+            parcel = self._waiting.get(place[2])
+            if parcel is not None and _place(parcel.letter) == place:
+                self._fired[place[2]] = self._waiting.pop(place[2])
+                self._post.deliver(parcel)
+
+    async def _load(self) -> None:
+        post = self._post
+        mine = [("due", ">", 0.0), ("shard", "in", sorted(post.local))]
+        query = Query(MAIL, mine, ("due", "position", "id"), after=self._horizon, limit=_WINDOW)  # type: ignore[arg-type]
+        letters = await post.writer.select(query, retry=FOREVER)
+        for letter in letters:
+            if letter.id not in self._changed and letter.id not in self._fired:
+                parcel = self._waiting[letter.id] = Parcel(post, letter)
+                parcel.stored = True
+                parcel.suspect = parcel.guarded = letter.due <= self._acquired
+        self._loading = None
+        self._trim(_place(letters[-1]) if len(letters) == _WINDOW else _END)
+        self._disarm()
+        self._arm()
+        for problem in self._problems():
+            post.warn_once(problem)

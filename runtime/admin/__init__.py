@@ -1,0 +1,1 @@
+"""An operator's writes, from the command line and the dashboard."""

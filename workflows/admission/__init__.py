@@ -1,0 +1,1 @@
+"""When a step or a run may start."""

@@ -1,0 +1,1 @@
+"""All the runs of a process."""

@@ -1,0 +1,204 @@
+"""Finds runs that wait for each other's results or slots, and fails one of those waits.
+
+A run may be racing its calls, so it counts as blocked only if every one of them waits for a
+blocked run. One that waits for a slot is blocked if all the runs that hold one are.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+from regrow.actors.ambient import current
+from regrow.actors.deadlock import _blocks
+from regrow.actors.errors import Deadlock
+from regrow.actors.mail.delivery import REPLY, Answer
+from regrow.storage.codec import encode_error
+from regrow.storage.errors import EncodingError, StoreError
+from regrow.storage.tables.runs import RUNS, RunRow
+from regrow.workflows.execution.cells import StepCell
+from regrow.workflows.store.journal import OPEN, Call
+from regrow.workflows.store.names import RESULT_OF, reply_token
+from regrow.workflows.store.reading import read_calls
+
+if TYPE_CHECKING:
+    from regrow.workflows.engine.engine import Engine
+    from regrow.workflows.execution.execution import Execution
+
+_DELAY = 0.05  # most waits are over by then, and cost no read
+_RETRY_DELAY = 1.0
+_MOST_NAMED = 20
+
+
+class _Edge(NamedTuple):
+    target: str
+    words: str
+    fail: Callable[[Deadlock], object] | None = None
+
+
+class _StepWait(NamedTuple):
+    sender: StepCell
+    future: asyncio.Future[Any]
+    target: str
+
+    def needs_target(self) -> bool:
+        return not self.future.done()
+
+    def fail(self, error: Deadlock) -> None:
+        if not self.future.done():
+            self.future.set_exception(error)
+
+
+class RunDeadlocks:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self._candidates: dict[str, None] = {}
+        self._step_waits: dict[str, list[_StepWait]] = {}  # by the step's run
+        self._task: asyncio.Task[None] | None = None
+
+    def review(self, run: "Execution") -> None:
+        """`run` has come to rest, which may have closed a cycle."""
+        if run.status == "waiting":
+            if all(
+                call.kind in ("op", "child") or call.loose for call in run.journal.open.values()
+            ):
+                self.consider([run.id])
+        elif self._step_waits and (run.pins or run.id in self._step_waits):
+            self.consider([run.id])
+
+    @contextmanager
+    def waiting(self, target: str, future: asyncio.Future[Any]) -> Iterator[None]:
+        """The caller, which may be a step, awaits `future` for the result of run `target`."""
+        cell = getattr(current.get(), "_cell", None)
+        if not isinstance(cell, StepCell) or cell.system is not self._engine.system:
+            yield
+            return
+        id, wait = cell.owner.run.id, _StepWait(cell, future, target)
+        self._step_waits.setdefault(id, []).append(wait)
+        self.consider([id])
+        try:
+            yield
+        finally:
+            self._step_waits[id].remove(wait)
+            if not self._step_waits[id]:
+                del self._step_waits[id]
+
+    def consider(self, ids: Iterable[str]) -> None:
+        self._candidates.update(dict.fromkeys(ids))
+        if self._candidates and self._task is None and not self._engine.system.closing:
+            self._task = self._engine.system.task(self._search())
+
+    def abort(self) -> None:
+        self._candidates.clear()
+        if self._task is not None:
+            self._task.cancel()
+            self._task = None
+
+    async def _search(self) -> None:
+        engine = self._engine
+        try:
+            while self._candidates:
+                await engine.clock.sleep(_DELAY)
+                ids, self._candidates = self._candidates, {}
+                known: dict[str, list[_Edge] | None] = {}
+                try:
+                    await engine.writer.committed()
+                    for id in ids:
+                        await self._examine(id, known)
+                except StoreError:  # the candidates are kept for the next round
+                    self._candidates.update(ids)
+                    await engine.clock.sleep(_RETRY_DELAY)
+        finally:
+            if self._task is asyncio.current_task():
+                self._task = None
+
+    async def _examine(self, start: str, known: dict[str, list[_Edge] | None]) -> None:
+        """`known` has each run's waits, or None for a run that may yet go on."""
+        reached_by: dict[str, tuple[str, _Edge]] = {}
+        frontier = [start]
+        for id in frontier:
+            if id not in known:
+                known[id] = await self._waits_of(id)
+            if (edges := known[id]) is None:
+                while id != start:
+                    id = reached_by[id][0]
+                    known[id] = None
+                return
+            for edge in edges:
+                if edge.target not in reached_by:
+                    reached_by[edge.target] = id, edge
+                    frontier.append(edge.target)
+        if start not in reached_by:
+            return  # it only waits for a cycle, whose own runs are candidates too
+        cycle = [reached_by[start]]
+        while cycle[-1][0] != start:
+            cycle.append(reached_by[cycle[-1][0]])
+        cycle.reverse()
+        for id, edge in cycle:
+            if edge.fail is not None:
+                edge.fail(_deadlock(cycle))
+                known[id] = None
+                return
+
+    async def _waits_of(self, id: str) -> list[_Edge] | None:
+        engine = self._engine
+        if (run := engine.residence.runs.get(id)) is not None:
+            if run.status == "pending":
+                return self._holders(id, run.name)
+            if run.final or run.busy or run.owes or run.halted:
+                return None
+            return self._edges(run, run.journal.open.values())
+        for name, gate in engine.gates.items():
+            if id in gate.line:
+                return self._holders(id, name)
+        try:
+            row = await engine.writer.get(RUNS, id)
+            if row is None or row.status not in ("waiting", "undoing") or row.awake:
+                return None
+            return self._edges(row, await read_calls(engine.writer, id, ("status", "in", [*OPEN])))
+        except EncodingError:
+            return None
+
+    def _holders(self, id: str, workflow: str) -> list[_Edge] | None:
+        gate = self._engine.gates.get(workflow)
+        if gate is None or id not in gate.line or len(gate.holders) < gate.places:
+            return None
+        words = f"waits, under the concurrency of {workflow}, for the place of"
+        return [_Edge(holder, words) for holder in gate.holders]
+
+    def _edges(self, run: "Execution | RunRow", calls: Iterable[Call]) -> list[_Edge] | None:
+        edges: list[_Edge] = []
+        for call in calls:
+            if call.loose:
+                continue
+            if call.status != "running" or not (found := self._edges_of(run, call)):
+                return None
+            edges += found
+        return edges or None
+
+    def _edges_of(self, run: "Execution | RunRow", call: Call) -> list[_Edge]:
+        if call.kind == "child" and call.detail is not None and call.detail.child is not None:
+            return [_Edge(call.detail.child, "waits for its child")]
+        if call.kind == "op" and call.name.startswith(prefix := f"{RESULT_OF} run "):
+            token = reply_token(run.nonce, run.generation, call.number, call.attempts)
+            fail = partial(self._answer, run.id, token)
+            return [_Edge(call.name.removeprefix(prefix), "waits for the result of", fail)]
+        return [
+            _Edge(wait.target, f"waits, in step {call.name}, for the result of", wait.fail)
+            for wait in self._step_waits.get(run.id, ())
+            if wait.sender.owner.call is call and _blocks(cast(Any, wait))
+        ]
+
+    def _answer(self, id: str, token: str, error: Deadlock) -> None:
+        self._engine.send(id, REPLY, Answer(token, None, encode_error(error)))
+
+
+def _deadlock(cycle: list[tuple[str, _Edge]]) -> Deadlock:
+    links = [f"{edge.words} {edge.target!r}" for _, edge in cycle[:_MOST_NAMED]]
+    more = ", and so on" if len(cycle) > _MOST_NAMED else ""
+    return Deadlock(
+        f"These runs wait for each other: {cycle[0][0]!r} {', which '.join(links)}{more}. "
+        "Call the workflow as a child, which needs no place of its own, or start it and do not "
+        "wait for its result."
+    )

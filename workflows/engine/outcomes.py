@@ -1,0 +1,136 @@
+"""Waiting for a run to end or get stuck, in this process or in another."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from regrow.actors.errors import ActorStopped, NotFound
+from regrow.storage.errors import EncodingError, Fenced, StoreError
+from regrow.storage.table import Condition, shard_of
+from regrow.storage.tables.runs import RUNS, RunRow
+from regrow.workflows.store.journal import Call
+from regrow.workflows.store.names import RUN
+from regrow.workflows.store.reading import missing, read_calls
+from regrow.workflows.store.records import FINAL
+from regrow.workflows.store.sending import has_mail
+
+if TYPE_CHECKING:
+    from regrow.workflows.engine.engine import Engine
+    from regrow.workflows.execution.execution import Execution
+
+_FIRST_POLL, _LONGEST_POLL = 0.002, 0.1
+_POLLS_A_SECOND = 4_000  # for all who wait together, or their polling would crowd out the work
+
+
+class Outcome(NamedTuple):
+    workflow: str
+    status: str
+    blob: bytes | None
+
+
+_Waiter = asyncio.Future[Outcome | None]  # None: look again
+
+
+def _resolve(waiters: list[_Waiter], outcome: Outcome | None) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(outcome)
+
+
+class Outcomes:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self.waiters: dict[str, dict[_Waiter, None]] = {}
+        self._closed = False
+
+    def announce(self, run: "Execution") -> None:
+        if waiters := self.waiters.get(run.id):
+            outcome = Outcome(run.name, run.status, run.outcome)
+            self._engine.writer.after(partial(_resolve, list(waiters), outcome))
+
+    def rouse(self, *, closing: bool = False) -> None:
+        """Shards have moved, so whoever waits must find out afresh where to look."""
+        self._closed = self._closed or closing
+        for waiters in list(self.waiters.values()):
+            _resolve(list(waiters), None)
+
+    async def row(self, id: str) -> RunRow | None:
+        """Its committed row, once this process has done what it can for it.
+
+        None if its start is stored and not yet taken. Raises `NotFound`.
+        """
+        row = await self._row(id)
+        if row is not None and row.status == "stuck":
+            # It may be stuck on a child, which is tried again at each start and may have healed.
+            stuck = [
+                call.detail.child
+                for call in await self._children(id)
+                if call.detail and call.detail.child and call.detail.child_status == "stuck"
+            ]
+            for child in stuck:
+                with suppress(NotFound):
+                    await self.row(child)
+            return await self._row(id)
+        return row
+
+    async def _children(self, id: str) -> list[Call]:
+        try:
+            running: list[Condition] = [("kind", "=", "child"), ("status", "=", "running")]
+            return await read_calls(self._engine.writer, id, *running)
+        except EncodingError:
+            return []
+
+    async def _row(self, id: str) -> RunRow | None:
+        engine = self._engine
+        engine.release_held(id)
+        if (behind := engine.residence.catch_up(id)) is not None:
+            engine.writer.watch(behind)
+            await behind
+        row = await engine.writer.get(RUNS, id)
+        if row is None:
+            on_its_way = await has_mail(engine.writer, id)
+            if (row := await engine.writer.get(RUNS, id)) is None and not on_its_way:
+                raise missing(id)
+        await engine.writer.committed()
+        return row
+
+    async def wait(self, id: str) -> Outcome:
+        engine, pause = self._engine, _FIRST_POLL
+        while True:
+            waiter: _Waiter = engine.system.loop.create_future()
+            waiters = self.waiters.setdefault(id, {})
+            waiters[waiter] = None
+            timer = None
+            try:
+                run = engine.residence.runs.get(id)
+                if run is None or run.final or run.status == "stuck":
+                    try:
+                        row = await self.row(id)
+                    except StoreError:
+                        if not self._closed:
+                            raise
+                        row = None
+                    if row is not None and (row.status in FINAL or row.status == "stuck"):
+                        return Outcome(row.workflow, row.status, row.outcome)
+                if self._closed:
+                    raise ActorStopped(
+                        f"The runtime was closed before run {id!r} ended. It goes on at the next "
+                        "start, where result() can be awaited again."
+                    )
+                if not engine.post.owns(shard_of(RUN, id)):
+                    engine.post.warn_if_unserved()
+                    delay = max(pause, len(self.waiters) / _POLLS_A_SECOND)
+                    timer = engine.clock.call_later(delay, partial(_resolve, [waiter], None))
+                    pause = min(pause * 1.5, _LONGEST_POLL)
+                with engine.deadlocks.waiting(id, waiter):
+                    if (outcome := await waiter) is not None:
+                        return outcome
+            except Fenced:
+                pass  # this process has lost its shards, which says nothing about the run
+            finally:
+                if timer is not None:
+                    timer.cancel()
+                del waiters[waiter]
+                if not waiters:
+                    del self.waiters[id]

@@ -1,0 +1,89 @@
+"""Takes up the runs of newly owned shards, a few at a time. Those that only wait are not read."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from regrow.storage.table import SHARDS, Condition, Query
+from regrow.storage.tables.runs import RUNS, RunRow
+from regrow.workflows.execution.execution import Execution
+from regrow.workflows.store.reading import LARGE
+
+if TYPE_CHECKING:
+    from regrow.workflows.engine.engine import Engine
+
+AT_ONCE = 128
+_UNDER_WAY = ["running", "waiting", "paused", "undoing", "stuck"]
+
+
+class Recovery:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self._task: asyncio.Task[None] | None = None
+
+    async def survey(self, shards: frozenset[int]) -> None:
+        """Find the runs that have work to do, and those that hold or await a place at a gate."""
+        engine = self._engine
+        residence = engine.residence
+        mine: list[Condition] = [] if len(shards) == SHARDS else [("shard", "in", sorted(shards))]
+
+        async def find(*where: Condition, order: tuple[str, ...]) -> list[RunRow]:
+            return await residence.loader.all(Query(RUNS, [*where, *mine], order, without=LARGE))
+
+        by_age = ("created", "id")
+        awake = await find(("awake", "=", 1), order=("id",))
+        under_way: list[RunRow] = []
+        for name in engine.gates:
+            under_way += await find(
+                ("workflow", "=", name), ("status", "in", _UNDER_WAY), order=by_age
+            )
+        pending = await find(("status", "=", "pending"), order=by_age)
+        if engine.workflows:
+            await engine.durations.load()
+        # No await from here until the shards are served. A run that was woken before that would
+        # leave memory again at once, and nothing would come back for it.
+        for row in sorted(awake, key=lambda row: row.created):
+            residence.recovering[row.id] = None
+        for row in under_way:
+            if row.started is not None and row.parent is None:
+                engine.gates[row.workflow].holders[row.id] = None
+        for row in pending:
+            if row.workflow in engine.gates and row.parent is None:
+                engine.gates[row.workflow].line[row.id] = None
+            else:  # its workflow has lost its `concurrency`
+                residence.recovering[row.id] = None
+
+    def resume(self) -> None:
+        for gate in self._engine.gates.values():
+            gate.fill()
+        if self._task is None and self._engine.residence.recovering:
+            self._task = self._engine.system.task(self._recover())
+
+    async def _recover(self) -> None:
+        residence = self._engine.residence
+        while residence.recovering:
+            batch = [residence.catch_up(id) for id in list(islice(residence.recovering, AT_ONCE))]
+            await asyncio.gather(*filter(None, batch))
+        self._task = None
+
+    def give_place(self, id: str) -> None:
+        self._engine.residence.visit(id, partial(self._placed, id))
+
+    def _placed(self, id: str, run: Execution | None) -> None:
+        if run is not None and not run.final and run.workflow is not None:
+            run.poke()
+            return
+        for gate in self._engine.gates.values():
+            gate.leave(id)
+
+    def forget(self, gone: Callable[[str], bool]) -> None:
+        recovering = self._engine.residence.recovering
+        for id in [id for id in recovering if gone(id)]:
+            del recovering[id]
+
+    def abort(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            self._task = None

@@ -1,0 +1,463 @@
+"""One attempt of a step: its admission, its committed start, its actor, and what came of it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from regrow.actors.errors import BudgetExceeded
+from regrow.actors.interrupt import enter
+from regrow.actors.mail.poison import GuardedWork
+from regrow.actors.node import ENDED, Killed, Node
+from regrow.actors.policies import Budget, Limits, next_delay
+from regrow.actors.settings import Options
+from regrow.storage.codec import ForeignError, Signature, encode_error
+from regrow.storage.errors import EncodingError, Rejected, StoreError
+from regrow.storage.tables.actors import STATES
+from regrow.storage.tables.runs import CacheRow
+from regrow.workflows.admission.accounts import Ticket
+from regrow.workflows.errors import StepFailed
+from regrow.workflows.execution.cells import Halted, StepActor, StepCell
+from regrow.workflows.execution.isolation import Job, Usage
+from regrow.workflows.replay.endings import Ending, summary
+from regrow.workflows.steps import StepSpec
+from regrow.workflows.store.journal import Call
+from regrow.workflows.store.names import call_key, step_states
+from regrow.workflows.store.records import Cause, ResourceUsage, Setback, add_usage
+
+if TYPE_CHECKING:
+    from regrow.workflows.execution.execution import Execution
+
+KEPT_SETBACKS = 20  # for each call: its first, and its latest
+_ERROR_TEXT = 1_000
+_LEASE_POLL = 0.1
+# The isolator enforces the step's limits. The actor only waits for it, and stores its values.
+_WAITING = Options("temporary", overrides={"limits": Limits.of(Budget(time=None))})
+
+
+def note_setback(call: Call, cause: Cause, error: str, now: float) -> None:
+    detail = call.more()
+    began = detail.began or call.started or now
+    detail.setbacks.append(Setback(call.attempts, began, now, cause, error[:_ERROR_TEXT]))
+    if len(detail.setbacks) > KEPT_SETBACKS:
+        del detail.setbacks[1]
+
+
+def note_death(call: Call, now: float) -> None:
+    """`call` was found running, with nobody running it."""
+    note_setback(call, "death", "cut off by the death of its process", now)
+    call.more().interruptions += 1
+    call.status = "pending"
+
+
+def was_cut_off(call: Call) -> bool:
+    """Its last attempt began, and may have had its effect, but never came to an end of its own."""
+    setbacks = call.detail.setbacks if call.detail is not None else []
+    return bool(setbacks) and setbacks[-1].cause in ("death", "shutdown", "kill")
+
+
+def _resumes(call: Call) -> bool:
+    """Its process ended under its last attempt, so the next one goes by the same number."""
+    detail = call.detail
+    if detail is None or not detail.setbacks or call.attempts <= detail.spared:
+        return False
+    return detail.setbacks[-1].cause in ("death", "shutdown")
+
+
+class Attempt:
+    """The parent of the step's actor, and the receipt of its one message."""
+
+    __slots__ = (
+        "run", "engine", "call", "step", "priority", "signature", "usage", "cell", "cut_by",
+        "withdrawn", "on_loop", "_ticket", "_suspect", "_over", "_began",
+        "_job", "_work", "_misfit",
+    )  # fmt: skip
+
+    def __init__(self, run: "Execution", call: Call, step: StepSpec, priority: float) -> None:
+        self.run = run
+        self.engine = run.engine
+        self.call = call
+        self.step = step
+        self.priority = priority
+        self.signature: Signature = step.signature(run.engine.codecs)
+        self.usage = Usage()
+        self.cell: StepCell | None = None
+        self.cut_by: Cause | None = None
+        self.withdrawn = False
+        self.on_loop = True
+        self._ticket: Ticket | None = None
+        self._suspect: GuardedWork | None = None
+        self._over = False
+        self._began = 0.0
+        self._job: Limits | None = None  # the limits that the isolator is to enforce
+        self._work: Callable[..., Any] | None = None  # what a `StepActor` is to call
+        self._misfit: Exception | None = None  # why its result cannot be stored
+
+    @property
+    def key(self) -> str:
+        return call_key(self.run.id, self.run.nonce, self.run.generation, self.call.number)
+
+    @property
+    def state_key(self) -> str:
+        run = self.run
+        return f"{run.generation}.{self.call.number}" + (f".{run.nonce}" if run.nonce else "")
+
+    @property
+    def path(self) -> str:
+        return f"{self.run.path}/{self.run.id}"
+
+    def labels(self) -> dict[str, object]:
+        return {"run": self.run.id, "workflow": self.run.name, "step": self.call.name}
+
+    def _guarded(self, callback: Callable[..., object], *args: Any) -> None:
+        """An error in regrow's own work ends the attempt, and leaves its run stuck."""
+        try:
+            callback(*args)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            run, call = self.run, self.call
+            try:
+                self.drop()
+                if self.under_way and not run.gone:
+                    note_setback(call, "kill", summary(error), self.engine.wall())
+                    call.more().interruptions += self.step.at_most_once
+                    run.postpone(call, None)
+            finally:
+                run.break_down(error)
+
+    # Getting to start
+
+    def begin(self) -> None:
+        run, call = self.run, self.call
+        cuts = call.detail.interruptions if call.detail is not None else 0
+        if cuts >= self.step.retry.interruptions:
+            cause = "an outage of the store"
+            if was_cut_off(call):
+                cause = "the end of its process, and may be the cause"
+            reason = (
+                f"step {call.name} was cut off {cuts} time{'s' * (cuts > 1)} by {cause}. "
+                "Check what it did, then retry or cancel the run."
+            )
+            run.get_stuck(Ending("stuck", reason=reason, stuck_on="poison"))
+            return
+        run.attempts[call.number] = self
+        if self.step.cache is not None and not call.attempts:
+            run.journal.write(call)
+            looked_up = partial(self._guarded, self._looked_up)
+            self.engine.cache.look_up(self.step, self.signature, call, looked_up)
+        elif cuts:
+            last_try = cuts == self.step.retry.interruptions - 1
+            time, ask = run.limits_for(self.step).time, partial(self._guarded, self._ask)
+            self._suspect = GuardedWork(last_try, time, lambda: self.cell, ask, self._count, run.id)
+            self._ask()
+        else:
+            self._ask()
+
+    def _looked_up(self, row: CacheRow | None) -> None:
+        if self._over:
+            return
+        if row is None:
+            self._ask()
+            return
+        self.call.more().cached = True
+        self.call.started = self.engine.wall()
+        self._leave()
+        self.run.close(self.call, "completed", row.result)
+
+    def _ask(self) -> None:
+        if self._over:
+            return
+        if (demand := self.engine.demand_of(self.step)).free:
+            self._admitted()
+            return
+        admitted = partial(self._guarded, self._admitted)
+        ticket = self.run.account().request(demand, admitted, self.priority)
+        self._ticket = ticket
+        if not ticket.granted:
+            if self._suspect is not None:  # it must keep nobody out while it waits for a slot
+                self.engine.post.poison.leave(self._suspect)
+            self._waits(ticket.waits_for())
+        elif self.call.status != "running":
+            self._admitted()
+
+    def _count(self, deaths: int) -> None:
+        if not self._over:
+            self.call.more().interruptions += deaths
+            self.run.journal.write(self.call)
+
+    def _waits(self, what: str | None) -> None:
+        self.call.more().note = what
+        self.run.journal.write(self.call)
+
+    def _admitted(self) -> None:
+        call, now = self.call, self.engine.wall()
+        if self._over or call.status == "running":
+            return
+        if self._suspect is not None and not self.engine.post.poison.enter(self._suspect):
+            if (ticket := self._ticket) is not None:  # the work that runs may need the slot
+                self._ticket = None
+                self.engine.clock.call_soon(ticket.release)
+            self._waits("its turn among the work that was running when the process died")
+            return
+        call.status, call.due = "running", None
+        resumed = False
+        if (detail := call.detail) is not None:
+            detail.note = None
+            if detail.setbacks or detail.spared:
+                detail.began, resumed = now, _resumes(call)
+        call.attempts += not resumed
+        if call.started is None:
+            call.started = now
+        self.run.journal.write(call)
+        self.engine.writer.after(partial(self._guarded, self._start))
+
+    def _start(self) -> None:
+        """All that led to it is committed, and so is the fact that it starts."""
+        engine, step = self.engine, self.step
+        if self._over:
+            return
+        if not engine.post.active():
+            engine.clock.call_later(_LEASE_POLL, partial(self._guarded, self._start))
+            return
+        self._began = engine.clock.monotonic()
+        if engine.observers:
+            self.run.observe("step_started", self, "running")
+            if self._over:
+                return
+        work = engine.substitutes.get(step.name) if engine.substitutes else None
+        limits = self.run.limits_for(step)
+        factory: Any = StepActor
+        if work is None and step.is_class:
+            factory = step.work
+        elif work is None and step.isolation != "loop" and not engine.runs_inline(step):
+            self.on_loop, self._job = False, limits
+        else:
+            self._work = step.work if work is None else work
+        options = step.actor_options(limits) if self.on_loop else _WAITING
+        cell = self.cell = StepCell(self, factory, options)
+        unread: Any = []  # the cell fills in the arguments, once its budget holds
+        cell.accept(("run", unread, {}, self))
+        if (starting := cell.start()) is not None:
+            starting.then(self._started)
+
+    def _started(self, error: BaseException | None) -> None:
+        if error is not None and self.cell is not None:
+            self.exited(self.cell, error)
+
+    # In the step's message
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Those of its actor's `run`."""
+        step, call = self.step, self.call
+        args, kwargs = enter(self.signature.decode, (call.arguments or b"", "The call"), {})
+        if self._job is not None:
+            job = Job(
+                *(step.isolation, step.name, step.work, args, kwargs, self._job),
+                *(self.key, call.attempts, self.labels(), self.usage),
+            )
+            return (self.engine.isolator.run, (job,), {}), {}
+        return (args, kwargs) if self._work is None else ((self._work, args, kwargs), {})
+
+    def encode_result(self, result: object) -> bytes | None:
+        what = f"The result of step {self.call.name}"
+        try:
+            return enter(self.signature.result.encode, (result, what), {})
+        except Exception as misfit:
+            self._misfit = misfit
+            return None
+
+    def examine(self, error: Exception) -> None:
+        """Run the hooks of `error` that recording it will, where one that spins is stopped."""
+        summary(error)
+        self.step.retry._covers(error)
+        enter(encode_error, (error,), {})
+
+    # As a receipt. `StepCell.answer` takes the outcome first.
+
+    def done(self) -> bool:
+        return True
+
+    def set_result(self, result: object, /) -> None:
+        pass
+
+    def set_exception(self, error: BaseException, /) -> None:
+        pass
+
+    # Being stopped
+
+    @property
+    def under_way(self) -> bool:
+        return self.call.status == "running"
+
+    def hold(self) -> None:
+        """Give up its place if it has not started. The call stays open."""
+        if not self.under_way:
+            self._leave()
+
+    def withdraw(self) -> None:
+        """The body no longer wants it."""
+        self.withdrawn = True
+        if not self.under_way and (self.step.interruptible or not was_cut_off(self.call)):
+            self._leave()
+            self.run.close(self.call, "cancelled", None)
+        elif self.step.interruptible:
+            self.cut("cancel")
+
+    def cut(self, cause: Cause) -> None:
+        if self.cut_by is None:
+            self.cut_by = cause
+            halted = Halted(f"Step {self.call.name} was stopped by a {cause}.")
+            if self.cell is not None:
+                self.cell.interrupt(halted)
+            elif self.under_way:
+                self._guarded(self._ended, None, halted)
+            else:
+                self._leave()
+
+    def silence(self) -> None:
+        """Do nothing more, even if the place that it waits for comes free."""
+        self._over = True
+
+    def drop(self) -> None:
+        """Stop it, and record nothing."""
+        cell = self.cell
+        self._leave()
+        if cell is not None:
+            cell.overdue = True
+            cell.interrupt(Halted(f"Step {self.call.name} lost its runtime."))
+
+    def _leave(self) -> None:
+        self._over = True
+        self.run.attempts.pop(self.call.number, None)
+        if self._ticket is not None:
+            self._ticket.release()
+        if self._suspect is not None:
+            self.engine.post.poison.leave(self._suspect)
+
+    # Ending
+
+    def exited(self, child: Node, error: BaseException | None) -> None:
+        self._guarded(self._exited, error)
+
+    def _exited(self, error: BaseException | None) -> None:
+        cell = self.cell
+        assert cell is not None
+        if cell.phase is not ENDED:
+            cell.first = cell.queue = None
+            cell.end(None)
+        if self._over:
+            return
+        if cell.answered:
+            self._ended(cell.result, self._misfit if cell.failure is None else cell.failure)
+        else:
+            self._ended(None, Killed(f"{cell.path} was stopped.") if error is None else error)
+
+    def _ended(self, outcome: bytes | None, error: BaseException | None) -> None:
+        run, call, engine, usage = self.run, self.call, self.engine, self.usage
+        if self.cell is not None:
+            usage.wall = engine.clock.monotonic() - self._began
+        # Away from the loop, a result that cannot be stored may not even get this far.
+        hopeless = error is self._misfit or (not self.on_loop and isinstance(error, EncodingError))
+        if error is not None:
+            outcome = None
+        if engine.observers:
+            status = "completed" if error is None else "cancelled" if self.cut_by else "failed"
+            run.observe("step_ended", self, status, error)
+            if self._over:
+                return
+        self._account(len(outcome or b""))
+        # Its place is given up last, so that whatever starts next commits after this outcome.
+        run.attempts.pop(call.number, None)
+        if error is not None:
+            self._failed(error, hopeless)
+        else:
+            engine.durations.add(self.step.name, usage.wall)
+            if self.step.cache is not None and outcome is not None:
+                engine.cache.keep(self.step, self.signature, call, outcome)
+            if self.step.is_class:
+                engine.writer.delete(STATES, step_states(run.id), self.state_key)
+            call.site = None
+            run.close(call, "completed", outcome, charged=True)
+        if self._ticket and run.busy and (self.priority or error is not None or run.journal.stops):
+            # What follows from a node may be more urgent than any that waits for its place. And a
+            # failure or a quota may mean that those who wait are not to start at all.
+            run.places += (self._ticket,)
+            self._ticket = None
+        self._leave()
+        self.cell = None
+
+    def _account(self, size: int) -> None:
+        call, usage = self.call, self.usage
+        call.wall += usage.wall
+        if usage.cpu is not None:
+            call.cpu = (call.cpu or 0.0) + usage.cpu
+        rare = usage.spent or usage.fuel is not None or usage.peak_memory is not None
+        if not rare and not self.run.metered:
+            return
+        used = ResourceUsage(fuel=usage.fuel, peak_memory=usage.peak_memory, spent=usage.spent)
+        if rare:
+            detail = call.more()
+            detail.usage = detail.usage or ResourceUsage()
+            add_usage(detail.usage, used)
+        used.wall, used.cpu, used.storage = usage.wall, usage.cpu, size
+        self.run.charge(used)
+
+    def _failed(self, error: BaseException, hopeless: bool) -> None:
+        run, call, engine, retry = self.run, self.call, self.engine, self.step.retry
+        detail, now = call.more(), engine.wall()
+        if isinstance(error, Halted) and self.cut_by is not None:
+            note_setback(call, self.cut_by, f"stopped by a {self.cut_by}", now)
+            if self.cut_by == "cancel":
+                run.close(call, "cancelled", None)
+                return
+            detail.interruptions += self.step.at_most_once and self.cell is not None
+            run.postpone(call, None)
+            return
+        outage = engine.writer.failure is not None
+        if outage and isinstance(error, StoreError):
+            self._wait_out_outage()
+            return
+        killed = isinstance(error, Killed)
+        note_setback(call, "kill" if killed else "error", summary(error), now)
+        if isinstance(error, Rejected):
+            run.close(call, "failed", encode_error(error))
+            return
+        # Neither a chaos test nor an outage of the store is the step's own failure.
+        held_up = outage and isinstance(error, BudgetExceeded)
+        spared = (killed or held_up) and not self.step.at_most_once
+        detail.spared += spared
+        used = call.attempts - detail.spared
+        if not spared and (hopeless or used >= retry.attempts or not retry._covers(error)):
+            run.close(call, "failed", encode_error(step_failed(call, error)))
+        elif self.withdrawn and not killed:  # a killed attempt has yet to finish, for its undo
+            run.close(call, "cancelled", None)
+        else:
+            delay = 0.0 if killed else next_delay(retry.backoff, max(used, 1), engine.random)
+            run.postpone(call, now + delay)
+
+    def _wait_out_outage(self) -> None:
+        """The store failed under it. That costs no attempt, and is none of the step's errors."""
+        call, engine = self.call, self.engine
+        detail = call.more()
+        if self.withdrawn:
+            self.run.close(call, "cancelled", None)
+            return
+        detail.interruptions += self.step.at_most_once  # what it wrote may have landed
+        detail.spared += not _resumes(call)
+        used = max(call.attempts - detail.spared, 1)
+        delay = next_delay(self.step.retry.backoff, used, engine.random)
+        self.run.postpone(call, engine.wall() + delay)
+
+
+def step_failed(call: Call, error: BaseException) -> StepFailed:
+    tries = f"{call.attempts} attempt{'s' * (call.attempts != 1)}"
+    kind = error.type_name if isinstance(error, ForeignError) else type(error).__name__
+    failure = StepFailed(
+        f"Step {call.name} failed after {tries}: {summary(error)}", call.name, call.attempts, kind
+    )
+    try:
+        getattr(error, "__notes__", None)
+    except Exception:  # its `__getattr__` raises, so it can be neither stored nor printed
+        error = ForeignError(kind, summary(error).removeprefix(kind).removeprefix(": "))
+    failure.__cause__ = error
+    return failure

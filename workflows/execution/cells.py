@@ -1,0 +1,201 @@
+"""The actors that a run and its steps are, for the scheduler, the watchdog and chaos tests."""
+
+import inspect
+import time
+import types
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, cast
+
+from regrow.actors.actor import Actor
+from regrow.actors.cell import Cell
+from regrow.actors.durable.keeper import Keeper
+from regrow.actors.errors import BudgetExceeded
+from regrow.actors.interrupt import enter
+from regrow.actors.mailbox import Message
+from regrow.actors.node import Node
+from regrow.actors.policies import Budget
+from regrow.actors.settings import Options
+from regrow.storage.errors import RegrowError
+from regrow.workflows.store.names import step_states
+
+if TYPE_CHECKING:
+    from regrow.workflows.execution.attempts import Attempt
+    from regrow.workflows.execution.execution import Execution
+
+ADVANCE: Message = ("advance", (), None, None)
+_TEMPORARY = Options("temporary")
+
+
+class Halted(RegrowError):
+    """Ends an attempt that was cancelled, or whose runtime is going."""
+
+
+def _report_safely(report: Callable[..., None], error: BaseException, during: str | None) -> None:
+    """Even `traceback` fails on an error whose `__getattr__` raises. The run's record has it."""
+    with suppress(Exception):
+        report(error, during)
+
+
+class RunActor(Actor, budget=Budget(time=None)):
+    """A body runs inside this message, so that one that never yields is stopped like any actor."""
+
+    run: "Execution"
+
+    async def advance(self) -> None:
+        await self.run.advance()
+
+
+class RunCell(Cell):
+    role = "run"
+
+    def __init__(self, run: "Execution") -> None:
+        super().__init__(run.engine.system, run, run.id, RunActor, _TEMPORARY)
+        self.run = run
+        self.labels = {"run": run.id, "workflow": run.name}
+
+    def _build(self) -> None:
+        super()._build()
+        self.actor.run = self.run
+
+    def _report(self, error: BaseException, during: str | None) -> None:
+        _report_safely(super()._report, error, during)
+
+    def retire(self) -> None:
+        """End at once, even from inside its own message. It owns nothing that needs stopping."""
+        self.parent = None
+        self.first = self.queue = None
+        self.end(None)
+
+    def children(self) -> Iterable[Node]:
+        return [attempt.cell for attempt in self.run.attempts.values() if attempt.cell is not None]
+
+
+class StepActor(Actor):
+    """Stands for a step that is a function."""
+
+    async def run(
+        self, work: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> object:
+        result = enter(work, args, kwargs)
+        return await result if inspect.isawaitable(result) else result
+
+
+class StepCell(Cell):
+    """Takes one message, and goes down. Its attempt hears of it once all that it owned is gone."""
+
+    __slots__ = ("owner", "answered", "result", "failure")
+
+    role = "step"
+
+    def __init__(self, attempt: "Attempt", factory: Callable[[], Actor], options: Options) -> None:
+        call = attempt.call
+        name = f"{call.name}#{call.number}"
+        super().__init__(attempt.run.engine.system, attempt, name, factory, options)
+        self.owner = attempt
+        self.answered = False
+        self.result: Any = None  # encoded
+        self.failure: BaseException | None = None
+        self.attempt = call.attempts - 1
+        self.special = True
+        if self.settings.durable:
+            run = attempt.run
+            StepKeeper(self, run.engine.residents, step_states(run.id), attempt.state_key)
+
+    @property
+    def key(self) -> str:
+        return self.owner.key
+
+    @property
+    def labels(self) -> Mapping[str, object]:  # type: ignore[override]
+        return self.owner.labels()
+
+    def spend(self, resource: str, amount: float) -> None:
+        spent = self.owner.usage.spent
+        spent[resource] = spent.get(resource, 0.0) + amount
+
+    def burnt(self, fuel: int) -> None:
+        self.owner.usage.fuel = fuel
+
+    def _plain(self) -> bool:
+        return False
+
+    def answer(self, message: Message, result: object, error: BaseException | None) -> None:
+        if message[3] is not self.owner:
+            super().answer(message, result, error)
+            return
+        self.answered, self.result, self.failure = True, result, error
+        self.leaving = True
+
+    def _report(self, error: BaseException, during: str | None) -> None:
+        if isinstance(error, BudgetExceeded) and error.__traceback__ and not self.owner.on_loop:
+            self.emit("budget_exceeded", during, error)  # the isolator raised it
+        if not isinstance(error, Halted):
+            _report_safely(super()._report, error, during)
+
+    def call(self, message: Message) -> Awaitable[Any]:
+        return self._perform(message) if message[3] is self.owner else self._handle(message)
+
+    def _handle(self, message: Message) -> Awaitable[Any]:
+        handler = super().call(message)
+        return handler if self.system.simulated else _timed(handler, self.owner)
+
+    async def _perform(self, message: Message) -> bytes | None:
+        """Reading and storing the step's values runs the user's code, so it is in the message."""
+        attempt = self.owner
+        args, kwargs = attempt.arguments()
+        cast(Any, message[1]).extend(args)
+        cast(Any, message[2]).update(kwargs)
+        try:
+            result = await (self._handle(message) if attempt.on_loop else super().call(message))
+        except Exception as raised:
+            error = raised
+        else:
+            return attempt.encode_result(result)
+        # Outside the `except`, so that an interrupt does not have this error as its context.
+        try:
+            attempt.examine(error)
+            raise error
+        finally:
+            del error
+
+
+class StepKeeper(Keeper):
+    """Keeps the state of a step that is a `DurableActor`. It lives wherever its run does."""
+
+    __slots__ = ()
+
+    async def _load(self) -> None:
+        try:
+            await self.memory.load(self.cell.actor)
+        except Exception as error:
+            self.waiting = None
+            self.cell.interrupt(error)
+        else:
+            self.loaded, self.waiting = True, None
+            self.cell.begin()
+
+    def stores_timers(self) -> bool:
+        return False
+
+
+@types.coroutine
+def _timed(handler: Any, attempt: "Attempt") -> Generator[Any, Any, Any]:
+    """Await `handler`, and add up the processor time of its own stretches."""
+    usage, clock = attempt.usage, time.thread_time
+    resume, value = handler.send, None
+    while True:
+        began = clock()
+        try:
+            waiting = resume(value)
+        except StopIteration as stop:
+            return stop.value
+        finally:
+            usage.cpu = (usage.cpu or 0.0) + clock() - began
+        try:
+            resume, value = handler.send, (yield waiting)
+        except GeneratorExit:
+            handler.close()
+            raise
+        except BaseException as error:
+            resume, value = handler.throw, error

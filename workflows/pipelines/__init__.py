@@ -1,0 +1,1 @@
+"""Pipelines: stages with bounded queues between them."""

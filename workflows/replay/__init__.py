@@ -1,0 +1,1 @@
+"""Runs a body so that the same outcomes give the same calls."""

@@ -1,0 +1,440 @@
+"""One pass through a workflow's body, live and on replay alike.
+
+A body only asks, and is told. Its requests gather in `fresh` and its cancels in `withdrawn`, for
+its owner to act on. Outcomes come back one at a time in the journal's order, each until the body
+is at rest. Nothing here touches the store or the clock, so a dry run needs no more than this.
+"""
+
+import asyncio
+import heapq
+import zlib
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+from regrow.actors.interrupt import Interrupt
+from regrow.actors.log import logger
+from regrow.storage.codec import Codec, Codecs, decode_error
+from regrow.storage.codec.fingerprint import made_up
+from regrow.storage.errors import DefinitionError, RegrowError, Rejected
+from regrow.workflows.replay.differences import mismatch
+from regrow.workflows.replay.endings import ContinueAsNew, Ending, judge, leaves, raised_at, summary
+from regrow.workflows.replay.loop import BodyLoop, short_site, suspended_at
+from regrow.workflows.replay.matching import LATER, Matcher
+from regrow.workflows.replay.request import BODY, Request
+from regrow.workflows.store.journal import Call, Kind
+from regrow.workflows.store.names import digest
+
+if TYPE_CHECKING:
+    from regrow.workflows.definition import WorkflowSpec
+    from regrow.workflows.steps import StepSpec
+
+# Calls that have had their effect by the time a cancel could stop them.
+_EFFECTS = ("step", "child", "op")
+
+
+class Header(NamedTuple):
+    id: str
+    version: int
+    generation: int
+    created: float
+    input: bytes
+    nonce: str | None = None
+    undone: bool = False  # an undo action had begun when this replay did
+
+
+class Setting(Protocol):
+    """What a body needs from the engine."""
+
+    @property
+    def codecs(self) -> Codecs: ...
+
+    def knows(self, workflow: "WorkflowSpec") -> bool: ...
+
+    def check_fit(self, step: "StepSpec", within: "Iterable[WorkflowSpec]") -> None:
+        """Raise `ResourceExhausted` if the step's needs can never fit in those nested runs."""
+
+    def usual_seconds(self, step: str) -> float | None: ...
+
+    def enter(self, body: "Body") -> object:
+        """Make the current context that of `body`, and return its Flow."""
+
+    def report(self, body: "Body", error: BaseException) -> None: ...
+
+
+class Body:
+    def __init__(
+        self,
+        setting: Setting,
+        workflow: "WorkflowSpec",
+        header: Header,
+        calls: Iterable[Call],
+        *,
+        quiet: bool = False,
+    ) -> None:
+        self.setting = setting
+        self.codecs = setting.codecs
+        self.workflow = workflow
+        self.header = header
+        self.fresh: deque[Request] = deque()
+        self.withdrawn: list[Request] = []
+        self.waiting: dict[int, Request] = {}  # by the number of its call
+        self.undos: list[Callable[[], Awaitable[object]]] = []
+        # Values that lacked a field and got it from a factory, by their call, or None for the
+        # input. Its owner stores them with the next new call, or a replay would make up others.
+        self.filled: list[tuple[Call | None, bytes]] = []
+        self.phase: Literal["body", "drain", "undo", "done"] = "body"
+        self.ending: Ending | None = None
+        self.dropped = False
+        self._quiet = quiet
+        seed = zlib.crc32(header.id.encode(errors="replace"))
+        self.loop = BodyLoop(self._report, seed, in_actor=not quiet)  # type: ignore[abstract]
+        recorded = list(calls)
+        self.replaying = quiet or bool(recorded)
+        self._recorded_until = max((call.position or 0 for call in recorded), default=0)
+        self._matcher = Matcher(recorded)
+        self._events = [(c.position, c) for c in recorded if c.kind == "stop" and c.position]
+        heapq.heapify(self._events)
+        self._seen = 0  # the position of the last outcome delivered
+        self._outstanding = 0
+        self._raised: dict[int, tuple[BaseException, int]] = {}
+        self._stop: Call | None = None
+        self._felt = False  # whether the last stop has reached the body as a CancelledError
+        self._forced = False
+        self._fault: Ending | None = None  # no stop gets past it
+        self._derived = 0
+        self._context = copy_context()
+
+    def start(self) -> None:
+        flow = self._context.run(self.setting.enter, self)
+        self._run_loop(self._context.run, self._begin, flow)
+        self._at_rest()
+
+    def _run_loop(self, first: Callable[..., object], *args: object) -> None:
+        self.loop.run(first, *args)
+        if self._matcher.undecided:
+            for request, call in self._matcher.decide():
+                self._matched(request, call)
+        if (overrun := self.loop.overrun) is not None:
+            self._fault = Ending("stuck", error=overrun, reason=str(overrun))
+
+    def _begin(self, flow: object) -> None:
+        BODY.set(self)
+        self._main = self.loop.create_task(self._run(flow))
+        self._main.has_branch = True
+
+    async def _run(self, flow: object) -> None:
+        name = self.workflow.name
+        try:
+            signature = self.workflow.signature(self.codecs)
+            what = f"The input of {name}"
+            (args, kwargs), filled = made_up(signature.decode, self.header.input, what)
+            if filled:
+                self.filled.append((None, signature.encode(args, kwargs, what)))
+        except Exception as error:
+            self._fault = Ending("stuck", error=error, reason=_bug(error))
+            return
+        try:
+            value = await self.workflow.body(flow, *args, **kwargs)
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            if self.dropped:
+                raise
+            self.ending = self.ending or judge(error, self._number_of, self.header.undone)
+            return
+        try:
+            ending = Ending("completed", signature.result.encode(value, f"The result of {name}"))
+        except Exception as error:
+            ending = Ending("stuck", error=error)
+        self.ending = self.ending or ending
+
+    def _number_of(self, error: BaseException) -> int | None:
+        raised = self._raised.get(id(error))
+        return None if raised is None else raised[1]
+
+    def _report(self, error: BaseException) -> None:
+        if not (self.dropped or self.replaying or isinstance(error, Rejected | RegrowError)):
+            self.setting.report(self, error)
+
+    # What the body asks for
+
+    def request(self, kind: Kind, name: str, site: str | None) -> Request:
+        return Request(self, kind, name, site, self._seen)
+
+    def submit(self, request: Request) -> Request:
+        if self.dropped:
+            return request  # to wait until it is cancelled
+        if asyncio._get_running_loop() is not self.loop:
+            raise DefinitionError(
+                f"The flow of run {self.header.id!r} was used outside its body. "
+                "A step finds what it needs through context()."
+            )
+        if request.kind != "tell":
+            self._outstanding += 1
+            request.branch = self.loop.branch()
+        if not self._matcher.unclaimed:
+            self.fresh.append(request)
+        elif (call := self._matcher.claim(request)) is not LATER:
+            self._matched(request, call)
+        return request
+
+    def _matched(self, request: Request, call: Call | None) -> None:
+        if call is None:
+            self.fresh.append(request)
+        elif request.kind != "tell":
+            self.bind(request, call)
+            if call.position is None:
+                self.fresh.append(request)
+            else:
+                self.post(call)
+
+    def call_step(
+        self,
+        step: "StepSpec",
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        site: str | None,
+        node: str | None = None,
+        priority: float = 0.0,
+    ) -> Request:
+        """With `node`, the call goes by that name and is matched by it alone."""
+        signature = step.signature(self.codecs)
+        request = self.request("step", node or step.name, site)
+        request.arguments = signature.encode(args, kwargs, f"The call of step {step.name}")
+        request.decode = signature.result.decode
+        request.target = step
+        if node is None:
+            request.signature = signature
+        else:
+            request.priority = priority
+        return self.submit(request)
+
+    def call_child(
+        self,
+        workflow: "WorkflowSpec",
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        site: str | None,
+        node: str | None = None,
+    ) -> Request:
+        self.check_known(workflow)
+        signature = workflow.signature(self.codecs)
+        request = self.request("child", node or workflow.name, site)
+        request.arguments = signature.encode(args, kwargs, f"The input of {workflow.name}")
+        request.signature = signature if node is None else None
+        request.decode = signature.result.decode
+        request.target = workflow
+        return self.submit(request)
+
+    def check_known(self, workflow: "WorkflowSpec") -> None:
+        if not self.setting.knows(workflow):
+            self.loop.refuse(
+                f"calls workflow {workflow.name!r}, which is not registered,",
+                "Add it to Runtime(workflows=[...]).",
+            )
+
+    def skip(self, node: str, reason: str = "") -> Request:
+        """Record that a graph's node does not run."""
+        request = self.request("skip", node, None)
+        request.target = reason
+        return self.submit(request)
+
+    def derive_id(self) -> str:
+        """An id that is new each time, and the same on replay."""
+        self._derived += 1
+        header = self.header
+        nonce = () if header.nonce is None else (header.nonce,)
+        return digest(header.id, header.created, header.generation, self._derived, *nonce)
+
+    # What its owner tells it
+
+    def bind(self, request: Request, call: Call) -> None:
+        request.call = call
+        if request.branch is not None and call.position is None:
+            call.more().branch = request.branch
+        self.waiting[call.number] = request
+
+    def post(self, call: Call) -> None:
+        """`call` has its outcome. If the body has not made it yet, it will find that out itself."""
+        if call.position is not None and (call.number in self.waiting or call.kind == "stop"):
+            heapq.heappush(self._events, (call.position, call))
+
+    def deliver(self) -> bool:
+        """Hand over the next outcome and run until at rest. False if there is none."""
+        if not self._events or self._fault is not None:
+            return False
+        position, call = self._events[0]
+        if call.kind == "stop" and any(c.number < call.number for c in self._matcher.missing()):
+            return False  # the undo actions are not all rebuilt
+        heapq.heappop(self._events)
+        self._seen = max(self._seen, position)
+        self.replaying = position <= self._recorded_until
+        if call.kind == "stop":
+            self._run_loop(self._stopped, call)
+        else:
+            self._outstanding -= 1
+            self._run_loop(self._resolve, self.waiting.pop(call.number), call)
+        if self.ending is not None or not self._outstanding or self.loop.misuse or self._forced:
+            self._at_rest()
+        return True
+
+    def _resolve(self, request: Request, call: Call) -> None:
+        succeeded = call.status in ("completed", "skipped")
+        through = request.withdrawn and succeeded and call.kind in _EFFECTS
+        if call.status == "cancelled" or (request.withdrawn and not through):
+            self._felt = True
+            request.end_cancelled()
+            return
+        try:
+            if not succeeded:
+                error = decode_error(call.outcome or b"")
+                self._raised[id(error)] = error, call.number
+                request.set_exception(error)
+            elif request.decode is None or call.outcome is None:
+                request.set_result(None)
+            else:
+                what = f"The result of {call.name}"
+                value, filled = made_up(request.decode, call.outcome, what)
+                if filled and isinstance(codec := getattr(request.decode, "__self__", None), Codec):
+                    self.filled.append((call, codec.encode(value, what)))
+                request.set_result(value)
+        except Exception as misfit:
+            self._fault = Ending("stuck", error=misfit, reason=_bug(misfit))
+        if through and request.cancelled_by is not None:
+            self.loop.call_soon(request.cancelled_by.cancel_again)
+
+    def _stopped(self, call: Call) -> None:
+        if self.phase in ("undo", "done") or (call.name == "cancel" and self._stop is not None):
+            return  # a run that is past its deadline or a limit fails, whatever comes after
+        if call.name == "force":
+            self._forced = True
+            self._outstanding = 0
+            self.fresh.clear()
+            self.withdrawn.clear()
+            return
+        if self.phase == "body" or call.name == "limit":
+            self._stop, self._felt = call, False
+        if self.phase == "body" and self.ending is None:
+            self._main.cancel_outside_shields()
+        if call.name != "cancel" and self.phase == "drain":
+            self.loop.cancel_tasks(again=True)
+
+    def _at_rest(self) -> None:
+        """Move on through the phases, as far as the body's tasks allow."""
+        misuse, self.loop.misuse = self.loop.misuse, None
+        if self.phase == "body":
+            if misuse is not None:
+                self.ending = Ending("stuck", error=misuse)
+            elif self.ending is None:
+                if self._outstanding:
+                    return
+                self.ending = Ending("stuck", error=self._blocked())
+            if self.ending.kind == "stuck" and self._stop is None:
+                return
+            self.phase = "drain"
+            if self.loop.tasks and not self._forced:
+                self._run_loop(self.loop.cancel_tasks)
+        if self.phase == "drain":
+            if self._outstanding:
+                return
+            self.ending = self._verdict()
+            self.phase = "done"
+            if self.undos and self.ending.kind in ("failed", "cancelled"):
+                self.phase = "undo"
+                self._run_loop(self._context.run, self.loop.create_task, self._undo())
+                misuse, self.loop.misuse = self.loop.misuse, None
+        if self.phase == "undo" and self._fault is None:
+            if misuse is not None or not self._outstanding:
+                self._fault = _undo_failed(Ending("stuck", error=misuse or self._blocked()))
+
+    def _verdict(self) -> Ending:
+        ending, stop = self.ending, self._stop
+        assert ending is not None
+        if stop is None:
+            return ending
+        if stop.name == "cancel":
+            return ending if ending.kind in ("completed", "failed") else Ending("cancelled")
+        if stop.name == "deadline" and ending.kind == "completed" and not self._felt:
+            return ending
+        return Ending("failed", stop.outcome)
+
+    async def _undo(self) -> None:
+        try:
+            while self.undos:
+                await self.undos.pop()()
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            self._fault = _undo_failed(judge(error, self._number_of))
+        else:
+            self.phase = "done"
+
+    def _blocked(self) -> DefinitionError:
+        sites = dict.fromkeys(filter(None, map(suspended_at, self.loop.tasks)))
+        return DefinitionError(
+            f"A workflow's body waits at {', '.join(sites) or 'an unknown line'} for something "
+            "that no step, signal or timer will bring about. Wait with flow.wait or flow.sleep, "
+            "and do I/O in a step."
+        )
+
+    def stuck(self) -> Ending | None:
+        """Why nothing that it asks for may be done. Call it once `deliver` has returned False."""
+        ending = self.ending
+        if self._fault is not None:
+            return self._fault
+        if ending is not None and ending.kind == "stuck" and self.phase == "body":
+            assert ending.error is not None
+            ending.reason = _bug(ending.error)
+            return ending
+        if not self._matcher.owed:
+            return None
+        old = self._matcher.missing()[0]
+        new = next((request for request in self.fresh if request.call is None), None)
+        signature = self._matcher.signatures.get((old.kind, old.name))
+        return Ending("stuck", reason=mismatch(old, signature, new, ended=ending is not None))
+
+    def missing(self) -> list[Call]:
+        return self._matcher.missing()
+
+    def drop(self) -> Ending | None:
+        """Let go of it. Its `finally` blocks run and start nothing. If they overran, says so."""
+        self.dropped = self.replaying = True
+        errors = self.loop.unwind()
+        self.waiting.clear()
+        self.fresh.clear()
+        self.undos.clear()
+        overrun = self.loop.overrun if any(one is self.loop.overrun for one in errors) else None
+        if not self._quiet and (error := overrun or next(filter(self._is_bug, errors), None)):
+            log = logger("regrow.workflows", run=self.header.id, workflow=self.workflow.name)
+            log.error("a body's clean-up failed as it left memory", exc_info=error)
+        self._raised.clear()
+        if overrun is None:
+            return None
+        reason = f"a finally block does not end when the body leaves memory. {overrun}"
+        return Ending("stuck", error=overrun, reason=reason)
+
+    def _is_bug(self, error: BaseException) -> bool:
+        expected = asyncio.CancelledError | Interrupt | Rejected | RegrowError | ContinueAsNew
+        return not all(isinstance(one, expected) or self._number_of(one) for one in leaves(error))
+
+
+def _undo_failed(ending: Ending) -> Ending:
+    error = ending.error or DefinitionError("An undo action called flow.continue_as_new.")
+    if ending.kind == "failed":
+        reason = f"an undo action failed: {summary(error)}"
+        return Ending("stuck", None, error, reason, "undo", ending.culprits)
+    return Ending("stuck", error=error, reason=f"while undoing, {_bug(error)}")
+
+
+def _bug(error: BaseException) -> str:
+    if isinstance(error, RegrowError):
+        return str(error)
+    where = f" at {short_site(site)}" if (site := raised_at(error)) else ""
+    if isinstance(error, RuntimeError) and "different" in str(error) and "loop" in str(error):
+        return (
+            f"its body awaits something of the host's event loop{where}. "
+            "Move it into a step: a body only decides, and steps do the I/O."
+        )
+    return f"its body raised {summary(error)}{where}"

@@ -1,0 +1,437 @@
+"""The private event loop on which a workflow's body runs.
+
+A body has to do the same thing each time it is given the same outcomes in the same order. On the
+host's loop its tasks would interleave with timers and sockets. Here there is only a ready queue,
+which is run until it is empty, so `gather`, `TaskGroup` and locks work and nothing else can.
+"""
+
+import asyncio
+import functools
+import os
+import sys
+import threading
+import time
+from asyncio import events, tasks
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextvars import Context, copy_context
+from types import FrameType
+from typing import Any, NamedTuple, NoReturn
+
+from regrow.actors.errors import BudgetExceeded
+from regrow.actors.interrupt import Interrupt, enter
+from regrow.actors.policies import Budget, Limits
+from regrow.storage.errors import DefinitionError
+from regrow.workflows.replay.branches import branch_of
+from regrow.workflows.replay.scopes import is_delivery, is_from_scope, is_shielded
+
+BLOCK = Limits.of(Budget()).block or 0.0  # that of a run's actor
+
+_LIBRARIES = ("regrow.", "asyncio.", "anyio.", "contextlib.")
+_USE_A_STEP = "Move it into a step: a body only decides, and steps do the I/O."
+_DROP_ROUNDS = 20
+_AFTER_OVERRUN = 0.2  # seconds for the `finally` blocks of a body that has spent its budget
+_CALLBACKS_A_LOOK = 256  # at the clock
+# How often cancel scopes may wake one task between two outcomes. An `asyncio.TaskGroup` in one is
+# woken again and again until its tasks end, and those may need the next outcome for that.
+_SCOPE_WAKES = 100
+_NO_KEYWORDS: dict[str, Any] = {}
+_ONE_CURRENT_TASK = sys.version_info >= (3, 14)  # for a thread, and not one for each of its loops
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_users(module: str | None) -> bool:
+    return not f"{module}.".startswith(_LIBRARIES) or f"{module}.".startswith("regrow.cli.")
+
+
+def user_site(frame: FrameType | None) -> str | None:
+    """`file:line` of the nearest frame of the body's own code, from `frame` outwards."""
+    while frame is not None and frame.f_code is not _RUN:
+        if _is_users(frame.f_globals.get("__name__")):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return None
+
+
+def _outermost(frame: FrameType | None) -> FrameType | None:
+    found = None
+    while frame is not None and frame.f_code is not _RUN:
+        if _is_users(frame.f_globals.get("__name__")):
+            found = frame
+        frame = frame.f_back
+    return found
+
+
+def suspended_at(task: "asyncio.Task[Any]") -> str | None:
+    """`file:line` of the innermost `await` of the user's at which `task` stands."""
+    site = None
+    awaited: object = task.get_coro()
+    while (frame := getattr(awaited, "cr_frame", None)) is not None:
+        if _is_users(frame.f_globals.get("__name__")):
+            site = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        awaited = getattr(awaited, "cr_await", None)
+    return site
+
+
+def short_site(site: str | None) -> str:
+    return os.path.basename(site) if site else "an unknown line"
+
+
+class BodyFuture(asyncio.Future[Any]):
+    """Its hash is the same on replay, and so is the order of a set of them."""
+
+    def __init__(self, loop: "BodyLoop") -> None:
+        self._hash = loop.next_hash()
+        super().__init__(loop=loop)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+class Deferred(asyncio.Future[Any]):
+    """A future that a task cannot cancel by itself, but can ask to have cancelled."""
+
+    cancelled_by: "BodyTask | None" = None
+
+
+class BodyTask(asyncio.Task[Any]):
+    """Remembers who passed a cancel down to whom, so that it can be made again."""
+
+    cancelled_by: "BodyTask | None" = None
+    branch: int | None = None  # its maker's, until `has_branch`
+    has_branch = False
+    _spared = 0  # cancels by scopes that were counted, but not made
+
+    def __init__(
+        self, coro: Coroutine[Any, Any, Any], loop: "BodyLoop", name: str, context: Context | None
+    ) -> None:
+        self._hash = loop.next_hash()
+        self._body_loop = loop
+        self.variables = copy_context() if context is None else context
+        super().__init__(coro, loop=loop, name=name, context=self.variables)
+
+    def __hash__(self) -> int:
+        """The same on replay, and so is the order of the sets that `asyncio.wait` returns."""
+        return self._hash
+
+    def cancel(self, msg: object = None) -> bool:
+        if self.done():
+            return False
+        # If it goes on to return, `gather` takes the message for its own CancelledError from here.
+        self._cancel_message = msg
+        awaited = self._fut_waiter  # type: ignore[attr-defined]
+        if not is_from_scope(msg):
+            if isinstance(awaited, BodyTask | Deferred):
+                awaited.cancelled_by = self
+            return super().cancel(msg)
+        if awaited is None:
+            return super().cancel(msg)
+        if not self._body_loop.wake_for_scope(self, functools.partial(super().cancel, msg)):
+            self._spared += 1
+        return True
+
+    def cancelling(self) -> int:
+        return super().cancelling() + self._spared
+
+    def uncancel(self) -> int:
+        if self._spared:
+            self._spared -= 1
+        else:
+            super().uncancel()
+        return self.cancelling()
+
+    def cancel_outside_shields(self) -> None:
+        if not self.done() and is_shielded(self):
+            self._body_loop.poll(self.cancel_outside_shields)
+        else:
+            self.cancel()
+
+    def cancel_again(self) -> None:
+        """Renew a cancel that was held back so that a finished call could deliver its result."""
+        if self.done():
+            if self.cancelled_by is not None and not self.cancelled():
+                self.get_loop().call_soon(self.cancelled_by.cancel_again)
+        elif self.cancelling():  # a task group may have taken its cancel back since
+            if is_shielded(self):
+                self._body_loop.poll(self.cancel_again)
+            else:
+                self.cancel()
+                self.uncancel()
+
+
+class _Handle:
+    __slots__ = ("callback", "args", "context", "polls", "rank")
+
+    def __init__(
+        self, callback: Callable[..., object], args: tuple[Any, ...], context: Context, rank: int
+    ) -> None:
+        self.callback, self.args, self.context, self.rank = callback, args, context, rank
+        self.polls = is_delivery(callback)  # it looks for a change, and comes back until it has one
+
+    def cancel(self) -> None:
+        self.callback, self.args = _forget, (None,)
+
+    def cancelled(self) -> bool:
+        return self.callback is _forget
+
+
+class Stretch(NamedTuple):
+    """One `BodyLoop.run` that no actor's budget covers, and the seconds that it may take."""
+
+    loop: "BodyLoop"
+    seconds: float
+
+
+stretches: dict[int, Stretch] = {}  # by thread, for the one that watches them
+
+
+class BodyLoop(asyncio.AbstractEventLoop):
+    """`seed` sets its hashes apart from those of other loops, since asyncio keeps all in a set."""
+
+    def __init__(
+        self, report: Callable[[BaseException], None], seed: int, in_actor: bool = True
+    ) -> None:
+        self.tasks: dict[BodyTask, None] = {}
+        self.misuse: DefinitionError | None = None
+        self.overrun: BudgetExceeded | None = None  # with one, it runs no more callbacks
+        self._ready: deque[_Handle] = deque()
+        self._report = report
+        self._hash = seed << 20
+        self._in_actor = in_actor
+        self._seconds = BLOCK
+        self._wakes: dict[BodyTask, int] = {}
+        self._rank = 0
+        self._running = False
+        self._closed = False
+
+    def run(self, first: Callable[..., object], *args: object) -> None:
+        """Call `first`, then run until the body is at rest or has spent its budget."""
+        host = events._get_running_loop()
+        carrier = asyncio.current_task(host) if _ONE_CURRENT_TASK and host is not None else None
+        if host is not None and carrier is not None:
+            tasks._leave_task(host, carrier)
+        hooks = sys.get_asyncgen_hooks()
+        # The host's hooks would run a forgotten generator's `finally` outside the journal.
+        sys.set_asyncgen_hooks(None, _forget)
+        events._set_running_loop(self)
+        self._running = True
+        if not self._in_actor:
+            stretches[threading.get_ident()] = Stretch(self, self._seconds)
+        try:
+            first(*args)
+            self._run_callbacks()
+        finally:
+            if not self._in_actor:
+                stretches.pop(threading.get_ident(), None)
+            self._running = False
+            self._wakes.clear()
+            events._set_running_loop(host)
+            sys.set_asyncgen_hooks(*hooks)
+            if host is not None and carrier is not None:
+                tasks._enter_task(host, carrier)
+
+    def _run_callbacks(self) -> None:
+        ready, count, began = self._ready, 0, None
+        idle = 0  # polls at the end of the queue that have seen all there is; they wait there
+        while len(ready) > idle and self.overrun is None:
+            queued, handle = len(ready), ready.popleft()
+            self._call(handle.context, handle.callback, handle.args)
+            idle = idle + 1 if handle.polls and len(ready) == queued and ready[-1].polls else 0
+            # A spin may pass through no code that can be interrupted, so it is timed here too.
+            if not (count := count + 1) % _CALLBACKS_A_LOOK:
+                if began is None:
+                    began = time.thread_time()
+                elif time.thread_time() - began > self._seconds:
+                    self.overran()
+
+    def _call(
+        self, context: Context, callback: Callable[..., object], args: tuple[Any, ...]
+    ) -> None:
+        try:
+            context.run(enter, callback, args, _NO_KEYWORDS)
+        except KeyboardInterrupt:
+            raise
+        except Interrupt:
+            self.overran()
+        except BaseException as error:
+            self._report(error)
+
+    def overran(self) -> BudgetExceeded:
+        """It has spent its budget."""
+        self.overrun = overrun = self.overrun or BudgetExceeded(
+            f"A workflow's body held the event loop past its block budget of {BLOCK:g} s. Wait "
+            "with flow.sleep or flow.wait instead of in a loop, and move long work into a step.",
+            "block",
+        )
+        return overrun
+
+    def cancel_tasks(self, again: bool = False) -> None:
+        for task in list(self.tasks):
+            if again or not task.cancelling():
+                task.cancel()
+
+    def unwind(self) -> list[BaseException]:
+        """Unwind whatever still waits, and return what that raised, an overrun included.
+
+        The caller has made sure that it can start nothing.
+        """
+        errors: list[BaseException] = []
+        if self.tasks:
+            report, self._report = self._report, errors.append
+            self._cancel_all(errors)
+            self._report = report
+        self._ready.clear()
+        self._closed = True
+        return errors
+
+    def _cancel_all(self, errors: list[BaseException]) -> None:
+        waiting, spent = [task for task in self.tasks if not task.done()], self.overrun is not None
+        # This may be in any actor's turn, which must not be blamed for it, so it gets only half.
+        self._in_actor, self._seconds = False, _AFTER_OVERRUN if spent else BLOCK / 2
+        self.overrun = None
+        for _ in range(_DROP_ROUNDS):
+            if self.tasks and self.overrun is None:
+                self.run(self.cancel_tasks, True)
+        if self.tasks:
+            self._seconds = _AFTER_OVERRUN
+            self.run(self._close_coroutines)
+        ended = (task.exception() for task in waiting if task.done() and not task.cancelled())
+        errors += (error for error in ended if error is not None)
+        if self.overrun is not None and not spent:
+            errors.append(self.overrun)
+
+    def _close_coroutines(self) -> None:
+        """Or the collector would, at any moment and under no budget."""
+        self._report = _forget  # outside their tasks, most clean-up fails
+        for task in list(self.tasks):
+            task._log_destroy_pending = False  # type: ignore[attr-defined]
+            if (coroutine := task.get_coro()) is not None:
+                self._call(task.variables, coroutine.close, ())
+        self.tasks.clear()
+        self._ready.clear()
+
+    def call_soon(  # type: ignore[override]
+        self, callback: Callable[..., object], *args: Any, context: Context | None = None
+    ) -> _Handle:
+        if not self._running and not self._closed and self.misuse is None:
+            self.misuse = DefinitionError(
+                "A workflow's body awaits a lock, event or queue that code outside the run has "
+                "touched, which a replay could not repeat. Wait with flow.wait(signal) instead."
+            )
+        ready, rank = self._ready, self._rank
+        handle = _Handle(callback, args, copy_context() if context is None else context, rank)
+        if rank:
+            at = len(ready)
+            while at and ready[at - 1].rank > rank:
+                at -= 1
+            ready.insert(at, handle)
+        else:
+            ready.append(handle)
+        return handle
+
+    def poll(self, callback: Callable[[], object]) -> None:
+        """Call it soon. It may ask for that again and again, and the body still comes to rest."""
+        self.call_soon(callback).polls = True
+
+    def wake_for_scope(self, task: BodyTask, cancel: Callable[[], object]) -> bool:
+        """Call `cancel`, unless that has woken `task` too often.
+
+        anyio cancels in the order of memory addresses, so the tasks are woken in their own.
+        """
+        wakes = self._wakes.get(task, 0)
+        if wakes >= _SCOPE_WAKES:
+            return False
+        queued, outer = len(self._ready), self._rank
+        self._rank = outer or hash(task)
+        try:
+            cancel()
+        finally:
+            self._rank = outer
+        if len(self._ready) > queued:
+            self._wakes[task] = wakes + 1
+        return True
+
+    def next_hash(self) -> int:
+        self._hash += 1
+        return self._hash
+
+    def branch(self) -> int | None:
+        """What tells the current task from its siblings. The body's main task has none."""
+        task = asyncio.current_task(self)
+        if not isinstance(task, BodyTask):
+            return None
+        if not task.has_branch and (frame := _outermost(sys._getframe(1))) is not None:
+            task.branch, task.has_branch = branch_of(frame, task.branch), True
+        return task.branch
+
+    def create_future(self) -> "asyncio.Future[Any]":
+        return BodyFuture(self)
+
+    def create_task(  # type: ignore[override]
+        self,
+        coro: Coroutine[Any, Any, Any],
+        *,
+        name: str | None = None,
+        context: Context | None = None,
+        **_options: object,
+    ) -> BodyTask:
+        task = BodyTask(coro, self, name or "body", context)
+        task.branch = self.branch()
+        self.tasks[task] = None
+        task.add_done_callback(self._task_done)
+        return task
+
+    def _task_done(self, task: Any) -> None:
+        self.tasks.pop(task, None)
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        if isinstance(error := context.get("exception"), BaseException):
+            self._report(error)
+
+    def get_debug(self) -> bool:
+        return False
+
+    def is_running(self) -> bool:
+        return self._running
+
+    def is_closed(self) -> bool:
+        return self._closed
+
+    def get_task_factory(self) -> None:
+        return None
+
+    def refuse(self, what: str, advice: str) -> NoReturn:
+        """Raise an error that leaves the run stuck, even if the body catches it."""
+        site = user_site(sys._getframe(1)) or "an unknown line"
+        error = DefinitionError(f"A workflow's body {what} at {site}. {advice}")
+        self.misuse = self.misuse or error
+        raise error
+
+    def _refuse_timer(self, *_args: object, **_options: object) -> NoReturn:
+        self.refuse(
+            "uses asyncio.sleep, asyncio.timeout or the event loop's clock",
+            "A restart would lose it: use flow.sleep(...), flow.wait(..., timeout=...), "
+            "flow.race(..., flow.sleep(...)) or flow.now().",
+        )
+
+    def _refuse_io(self, *_args: object, **_options: object) -> NoReturn:
+        self.refuse("awaits I/O, a thread or a process", _USE_A_STEP)
+
+    time = call_later = call_at = _refuse_timer
+    call_soon_threadsafe = run_in_executor = getaddrinfo = getnameinfo = _refuse_io
+    create_connection = create_server = create_datagram_endpoint = _refuse_io
+    create_unix_connection = create_unix_server = connect_accepted_socket = _refuse_io
+    connect_read_pipe = connect_write_pipe = subprocess_exec = subprocess_shell = _refuse_io
+    add_reader = add_writer = add_signal_handler = sendfile = start_tls = _refuse_io
+    sock_recv = sock_recv_into = sock_recvfrom = sock_recvfrom_into = _refuse_io
+    sock_sendall = sock_sendto = sock_sendfile = sock_connect = sock_accept = _refuse_io
+
+    async def shutdown_asyncgens(self) -> None:
+        self._refuse_io()
+
+
+def _forget(_unwanted: object) -> None:
+    pass
+
+
+_RUN = BodyLoop._call.__code__

@@ -1,0 +1,77 @@
+"""A recorded call as the body sees it: what was asked for, and a future for the outcome."""
+
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+from regrow.workflows.replay.loop import Deferred
+from regrow.workflows.replay.scopes import is_from_scope
+
+if TYPE_CHECKING:
+    from regrow.storage.codec import Signature
+    from regrow.workflows.replay.body import Body
+    from regrow.workflows.store.journal import Call, Kind
+
+BODY: ContextVar["Body | None"] = ContextVar("regrow_body", default=None)
+
+_T = TypeVar("_T")
+# With `Any` for the first two, mypy would lose the types of the results of `gather`.
+Pending: TypeAlias = Coroutine[object, None, _T]
+
+
+@dataclass(slots=True)
+class Operation:
+    """How to carry out an operation of a `Ref` or a `Run`. It has `post` or `perform`."""
+
+    # Hands over stored mail, which commits with the call's record and so takes effect once. It is
+    # given the token that the reply must bear.
+    post: Callable[[str], object] | None = None
+    # Runs once the record is committed, and again if the process dies before it has ended.
+    perform: Callable[[], Awaitable[bytes | None]] | None = None
+    answered: bool = True  # False if being stored is all that the body waits for
+    watches: bool = False  # it has no effect, so a cancel need not wait for it
+
+
+class Request(Deferred):
+    """Its cancel is only a wish. What comes of it is decided outside the body, and recorded."""
+
+    __slots__ = (
+        "body", "kind", "name", "site", "made_after", "target", "arguments", "signature", "decode",
+        "delay", "until", "priority", "call", "launched", "withdrawn", "branch", "message",
+    )  # fmt: skip
+
+    def __init__(self, body: "Body", kind: "Kind", name: str, site: str | None, seen: int) -> None:
+        super().__init__(loop=body.loop)
+        self.body = body
+        self.kind = kind
+        self.name = name
+        self.site = site
+        self.made_after = seen
+        self.target: Any = None  # what its kind needs in order to carry it out
+        self.arguments: bytes | None = None
+        self.signature: Signature | None = None  # without one, it is matched by name alone
+        self.decode: Callable[[bytes, str], Any] | None = None
+        self.delay: float | None = None
+        self.until: float | None = None
+        self.priority = 0.0
+        self.call: Call | None = None
+        self.launched = False
+        self.withdrawn = False
+        self.branch: int | None = None
+        self.message: object = None  # of its cancel, by which a cancel scope knows its own
+
+    def cancel(self, msg: object = None) -> bool:
+        if self.done():
+            return False
+        if self.body.dropped:
+            return super().cancel(msg)
+        if not self.withdrawn or is_from_scope(self.message):  # no scope may swallow another's
+            self.message = msg
+        if not self.withdrawn:
+            self.withdrawn = True
+            self.body.withdrawn.append(self)
+        return True
+
+    def end_cancelled(self) -> None:
+        super().cancel(self.message)

@@ -1,0 +1,175 @@
+"""Fires the schedules whose shards this process owns.
+
+A tick's record and the letter that starts its run are one commit, fenced like any other, so each
+tick starts its run once, whatever restarts and however many processes there are.
+"""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from functools import partial
+
+from regrow.actors.durable.archive import check_page
+from regrow.actors.errors import NotFound
+from regrow.actors.log import LET_THROUGH
+from regrow.actors.mail.delivery import Parcel
+from regrow.actors.node import Node
+from regrow.storage.codec.attributes import text_of
+from regrow.storage.errors import DefinitionError, EncodingError
+from regrow.storage.retry import FOREVER
+from regrow.storage.table import Condition, Query, shard_of
+from regrow.storage.tables.schedules import SCHEDULES, TICKS, ScheduleRow, TickRow
+from regrow.storage.writer import Writer
+from regrow.workflows.engine.engine import Engine
+from regrow.workflows.schedules.calendar import due
+from regrow.workflows.schedules.schedule import LATE, Schedule, Tick
+from regrow.workflows.store.records import FINAL, Order
+from regrow.workflows.store.wording import as_datetime
+
+KIND = "@schedule"
+MOST_AT_ONCE = 1_000  # of missed ticks; any before those share one record
+_LONGEST_NAP = 30.0  # the wall clock may be set forward meanwhile
+
+
+class Timekeeper:
+    def __init__(self, engine: Engine, schedules: Mapping[str, Schedule]) -> None:
+        self._engine = engine
+        self._schedules = schedules
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._reached: dict[str, float] = {}  # of each schedule that runs here
+        for schedule in schedules.values():
+            try:
+                self._input(schedule, engine.wall())
+            except EncodingError as error:
+                raise DefinitionError(str(error)) from None
+        engine.post.recipients[KIND] = self
+        engine.system.health_checks.append(self._problems)
+
+    def deliver(self, parcel: Parcel) -> None:
+        self._engine.post.bury(parcel, "A schedule takes no mail.")
+
+    async def acquire(self, shards: frozenset[int]) -> None:
+        for name, schedule in self._schedules.items():
+            if shard_of(KIND, name) in shards and not self._engine.system.closing:
+                stored = await self._engine.writer.get(SCHEDULES, name, retry=FOREVER)
+                if (row := self._taken_up(schedule, stored)) != stored:
+                    self._engine.writer.put(SCHEDULES, row)
+                self._tasks[name] = self._engine.system.task(self._keep(schedule, row))
+
+    def _taken_up(self, schedule: Schedule, row: ScheduleRow | None) -> ScheduleRow:
+        """Times that are new have missed nothing. A row of format 1 does not say what they were."""
+        now, times = self._engine.wall(), schedule._calendar.times
+        if row is None:
+            return ScheduleRow(schedule.name, now, None, times)
+        if row.times in (None, times):
+            return row._replace(times=times)
+        self._engine.log(schedule=schedule.name).info("new times", before=row.times, now=times)
+        # Another host's clock may be a little ahead of ours. One that was far ahead was wrong.
+        reached = row.reached if now < row.reached <= now + LATE else now
+        return row._replace(reached=reached, times=times)
+
+    def _problems(self) -> Iterator[str]:
+        for name in self._tasks.copy():
+            if (problem := self._ahead_of_clock(name)) is not None:
+                yield problem
+
+    def _ahead_of_clock(self, name: str) -> str | None:
+        if (reached := self._reached.get(name, 0.0)) <= self._engine.wall() + LATE:
+            return None
+        time = f"{as_datetime(reached):%Y-%m-%d %H:%M} UTC"
+        return (
+            f"Schedule {name!r} does not tick until after {time},"
+            " which the clock had reached before it was set back. If the clock is right, change"
+            " the schedule's times or its name, and it goes on from the present."
+        )
+
+    async def release(self, shards: frozenset[int]) -> None:
+        for name in [name for name in self._tasks if shard_of(KIND, name) in shards]:
+            self._tasks.pop(name).cancel()
+
+    def abort(self) -> None:
+        while self._tasks:
+            self._tasks.popitem()[1].cancel()
+
+    rush = abort
+
+    async def stop(self) -> None:
+        self.abort()
+
+    def nodes(self) -> list[Node]:
+        return []
+
+    async def _keep(self, schedule: Schedule, row: ScheduleRow) -> None:
+        engine = self._engine
+        while (following := next(schedule._calendar.after(row.reached), None)) is not None:
+            self._reached[row.name], warned = row.reached, False
+            while (left := following - engine.wall()) > 0:
+                if not warned and (problem := self._ahead_of_clock(row.name)) is not None:
+                    engine.log(schedule=row.name).warning(problem)
+                    warned = True
+                nap = left + 1e-6 if engine.system.simulated else min(left, _LONGEST_NAP)
+                await engine.clock.sleep(nap)
+            going = await engine.writer.retry.repeating(partial(self._still_going, schedule, row))
+            row = self._fire(schedule, row, following, going)
+
+    async def _still_going(self, schedule: Schedule, state: ScheduleRow) -> str | None:
+        await self._engine.writer.committed()  # in an outage, ticks are missed and not piled up
+        id = None if schedule._overlap == "allow" else state.run
+        try:
+            row = None if id is None else await self._engine.outcomes.row(id)
+        except NotFound:  # pruned
+            return None
+        return None if row is not None and row.status in FINAL else id
+
+    def _fire(
+        self, schedule: Schedule, row: ScheduleRow, first: float, going: str | None
+    ) -> ScheduleRow:
+        engine, name, last = self._engine, schedule.name, row.run
+        now, shard, workflow = max(engine.wall(), first), shard_of(KIND, name), schedule._spec
+        ticks = due(schedule._calendar, row.reached, now, MOST_AT_ONCE)
+        if ticks[0] > first:
+            text = "it was missed, as was each tick up to the next on record"
+            engine.writer.put(TICKS, TickRow(name, first, shard, None, text))
+        reasons = schedule._skips(ticks, now, going)
+        inputs: dict[float, bytes] = {}
+        for index, tick in enumerate(ticks):
+            try:
+                if reasons[index] is None:
+                    inputs[tick] = self._input(schedule, tick)
+            except LET_THROUGH:
+                raise
+            except BaseException as error:  # its arguments were fit at the start, but can change
+                reasons[index] = f"its input cannot be stored: {text_of(error)}"
+        if going is not None and inputs:
+            engine.send(going, "cancel", Order(by=f"schedule {name}"))
+        for tick, reason in zip(ticks, reasons, strict=True):
+            id = None if reason else schedule._run_id(tick)
+            engine.writer.put(TICKS, TickRow(name, tick, shard, id, reason))
+            if id is not None:
+                engine.send(last := id, "start", workflow.start_letter(inputs[tick]))
+        if skipped := [reason for reason in reasons if reason]:
+            engine.log(schedule=name).warning("ticks skipped", count=len(skipped), why=skipped[-1])
+        engine.writer.put(SCHEDULES, row := row._replace(reached=ticks[-1], run=last))
+        return row
+
+    def _input(self, schedule: Schedule, tick: float) -> bytes:
+        signature = schedule._spec.signature(self._engine.codecs)
+        what = f"The input that schedule {schedule.name!r} gives {schedule._spec.name}"
+        return signature.encode(schedule._arguments(tick), {}, what)
+
+
+async def read_ticks(writer: Writer, schedule: str, limit: int) -> list[Tick]:
+    its_own: list[Condition] = [("schedule", "=", schedule)]
+    query = Query(TICKS, its_own, ("due",), descending=True, limit=check_page(limit))
+    rows = reversed(await writer.select(query))
+    return [Tick(datetime.fromtimestamp(row.due, UTC), row.run, row.skipped) for row in rows]
+
+
+async def prune_ticks(writer: Writer, before: float, shards: list[int] | None = None) -> int:
+    old: list[Condition] = [("due", "<", before)]
+    if shards is not None:
+        old.append(("shard", "in", shards))
+    rows = await writer.select(Query(TICKS, old, limit=500))
+    for row in rows:
+        writer.delete(TICKS, row.schedule, row.due)
+    return len(rows)

@@ -1,0 +1,68 @@
+"""Which commands a run takes, as it stands. Its owner and every sender go by this one rule."""
+
+from typing import NamedTuple
+
+from regrow.actors.errors import Conflict
+from regrow.storage.codec import Signature
+from regrow.workflows.store.names import digest
+from regrow.workflows.store.records import FINAL, Signalled, Start
+
+_VERBS = {"pause": "be paused", "resume": "be resumed", "abandon": "be abandoned"}
+
+
+class Standing(NamedTuple):
+    """All that decides it, whether from a run in memory or from its row."""
+
+    id: str
+    workflow: str
+    status: str
+    parent: str | None
+    undone: bool
+    first_input: bytes
+
+
+def has_effect(run: Standing, command: str, payload: object) -> bool:
+    """False if the run has nothing to do about it. Raises `Conflict` if the run refuses it."""
+    if command == "retry":
+        _check_retry(run)
+    elif run.status in FINAL:
+        if command == "cancel" or (command == "abandon" and run.status == "cancelled"):
+            return False
+        what = f"take the signal {payload.name!r}" if isinstance(payload, Signalled) else None
+        raise Conflict(
+            f"Run {run.id!r} is {run.status} already, so it cannot {what or _VERBS[command]}."
+        )
+    return True
+
+
+def _check_retry(run: Standing) -> None:
+    if run.status not in ("failed", "stuck"):
+        raise Conflict(
+            f"Run {run.id!r} is {run.status}. Only a failed or stuck run can be retried."
+        )
+    if run.status == "failed" and run.undone:
+        raise Conflict(
+            f"Run {run.id!r} has been undone, so the steps that it completed no longer hold. "
+            "Start a new run."
+        )
+    if run.status == "failed" and run.parent is not None:
+        raise Conflict(f"Run {run.id!r} is a child. Retry its parent, {run.parent!r}.")
+
+
+def check_join(run: Standing, start: Start, signature: Signature | None) -> None:
+    """Raise `Conflict` unless `start` repeats the one that began the run."""
+    if run.workflow != start.workflow:
+        raise Conflict(
+            f"The id {run.id!r} is taken by a run of {run.workflow}. Give this one another id."
+        )
+    first, given = run.first_input, start.input
+    if first != given and (signature is None or not signature.same(first, given)):
+        raise Conflict(
+            f"Run {run.id!r} of {run.workflow} was started with other arguments. "
+            "Give the same ones to join it, or another id to start a new run."
+        )
+
+
+def once_key(signal: Signalled) -> str:
+    """Under which a run remembers that it has had a signal with a `key`."""
+    return digest(signal.name, signal.key)

@@ -1,0 +1,108 @@
+"""Why a run stands where it does, in words, from its rows alone."""
+
+from collections.abc import Iterator
+
+from regrow.storage.codec import describe_error
+from regrow.storage.errors import EncodingError
+from regrow.storage.table import Query
+from regrow.storage.tables.runs import SIGNALS, RunRow
+from regrow.workflows.store.journal import OPEN, Call
+from regrow.workflows.store.reading import Reader, detail_of, error_text, read_calls, read_run
+from regrow.workflows.store.records import FINAL, RunDetail
+from regrow.workflows.store.wording import moment
+
+_MOST_SHOWN = 20  # of each kind of line
+_STOPS = {
+    "cancel": "It has been cancelled.",
+    "deadline": "It is past its deadline.",
+    "limit": "It is past a limit.",
+}
+
+
+async def explain(reader: Reader, id: str) -> str:
+    row = await read_run(reader, id, ("input", "structure", "baggage"))
+    lines = [f"Run {id!r} of {row.workflow} is {row.status}{_since(row)}."]
+    if row.outcome is not None and row.status != "completed":
+        lines += _cause(row.outcome)
+    try:
+        detail = detail_of(row)
+        calls = await read_calls(reader, id, ("status", "in", [*OPEN, "failed"]))
+        stops = await read_calls(reader, id, ("kind", "=", "stop"))
+    except EncodingError as error:
+        return "\n".join([*lines, str(error)])
+    if row.status not in FINAL:
+        lines += _standing(row, detail)
+        lines += [_STOPS[stop.name] for stop in stops if stop.name in _STOPS]
+        lines += _some([c for c in calls if c.status in OPEN and not c.loose], "calls are open")
+        queued = await reader.count(Query(SIGNALS, [("run", "=", id)]), ("name",))
+        lines += [f"Signal {name!r} is queued ({n:,})." for (name,), n in sorted(queued.items())]
+        lines.append(f"Its deadline is {moment(row.deadline)}.")
+    if row.status != "completed":
+        lines += _some([call for call in calls if call.status == "failed"], "calls have failed")
+    if row.status in FINAL and detail.undone:
+        lines.append("Its undo actions have run.")
+    for note in detail.notes[-_MOST_SHOWN:]:
+        lines.append(f"{moment(note.time)}: {note.action}{f' ({note.text})' if note.text else ''}")
+    return "\n".join(lines)
+
+
+def _since(row: RunRow) -> str:
+    return f", since {moment(row.ended or row.updated)}"
+
+
+def _cause(outcome: bytes) -> list[str]:
+    kind, message, traceback = describe_error(outcome)
+    if not kind.startswith("Run"):
+        return [f"It was rejected with {error_text(outcome)}"]
+    # A stuck body's own traceback shows the line to fix.
+    if kind == "RunStuck" and traceback.startswith("Traceback"):
+        return [
+            message,
+            traceback.partition("\nThe above exception was the direct cause")[0].strip(),
+        ]
+    return [message]
+
+
+def _standing(row: RunRow, detail: RunDetail) -> Iterator[str]:
+    if detail.waits_for is not None:
+        yield f"It waits for {detail.waits_for}."
+    elif row.status == "pending":
+        yield f"It waits for a place under the concurrency of {row.workflow}."
+    if row.status == "paused":
+        yield "It waits for resume()." if detail.paused else "It waits for its parent's resume()."
+
+
+def _some(calls: list[Call], what: str) -> Iterator[str]:
+    for call in calls[:_MOST_SHOWN]:
+        yield describe(call)
+        for setback in call.detail.setbacks if call.detail is not None else ():
+            yield f"  Attempt {setback.attempt} at {moment(setback.ended)}: {setback.error}"
+    if len(calls) > _MOST_SHOWN:
+        yield f"{len(calls) - _MOST_SHOWN:,} more {what}."
+
+
+def describe(call: Call) -> str:
+    """One sentence on a call that is open or has failed."""
+    where = f" at {call.site}" if call.site else ""
+    until = f", until {moment(call.due)}" if call.due is not None else ""
+    detail, name = call.detail, call.name
+    if call.status == "failed":
+        if call.kind == "step" and detail is not None and detail.setbacks:
+            return f"Step {name}{where} failed."
+        return f"{'The wait for ' * (call.kind == 'wait')}{name}{where}: {error_text(call.outcome)}"
+    if call.kind == "sleep":
+        return f"It sleeps{where}{until}."
+    if call.kind == "wait":
+        return f"It waits for signal {name!r}{where}{until}."
+    if call.kind == "child" and detail is not None and detail.child is not None:
+        return f"It waits for child run {detail.child!r} of {name}{where}: {detail.child_status}."
+    if call.kind != "step":
+        return f"It waits for {name}{where}."
+    if call.status == "running":
+        began = (detail and detail.began) or call.started or 0.0
+        return f"Step {name}{where} is on attempt {call.attempts}, since {moment(began)}."
+    if call.due is not None:
+        return f"Step {name}{where} backs off{until}."
+    if detail is not None and detail.note is not None:
+        return f"Step {name}{where} waits for {detail.note}."
+    return f"Step {name}{where} waits to start."

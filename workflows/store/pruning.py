@@ -1,0 +1,108 @@
+"""Deletes finished runs that are older than `keep`, and cached results that have expired."""
+
+from collections.abc import AsyncIterator, Callable
+
+from regrow.storage.paging import pages, read_all
+from regrow.storage.table import Condition, Query
+from regrow.storage.tables.actors import ONCE, STATES
+from regrow.storage.tables.runs import CACHE, CALLS, HOLDS, RUNS, SIGNALS, RunRow, SignalRow
+from regrow.storage.writer import Writer
+from regrow.workflows.store import audit
+from regrow.workflows.store.names import RUN, step_states
+from regrow.workflows.store.reading import LARGE, Reader
+
+_AT_ONCE = 200
+_ALL_BUT_INPUT = tuple(name for name in LARGE if name != "input")
+
+
+async def old_runs(
+    reader: Reader, before: float, shards: list[int] | None = None
+) -> AsyncIterator[list[RunRow]]:
+    """Batches of the runs that ended before `before`, and that no other run still needs."""
+    old: list[Condition] = [("ended", "<", before)]
+    if shards is not None:
+        old.append(("shard", "in", shards))
+    query = Query(RUNS, old, ("ended", "id"), limit=_AT_ONCE, without=LARGE)
+    async for rows in pages(reader.select, query):
+        needed = await _needed(reader, {row.id: row.parent for row in rows}, before)
+        yield [row for row in rows if row.id not in needed]
+
+
+async def _needed(reader: Reader, parents: dict[str, str | None], before: float) -> set[str]:
+    """Those that a body may come back to: its children, and the runs that it has dealt with.
+
+    `continue_as_new` lets go of them, but for those whose ids it passes on.
+    """
+    query = Query(HOLDS, [("run", "in", list(parents))], ("run", "holder"))
+    holds = await read_all(reader.select, query)
+    holders = await _unfinished(
+        reader, {*filter(None, parents.values()), *(hold.holder for hold in holds)}, before
+    )
+    needed = {
+        id
+        for id, parent in parents.items()
+        if parent in holders and id.startswith(f"{parent}~{holders[parent].generation}.")
+    }
+    for run, holder, generation in holds:
+        if (row := holders.get(holder)) and (
+            row.generation == generation or run.encode() in row.input
+        ):
+            needed.add(run)
+    return needed
+
+
+async def _unfinished(reader: Reader, ids: set[str], before: float) -> dict[str, RunRow]:
+    """Those that are live, or that a retry may bring back, of their own or of a run above."""
+    found: dict[str, RunRow] = {}
+    listed = sorted(ids)
+    for start in range(0, len(listed), _AT_ONCE):
+        some: Condition = ("id", "in", listed[start : start + _AT_ONCE])
+        query = Query(RUNS, [some, ("status", "!=", "completed")], without=_ALL_BUT_INPUT)
+        found |= {row.id: row for row in await reader.select(query)}
+    old = {id: row for id, row in found.items() if row.ended is not None and row.ended < before}
+    parents = {row.parent for row in old.values() if row.parent is not None}
+    above = await _unfinished(reader, parents, before) if parents else {}
+    return {id: row for id, row in found.items() if id not in old or row.parent in above}
+
+
+async def prune_runs(
+    writer: Writer, in_use: Callable[[str], bool], before: float, shards: list[int]
+) -> AsyncIterator[int]:
+    """Delete `old_runs` a batch at a time, and yield how many each was."""
+    async for rows in old_runs(writer, before, shards):
+        if not rows:
+            continue
+        unfinished = [row.id for row in rows if row.status != "completed"]
+        signals = await _audited_signals(writer, unfinished)
+        theirs = Query(HOLDS, [("holder", "in", [row.id for row in rows])], ("run", "holder"))
+        holds = await read_all(writer.select, theirs)
+        # A retry may have reopened one since that read, and only a fetch sees writes on their way.
+        fetches = [writer.fetch(RUNS, id) for id in unfinished]
+        reopened = {row.id for fetch in fetches if (row := await fetch) and row.ended is None}
+        ids = dict.fromkeys(row.id for row in rows if not (row.id in reopened or in_use(row.id)))
+        for id in ids:
+            for table in (RUNS, HOLDS, CALLS, SIGNALS):
+                writer.delete(table, id)
+            writer.delete(ONCE, RUN, id)
+            writer.delete(STATES, step_states(id))
+        for hold in holds:
+            if hold.holder in ids:
+                writer.delete(HOLDS, hold.run, hold.holder)
+        for signal in signals:
+            if signal.run in ids:
+                audit.record_unwanted(writer, signal.audit)
+        yield len(ids)
+
+
+async def _audited_signals(writer: Writer, runs: list[str]) -> list[SignalRow]:
+    """An operator's signals that these runs kept for a retry. Their records still say "queued"."""
+    where: list[Condition] = [("run", "in", runs), ("audit", "!=", None)]
+    return await writer.select(Query(SIGNALS, where, without=("value",))) if runs else []
+
+
+async def prune_cache(writer: Writer, now: float) -> int:
+    query = Query(CACHE, [("expires", "<", now)], limit=_AT_ONCE, without=("result",))
+    rows = await writer.select(query)
+    for row in rows:
+        writer.delete(CACHE, row.digest)
+    return len(rows)

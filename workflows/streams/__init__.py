@@ -1,1 +1,0 @@
-"""Subscriptions and pipelines: supervised work on a stream, retried as steps are."""

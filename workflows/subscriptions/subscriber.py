@@ -1,0 +1,348 @@
+"""The durable actor behind a subscription. Its state is its place in the topic.
+
+A task beside the mailbox reads the log, and gives the actor one event at a time. The log already
+holds each event, so these messages are not stored, and the task does not wait for their commits.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+from regrow.actors.actor import DurableActor
+from regrow.actors.breaker import CircuitOpen
+from regrow.actors.context import context
+from regrow.actors.durable.state_store import Memory
+from regrow.actors.errors import ActorCrashed, ActorStopped, Conflict
+from regrow.actors.log import LET_THROUGH
+from regrow.actors.mail.delivery import Parcel
+from regrow.actors.mail.poison import GuardedWork
+from regrow.actors.mailbox import Notice
+from regrow.actors.node import Killed
+from regrow.actors.policies import next_delay
+from regrow.actors.topics.log import Reader, Start
+from regrow.actors.topics.ref import address_of
+from regrow.actors.topics.topic import Event, Topic
+from regrow.storage.codec import pack, unpack
+from regrow.storage.codec.attributes import text_of
+from regrow.storage.errors import EncodingError, Rejected, StoreError
+from regrow.storage.tables.topics import SUBSCRIPTIONS, EventRow, SubscriptionRow
+from regrow.workflows.steps import Retry
+
+_FIRST_PAGE, _LARGEST_PAGE = 8, 512
+_PAGE_BYTES = 4 << 20
+_BLAMELESS_DELAY = 1.0  # after a failure that was no fault of the event's
+
+
+@dataclass(frozen=True)
+class Terms:
+    name: str
+    topic: Topic[Any]
+    handler: Callable[[Event[Any]], Awaitable[object]]
+    types: frozenset[str] | None
+    where: Callable[[Any], bool] | None
+    start: Start
+    retry: Retry
+
+    def wants(self, type: str) -> bool:
+        """A type that the topic no longer declares may be a renamed one, so it is not skipped."""
+        return self.types is None or type in self.types or not self.topic._catalog.knows(type)
+
+
+@dataclass
+class Place:
+    position: int = 0
+    deaths: int = 0
+
+
+class Bookmark(Memory):
+    """Keeps the place in the table that pruning reads. It outlives the actor's restarts."""
+
+    __slots__ = ("row", "failures")
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.row: SubscriptionRow | None = None
+        self.failures: tuple[int, int, str] = (0, 0, "")  # the position, how many, and the last
+
+    async def load(self, actor: DurableActor[Any]) -> None:
+        terms, writer = cast(Subscriber, actor).terms, self.post.writer
+        if self.row is None:
+            topic, residents = terms.topic.name, self.post.system.residents
+            row = await writer.fetch(SUBSCRIPTIONS, topic, terms.name)
+            if row is None:
+                assert residents is not None
+                position = await residents.log.place_of(topic, terms.start)
+                writer.put(SUBSCRIPTIONS, row := SubscriptionRow(topic, terms.name, position, 0))
+            self.row = row
+        self.roll_back(actor)
+
+    def write(self, actor: DurableActor[Any]) -> None:
+        assert self.row is not None
+        row = SubscriptionRow(*self.row[:2], actor.state.position, actor.state.deaths)
+        if row != self.row:
+            self.row = row
+            self.post.writer.put(SUBSCRIPTIONS, row)
+
+    def roll_back(self, actor: DurableActor[Any]) -> None:
+        assert self.row is not None
+        actor.state = Place(self.row.position, self.row.deaths)
+
+    def forget(self) -> None:
+        self.row = None
+
+
+class _Failed(Rejected):
+    """Rolls the handler's transaction back without a crash, which a supervisor would count."""
+
+
+class _Outcome(Notice):
+    """Takes note at once, since an overrun budget is about to end the task that waits."""
+
+    __slots__ = ("future", "_note")
+
+    def __init__(self, note: Callable[[BaseException], object] | None) -> None:
+        self.future: asyncio.Future[BaseException | None] = asyncio.Future()
+        self._note = note
+
+    def set_result(self, result: object, /) -> None:
+        if not self.future.done():
+            self.future.set_result(None)
+
+    def set_exception(self, error: BaseException, /) -> None:
+        if isinstance(error, _Failed | ActorCrashed | ActorStopped):
+            error = error.__cause__ or error
+        if self._note is not None:
+            self._note(error)
+        if not self.future.done():
+            self.future.set_result(error)
+
+
+class Subscriber(DurableActor[Place], name="@subscription"):
+    _regrow_memory = Bookmark
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+        self._cell = cell = context()._cell
+        self._residents = residents = cell.system.directory._residents(cell.path)
+        address = address_of(terms.topic.name, terms.name)
+        if cell.keeper is None:
+            if (other := residents.named.keepers.get(address)) is not None:
+                raise Conflict(
+                    f"Topic {terms.topic.name!r} has the subscription {terms.name!r} already, at"
+                    f" {other.cell.path}. Give {cell.path} another name."
+                )
+            residents.named.adopt(cell, address)
+        assert cell.keeper is not None
+        self._keeper, self._bookmark = cell.keeper, cast(Bookmark, cell.keeper.memory)
+        self._reader = Reader()
+        self._sought = False  # what the task has read is out of date
+        self._caught_up = False  # until then, an event may be one that the process died under
+
+    async def on_start(self) -> None:
+        self.ctx.task(self._follow)
+
+    # Stored mail
+
+    async def seek(self, position: int) -> None:
+        self.state = Place(position)
+        self._sought, self._bookmark.failures = True, (0, 0, "")
+        self._reader.news.set()
+
+    async def handle(
+        self, id: str, type: str, time: float, position: int, payload: Any, key: str | None = None
+    ) -> None:
+        """A dead letter that is delivered again."""
+        try:
+            await self._call(EventRow(position, "", id, type, time, key, pack(payload), None))
+        except Rejected as error:  # which would be taken for an answer, and lose the letter
+            raise ActorCrashed(f"It was rejected again: {text_of(error)}") from error
+
+    # The task
+
+    async def _follow(self) -> None:
+        log, reader, topic = self._residents.log, self._reader, self.terms.topic.name
+        readers = log.readers.setdefault(topic, {})
+        readers[reader] = None
+        limit, first, repeating = _FIRST_PAGE, True, self._residents.writer.retry.repeating
+        try:
+            while True:
+                reader.news.clear()
+                self._sought, reader.position = False, self.state.position
+                rows = await repeating(partial(log.read, topic, reader.position, limit))
+                if rows:
+                    reader.position = rows[-1].position
+                    await self._go_through(rows, first)
+                    first = False
+                if len(rows) < limit and not self._sought:
+                    self._caught_up = True
+                    await reader.rest()
+                elif rows:
+                    fitting = len(rows) * _PAGE_BYTES // sum(len(row.payload) + 1 for row in rows)
+                    limit = max(1, min(_LARGEST_PAGE, limit * 4, fitting))
+        finally:
+            del readers[reader]
+            # The process has outlived the event. Not in on_stop, which a hurried stop skips.
+            if self._keeper.loaded and self._bookmark.row is not None:
+                self.state = Place(self._bookmark.row.position)
+                self._bookmark.write(self)
+
+    async def _go_through(self, rows: list[EventRow], first: bool) -> None:
+        """Each read waits for the place to be committed, so an event that kills the process soon
+        is on the first page after a start. If the last start died on that, go event by event.
+        """
+        retry = self.terms.retry
+        wary = first and (self.state.deaths > 0 or retry.interruptions == 1)
+        for row in rows:
+            if self._sought:
+                return
+            if not self.terms.wants(row.type):
+                continue
+            deaths = self.state.deaths if wary else 0
+            if deaths >= retry.interruptions:
+                reason = f"The process died {deaths} times while it was being handled."
+                await self._have("_bury", row, reason)
+            else:
+                await self._deliver(row, deaths + 1 if first else 0, int(first and not wary))
+        await self._have("_move", rows[-1].position, 0)
+
+    async def _deliver(self, row: EventRow, deaths: int, deaths_after: int) -> None:
+        """The store holds `deaths` while the handler runs, and `deaths_after` once it has."""
+        retry, system = self.terms.retry, self._cell.system
+        attempt = partial(self._attempt, row, deaths, deaths_after)
+        while not self._sought:
+            position, failures, reason = self._bookmark.failures
+            if position == row.position:
+                if failures >= retry.attempts:
+                    await self._have("_bury", row, reason)
+                    return
+                delay = next_delay(retry.backoff, failures, system.random) if failures else None
+                await self._pause(_BLAMELESS_DELAY if delay is None else delay)
+            if await self._residents.writer.retry.repeating(attempt):
+                return
+
+    async def _attempt(self, row: EventRow, deaths: int, deaths_after: int) -> bool:
+        """Whether the event is dealt with. A `StoreError` from the handler is raised."""
+        if self._caught_up and not deaths:
+            error = await self._have("_take", row, deaths_after, deaths=deaths)
+        else:
+            async with self._guarded(row, deaths):
+                error = await self._have("_take", row, deaths_after, deaths=deaths)
+        if isinstance(error, StoreError):
+            raise error
+        return error is None
+
+    @asynccontextmanager
+    async def _guarded(self, row: EventRow, deaths: int) -> AsyncIterator[None]:
+        """Wait for the poison guard, and then until `deaths` is on record."""
+        cell, post = self._cell, self._residents.post
+
+        def count(change: int) -> None:
+            if self._keeper.loaded and not self._sought and self.state.position < row.position:
+                self._set_deaths(max(0, self.state.deaths + change))
+
+        last_try = deaths > 1 and deaths >= self.terms.retry.interruptions
+        admitted, committed = asyncio.Event(), asyncio.Event()
+        work = GuardedWork(last_try, cell.settings.limits.time, lambda: cell, admitted.set, count)
+        try:
+            if not post.poison.enter(work):
+                await admitted.wait()
+            if deaths != self.state.deaths:
+                await self._have("_move", self.state.position, deaths)
+                post.writer.after(committed.set)
+                await committed.wait()
+            yield
+        finally:
+            post.poison.leave(work)
+
+    def _set_deaths(self, deaths: int) -> None:
+        self.state.deaths = deaths
+        self._bookmark.write(self)
+
+    async def _pause(self, delay: float) -> None:
+        """A seek cuts it short."""
+        clock, news = self._cell.system.clock, self._reader.news
+        until, heard = clock.monotonic() + delay, news.is_set()
+        while not self._sought and (left := until - clock.monotonic()) > 0:
+            news.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(max(left, 0.001)):
+                    heard |= await news.wait()
+        if heard:
+            news.set()
+
+    def _have(
+        self, name: str, *args: Any, deaths: int | None = None
+    ) -> Awaitable[BaseException | None]:
+        """Have the actor run a private message, and give its error. With `deaths`, a handler's."""
+        cell, baggage = self._cell, self._cell.system.baggage
+        outcome = _Outcome(None if deaths is None else partial(self._note, args[0], deaths))
+        if baggage is not None and deaths is not None:
+            args = baggage.laden(args, args[0].baggage)
+        if not cell.leaving:  # else the task is about to be cancelled
+            cell.accept((name, args, None, outcome))
+        return outcome.future
+
+    def _note(self, row: EventRow, deaths: int, error: BaseException) -> None:
+        # It has outlived this try, and may die of anything in the pause.
+        if self._keeper.loaded:
+            self._set_deaths(max(0, deaths - 1))
+        if isinstance(error, StoreError):
+            return
+        retry, shown = self.terms.retry, text_of(error)
+        position, failures, _ = self._bookmark.failures
+        failures = failures if position == row.position else 0
+        if isinstance(error, Killed | CircuitOpen) or self._cell.system.closing:
+            pass  # no fault of the event's
+        elif isinstance(error, EncodingError) or not retry._covers(error):
+            failures = retry.attempts
+        elif (failures := failures + 1) < retry.attempts:
+            self.ctx.log.warning("an event will be tried again", id=row.id, error=shown)
+        self._bookmark.failures = row.position, failures, f"Its handler failed: {shown}"
+
+    # The task's messages. Each is void if a seek has come between.
+
+    async def _move(self, position: int, deaths: int) -> None:
+        if not self._sought:
+            self.state = Place(position, deaths)
+
+    async def _take(self, row: EventRow, deaths: int) -> None:
+        if self._sought:
+            return
+        try:
+            await self._call(row)
+        except (*LET_THROUGH, GeneratorExit):
+            raise
+        except BaseException as error:  # if the cell cancelled it, the cell's reason prevails
+            raise _Failed from error
+        self.state = Place(row.position, deaths)
+
+    async def _call(self, row: EventRow) -> None:
+        terms = self.terms
+        event = terms.topic._event(self._residents.codecs, row)
+        if terms.where is None or terms.where(event.payload):
+            await terms.handler(event)
+
+    async def _bury(self, row: EventRow, reason: str) -> None:
+        if self._sought:
+            return
+        fields = {"id": row.id, "type": row.type, "time": row.time, "position": row.position}
+
+        def holding(payload: object) -> bytes:
+            return pack({**fields, "payload": payload, "key": row.key})
+
+        try:
+            try:
+                arguments = holding(unpack(row.payload, "The event"))
+            except EncodingError:
+                arguments = holding(row.payload)
+        except EncodingError:  # it only just fitted into the log
+            arguments = holding(None)
+            reason += " The payload is too large for a dead letter. Read it from the topic."
+        post, keeper = self._residents.post, self._keeper
+        letter = post.letter("/", keeper.key, "handle", arguments, baggage=row.baggage)
+        assert keeper.transaction is not None
+        keeper.transaction.write(lambda: post.bury(Parcel(post, letter), reason))
+        self.state, self._bookmark.failures = Place(row.position), (0, 0, "")
