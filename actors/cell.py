@@ -27,7 +27,7 @@ from regrow.actors.node import (
 )
 from regrow.actors.origin import PROBATION, handles_unprompted
 from regrow.actors.settings import UNKNOWN, Options, Settings
-from regrow.actors.suspended import Flight
+from regrow.actors.suspended import SuspendedHandler
 from regrow.actors.waits import Wait, fail_hopeless
 from regrow.storage.errors import DefinitionError, Rejected
 
@@ -47,7 +47,7 @@ class Cell(Mailboxed):
 
     __slots__ = ("factory", "actor", "ctx", "context", "message", "fuel", "special", "leaving")
 
-    flight: Flight | None = None
+    suspension: SuspendedHandler | None = None
     fault: BaseException | None = None  # what the running message is being ended with
     draining = False
     waits: dict[Wait, None] | None = None  # what it waits for
@@ -77,7 +77,7 @@ class Cell(Mailboxed):
         self.actor: Any = None
         self.ctx: Context[Any] | None = None
         self.context = system.variables
-        self.idle, self.parked, self.attention = False, True, True
+        self.idle, self.blocked, self.attention = False, True, True
         self.special = system.tap is not None  # its messages go through `call`
         kind = class_behind(factory)
         self._settle_on(UNKNOWN if kind is None else kind._regrow_settings)
@@ -110,12 +110,12 @@ class Cell(Mailboxed):
         return self
 
     def child(self, name: str) -> Node | None:
-        nursery = self.ctx and self.ctx._owned and self.ctx._owned.nursery
-        return nursery.child(name) if nursery else None
+        spawn_parent = self.ctx and self.ctx._owned and self.ctx._owned.spawn_parent
+        return spawn_parent.child(name) if spawn_parent else None
 
     def children(self) -> Iterable[Node]:
-        nursery = self.ctx and self.ctx._owned and self.ctx._owned.nursery
-        return nursery.children() if nursery else ()
+        spawn_parent = self.ctx and self.ctx._owned and self.ctx._owned.spawn_parent
+        return spawn_parent.children() if spawn_parent else ()
 
     # Starting
 
@@ -161,7 +161,7 @@ class Cell(Mailboxed):
             self._settle_on(kind._regrow_settings)
             self._refuse_misfits(kind)
         if self.settings.durable:
-            self.system.directory._residents(self.path).adopt(self)
+            self.system.directory._services(self.path).adopt(self)
         ctx._guarded = self.keeper is not None
         actor._regrow_ctx = self.ctx = ctx
         self.actor = actor
@@ -197,12 +197,12 @@ class Cell(Mailboxed):
 
     def _run(self) -> None:
         self.phase = RUNNING
-        if self.trouble is not None:
-            self.trouble = None
+        if self.restart_error is not None:
+            self.restart_error = None
         for listener in self.lapsed:
             listener.cancel()
-        if self.parked and not self.queued and self._plain():
-            self.parked = self.attention = False
+        if self.blocked and not self.queued and self._plain():
+            self.blocked = self.attention = False
             self.queue = None  # an empty one would hide the message that a Ref puts in `first`
             self.idle = True
         else:
@@ -233,11 +233,11 @@ class Cell(Mailboxed):
             self._hook = None
             return message
         if self.phase is not RUNNING or self.held is not None:
-            self.parked = True
+            self.blocked = True
             return None
         message = self.queue[0] if self.queue else self.first
         if self.keeper is not None and not self.keeper.may_run(message):
-            self.parked = True
+            self.blocked = True
             self.keeper.prepare(message)
             return None
         if self.queue:
@@ -248,7 +248,7 @@ class Cell(Mailboxed):
         self.attention = not self._plain()
         if message is None:
             self.queue = None
-            self.idle, self.parked = not self.attention, self.attention
+            self.idle, self.blocked = not self.attention, self.attention
         return message
 
     def call(self, message: Message) -> Awaitable[Any]:
@@ -267,22 +267,22 @@ class Cell(Mailboxed):
     def suspended(self, task: asyncio.Task[Any], spent: float) -> None:
         """The handler waits for something, and `task` stays with it to the end of the message."""
         self.attention = True
-        self.flight = Flight(self, task, spent)
+        self.suspension = SuspendedHandler(self, task, spent)
         if self.fault is not None:
-            self.flight.cancel()
+            self.suspension.cancel()
 
     def settle(self, message: Message, result: object, error: BaseException | None) -> bool:
         """The handler has ended. True if its carrier must now end too."""
         if self.message is not message or self.system.loop.is_closed():
             return True  # it was abandoned
-        flight, fault = self.flight, self.fault
+        suspension, fault = self.suspension, self.fault
         crashed = error is not None or fault is not None
         unprompted = crashed and not isinstance(fault, Killed) and handles_unprompted(self)
         self.message = None
         self.attention = True
-        if flight is not None:
-            self.flight = None
-            flight.land()
+        if suspension is not None:
+            self.suspension = None
+            suspension.land()
         if fault is not None:
             self.fault = None
             if error is not None and error is not fault and fault.__cause__ is None:
@@ -304,9 +304,9 @@ class Cell(Mailboxed):
                 self.unprompted = True
             self._report_message(error, message)
             self._go_down(error)
-        if flight is None:
+        if suspension is None:
             return False
-        self.parked = True
+        self.blocked = True
         self.poke()
         return True
 
@@ -345,8 +345,8 @@ class Cell(Mailboxed):
         if self.message is not None:
             if self.fault is None:
                 self.fault, self.attention = error, True
-                if self.flight is not None:
-                    self.flight.cancel()
+                if self.suspension is not None:
+                    self.suspension.cancel()
         elif self.phase is RUNNING or self.phase is STARTING:
             self._hook = self._hook_done = None
             self._crash(error, None)
@@ -437,14 +437,14 @@ class Cell(Mailboxed):
         stops = stops and (self.keeper is None or self.keeper.loaded)
         self.phase, self.attention = STOPPING, True
         if self.idle:
-            self.idle, self.parked = False, True
+            self.idle, self.blocked = False, True
         if (owned := self.ctx._owned) is not None:
             owned.silence()
         if not stops and (owned is None or owned.empty):
             self._gone(error)
             return
         fail_hopeless(self)
-        self.system.chore(self._tear_down(self.ctx, error, stops), self.rush)
+        self.system.shutdown_task(self._tear_down(self.ctx, error, stops), self.rush)
         if self.options.shutdown != 0:  # with no time to give, a crash still gets its on_stop
             self.until_down()
 

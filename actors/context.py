@@ -14,7 +14,7 @@ from regrow.actors.clock import Cancellable
 from regrow.actors.directory import Directory
 from regrow.actors.errors import ActorStopped, Conflict, NotFound
 from regrow.actors.log import logger
-from regrow.actors.node import RUNNING, STARTING, Nursery, failed_start
+from regrow.actors.node import RUNNING, STARTING, SpawnParent, failed_start
 from regrow.actors.origin import acts_unprompted
 from regrow.actors.owned import Background, Owned, Ticker, Watch
 from regrow.actors.ref import Handler, Ref, wait_until
@@ -93,9 +93,9 @@ class Context(Directory, Generic[_A_co]):
     ) -> Ref[_A]:
         """Start a child, and return once its `on_start` has. It restarts after a crash."""
         owned = self._own()
-        if owned.nursery is None:
-            owned.nursery = self._cell.system.make_nursery(self._cell)
-        return await spawn(owned.nursery, factory, name, options)
+        if owned.spawn_parent is None:
+            owned.spawn_parent = self._cell.system.make_spawn_parent(self._cell)
+        return await spawn(owned.spawn_parent, factory, name, options)
 
     def task(self, main: Callable[[], Awaitable[object]]) -> Cancellable:
         """Run `main()` beside the mailbox. If it raises, the actor crashes."""
@@ -215,24 +215,24 @@ class Context(Directory, Generic[_A_co]):
 
 
 async def spawn(
-    nursery: Nursery, factory: Callable[[], _A], name: str | None, given: ActorOptions
+    spawn_parent: SpawnParent, factory: Callable[[], _A], name: str | None, given: ActorOptions
 ) -> Ref[_A]:
     options = SPAWNED
     if given:
         options = Options.parse(name or "A spawned actor", given, ActorOptions, "transient")
     while True:
         try:
-            cell, starting = nursery.spawn(factory, name, options)
+            cell, starting = spawn_parent.spawn(factory, name, options)
             break
         except Conflict:
-            if name is None or not await nursery.name_freed(name):
+            if name is None or not await spawn_parent.name_freed(name):
                 raise
     if starting is not None:
         try:
             error = await wait_until(cell, starting)
         except BaseException:
             cell.discarded = True  # nobody will ever hold its Ref
-            nursery.dismiss(cell)
+            spawn_parent.dismiss(cell)
             cell.rush()
             raise
         if error is not None:

@@ -95,14 +95,14 @@ def _break(cycle: "list[Wait]") -> None:
 
 
 def _blocks(wait: "Wait") -> bool:
-    flight = wait.sender.flight
-    if flight is None or wait.sender.fault is not None or not wait.needs_target():
+    suspension = wait.sender.suspension
+    if suspension is None or wait.sender.fault is not None or not wait.needs_target():
         return False
     seen: set[int] = set()
     frontier: list[asyncio.Future[Any]] = [wait.future]
     while frontier:
         future = frontier.pop()
-        if future is flight.task:
+        if future is suspension.task:
             return True
         if id(future) not in seen and not future.done():
             seen.add(id(future))

@@ -11,7 +11,7 @@ from regrow.actors.units import suggestion
 from regrow.storage.errors import DefinitionError
 
 if TYPE_CHECKING:
-    from regrow.actors.durable.services import Residents
+    from regrow.actors.durable.services import DurableServices
     from regrow.actors.system import System
     from regrow.actors.topics.ref import TopicRef
     from regrow.actors.topics.topic import Topic
@@ -39,14 +39,14 @@ class Directory:
     def _open_system(self) -> "System":
         return self._home()._open_system()
 
-    def _residents(self, wanted_by: str) -> "Residents":
-        residents = self._open_system().residents
-        if residents is None:
+    def _services(self, wanted_by: str) -> "DurableServices":
+        services = self._open_system().services
+        if services is None:
             raise DefinitionError(
                 f'{wanted_by} is durable, and this runtime has no store. Pass store="app.db"'
                 ' to Runtime, or store=":memory:" in a test.'
             )
-        return residents
+        return services
 
     # Not `type[_A]`, for which mypy takes no Protocol and no abstract class.
     def ref(self, kind: Callable[..., _A], path: str) -> Ref[_A]:

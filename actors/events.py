@@ -118,7 +118,7 @@ class Events:
                 else:
                     subscription.deliver(event)
 
-    def bury(
+    def dead_letter(
         self,
         path: str,
         message: str,

@@ -78,7 +78,7 @@ class Mailboxed(Node):
     """The fast paths of `Ref` and of the scheduler read and write these slots directly.
 
     A lone message waits in `first`, and only a second one makes a `queue`. An actor is `idle` (open
-    for business, with nothing to do), `parked` (unable to go on until poked), or else it is waiting
+    for business, with nothing to do), `blocked` (until it is poked), or else it is waiting
     for its turn or having it. While `attention` is set, every message takes the slow path.
     """
 
@@ -89,7 +89,7 @@ class Mailboxed(Node):
         "queue",
         "room",
         "idle",
-        "parked",
+        "blocked",
         "attention",
         "keeper",
         "closed",
@@ -102,12 +102,12 @@ class Mailboxed(Node):
     queue: deque[Message] | None
     room: int  # the capacity, or 0 while it is closed or senders stand in line
     idle: bool
-    parked: bool
+    blocked: bool
     attention: bool
     keeper: "Keeper | None"  # of a durable actor
     closed: bool
     line: OrderedDict[asyncio.Future[Any], Message] | None
-    trouble: BaseException | None = None  # why it cannot restart
+    restart_error: BaseException | None = None  # why it cannot restart
 
     @property
     def queued(self) -> int:
@@ -125,8 +125,8 @@ class Mailboxed(Node):
     def poke(self) -> None:
         """Something has changed: have the scheduler look at this actor."""
         self.attention = True
-        if self.idle or self.parked:
-            self.idle = self.parked = False
+        if self.idle or self.blocked:
+            self.idle = self.blocked = False
             scheduler = self.scheduler
             scheduler.ready.append(self)
             if scheduler.asleep:
@@ -144,9 +144,9 @@ class Mailboxed(Node):
             scheduler.ready.append(self)
             if scheduler.asleep:
                 scheduler.wake()
-        elif self.parked and self.phase is RUNNING:
+        elif self.blocked and self.phase is RUNNING:
             self.poke()
-        elif self.trouble is not None:
+        elif self.restart_error is not None:
             self._limit_wait_of(message)
 
     def has_room(self) -> bool:
@@ -187,7 +187,9 @@ class Mailboxed(Node):
         """`message` will not be handled: refuse it to its sender, or make it a dead letter."""
         name, _, _, receipt = message
         if receipt is None or receipt.done():
-            self.system.events.bury(self.path, name, *arguments_of(message), safely(str, error))
+            self.system.events.dead_letter(
+                self.path, name, *arguments_of(message), safely(str, error)
+            )
         else:
             receipt.set_exception(error)
 
@@ -199,7 +201,7 @@ class Mailboxed(Node):
         self.room = 0
         self.attention = True
         future.add_done_callback(self._leave_line, context=self.system.clock.context)
-        if self.trouble is not None:
+        if self.restart_error is not None:
             self._limit_wait_of(message)
 
     def _leave_line(self, future: asyncio.Future[Any]) -> None:
@@ -270,7 +272,7 @@ class Mailboxed(Node):
         self.room = 0
         self.attention = True
         if self.idle:
-            self.idle, self.parked = False, True
+            self.idle, self.blocked = False, True
         if (line := self.line) is not None:
             self.line = None
             for future in line:
@@ -281,8 +283,8 @@ class Mailboxed(Node):
         self.closed = False
         self.room = 0 if self.line else self.settings.capacity
 
-    def struggle(self, error: BaseException) -> None:
-        already, self.trouble = self.trouble is not None, error
+    def restart_delayed(self, error: BaseException) -> None:
+        already, self.restart_error = self.restart_error is not None, error
         if not already:
             for message in (*self._waiting(), *(self.line or {}).values()):
                 self._limit_wait_of(message)
@@ -292,10 +294,10 @@ class Mailboxed(Node):
             return
 
         def give_up() -> None:
-            if self.trouble is not None and not future.done() and self.withdraw(message):
-                why = safely(repr, self.trouble)
+            if self.restart_error is not None and not future.done() and self.withdraw(message):
+                why = safely(repr, self.restart_error)
                 error = ActorCrashed(f"{self.path} has been unable to restart: {why}")
-                error.__cause__ = self.trouble
+                error.__cause__ = self.restart_error
                 future.set_exception(error)
 
         timer = self.system.clock.call_later(RESTART_TIMEOUT, give_up)

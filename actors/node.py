@@ -129,7 +129,7 @@ class Node:
         """Make it part of `restart`, or with `None` release it."""
         self.held = restart
 
-    def struggle(self, error: BaseException) -> None:
+    def restart_delayed(self, error: BaseException) -> None:
         """Its restart is delayed or has failed, so asks must not wait for ever."""
 
     def end(self, error: BaseException | None) -> None:
@@ -225,7 +225,7 @@ class Node:
             down.open(error)
 
 
-class Nursery(Node):
+class SpawnParent(Node):
     """A node that actors can be spawned under."""
 
     def spawn(

@@ -11,7 +11,7 @@ from regrow.actors.clock import Cancellable
 from regrow.actors.interrupt import Interrupt
 from regrow.actors.latch import Latch, Outcome, passed
 from regrow.actors.mailbox import Message, Notice, refused_by
-from regrow.actors.node import Nursery
+from regrow.actors.node import SpawnParent
 from regrow.actors.origin import acts_unprompted
 from regrow.actors.suspended import GRACE
 
@@ -29,7 +29,7 @@ class Owned:
     def __init__(self, ctx: "Context[Any]") -> None:
         self.ctx = ctx
         self.cell = ctx._cell
-        self.nursery: Nursery | None = None
+        self.spawn_parent: SpawnParent | None = None
         self.timers: dict[Cancellable, None] = {}  # watches too
         self.watched: set[Latch] = set()  # not Refs, which are equal for all actors of one name
         self.listeners: dict[Listener, None] = {}
@@ -41,7 +41,7 @@ class Owned:
     @property
     def empty(self) -> bool:
         """Whether there is nothing left to wait for, so that stopping needs no Task."""
-        children = () if self.nursery is None else self.nursery.children()
+        children = () if self.spawn_parent is None else self.spawn_parent.children()
         return not (self.tasks or self.entered or any(True for _ in children))
 
     def silence(self) -> None:
@@ -52,9 +52,9 @@ class Owned:
 
     async def stop_work(self) -> None:
         """Stop its children, and then its tasks."""
-        if (nursery := self.nursery) is not None:
-            await passed(nursery.halt(True))
-            self.nursery = None
+        if (spawn_parent := self.spawn_parent) is not None:
+            await passed(spawn_parent.halt(True))
+            self.spawn_parent = None
         tasks = [each for each in self.tasks if each.task not in self._given_up]
         for each in tasks:
             each.cancel()
@@ -70,8 +70,8 @@ class Owned:
             await self._outwait([entered.task], "enter")
 
     def rush(self) -> None:
-        if self.nursery is not None:
-            self.nursery.rush()
+        if self.spawn_parent is not None:
+            self.spawn_parent.rush()
         self._out_of_time.open()
 
     async def _outwait(self, tasks: list[asyncio.Task[None]], what: str) -> None:

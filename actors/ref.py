@@ -272,7 +272,7 @@ class Ref(Generic[_A_co]):
 def _adopt_early(cell: Any) -> None:
     """Mail for a durable child is stored even before its first start."""
     if cell.keeper is None and cell.settings.durable and not cell.closed:
-        cell.system.directory._residents(cell.path).adopt(cell)
+        cell.system.directory._services(cell.path).adopt(cell)
 
 
 def _tell_or_bury(cell: "Cell", message: Message) -> None:
@@ -301,7 +301,7 @@ def _in_a_handler() -> bool:
     sender = _sender()
     if sender is None or beside.get() or (cell := sender._cell).message is None:
         return False
-    return cell.flight is None or cell.flight.task is asyncio.current_task()
+    return cell.suspension is None or cell.suspension.task is asyncio.current_task()
 
 
 async def wait_for(target: "Cell", future: asyncio.Future[_T], message: Message | None) -> _T:

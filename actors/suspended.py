@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 GRACE = 1.0  # seconds that cancelled code has to finish in
 
 
-class Flight:
+class SuspendedHandler:
     __slots__ = ("cell", "task", "began", "_timer", "_expired")
 
     def __init__(self, cell: "Cell", task: asyncio.Task[Any], spent: float) -> None:

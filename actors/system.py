@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from regrow.actors.baggage import Baggage
     from regrow.actors.cell import Cell
     from regrow.actors.directory import Directory
-    from regrow.actors.durable.services import Residents
+    from regrow.actors.durable.services import DurableServices
     from regrow.actors.mailbox import Message
-    from regrow.actors.node import Node, Nursery
+    from regrow.actors.node import Node, SpawnParent
     from regrow.actors.topics.listeners import Listener
 
 _T = TypeVar("_T")
@@ -39,7 +39,7 @@ class Scheduler(Protocol):
         """Let others run, and come back with a fresh slice."""
 
 
-class Chore(asyncio.Task[None]):
+class ShutdownTask(asyncio.Task[None]):
     """Stops something. A host that cancels every Task hurries it, and cannot leave it half done."""
 
     hurry: Callable[[], object]
@@ -53,9 +53,9 @@ class Chore(asyncio.Task[None]):
 class System:
     # Set by the runtime as it assembles itself.
     scheduler: Scheduler
-    root: "Nursery"
+    root: "SpawnParent"
     directory: "Directory"
-    make_nursery: "Callable[[Cell], Nursery]"
+    make_spawn_parent: "Callable[[Cell], SpawnParent]"
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class System:
         self.simulated = simulated
         self.variables = clock.context.copy()  # as they were when the runtime started
         self.deadlocks = Deadlocks(clock)
-        self.residents: Residents | None = None  # the durable actors, if there is a store
+        self.services: DurableServices | None = None  # the durable actors, if there is a store
         self.listeners: dict[str, dict[Listener, None]] = {}  # to the topics in memory, by name
         self.tasks: dict[asyncio.Task[Any], None] = {}
         self.lost_tasks = LostTasks()
@@ -112,11 +112,13 @@ class System:
             self._watch(task)
         return task
 
-    def chore(self, work: Coroutine[Any, Any, None], hurry: Callable[[], object]) -> Chore:
-        chore = Chore(work, loop=self.loop, context=self.variables.copy())
-        chore.hurry = hurry
-        self._watch(chore)
-        return chore
+    def shutdown_task(
+        self, work: Coroutine[Any, Any, None], hurry: Callable[[], object]
+    ) -> ShutdownTask:
+        shutdown_task = ShutdownTask(work, loop=self.loop, context=self.variables.copy())
+        shutdown_task.hurry = hurry
+        self._watch(shutdown_task)
+        return shutdown_task
 
     def carrying(self) -> contextvars.Context:
         """A context of no actor's, for work that must still pass on the caller's baggage."""
@@ -137,7 +139,7 @@ class System:
         del self.tasks[task]
         if task.cancelled() or (error := task.exception()) is None:
             return
-        store_closed = self.residents is not None and self.residents.writer.halted
+        store_closed = self.services is not None and self.services.writer.halted
         if not (store_closed and isinstance(error, StoreError)):
             self.lost_tasks.note(task)
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from regrow.actors.ambient import beside, current
 from regrow.actors.directory import Directory
-from regrow.actors.durable.services import Residents
+from regrow.actors.durable.services import DurableServices
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import Events
 from regrow.actors.latch import passed
@@ -16,7 +16,7 @@ from regrow.actors.node import Node
 from regrow.actors.suspended import GRACE
 from regrow.actors.system import System
 from regrow.runtime.environment import Environment
-from regrow.runtime.inspection.inspector import Lookout
+from regrow.runtime.inspection.inspector import Inspector
 from regrow.runtime.isolation.isolator import Isolation
 from regrow.runtime.plan import Plan
 from regrow.runtime.pruning import prune_for_ever
@@ -25,9 +25,9 @@ from regrow.runtime.scheduler import Scheduler
 from regrow.runtime.watchdog.watchdog import Watchdog
 from regrow.storage.errors import DefinitionError, StoreError
 from regrow.storage.writer import Writer
-from regrow.supervision.tree import Brood, Root
+from regrow.supervision.tree import ChildSupervisor, Root
 from regrow.workflows.engine.engine import Engine
-from regrow.workflows.schedules.runner import Timekeeper
+from regrow.workflows.schedules.runner import ScheduleRunner
 
 _QUIET_POLL = 0.002
 _STEP_DOWN = 0.5  # how long running steps may keep all of a stopping process's shards waiting
@@ -59,7 +59,11 @@ class Assembly:
         system = System(clock, environment.random(), events, plan.resources, environment.simulated)
         self.system = system
         self.scheduler = Scheduler(system, plan.scheduling, environment.ready_queue())
-        system.scheduler, system.directory, system.make_nursery = self.scheduler, directory, Brood
+        system.scheduler, system.directory, system.make_spawn_parent = (
+            self.scheduler,
+            directory,
+            ChildSupervisor,
+        )
         self.parts: list[Part] = []  # they stop in reverse order
         self.cleanup = AsyncExitStack()  # runs after the last actor has stopped
         self.engine: Engine | None = None  # if there is a store
@@ -72,8 +76,8 @@ class Assembly:
 
             self._monitor = Monitor(self)
         system.root = self.root = Root(system, plan.children)
-        self.lookout = Lookout(self)
-        self.cleanup.callback(self.lookout.close)
+        self.inspector = Inspector(self)
+        self.cleanup.callback(self.inspector.close)
 
     async def open(self) -> None:
         system, plan = self.system, self.plan
@@ -89,11 +93,11 @@ class Assembly:
         if (error := await passed(self.root.start())) is not None:
             cause = error.__cause__
             raise cause if isinstance(cause, DefinitionError) else error
-        if system.residents is not None:
-            system.residents.named.tree_started()
+        if system.services is not None:
+            system.services.named.tree_started()
         if self.engine is not None:
             self.engine.begin()
-            await self.engine.post.ownership.become_ready()
+            await self.engine.router.ownership.become_ready()
         self.opened = True
 
     async def _open_store(self) -> None:
@@ -106,31 +110,31 @@ class Assembly:
         writer.start()
         self.cleanup.push_async_callback(writer.close)
         self.scheduler.store_at_work = writer.at_work
-        residents = Residents(
+        services = DurableServices(
             system, writer, plan.entities, most_entities=plan.max_entities, client=plan.client
         )
-        system.residents = residents
-        self.cleanup.push_async_callback(self._leave_store, residents)
-        residents.post.on_request = self.lookout.asked
-        engine = self._add_workflows(residents)
-        await residents.post.ownership.start(ready=False)
-        system.task(prune_for_ever(residents.post, engine.residence.holds, plan.keep))
+        system.services = services
+        self.cleanup.push_async_callback(self._leave_store, services)
+        services.router.on_request = self.inspector.asked
+        engine = self._add_workflows(services)
+        await services.router.ownership.start(ready=False)
+        system.task(prune_for_ever(services.router, engine.loaded.holds, plan.keep))
 
-    def _add_workflows(self, residents: Residents) -> Engine:
+    def _add_workflows(self, services: DurableServices) -> Engine:
         plan = self.plan
         isolation = Isolation(plan.executors)
         self.cleanup.push_async_callback(isolation.close)
         self.engine = engine = Engine(
-            residents, plan.workflows, plan.capacity, isolation, plan.observers, plan.substitutes
+            services, plan.workflows, plan.capacity, isolation, plan.observers, plan.substitutes
         )
         self.cleanup.callback(engine.close)
         self.parts.append(engine)
         if plan.schedules:
-            self.parts.append(Timekeeper(engine, plan.schedules))
+            self.parts.append(ScheduleRunner(engine, plan.schedules))
         return engine
 
-    async def _leave_store(self, residents: Residents) -> None:
-        post, writer = residents.post, residents.writer
+    async def _leave_store(self, services: DurableServices) -> None:
+        router, writer = services.router, services.writer
         last_moment = max(self._closes_by, self.system.clock.monotonic()) + _LAST_COMMIT
 
         def out_of_time() -> bool:
@@ -144,14 +148,14 @@ class Assembly:
                 if writer.halted and writer.failure is None:
                     cause = "Its Tasks were cancelled. Close the runtime before cancelling them."
                 text = f"The runtime has closed, and its last writes are not confirmed. {cause}"
-                post.refuse_requests(StoreError(text))
-                post.ownership.abort()  # or it would report the reads that now fail under it
+                router.refuse_requests(StoreError(text))
+                router.ownership.abort()  # or it would report the reads that now fail under it
                 writer.abort()
                 raise StoreError(text)
         finally:
-            post.refuse_requests(ActorStopped("The runtime was closed before the answer came."))
+            router.refuse_requests(ActorStopped("The runtime was closed before the answer came."))
             # In a Task of its own, since this one ignores cancellation, and so timeouts too.
-            await asyncio.wait([self.system.task(post.ownership.stop())])
+            await asyncio.wait([self.system.task(router.ownership.stop())])
             # Mail that was read in since the flush can no longer commit. It stays in the inbox.
             writer.abort()
 
@@ -171,15 +175,15 @@ class Assembly:
         for part in self.parts:
             part.rush()
         self.root.rush()
-        if (residents := self.system.residents) is not None:
-            residents.entities.rush()
+        if (services := self.system.services) is not None:
+            services.entities.rush()
 
     async def close(self) -> None:
         system = self.system
         system.closing = True
         self._closes_by = system.clock.monotonic() + self.plan.shutdown
         timer = system.clock.call_later(self.plan.shutdown, self.rush)
-        if system.residents is not None and system.residents.writer.halted:
+        if system.services is not None and system.services.writer.halted:
             system.clock.call_soon(self.rush)  # nothing that is waited for could commit
         try:
             await self._stop_actors()
@@ -192,32 +196,32 @@ class Assembly:
                 await self.cleanup.aclose()
 
     async def _stop_actors(self) -> None:
-        residents = self.system.residents
+        services = self.system.services
         with ExitStack() as stack:
-            if residents is not None:
-                ownership = residents.post.ownership
+            if services is not None:
+                ownership = services.router.ownership
                 ownership.freeze()
                 stack.callback(ownership.freeze)
                 stack.callback(self.system.clock.call_later(_STEP_DOWN, ownership.step_down).cancel)
             for part in reversed(self.parts):
                 await part.stop()
-        if residents is not None:
+        if services is not None:
             # Entities and the tree may each need the other, so entities drain before it and after.
-            residents.post.sealed = True
-            residents.post.timers.stop()
-            clock, writer = self.system.clock, residents.writer
+            services.router.sealed = True
+            services.router.timers.stop()
+            clock, writer = self.system.clock, services.writer
             halfway = self._closes_by - self.plan.shutdown / 2
 
             def move_on() -> bool:  # a failing store must leave the tree some time to stop in
                 return self._rushed or (writer.failure is not None and clock.monotonic() > halfway)
 
-            while residents.entities.busy() and not move_on():
+            while services.entities.busy() and not move_on():
                 await clock.sleep(_QUIET_POLL)
             await self._flush(writer, move_on)  # that releases their mail for plain actors
         await passed(self.root.halt(True))
         self.root.end(None)
-        if residents is not None:
-            await residents.entities.close()
+        if services is not None:
+            await services.entities.close()
 
     async def _end_tasks(self) -> None:
         """Only housekeeping, and code that was abandoned, can still be running."""

@@ -11,7 +11,7 @@ from regrow.runtime.plan import Plan
 from regrow.storage.codec import Codecs, Custom
 from regrow.storage.errors import DefinitionError
 from regrow.storage.opening import make_store
-from regrow.workflows.engine.body_host import Surroundings
+from regrow.workflows.engine.body_host import EngineBodyHost
 from regrow.workflows.engine.dry_run import StuckRun, dry_run, unusable
 
 
@@ -29,7 +29,7 @@ def closed_codecs(plan: Plan, directory: Directory) -> Codecs:
 async def dry_run_closed(plan: Plan, directory: Directory) -> list[StuckRun]:
     for workflow in plan.workflows.values():
         workflow.check()
-    setting = Surroundings(plan.workflows, closed_codecs(plan, directory), directory, _no_engine)
+    setting = EngineBodyHost(plan.workflows, closed_codecs(plan, directory), directory, _no_engine)
     if plan.store is None or plan.store == ":memory:":
         return unusable(setting)
     store = make_store(plan.store, read_only=True)

@@ -39,14 +39,14 @@ def examine(assembly: "Assembly | None") -> Health:
     if system.closing:
         return Health("stopping", True, False)
     problems = system.lost_tasks.problems()
-    if (residents := system.residents) is not None:
-        writer = residents.writer
+    if (services := system.services) is not None:
+        writer = services.writer
         problems += writer.lost_tasks.problems()
         if (failure := writer.failure or writer.retry.refusal) is not None:
             problems.append(str(failure))
         elif writer.halted:
             problems.append("The store's Tasks were cancelled, so nothing can be committed.")
-        elif assembly.opened and not residents.post.client and not residents.post.active():
+        elif assembly.opened and not services.router.client and not services.router.active():
             problems.append("This process has lost its place in the store, and is taking it anew.")
     if not assembly.opened:
         return Health("starting", True, False, tuple(problems))

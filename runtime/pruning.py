@@ -8,7 +8,7 @@ from typing import TypeAlias
 from regrow.actors.durable import archive
 from regrow.actors.log import logger
 from regrow.actors.machines.moves import prune_transitions
-from regrow.actors.mail.router import Post
+from regrow.actors.mail.router import MailRouter
 from regrow.actors.topics.log import prune_events
 from regrow.storage.errors import StoreError
 from regrow.storage.writer import Writer
@@ -53,25 +53,25 @@ async def batches(
             yield
 
 
-async def prune(post: Post, in_use: InUse, age: float, *, histories: bool) -> None:
+async def prune(router: MailRouter, in_use: InUse, age: float, *, histories: bool) -> None:
     """Prune this process's shards, and give the space back."""
-    writer, now = post.writer, post.system.clock.wall()
+    writer, now = router.writer, router.system.clock.wall()
     pruned, shards = False, set[int]()
-    while post.local and shards != post.local:  # it starts over when shards move
-        shards = set(post.local)
+    while router.local and shards != router.local:  # it starts over when shards move
+        shards = set(router.local)
         async for _ in batches(writer, sorted(shards), in_use, now, age, histories=histories):
             pruned = True
-            if shards != post.local:
+            if shards != router.local:
                 break
     while pruned and await writer.retrying(writer.store.compact):
         pass
 
 
-async def prune_for_ever(post: Post, in_use: InUse, keep: float | None) -> None:
+async def prune_for_ever(router: MailRouter, in_use: InUse, keep: float | None) -> None:
     age = math.inf if keep is None else keep
     while True:
         try:
-            await prune(post, in_use, age, histories=True)
+            await prune(router, in_use, age, histories=True)
         except StoreError as error:  # the writer reports an outage
             logger("regrow.store").debug("pruning was put off", reason=str(error))
-        await post.system.clock.sleep_idle(min(max(age / 2, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+        await router.system.clock.sleep_idle(min(max(age / 2, _SHORTEST_PAUSE), _LONGEST_PAUSE))

@@ -21,7 +21,7 @@ from regrow.actors.directory import Directory, find, walk
 from regrow.actors.durable import archive
 from regrow.actors.durable.address import DurableRef
 from regrow.actors.durable.porter import DELETE
-from regrow.actors.durable.services import Residents
+from regrow.actors.durable.services import DurableServices
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import EVENT_KINDS, ActorEvent, DeadLetter, EventKind, Events
 from regrow.actors.log import logger
@@ -40,7 +40,7 @@ from regrow.storage.errors import DefinitionError
 from regrow.storage.table import check_text
 from regrow.supervision.handle import SupervisorRef
 from regrow.supervision.specs import Child, Pool, Service, Supervisor, check_children
-from regrow.supervision.supervisor import Supervision
+from regrow.supervision.supervisor import SupervisorNode
 from regrow.workflows.definition import Workflow, spec_of
 from regrow.workflows.engine.body_host import workflows_by_name
 from regrow.workflows.engine.dry_run import StuckRun, dry_run
@@ -189,7 +189,7 @@ class Runtime(Directory):
     def supervisor(self, path: str) -> SupervisorRef:
         """The supervisor or pool at `path`. `"/"` is the runtime's own."""
         node = find(self._open_system(), path)
-        if not isinstance(node, Supervision):
+        if not isinstance(node, SupervisorNode):
             raise DefinitionError(f"{path} is an actor, not a supervisor. Look it up with ref().")
         return SupervisorRef(node)
 
@@ -199,8 +199,8 @@ class Runtime(Directory):
         if assembly is None or assembly.system.closed:
             return []
         nodes = walk(assembly.root)
-        if (residents := assembly.system.residents) is not None:
-            for cell in list(residents.entities.cells.values()):
+        if (services := assembly.system.services) is not None:
+            for cell in list(services.entities.cells.values()):
                 nodes += [cell, *walk(cell)]
         for part in assembly.parts:
             nodes += part.nodes()
@@ -351,10 +351,10 @@ class Runtime(Directory):
 
         return [str(problem) for problem in await verify(self._stored().writer.store)]
 
-    def _stored(self) -> Residents:
-        residents = self._residents("This call")
-        residents.system.check_loop("The runtime")
-        return residents
+    def _stored(self) -> DurableServices:
+        services = self._services("This call")
+        services.system.check_loop("The runtime")
+        return services
 
     def _home(self) -> Directory:
         return self
@@ -376,7 +376,7 @@ def _describe(node: Node) -> ActorInfo:
 async def _close(assembly: "Assembly", *, at_once: bool) -> None:
     """Close in full, even in a cancelled scope. Being cancelled meanwhile only hurries it."""
     system = assembly.system
-    closing = system.chore(assembly.close(), assembly.rush)
+    closing = system.shutdown_task(assembly.close(), assembly.rush)
     cancelled: asyncio.CancelledError | None = None
     with anyio.CancelScope(shield=True):
         while not closing.done():
@@ -385,8 +385,8 @@ async def _close(assembly: "Assembly", *, at_once: bool) -> None:
             try:
                 await asyncio.wait([closing])
             except asyncio.CancelledError as error:
-                if cancelled is not None and system.residents is not None:
-                    system.residents.writer.abort()  # asked twice: do not wait for the store
+                if cancelled is not None and system.services is not None:
+                    system.services.writer.abort()  # asked twice: do not wait for the store
                 cancelled = error
     if cancelled is not None:
         closing.cancelled() or closing.exception()

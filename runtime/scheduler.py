@@ -20,10 +20,10 @@ from regrow.actors.ambient import current
 from regrow.actors.cell import Cell
 from regrow.actors.mailbox import ALONE
 from regrow.actors.policies import Scheduling
-from regrow.actors.suspended import Flight
+from regrow.actors.suspended import SuspendedHandler
 from regrow.actors.system import System
 from regrow.actors.units import seconds
-from regrow.runtime.inspection.cpu_profile import Ledger
+from regrow.runtime.inspection.cpu_profile import CpuProfile
 
 _TURN_OVER = object()
 _Turns = Generator[Any, Any, None]
@@ -50,9 +50,9 @@ class Scheduler:
         self.staying: dict[_Carrier, Cell] = {}  # those that stay with a suspended handler
         # For the watchdog: whose turn `carrier` is taking, and which suspended handler runs now.
         self.serving: Callable[[], Cell | None] = lambda: None
-        self.resumed: Flight | None = None
+        self.resumed: SuspendedHandler | None = None
         self.store_at_work: Callable[[], bool] = bool
-        self.ledger: Ledger | None = None  # while somebody watches who uses the CPU
+        self.profile: CpuProfile | None = None  # while somebody watches who uses the CPU
         self._system = system
         self._slice = seconds(scheduling.slice, "slice")
         self._ticks = system.clock.ticks
@@ -92,7 +92,7 @@ class Scheduler:
         cell: Any = None
         self.serving = lambda: cell  # a closure's variable costs no more to set than a local one
         while True:
-            step = send if self.ledger is None else self.ledger.turns(send)
+            step = send if self.profile is None else self.profile.turns(send)
             holders = getrefcount(carrier)
             self.began = now = ticks()
             self.deadline = now + self._slice
@@ -183,7 +183,7 @@ class Scheduler:
         self._relieve(carrier)
         self.staying[carrier] = cell
         cell.suspended(carrier, ticks() - resumed)
-        flight = cell.flight
+        suspension = cell.suspension
         try:
             while True:
                 if waiting is None and ticks() - resumed > allowance:  # a busy `sleep(0)`
@@ -199,11 +199,11 @@ class Scheduler:
                 if carrier.dropped or isinstance(thrown, GeneratorExit):
                     return
                 self.began = resumed = ticks()
-                self.resumed = flight
+                self.resumed = suspension
                 self.deadline = max(self.deadline, resumed + allowance)
-                if self.ledger is not None:
+                if self.profile is not None:
                     resume: Any = turns.send if thrown is None else turns.throw
-                    waiting = context.run(self.ledger.charge, cell, resume, thrown)
+                    waiting = context.run(self.profile.charge, cell, resume, thrown)
                 elif thrown is None:
                     waiting = context.run(turns.send, None)
                 else:

@@ -7,7 +7,7 @@ from regrow.actors.units import suggestion
 from regrow.storage.errors import DefinitionError
 from regrow.supervision.pool import PoolNode
 from regrow.supervision.specs import Child, Pool, Service, Supervisor, check_children, check_size
-from regrow.supervision.supervisor import Supervision
+from regrow.supervision.supervisor import SupervisorNode
 from regrow.supervision.tree import build
 
 
@@ -17,7 +17,7 @@ class SupervisorRef:
     Children added here last until the supervisor itself is restarted.
     """
 
-    def __init__(self, node: Supervision) -> None:
+    def __init__(self, node: SupervisorNode) -> None:
         self._node = node
 
     def __repr__(self) -> str:
@@ -58,7 +58,7 @@ class SupervisorRef:
             raise DefinitionError(f"resize() needs a Pool, and {node.path or '/'} is not one.")
         await node.resize(check_size(size, node.path))
 
-    def _supervisor(self) -> Supervision:
+    def _supervisor(self) -> SupervisorNode:
         node = self._node
         node.system.check_loop(repr(self))
         if isinstance(node, PoolNode):

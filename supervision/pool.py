@@ -14,7 +14,7 @@ from regrow.actors.ref import is_within, wait_until
 from regrow.actors.system import System
 from regrow.supervision.policy import UNLIMITED
 from regrow.supervision.specs import Pool
-from regrow.supervision.supervisor import Supervision
+from regrow.supervision.supervisor import SupervisorNode
 
 
 def _spelling(key: Hashable) -> bytes:
@@ -39,10 +39,10 @@ def jump_hash(key: Hashable, buckets: int) -> int:
 
 def _load(worker: Cell) -> tuple[bool, int]:
     waiting = worker.queued + len(worker.line or ()) + (worker.message is not None)
-    return worker.trouble is not None or worker.closed, waiting
+    return worker.restart_error is not None or worker.closed, waiting
 
 
-class PoolNode(Supervision):
+class PoolNode(SupervisorNode):
     stops_together = True
 
     def __init__(self, system: System, parent: Parent, spec: Pool) -> None:
@@ -90,7 +90,7 @@ class PoolNode(Supervision):
     def failed(self, child: Node, error: BaseException | None, *, on_message: bool) -> None:
         super().failed(child, error, on_message=on_message)
         healthy = any(worker.phase is RUNNING for worker in self.workers)
-        down = isinstance(child, Cell) and child.trouble is not None
+        down = isinstance(child, Cell) and child.restart_error is not None
         if isinstance(child, Cell) and down and healthy and self._spec._route != "hash":
             self._share_out(child)
 

@@ -9,7 +9,7 @@ from regrow.actors.policies import next_delay
 from regrow.supervision.policy import backoff_for, to_restart
 
 if TYPE_CHECKING:
-    from regrow.supervision.supervisor import Supervision
+    from regrow.supervision.supervisor import SupervisorNode
 
 
 class Restart:
@@ -18,7 +18,7 @@ class Restart:
     `key` is the child if that restarts alone, and the supervisor if its children restart in groups.
     """
 
-    def __init__(self, supervisor: "Supervision", key: Node) -> None:
+    def __init__(self, supervisor: "SupervisorNode", key: Node) -> None:
         self.supervisor = supervisor
         self.key = key
         self.owed: dict[Node, None] = {}  # stopping or down, and to be started by this restart
@@ -103,7 +103,7 @@ class Restart:
                 error = await supervisor.start_child(child, self.owed)
             del self.owed[child]
             if error is not None:
-                child.struggle(error)
+                child.restart_delayed(error)
                 supervisor.failed(child, error, on_message=False)
                 if supervisor.restarts.get(self.key) is not self:
                     return
@@ -112,4 +112,4 @@ class Restart:
 def _keep_waiting(child: Node, cause: BaseException | None) -> None:
     if cause is None:
         cause = RuntimeError(f"{child.path} is waiting to be restarted.")
-    child.struggle(cause)
+    child.restart_delayed(cause)

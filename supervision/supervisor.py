@@ -18,8 +18,8 @@ from regrow.actors.node import (
     STARTING,
     STOPPING,
     Node,
-    Nursery,
     Parent,
+    SpawnParent,
     failed_start,
 )
 from regrow.actors.settings import Options, check_name
@@ -34,7 +34,7 @@ def _cells_of(top: Node) -> list[Cell]:
     return [node for node in (top, *walk(top)) if isinstance(node, Cell)]
 
 
-class Supervision(Nursery):
+class SupervisorNode(SpawnParent):
     """`members` start in order and stop in reverse. Those `spawned` stop all at once.
 
     A member that has ended, other than a temporary one, stays listed so that it can start again.
@@ -74,7 +74,7 @@ class Supervision(Nursery):
         if self.phase is DOWN:
             return self.parent.holding_up(self) if isinstance(self.parent, Node) else None
         node = next((each for each, rest in self._in_order.items() if child in rest), None)
-        while isinstance(node, Supervision) and node.phase is not STOPPING:
+        while isinstance(node, SupervisorNode) and node.phase is not STOPPING:
             node = next(iter(node._in_order), None)
         return node
 
@@ -272,10 +272,10 @@ class Supervision(Nursery):
         for child in self.children():
             child.hold(restart)
 
-    def struggle(self, error: BaseException) -> None:
+    def restart_delayed(self, error: BaseException) -> None:
         for child in self.children():
             if child.phase is DOWN:
-                child.struggle(error)
+                child.restart_delayed(error)
 
     def stop(self) -> Latch | None:
         if self.phase is ENDED or (self.phase is DOWN and self.options.restart == "permanent"):
@@ -321,7 +321,7 @@ class Supervision(Nursery):
             self.hold(None if final else self)
         if self.starting is not None:
             self._fail_waits_for_later_ones()
-        self.system.chore(self._stop_all(error), self.rush)
+        self.system.shutdown_task(self._stop_all(error), self.rush)
         self.until_down()
 
     async def _stop_all(self, error: BaseException | None) -> None:

@@ -12,13 +12,13 @@ from regrow.supervision.policy import UNLIMITED
 from regrow.supervision.pool import PoolNode
 from regrow.supervision.service import ServiceActor
 from regrow.supervision.specs import Child, Pool, Service, Spec
-from regrow.supervision.supervisor import Supervision
+from regrow.supervision.supervisor import SupervisorNode
 
 DEEPEST = 100  # levels of actors below actors; stopping them recurses
 _UNHURRIED = Options("temporary", None)
 
 
-class Root(Supervision):
+class Root(SupervisorNode):
     def __init__(self, system: System, children: Sequence[Spec]) -> None:
         super().__init__(system, None, "", _UNHURRIED, UNLIMITED)
         self.declare([build(self, child) for child in children])
@@ -31,7 +31,7 @@ class Root(Supervision):
         pass  # it is the runtime, which is no actor
 
 
-class Brood(Root):
+class ChildSupervisor(Root):
     """The children that one instance of an actor has spawned. They appear directly below it."""
 
     def __init__(self, owner: Cell) -> None:
@@ -40,7 +40,7 @@ class Brood(Root):
         self.ordered = True  # it goes down only with its owner, which needs no notice
         self.phase = RUNNING
         above = owner.parent
-        self.depth: int = above.depth + 1 if isinstance(above, Brood) else 1
+        self.depth: int = above.depth + 1 if isinstance(above, ChildSupervisor) else 1
         if self.depth > DEEPEST:
             raise ResourceExhausted(
                 f"Actors may be nested {DEEPEST} deep, and {owner.path} is at that limit."
@@ -52,7 +52,7 @@ class Brood(Root):
         return self.parent.path
 
 
-def build(parent: Supervision, spec: Spec) -> Node:
+def build(parent: SupervisorNode, spec: Spec) -> Node:
     system = parent.system
     if isinstance(spec, Child):
         return Cell(system, parent, spec.name, spec._factory, spec._options)
@@ -62,6 +62,6 @@ def build(parent: Supervision, spec: Spec) -> Node:
         return service
     if isinstance(spec, Pool):
         return PoolNode(system, parent, spec)
-    supervisor = Supervision(system, parent, spec.name, spec._options, spec._policy)
+    supervisor = SupervisorNode(system, parent, spec.name, spec._options, spec._policy)
     supervisor.declare([build(supervisor, child) for child in spec._children])
     return supervisor

@@ -21,7 +21,7 @@ from regrow.workflows.store.explain import explain
 from regrow.workflows.store.names import RESULT_OF, RUN, call_of_child, check_run_id
 from regrow.workflows.store.reading import Progress, Reader, StepRecord
 from regrow.workflows.store.records import (
-    Order,
+    CommandOptions,
     ResourceUsage,
     RunStatus,
     Signalled,
@@ -108,7 +108,7 @@ class Run(Generic[_P, _R_co]):
             return cast(_R_co, await body.submit(request))
         self._refuse_in_a_transaction()
         engine = self._open()
-        with engine.post.poison.awaiting_run(self._id):
+        with engine.router.poison.awaiting_run(self._id):
             outcome = await engine.outcomes.wait(self._id)
         if outcome.workflow != name:
             raise Conflict(f"Run {self._id!r} is a run of {outcome.workflow}, not of {name}.")
@@ -211,18 +211,18 @@ class Run(Generic[_P, _R_co]):
 
     async def _order(self, message: str, accept_changes: bool = False) -> None:
         if (body := BODY.get()) is None:
-            await self._send(message, Order(accept_changes))
+            await self._send(message, CommandOptions(accept_changes))
         else:
             by = f"run {body.header.id}"
-            await body.submit(self._letter(body, message, Order(accept_changes, by)))
+            await body.submit(self._letter(body, message, CommandOptions(accept_changes, by)))
 
-    async def _send(self, message: str, payload: Start | Signalled | Order) -> None:
-        post = self._open().post
+    async def _send(self, message: str, payload: Start | Signalled | CommandOptions) -> None:
+        router = self._open().router
         if (transaction := current_transaction()) is None:
             signature = self._workflow.signature(self._codecs()) if message == "start" else None
-            await sending.send(post, self._id, message, payload, signature)
+            await sending.send(router, self._id, message, payload, signature)
         else:
-            transaction.post(post.letter(RUN, self._id, message, pack(payload)))
+            transaction.post(router.compose(RUN, self._id, message, pack(payload)))
 
     def _request(self, body: Body, verb: str) -> Request:
         return body.request("op", f"{verb} run {self._id}", user_site(sys._getframe(1)))
@@ -238,8 +238,8 @@ class Run(Generic[_P, _R_co]):
 
     def _post(self, body: Body, message: str, payload: object, token: str) -> None:
         self._hold(body)
-        post, back = self._open().post, (RUN, body.header.id, token)
-        post.send(post.letter(RUN, self._id, message, pack(payload), reply_to=back))
+        router, back = self._open().router, (RUN, body.header.id, token)
+        router.send(router.compose(RUN, self._id, message, pack(payload), reply_to=back))
 
     def _hold(self, body: Body) -> None:
         self._open().writer.put(HOLDS, HoldRow(self._id, body.header.id, body.header.generation))

@@ -11,7 +11,7 @@ from regrow.actors.durable.porter import STOP
 from regrow.actors.durable.transaction import Transaction
 from regrow.actors.errors import MailboxFull
 from regrow.actors.latch import Latch
-from regrow.actors.mail.delivery import REDELIVERY, Parcel
+from regrow.actors.mail.delivery import REDELIVERY, Delivery
 from regrow.actors.mail.router import path_of
 from regrow.actors.mailbox import Message, arguments_of
 from regrow.actors.origin import TOLD, acts_unprompted, is_within, note_letter
@@ -19,10 +19,10 @@ from regrow.actors.ref import Handler, Ref, wait_for
 from regrow.actors.settings import check_key
 from regrow.storage.codec import Signature, pack
 from regrow.storage.errors import EncodingError
-from regrow.storage.tables.actors import Letter
+from regrow.storage.tables.actors import MailRow
 
 if TYPE_CHECKING:
-    from regrow.actors.durable.services import Residents
+    from regrow.actors.durable.services import DurableServices
 
 _A_co = TypeVar("_A_co", covariant=True)
 _P = ParamSpec("_P")
@@ -75,19 +75,19 @@ class DurableRef(Ref[_A_co]):
     ) -> None:
         if (body := recorder.get()) is not None:
             return body.tell(self, message, args, kwargs)
-        residents = self._residents()
-        post, letter = residents.post, self._letter(message, args, kwargs)
+        services = self._services()
+        router, letter = services.router, self._letter(message, args, kwargs)
         if (transaction := current_transaction()) is not None:
             return transaction.post(letter)
-        if post.writer.crowded and post.writer.failure is not None:
-            raise MailboxFull(f"No more mail can wait for the store. {post.writer.failure}")
-        if (cell := residents.cell_for(letter)) is None:
-            return post.send(letter)
-        parcel = Parcel(post, letter)
-        envelope = (letter.message, (), None, parcel)
+        if router.writer.crowded and router.writer.failure is not None:
+            raise MailboxFull(f"No more mail can wait for the store. {router.writer.failure}")
+        if (cell := services.cell_for(letter)) is None:
+            return router.send(letter)
+        delivery = Delivery(router, letter)
+        envelope = (letter.message, (), None, delivery)
         assert cell.keeper is not None
         if cell.has_room() or cell.keeper.overflow(envelope):
-            post.store(parcel)
+            router.store(delivery)
             cell.accept(envelope)
 
     async def send(
@@ -95,25 +95,25 @@ class DurableRef(Ref[_A_co]):
     ) -> None:
         if (body := recorder.get()) is not None:
             return await body.send(self, message, args, kwargs)
-        residents = self._residents()
-        post, letter = residents.post, self._letter(message, args, kwargs)
+        services = self._services()
+        router, letter = services.router, self._letter(message, args, kwargs)
         if (transaction := current_transaction()) is not None:
             return transaction.post(letter)
-        while post.writer.crowded:
-            await post.writer.committed()
-        parcel = Parcel(post, letter)
-        envelope = (letter.message, (), None, parcel)
-        if (cell := residents.cell_for(letter)) is None:
-            post.send(letter)
+        while router.writer.crowded:
+            await router.writer.committed()
+        delivery = Delivery(router, letter)
+        envelope = (letter.message, (), None, delivery)
+        if (cell := services.cell_for(letter)) is None:
+            router.send(letter)
         elif cell.has_room():
-            post.store(parcel)
+            router.store(delivery)
             cell.accept(envelope)
         else:
-            admitted = post.system.loop.create_future()
-            post.writer.watch(admitted)
+            admitted = router.system.loop.create_future()
+            router.writer.watch(admitted)
             cell.stand_in_line(admitted, envelope)
             await wait_for(cell, admitted, envelope)
-        await post.writer.committed()
+        await router.writer.committed()
 
     async def ask(
         self, message: Handler[_A_co, _P, _R], /, *args: _P.args, **kwargs: _P.kwargs
@@ -126,32 +126,32 @@ class DurableRef(Ref[_A_co]):
         codec = self._signature(letter.message, message).result
         return codec.decode(blob, f"The reply of {self.path}")  # type: ignore[no-any-return]
 
-    async def _request(self, letter: Letter) -> bytes | None:
-        residents = self._residents()
-        post = residents.post
-        while post.writer.crowded:
-            await post.writer.committed()
-        if (cell := residents.cell_for(letter, asked=True)) is None:
-            return await post.request(letter)
+    async def _request(self, letter: MailRow) -> bytes | None:
+        services = self._services()
+        router = services.router
+        while router.writer.crowded:
+            await router.writer.committed()
+        if (cell := services.cell_for(letter, asked=True)) is None:
+            return await router.request(letter)
         room = cell.has_room() or letter.message == STOP
-        parcel = post.open_request(letter)
-        assert parcel.future is not None
-        envelope = (letter.message, (), None, parcel)
+        delivery = router.open_request(letter)
+        assert delivery.future is not None
+        envelope = (letter.message, (), None, delivery)
         if room:
             cell.accept(envelope)
         else:
-            cell.stand_in_line(parcel.future, envelope)
-        return await wait_for(cell, parcel.future, envelope)
+            cell.stand_in_line(delivery.future, envelope)
+        return await wait_for(cell, delivery.future, envelope)
 
     async def _order(self, order: str) -> None:
         """Have the keeper stop or delete it, after the messages already queued."""
-        residents = self._residents()
-        letter = residents.post.letter(self._kind, self._key, order, pack(None))
-        cell = residents.entities.cells.get((self._kind, self._key))
+        services = self._services()
+        letter = services.router.compose(self._kind, self._key, order, pack(None))
+        cell = services.entities.cells.get((self._kind, self._key))
         if (transaction := current_transaction()) is not None:
             transaction.post(letter)
         elif cell is not None and is_within(cell):
-            residents.post.send(letter)
+            services.router.send(letter)
         else:
             await self._request(letter)
 
@@ -165,7 +165,7 @@ class DurableRef(Ref[_A_co]):
             return body.kill(self)
         if self._kind == "/":
             self._in_tree().kill()
-        elif (cell := self._residents().entities.cells.get((self._kind, self._key))) is not None:
+        elif (cell := self._services().entities.cells.get((self._kind, self._key))) is not None:
             cell.kill()
 
     async def wait(self) -> Exit:
@@ -188,28 +188,28 @@ class DurableRef(Ref[_A_co]):
     def _ended(self) -> Latch:
         if self._kind == "/":
             return self._in_tree()._ended()
-        return self._residents().entities.ended(self._kind, self._key)
+        return self._services().entities.ended(self._kind, self._key)
 
     def _in_tree(self) -> Ref[Any]:
         return Ref(find(self._home._open_system(), self._key))
 
-    def _residents(self) -> "Residents":
-        residents = self._home._residents(self._kind)
-        if asyncio._get_running_loop() is not residents.system.loop and recorder.get() is None:
-            residents.system.check_loop(repr(self))
+    def _services(self) -> "DurableServices":
+        services = self._home._services(self._kind)
+        if asyncio._get_running_loop() is not services.system.loop and recorder.get() is None:
+            services.system.check_loop(repr(self))
         if (sender := current.get()) is not None and sender._guarded:
             sender._check_not_abandoned()
-        return residents
+        return services
 
     def _signature(self, name: str, message: Any = None) -> Signature:
         """The receiver's own annotations count, where this process has its class."""
         if self._class is not None:
             message = getattr(self._class, name)
-        codecs = self._home._residents(self._kind).codecs
+        codecs = self._home._services(self._kind).codecs
         return codecs.signature(getattr(message, "__func__", message), 1)
 
-    def _letter(self, message: Any, args: Any, kwargs: Any, **envelope: Any) -> Letter:
-        post, kind = self._residents().post, self._class
+    def _letter(self, message: Any, args: Any, kwargs: Any, **envelope: Any) -> MailRow:
+        router, kind = self._services().router, self._class
         names = {} if kind is None else kind._regrow_settings.names  # type: ignore[attr-defined]
         try:
             name = names[message][None]  # of any shape, since encoding checks the arguments
@@ -219,21 +219,21 @@ class DurableRef(Ref[_A_co]):
                 names.setdefault(message, {})[None] = name
         what = f"The call of {name} on {self.path}"
         blob = self._signature(name, message).encode(args, kwargs, what)
-        letter = post.letter(self._kind, self._key, name, blob, once=self._once, **envelope)
+        letter = router.compose(self._kind, self._key, name, blob, once=self._once, **envelope)
         if (sender := current.get()) is not None and (keeper := sender._cell.keeper) is not None:
             to_itself = keeper.key == self._key and keeper.kind == self._kind
             if to_itself and acts_unprompted(sender._cell):
                 note_letter(sender._cell, letter.id)
         return letter
 
-    def _decode(self, letter: Letter) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _decode(self, letter: MailRow) -> tuple[tuple[Any, ...], dict[str, Any]]:
         assert self._class is not None
         if not is_message(self._class, letter.message):
             raise lacking(self._class, letter.message)
         what = f"The call of {letter.message} on {self.path}"
         return self._signature(letter.message).decode(letter.arguments, what)
 
-    def _encode_result(self, letter: Letter, result: object) -> bytes:
+    def _encode_result(self, letter: MailRow, result: object) -> bytes:
         what = f"The reply of {self.path} to {letter.message}"
         return self._signature(letter.message).result.encode(result, what)
 
@@ -246,10 +246,10 @@ class DurableRef(Ref[_A_co]):
         kwargs: Any,
         transaction: Transaction | None,
     ) -> "StoredTimer":
-        post = self._residents().post
-        due = post.system.clock.wall() + delay
+        router = self._services().router
+        due = router.system.clock.wall() + delay
         letter = self._letter(message, args, kwargs, due=due, period=period)
-        (post.send if transaction is None else transaction.post)(letter)
+        (router.send if transaction is None else transaction.post)(letter)
         return StoredTimer(self, letter.id)
 
     async def _forward(self, message: Message) -> None:
@@ -283,10 +283,10 @@ class StoredTimer:
 
     def cancel(self) -> None:
         owner = self.owner
-        post = owner._residents().post
+        router = owner._services().router
 
         def drop() -> None:
-            post.cancel(owner._kind, owner._key, self.id)
+            router.cancel(owner._kind, owner._key, self.id)
 
         if (transaction := current_transaction()) is None:
             drop()

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from regrow.actors.durable.services import Residents
+from regrow.actors.durable.services import DurableServices
 from regrow.actors.errors import NotFound
 from regrow.actors.events import DeadLetter
 from regrow.actors.mail.delivery import REDELIVERY
@@ -49,22 +49,22 @@ async def dead_letters(writer: Writer, after: DeadLetter | None, limit: int) -> 
     return [dead_letter(row) for row in await writer.select(query)]
 
 
-async def redeliver(residents: Residents, id: str) -> None:
-    post = residents.post
+async def redeliver(services: DurableServices, id: str) -> None:
+    router = services.router
     row = None
-    if id not in residents.redelivering:
-        residents.redelivering.add(id)
+    if id not in services.redelivering:
+        services.redelivering.add(id)
         try:
-            row = await post.writer.get(DEAD_LETTERS, id)
+            row = await router.writer.get(DEAD_LETTERS, id)
         finally:
-            residents.redelivering.discard(id)
+            services.redelivering.discard(id)
     if row is None:
         raise NotFound(f"There is no stored dead letter {id!r}. It may have been delivered again.")
-    post.writer.delete(DEAD_LETTERS, id)
+    router.writer.delete(DEAD_LETTERS, id)
     once = row.once or REDELIVERY + id  # another process may be sending the same letter again
-    letter = post.letter(row.kind, row.key, row.message, row.arguments, once=once)
-    post.send(letter._replace(baggage=row.baggage))
-    await post.writer.committed()
+    letter = router.compose(row.kind, row.key, row.message, row.arguments, once=once)
+    router.send(letter._replace(baggage=row.baggage))
+    await router.writer.committed()
 
 
 async def prune(writer: Writer, before: float, shards: list[int], *, except_keys_of: str) -> int:

@@ -9,7 +9,7 @@ that was consumed is committed, so every row that it finds is either in the mail
 import math
 from typing import TYPE_CHECKING
 
-from regrow.actors.mail.delivery import Parcel
+from regrow.actors.mail.delivery import Delivery
 from regrow.actors.mailbox import Message
 from regrow.storage.retry import THROUGH_OUTAGES
 from regrow.storage.table import Condition, Query
@@ -29,7 +29,7 @@ def mail_of(kind: str, key: str) -> list[Condition]:
 
 
 def _position(message: Message) -> int:
-    return message[3].letter.position if isinstance(message[3], Parcel) else 0
+    return message[3].row.position if isinstance(message[3], Delivery) else 0
 
 
 class Backlog:
@@ -47,7 +47,7 @@ class Backlog:
     @property
     def is_due(self) -> bool:
         """Whether to read it once the mailbox is empty. If not, only later mail has it read."""
-        return not (self.put_off or self._keeper.post.sealed)
+        return not (self.put_off or self._keeper.router.sealed)
 
     def leave(self, position: int) -> None:
         """Note that the letter at `position` is in the store, and not in the mailbox."""
@@ -61,8 +61,8 @@ class Backlog:
         """The mailbox overflows. A read that is under way must not bring back what that drops."""
         if self._dropped is not None:
             for *_, receipt in self._keeper.cell.mail():
-                if isinstance(receipt, Parcel):
-                    self._dropped.add(receipt.letter.id)
+                if isinstance(receipt, Delivery):
+                    self._dropped.add(receipt.row.id)
                     return
 
     async def read(self) -> None:
@@ -72,14 +72,14 @@ class Backlog:
         query = Query(MAIL, where, ("position",), limit=self._page)
         self._left = math.inf
         known = self._dropped = set()
-        letters = await keeper.post.writer.select(query, retry=THROUGH_OUTAGES)
+        letters = await keeper.router.writer.select(query, retry=THROUGH_OUTAGES)
         self._dropped = None
         if not keeper.loaded:
             return
         queue = keeper.cell.mail()
-        known.update(each[3].letter.id for each in queue if isinstance(each[3], Parcel))
+        known.update(each[3].row.id for each in queue if isinstance(each[3], Delivery))
         read: list[Message] = [
-            (letter.message, (), None, keeper.post.found(letter))
+            (letter.message, (), None, keeper.router.found(letter))
             for letter in letters
             if letter.id not in known
         ]

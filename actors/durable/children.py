@@ -10,24 +10,24 @@ from regrow.actors.cell import Cell
 from regrow.actors.durable.keeper import Keeper
 from regrow.actors.errors import ActorStopped
 from regrow.actors.latch import Latch, Outcome, passed
-from regrow.actors.mail.delivery import Parcel
+from regrow.actors.mail.delivery import Delivery
 from regrow.actors.node import DOWN, RUNNING, STARTING, Node
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import check_text
 
 if TYPE_CHECKING:
-    from regrow.actors.durable.services import Residents
+    from regrow.actors.durable.services import DurableServices
 
 
-class Named:
+class DurableChildren:
     """The `Recipient` of all mail that is addressed to a path."""
 
-    def __init__(self, residents: "Residents") -> None:
-        self.residents = residents
-        self.post = residents.post
+    def __init__(self, services: "DurableServices") -> None:
+        self.services = services
+        self.router = services.router
         self.keepers: dict[str, Keeper] = {}
         # Asks and timers, for paths with no actor yet.
-        self._unclaimed: dict[str, list[Parcel]] = {}
+        self._unclaimed: dict[str, list[Delivery]] = {}
 
     def adopt(self, cell: Cell, address: str | None = None) -> None:
         """A subscription has an `address` that does not depend on its place in the tree."""
@@ -37,49 +37,49 @@ class Named:
                 f"A durable actor is stored under its path, and {path} has a part with no name."
                 " Spawn it, and each actor above it, with a name."
             )
-        Keeper(cell, self.residents, "/", path).on_end = self._ended
+        Keeper(cell, self.services, "/", path).on_end = self._ended
 
     def claim(self, keeper: Keeper) -> None:
         """Its actor is starting, and takes the mail for its path from now on."""
         if self.keepers.get(keeper.key) is not keeper:
             self.keepers[keeper.key] = keeper
             keeper.leave_unread()
-        for parcel in self._unclaimed.pop(keeper.key, ()):
-            keeper.deliver(parcel)
+        for delivery in self._unclaimed.pop(keeper.key, ()):
+            keeper.deliver(delivery)
 
     def _ended(self, keeper: Keeper) -> None:
         """Its stored mail is kept for the next actor at that path."""
         if self.keepers.get(keeper.key) is keeper:
             del self.keepers[keeper.key]
         keeper.memory.forget()
-        for parcel in keeper.evict_mail():
-            if parcel.letter.due:
-                self._unclaimed.setdefault(keeper.key, []).append(parcel)
-            elif parcel.stored:
-                self.post.hand_back(parcel)
+        for delivery in keeper.evict_mail():
+            if delivery.row.due:
+                self._unclaimed.setdefault(keeper.key, []).append(delivery)
+            elif delivery.stored:
+                self.router.hand_back(delivery)
             else:
-                parcel.set_exception(keeper.cell.stopped())
+                delivery.set_exception(keeper.cell.stopped())
 
-    def deliver(self, parcel: Parcel) -> None:
-        path = parcel.letter.key
+    def deliver(self, delivery: Delivery) -> None:
+        path = delivery.row.key
         if (keeper := self.keepers.get(path)) is not None:
-            keeper.deliver(parcel)
+            keeper.deliver(delivery)
             return
-        running = self.post.system.root.phase is RUNNING or self.post.system.closing
-        if running and not parcel.stored:
-            parcel.set_exception(ActorStopped(f"No actor runs at {path}."))
+        running = self.router.system.root.phase is RUNNING or self.router.system.closing
+        if running and not delivery.stored:
+            delivery.set_exception(ActorStopped(f"No actor runs at {path}."))
             return
-        if parcel.letter.due or not parcel.stored:
-            self._unclaimed.setdefault(path, []).append(parcel)
+        if delivery.row.due or not delivery.stored:
+            self._unclaimed.setdefault(path, []).append(delivery)
         if running:
-            self.post.warn_once(f"Mail for {path} waits until an actor starts at that path.")
+            self.router.warn_once(f"Mail for {path} waits until an actor starts at that path.")
 
     def tree_started(self) -> None:
         """Refuse the asks that have waited for an actor which did not come."""
         waiting, self._unclaimed = self._unclaimed, {}
-        for parcels in waiting.values():
-            for parcel in parcels:
-                self.deliver(parcel)
+        for deliveries in waiting.values():
+            for delivery in deliveries:
+                self.deliver(delivery)
 
     def mail_found(self, shards: frozenset[int]) -> None:
         for keeper in self.keepers.values():
@@ -97,12 +97,12 @@ class Named:
         for keeper, down in [(keeper, self._start_afresh(keeper)) for keeper in leaving]:
             await passed(down)
             keeper.memory.forget()
-            for parcel in keeper.evict_mail():
-                self.post.hand_back(parcel)
-        for path, parcels in list(self._unclaimed.items()):
-            if parcels[0].letter.shard in shards:
-                for parcel in self._unclaimed.pop(path):
-                    self.post.hand_back(parcel)
+            for delivery in keeper.evict_mail():
+                self.router.hand_back(delivery)
+        for path, deliveries in list(self._unclaimed.items()):
+            if deliveries[0].row.shard in shards:
+                for delivery in self._unclaimed.pop(path):
+                    self.router.hand_back(delivery)
 
     def abort(self) -> None:
         self._unclaimed.clear()

@@ -9,17 +9,17 @@ from regrow.actors.cell import Cell
 from regrow.actors.clock import Cancellable
 from regrow.actors.durable.keeper import Keeper
 from regrow.actors.durable.porter import DELETE
-from regrow.actors.durable.scanner import Waker
+from regrow.actors.durable.scanner import MailScanner
 from regrow.actors.latch import Latch, Outcome, passed
-from regrow.actors.mail.delivery import Parcel
+from regrow.actors.mail.delivery import Delivery
 from regrow.actors.mailbox import Message, reply_of
 from regrow.actors.node import DOWN, RUNNING, Node, failed_start
 from regrow.actors.policies import Backoff, next_delay
 from regrow.actors.settings import Options
-from regrow.storage.tables.actors import Letter
+from regrow.storage.tables.actors import MailRow
 
 if TYPE_CHECKING:
-    from regrow.actors.durable.services import Residents
+    from regrow.actors.durable.services import DurableServices
 
 _OPTIONS = Options("permanent")
 _DRAINING = Options("permanent", None)  # at shutdown, the runtime's own time limit applies
@@ -36,12 +36,12 @@ class EntityCell(Cell):
     __slots__ = ()
     role = "entity"
     keeper: Keeper
-    parent: "Family"
+    parent: "EntityGroup"
     failures = 0  # starts that have failed in a row
     own_crashes = 0  # in a row, that no outside message caused
 
 
-class Family:
+class EntityGroup:
     """The parent of the loaded entities of one class."""
 
     def __init__(self, entities: "Entities", actor_class: type[DurableActor[Any]]) -> None:
@@ -61,7 +61,7 @@ class Family:
             self.resting[cell] = cell.system.clock.monotonic()
             if self.timer is None:
                 self._arm()
-            self.entities.waker.room.set()
+            self.entities.scanner.room.set()
             self.entities.trim_soon()
 
     def _arm(self) -> None:
@@ -84,15 +84,15 @@ class Entities:
     """The `Recipient` of every entity's mail. It starts, restarts and unloads their cells."""
 
     def __init__(
-        self, residents: "Residents", classes: Mapping[str, type[DurableActor[Any]]], most: int
+        self, services: "DurableServices", classes: Mapping[str, type[DurableActor[Any]]], most: int
     ) -> None:
-        self.residents = residents
-        self.system = residents.system
-        self.post = residents.post
-        self.families = {name: Family(self, each) for name, each in classes.items()}
+        self.services = services
+        self.system = services.system
+        self.router = services.router
+        self.families = {name: EntityGroup(self, each) for name, each in classes.items()}
         self.cells: dict[tuple[str, str], EntityCell] = {}
         self.closed = False
-        self.waker = Waker(self)
+        self.scanner = MailScanner(self)
         self._most = most
         self._most_busy = max(most, _FEWEST_WOKEN)
         self._trimming = False
@@ -105,26 +105,26 @@ class Entities:
             return cell
         family = self.families[kind]
         cell = EntityCell(self.system, family, key, family.actor_class, _OPTIONS)
-        Keeper(cell, self.residents, kind, key).on_rest = family.rest
+        Keeper(cell, self.services, kind, key).on_rest = family.rest
         if self.closed:
             cell.close()
         else:
             self.cells[kind, key] = cell
-            if self.waker.behind:
+            if self.scanner.behind:
                 cell.keeper.leave_unread()
             self._start(cell)
         return cell
 
-    def deliver(self, parcel: Parcel) -> None:
-        letter = parcel.letter
+    def deliver(self, delivery: Delivery) -> None:
+        letter = delivery.row
         if self.closed:
-            self.post.hand_back(parcel)
-        elif not parcel.stored or letter.due or self.has_room_for(letter):
-            self.cell(letter.kind, letter.key).keeper.deliver(parcel)
+            self.router.hand_back(delivery)
+        elif not delivery.stored or letter.due or self.has_room_for(letter):
+            self.cell(letter.kind, letter.key).keeper.deliver(delivery)
         else:
-            self.waker.start()
+            self.scanner.start()
 
-    def has_room_for(self, letter: Letter) -> bool:
+    def has_room_for(self, letter: MailRow) -> bool:
         """Whether stored mail may wake its entity now. An asker's own message always may."""
         loaded = len(self.cells)
         if loaded < self._most_busy or (letter.kind, letter.key) in self.cells:
@@ -164,7 +164,7 @@ class Entities:
         self._start_later(cell, error, cell.failures)
 
     def _start_later(self, cell: EntityCell, error: BaseException, failures: int) -> None:
-        cell.struggle(error)
+        cell.restart_delayed(error)
         delay = next_delay(_BACKOFF, failures, self.system.random)
         self.system.clock.call_later(delay, lambda: self._start(cell))
 
@@ -208,14 +208,14 @@ class Entities:
         cell.keeper.on_rest = None
         if self._is_listed(cell):
             del self.cells[cell.keeper.kind, cell.name]
-            self.waker.room.set()
+            self.scanner.room.set()
 
     def _forget(self, cell: EntityCell) -> None:
         self._unlist(cell)
         if cell.keeper.backlog is not None and self.system.closing:
-            self.residents.kinds_with_unread.add(cell.keeper.kind)
-        for parcel in cell.keeper.evict_mail():
-            self.post.hand_back(parcel)
+            self.services.kinds_with_unread.add(cell.keeper.kind)
+        for delivery in cell.keeper.evict_mail():
+            self.router.hand_back(delivery)
         if cell.phase is DOWN:
             cell.end(None)
 
@@ -243,7 +243,7 @@ class Entities:
         await self._stop(leaving, drain=False)
 
     def abort(self) -> None:
-        self.waker.stop()
+        self.scanner.stop()
         for cell in list(self.cells.values()):
             self._unlist(cell)
             cell.keeper.loaded = False
@@ -260,7 +260,8 @@ class Entities:
 
     def busy(self) -> bool:
         return any(
-            (cell.queued or cell.message) and cell.trouble is None for cell in self.cells.values()
+            (cell.queued or cell.message) and cell.restart_error is None
+            for cell in self.cells.values()
         )
 
     async def close(self) -> None:

@@ -5,7 +5,7 @@ from types import FunctionType
 from typing import Any
 
 from regrow.actors.durable.archive import check_page
-from regrow.actors.durable.state_store import Memory
+from regrow.actors.durable.state_store import StateStore
 from regrow.actors.units import whole
 from regrow.storage.errors import DefinitionError, Rejected
 from regrow.storage.retry import THROUGH_OUTAGES
@@ -22,16 +22,16 @@ def specialise(kind: type, base: type, message: str, annotations: Mapping[str, A
         setattr(kind, message, copy)
 
 
-async def page(memory: Memory, table: Table[Row], after: int, limit: int) -> list[Row]:
+async def page(memory: StateStore, table: Table[Row], after: int, limit: int) -> list[Row]:
     """Some of an actor's own history. A caller's mistake is refused, and crashes nothing."""
     try:
         after, limit = min(whole(after, "`after`", 0), 2**63 - 1), check_page(limit)
     except DefinitionError as error:
         raise Rejected(*error.args) from None
     query = history_query(memory, table, after, limit)
-    return await memory.post.writer.select(query, retry=THROUGH_OUTAGES)
+    return await memory.router.writer.select(query, retry=THROUGH_OUTAGES)
 
 
-def history_query(memory: Memory, table: Table[Row], after: int, limit: int) -> Query[Row]:
+def history_query(memory: StateStore, table: Table[Row], after: int, limit: int) -> Query[Row]:
     where: list[Condition] = [("kind", "=", memory.kind), ("key", "=", memory.key)]
     return Query(table, [*where, ("number", ">", after)], ("number",), limit=limit)

@@ -9,11 +9,11 @@ from regrow.actors.ambient import beside, current_transaction
 from regrow.actors.durable.address import DurableRef
 from regrow.actors.durable.backlog import PAGE_BYTES, PAGE_LETTERS, Backlog
 from regrow.actors.durable.porter import DELETE, MOST_DEATHS, Porter
-from regrow.actors.durable.state_store import Memory
+from regrow.actors.durable.state_store import StateStore
 from regrow.actors.durable.transaction import Transaction
 from regrow.actors.errors import ActorStopped, BudgetExceeded
 from regrow.actors.log import LET_THROUGH, logger
-from regrow.actors.mail.delivery import REDELIVERY, Answer, Parcel
+from regrow.actors.mail.delivery import REDELIVERY, Answer, Delivery
 from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mail.router import PROCESS
 from regrow.actors.mailbox import Message, arguments_of
@@ -26,7 +26,7 @@ from regrow.storage.tables.actors import MAIL, ONCE, OnceRow
 
 if TYPE_CHECKING:
     from regrow.actors.cell import Cell
-    from regrow.actors.durable.services import Residents
+    from regrow.actors.durable.services import DurableServices
 
 _MOST_CUTS = 5  # after that many interruptions a letter counts as their cause, and is buried
 
@@ -35,21 +35,21 @@ class Keeper:
     """Its cell calls `load`, then for each message `may_run`, `begin` and `finish`."""
 
     __slots__ = (
-        *("cell", "residents", "post", "kind", "key", "shard", "ref", "memory"),
+        *("cell", "services", "router", "kind", "key", "shard", "ref", "memory"),
         *("loaded", "unfit", "transaction", "on_rest", "on_end", "waiting", "backlog", "guarded"),
     )
 
-    def __init__(self, cell: "Cell", residents: "Residents", kind: str, key: str) -> None:
+    def __init__(self, cell: "Cell", services: "DurableServices", kind: str, key: str) -> None:
         actor_class: Any = cell.settings.kind
         self.cell = cell
-        self.residents = residents
-        self.post = residents.post
+        self.services = services
+        self.router = services.router
         self.kind = kind
         self.key = key
         self.shard = shard_of(kind, key)
         self.ref: DurableRef[Any] = DurableRef(cell.system.directory, kind, key, actor_class)
-        memory: type[Memory] = getattr(actor_class, "_regrow_memory", Memory)
-        self.memory = memory(self.post, residents.codecs, actor_class, kind, key)
+        memory: type[StateStore] = getattr(actor_class, "_regrow_memory", StateStore)
+        self.memory = memory(self.router, services.codecs, actor_class, kind, key)
         self.loaded = False  # else its shard is elsewhere, or its state is `unfit`
         self.unfit: EncodingError | None = None
         self.transaction: Transaction | None = None
@@ -57,7 +57,7 @@ class Keeper:
         self.on_end: Callable[[Keeper], None] | None = None
         self.waiting: asyncio.Task[None] | None = None  # for the store, outside any budget
         self.backlog: Backlog | None = None
-        self.guarded: tuple[Parcel, GuardedWork] | None = None  # its next or running message
+        self.guarded: tuple[Delivery, GuardedWork] | None = None  # its next or running message
         cell.keeper, cell.special = self, True
 
     def address(self) -> DurableRef[Any]:
@@ -72,17 +72,17 @@ class Keeper:
     async def _load(self) -> None:
         cell = self.cell
         self.unfit = None
-        if self.kind in self.residents.kinds_with_unread:
+        if self.kind in self.services.kinds_with_unread:
             self.leave_unread()
         try:
-            if self.post.client:  # it registered nothing, and yet has started a durable actor
-                await self.post.ownership.stop_being_a_client()
-                self.post.client = False
-            if cell.trouble is not None and any(each[0] == DELETE for each in cell.mail()):
+            if self.router.client:  # it registered nothing, and yet has started a durable actor
+                await self.router.ownership.stop_being_a_client()
+                self.router.client = False
+            if cell.restart_error is not None and any(each[0] == DELETE for each in cell.mail()):
                 self.unfit = EncodingError(f"{cell.path} cannot start, and is being deleted.")
-            elif self.post.owns(self.shard):
+            elif self.router.owns(self.shard):
                 load = partial(self.memory.load, cell.actor)
-                await self.post.writer.retry.repeating(load, briefly=True)
+                await self.router.writer.retry.repeating(load, briefly=True)
                 self.loaded = True
         except EncodingError as error:
             self._park(error)
@@ -113,14 +113,14 @@ class Keeper:
 
     # The mailbox
 
-    def deliver(self, parcel: Parcel) -> None:
-        cell, letter = self.cell, parcel.letter
+    def deliver(self, delivery: Delivery) -> None:
+        cell, letter = self.cell, delivery.row
         queued = cell.queued
         full = queued >= PAGE_LETTERS or queued * len(letter.arguments) > PAGE_BYTES
-        if (full or cell.closed) and parcel.stored and not letter.due:
+        if (full or cell.closed) and delivery.stored and not letter.due:
             self.leave_unread(letter.position)
         else:
-            cell.accept((letter.message, (), None, parcel))
+            cell.accept((letter.message, (), None, delivery))
 
     def leave_unread(self, position: int = 0) -> Backlog:
         """The store may hold mail for it, from `position` on, that is not in the mailbox."""
@@ -143,16 +143,16 @@ class Keeper:
 
     def admitted(self, message: Message) -> None:
         """A `send` that waited for room in the mailbox has been let in, so store its letter."""
-        parcel = message[3]
-        if isinstance(parcel, Parcel) and parcel.future is None:
-            self.post.store(parcel)
+        delivery = message[3]
+        if isinstance(delivery, Delivery) and delivery.future is None:
+            self.router.store(delivery)
 
-    def evict_mail(self) -> list[Parcel]:
-        """Take every parcel from the mailbox, and from the senders who wait for room in it."""
-        cell, parcels = self.cell, []
-        while taken := cell.take_out(lambda message: isinstance(message[3], Parcel)):
-            parcels += [message[3] for message in taken if isinstance(message[3], Parcel)]
-        return parcels
+    def evict_mail(self) -> list[Delivery]:
+        """Take every delivery from the mailbox, and from the senders who wait for room in it."""
+        cell, deliveries = self.cell, []
+        while taken := cell.take_out(lambda message: isinstance(message[3], Delivery)):
+            deliveries += [message[3] for message in taken if isinstance(message[3], Delivery)]
+        return deliveries
 
     def may_run(self, message: Message | None) -> bool:
         """Whether `message` can be handled at once or, with None, the actor can rest."""
@@ -164,49 +164,49 @@ class Keeper:
             if self.on_rest is not None:
                 self.on_rest(self.cell)
             return True
-        post, parcel = self.post, message[3]
-        if not self.loaded or post.writer.crowded or self.waiting or not post.active():
+        router, delivery = self.router, message[3]
+        if not self.loaded or router.writer.crowded or self.waiting or not router.active():
             return False
-        if self.shard in post.handover.held:
+        if self.shard in router.handover.held:
             return False
-        if not isinstance(parcel, Parcel):
+        if not isinstance(delivery, Delivery):
             return True
-        if parcel.needs > post.writer.confirmed:
+        if delivery.needs > router.writer.confirmed:
             return False
-        if parcel.call is None and not (parcel.suspect or parcel.void or parcel.letter.once):
+        if delivery.call is None and not (delivery.suspect or delivery.void or delivery.row.once):
             try:
-                parcel.call = self.ref._decode(parcel.letter)
+                delivery.call = self.ref._decode(delivery.row)
             except LET_THROUGH:
                 raise
             except BaseException:  # the porter tells its sender
                 return False
-        return parcel.call is not None and (not parcel.guarded or self._enter_guard(parcel))
+        return delivery.call is not None and (not delivery.guarded or self._enter_guard(delivery))
 
-    def _enter_guard(self, parcel: Parcel) -> bool:
-        """Whether the poison guard lets `parcel` run, and its delivery is on record."""
-        cell, post = self.cell, self.post
+    def _enter_guard(self, delivery: Delivery) -> bool:
+        """Whether the poison guard lets `delivery` run, and its delivery is on record."""
+        cell, router = self.cell, self.router
 
         def count(change: int) -> None:
-            if parcel.counted and not parcel.void:
-                deliveries = parcel.letter.deliveries + change
-                parcel.letter = parcel.letter._replace(deliveries=deliveries)
-                post.writer.update(MAIL, (parcel.letter.id,), deliveries=deliveries)
+            if delivery.counted and not delivery.void:
+                deliveries = delivery.row.deliveries + change
+                delivery.row = delivery.row._replace(deliveries=deliveries)
+                router.writer.update(MAIL, (delivery.row.id,), deliveries=deliveries)
 
         if self.guarded is None:
-            last_try = parcel.letter.deliveries + parcel.suspect >= MOST_DEATHS - 1
+            last_try = delivery.row.deliveries + delivery.suspect >= MOST_DEATHS - 1
             work = GuardedWork(last_try, cell.settings.limits.time, lambda: cell, cell.poke, count)
-            self.guarded = parcel, work
-        if not post.poison.enter(self.guarded[1]):
+            self.guarded = delivery, work
+        if not router.poison.enter(self.guarded[1]):
             return False
-        if parcel.suspect:
-            post.count_delivery(parcel)
+        if delivery.suspect:
+            router.count_delivery(delivery)
             return False
         return True
 
     def _leave_guard(self) -> None:
         if self.guarded is not None:
             work, self.guarded = self.guarded[1], None
-            self.post.poison.leave(work)
+            self.router.poison.leave(work)
 
     def prepare(self, message: Message | None) -> None:
         """`message` may not run yet. Have the cell poked when that may have changed."""
@@ -216,13 +216,13 @@ class Keeper:
     # The transaction
 
     def begin(self, message: Message) -> tuple[tuple[Any, ...], dict[str, Any] | None]:
-        parcel = message[3]
-        if isinstance(parcel, Parcel):
-            assert parcel.call is not None
-            self.transaction = Transaction(self.post, parcel.letter)
-            call, parcel.call = parcel.call, None  # the handler may change its arguments
+        delivery = message[3]
+        if isinstance(delivery, Delivery):
+            assert delivery.call is not None
+            self.transaction = Transaction(self.router, delivery.row)
+            call, delivery.call = delivery.call, None  # the handler may change its arguments
             return call
-        self.transaction = Transaction(self.post, None)
+        self.transaction = Transaction(self.router, None)
         return arguments_of(message)
 
     async def save(self) -> None:
@@ -237,72 +237,72 @@ class Keeper:
         self._write()
         if self.transaction is not None:
             self.transaction.hand_over()
-        await self.post.writer.committed()
+        await self.router.writer.committed()
 
     def finish(
         self, message: Message, result: object, error: BaseException | None, faulted: bool
     ) -> BaseException | None:
         """Commit or roll back. Returns the error that crashes the actor, or a `Rejected`."""
-        parcel = message[3]
+        delivery = message[3]
         transaction, self.transaction = self.transaction, None
         if self.guarded is not None:
             self._leave_guard()
         if not self.loaded or transaction is None:  # its shard was lost under it
             return error
-        if not isinstance(parcel, Parcel):
+        if not isinstance(delivery, Delivery):
             return self._finish_unstored(message, transaction, result, error)
         if error is None:
             try:
-                once = parcel.letter.once
-                wanted = parcel.awaited or (once and not once.startswith(REDELIVERY))
-                value = self._encode_reply(parcel, result) if wanted else None
+                once = delivery.row.once
+                wanted = delivery.awaited or (once and not once.startswith(REDELIVERY))
+                value = self._encode_reply(delivery, result) if wanted else None
                 self._write()
             except EncodingError as refusal:
                 self._roll_back()
-                self._fail(parcel, refusal, refusal)
+                self._fail(delivery, refusal, refusal)
                 return None
             # A reply waits only for what was handed over before it. A timer has no reply, and its
             # next tick must be stored before the handler's cancel of it.
-            if not parcel.letter.due:
+            if not delivery.row.due:
                 transaction.write_out()
-            self._settle(parcel, value, None)
+            self._settle(delivery, value, None)
             transaction.hand_over()
             return None
         self._roll_back()
-        self._finish_failed(message, parcel, error, faulted)
+        self._finish_failed(message, delivery, error, faulted)
         return error
 
     def _finish_failed(
-        self, message: Message, parcel: Parcel, error: BaseException, faulted: bool
+        self, message: Message, delivery: Delivery, error: BaseException, faulted: bool
     ) -> None:
-        """Consume `parcel`, try it again, leave it for the next start, or bury it."""
+        """Consume `delivery`, try it again, leave it for the next start, or bury it."""
         cell = self.cell
         if isinstance(error, Rejected):
-            if not parcel.awaited:
+            if not delivery.awaited:
                 cell.answer((message[0], (), None, None), None, error)
-            self._settle(parcel, None, error)
-        elif parcel.stored and self._was_cut_off(parcel, error, faulted):
-            if parcel.letter.deliveries and not parcel.void:
-                self.post.writer.update(MAIL, (parcel.letter.id,), deliveries=0)
-                parcel.counted = parcel.guarded = False
+            self._settle(delivery, None, error)
+        elif delivery.stored and self._was_cut_off(delivery, error, faulted):
+            if delivery.row.deliveries and not delivery.void:
+                self.router.writer.update(MAIL, (delivery.row.id,), deliveries=0)
+                delivery.counted = delivery.guarded = False
             cell.mail().appendleft(message)
-        elif parcel.stored and cell.system.closing and isinstance(error, ActorStopped):
+        elif delivery.stored and cell.system.closing and isinstance(error, ActorStopped):
             # What it needed has shut down before it. The mail behind it must not overtake it.
-            for each in (parcel, *self.evict_mail()):
-                self.post.hand_back(each)
+            for each in (delivery, *self.evict_mail()):
+                self.router.hand_back(each)
             self.leave_unread().put_off = True
         else:
-            self._fail(parcel, error, cell.for_asker(message[0], error))
+            self._fail(delivery, error, cell.for_asker(message[0], error))
 
     # These three run users' code, such as a `__post_init__`, where nothing may escape.
 
-    def _encode_reply(self, parcel: Parcel, result: object) -> bytes:
+    def _encode_reply(self, delivery: Delivery, result: object) -> bytes:
         try:
-            return self.ref._encode_result(parcel.letter, result)
+            return self.ref._encode_result(delivery.row, result)
         except (EncodingError, *LET_THROUGH):
             raise
         except BaseException as error:
-            what = f"The reply of {self.cell.path} to {parcel.letter.message}"
+            what = f"The reply of {self.cell.path} to {delivery.row.message}"
             raise EncodingError(f"{what} cannot be stored: {text_of(error)}.") from error
 
     def _write(self) -> None:
@@ -326,16 +326,16 @@ class Keeper:
     def _park(self, reason: EncodingError) -> None:
         """Its state does not fit its class, so it handles nothing until the code is mended."""
         self.loaded, self.unfit = False, reason
-        self.residents.kinds_with_unread.add(self.kind)
+        self.services.kinds_with_unread.add(self.kind)
         logger("regrow.actors", actor=self.cell.path).error("parked", reason=str(reason))
 
-    def _was_cut_off(self, parcel: Parcel, error: BaseException, faulted: bool) -> bool:
+    def _was_cut_off(self, delivery: Delivery, error: BaseException, faulted: bool) -> bool:
         """Whether the failure was not its own doing. `faulted`: its handler was interrupted."""
         if isinstance(error, Killed):
             return faulted
-        parcel.cuts += 1
+        delivery.cuts += 1
         bystander = faulted and not isinstance(error, BudgetExceeded)
-        return (bystander or isinstance(error, StoreError)) and parcel.cuts < _MOST_CUTS
+        return (bystander or isinstance(error, StoreError)) and delivery.cuts < _MOST_CUTS
 
     def _finish_unstored(
         self,
@@ -356,25 +356,25 @@ class Keeper:
             self._roll_back()
         if cell.phase is RUNNING:
             if error is None and isinstance(message[3], asyncio.Future):
-                self.post.writer.watch(message[3])
-                self.post.writer.after(lambda: cell.answer(message, result, None))
+                self.router.writer.watch(message[3])
+                self.router.writer.after(lambda: cell.answer(message, result, None))
             else:
                 cell.answer(message, result, error)
         return error
 
-    def _settle(self, parcel: Parcel, value: bytes | None, refusal: Rejected | None) -> None:
-        letter = parcel.letter
+    def _settle(self, delivery: Delivery, value: bytes | None, refusal: Rejected | None) -> None:
+        letter = delivery.row
         if letter.once is not None:
             answer = pack(Answer(None, value, None if refusal is None else encode_error(refusal)))
             now = self.cell.system.clock.wall()
             row = OnceRow(self.kind, self.key, letter.once, self.shard, letter.message, answer, now)
-            self.post.writer.put(ONCE, row)
-        self.post.settle(parcel, value, refusal)
+            self.router.writer.put(ONCE, row)
+        self.router.settle(delivery, value, refusal)
 
-    def _fail(self, parcel: Parcel, error: BaseException, reply: BaseException) -> None:
+    def _fail(self, delivery: Delivery, error: BaseException, reply: BaseException) -> None:
         """A caller's own ask is answered with the error. Stored mail is kept, as a dead letter."""
-        back = parcel.return_address()
-        if parcel.awaited and (parcel.future or (back is not None and back[0] == PROCESS)):
-            self.post.settle(parcel, None, reply)
+        back = delivery.return_address()
+        if delivery.awaited and (delivery.future or (back is not None and back[0] == PROCESS)):
+            self.router.settle(delivery, None, reply)
         else:
-            self.post.bury(parcel, f"Its handler failed: {text_of(error)}", reply)
+            self.router.dead_letter(delivery, f"Its handler failed: {text_of(error)}", reply)

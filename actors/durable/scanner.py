@@ -1,7 +1,7 @@
 """Wakes the entities whose mail lies in the store, as fast as there is room for them in memory.
 
 Nothing in memory lists them, for there may be millions. While any may exist, each entity that loads
-looks for its own mail first, and the waker goes through the mail table by address.
+looks for its own mail first, and the scanner goes through the mail table by address.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from regrow.storage.paging import pages
 from regrow.storage.retry import FOREVER
 from regrow.storage.table import Condition, Query
-from regrow.storage.tables.actors import MAIL, Letter
+from regrow.storage.tables.actors import MAIL, MailRow
 
 if TYPE_CHECKING:
     from regrow.actors.durable.entities import Entities
@@ -20,7 +20,7 @@ _PAGE = 1_000
 _WOKEN_AT_ONCE = 50  # then the host's loop gets a pass
 
 
-class Waker:
+class MailScanner:
     def __init__(self, entities: "Entities") -> None:
         self.room = asyncio.Event()  # an entity has come to rest, or left memory
         self._entities = entities
@@ -43,18 +43,18 @@ class Waker:
             self._task = None
 
     async def _run(self) -> None:
-        post = self._entities.post
+        router = self._entities.router
         while self._again:
             self._again = False
             for kind in self._entities.families:
                 await self._wake(kind)
-            if post.sealed:
+            if router.sealed:
                 return  # and stay `behind`
         self._task = None
 
     async def _wake(self, kind: str) -> None:
         entities = self._entities
-        post = entities.post
+        router = entities.router
         where: list[Condition] = [("due", "=", 0.0), ("kind", "=", kind)]
         # A page that ends within one key's mail skips the rest of it, which the entity reads.
         query = Query(MAIL, where, ("key",), limit=_PAGE, without=("arguments",))
@@ -65,13 +65,13 @@ class Waker:
                 while not entities.has_room_for(letter):
                     self.room.clear()
                     await self.room.wait()
-                wanted = letter.shard in post.local and not post.sealed
+                wanted = letter.shard in router.local and not router.sealed
                 if wanted and (kind, letter.key) not in entities.cells:
                     entities.cell(kind, letter.key)
 
-    async def _read_ours(self, query: Query[Letter]) -> list[Letter]:
-        post = self._entities.post
-        if not post.local or post.sealed:
+    async def _read_ours(self, query: Query[MailRow]) -> list[MailRow]:
+        router = self._entities.router
+        if not router.local or router.sealed:
             return []
-        ours = replace(query, where=[*query.where, ("shard", "in", sorted(post.local))])
-        return await post.writer.select(ours, retry=FOREVER)
+        ours = replace(query, where=[*query.where, ("shard", "in", sorted(router.local))])
+        return await router.writer.select(ours, retry=FOREVER)

@@ -1,4 +1,4 @@
-"""The durable side of one open runtime: its post office, its codecs, and its durable actors."""
+"""The durable side of one open runtime: its router office, its codecs, and its durable actors."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,20 +7,20 @@ from regrow.actors.actor import DurableActor
 from regrow.actors.cell import Cell
 from regrow.actors.clock import Cancellable
 from regrow.actors.durable.address import DurableRef, StoredTimer
-from regrow.actors.durable.children import Named
+from regrow.actors.durable.children import DurableChildren
 from regrow.actors.durable.entities import Entities
-from regrow.actors.mail.router import Post
+from regrow.actors.mail.router import MailRouter
 from regrow.actors.node import STARTING, STOPPING
 from regrow.actors.ref import Ref
 from regrow.actors.system import System
 from regrow.actors.topics.log import EventLog
 from regrow.storage.codec import Codecs, Custom
 from regrow.storage.errors import EncodingError
-from regrow.storage.tables.actors import Letter
+from regrow.storage.tables.actors import MailRow
 from regrow.storage.writer import Writer
 
 
-class Residents:
+class DurableServices:
     def __init__(
         self,
         system: System,
@@ -32,7 +32,7 @@ class Residents:
     ) -> None:
         self.system = system
         self.writer = writer
-        self.post = Post(system, writer, client=client)
+        self.router = MailRouter(system, writer, client=client)
         self.codecs = Codecs(
             {
                 Ref: Custom(pack_ref, self._unpack_ref),
@@ -40,19 +40,19 @@ class Residents:
             }
         )
         self.entities = Entities(self, classes, most_entities)
-        self.named = Named(self)
-        self.log = EventLog(self.post)
+        self.named = DurableChildren(self)
+        self.log = EventLog(self.router)
         self.redelivering: set[str] = set()
         self.kinds_with_unread: set[str] = set()  # each of these looks for stored mail as it loads
-        self.post.recipients = {"/": self.named, **dict.fromkeys(classes, self.entities)}
-        self.post.on_mail_found = {
+        self.router.recipients = {"/": self.named, **dict.fromkeys(classes, self.entities)}
+        self.router.on_mail_found = {
             "/": self.named.mail_found,
-            **dict.fromkeys(classes, lambda _: self.entities.waker.start()),
+            **dict.fromkeys(classes, lambda _: self.entities.scanner.start()),
         }
-        self.post.on_left_unread = self._note_unread
-        self.post.handover.handlers = self._busy_shards
+        self.router.on_left_unread = self._note_unread
+        self.router.handover.handlers = self._busy_shards
 
-    def _note_unread(self, letter: Letter) -> None:
+    def _note_unread(self, letter: MailRow) -> None:
         """`letter` is left for the next start, unless later mail would overtake it."""
         cell = self.entities.cells.get((letter.kind, letter.key))
         if cell is not None:
@@ -75,11 +75,11 @@ class Residents:
         if cell.keeper is not None and cell.keeper.kind == "/":
             self.named.claim(cell.keeper)
 
-    def cell_for(self, letter: Letter, *, asked: bool = False) -> Cell | None:
+    def cell_for(self, letter: MailRow, *, asked: bool = False) -> Cell | None:
         """The cell whose mailbox `letter` can go straight into."""
         if letter.kind == "/" and (keeper := self.named.keepers.get(letter.key)) is not None:
-            return keeper.cell if letter.shard in self.post.local else None
-        if letter.shard in self.post.local and letter.kind in self.entities.families:
+            return keeper.cell if letter.shard in self.router.local else None
+        if letter.shard in self.router.local and letter.kind in self.entities.families:
             if asked or self.entities.has_room_for(letter):
                 return self.entities.cell(letter.kind, letter.key)
         return None

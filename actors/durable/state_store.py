@@ -5,7 +5,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from regrow.actors.actor import DurableActor
 from regrow.actors.log import LET_THROUGH
-from regrow.actors.mail.router import Post
+from regrow.actors.mail.router import MailRouter
 from regrow.storage.codec import Codecs, plain
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.codec.seal import unseal
@@ -52,18 +52,33 @@ def state_type(kind: type[DurableActor[Any]]) -> Any:
     return found
 
 
-class Memory:
+class StateStore:
     """Holds the last state that was handed to the writer, which is what a restart begins from.
 
     A class whose state is kept in another way names a subclass in `_regrow_memory`.
     """
 
-    __slots__ = ("post", "codecs", "actor_class", "kind", "key", "what", "codec", "blob", "_stale")
+    __slots__ = (
+        "router",
+        "codecs",
+        "actor_class",
+        "kind",
+        "key",
+        "what",
+        "codec",
+        "blob",
+        "_stale",
+    )
 
     def __init__(
-        self, post: Post, codecs: Codecs, actor_class: type[DurableActor[Any]], kind: str, key: str
+        self,
+        router: MailRouter,
+        codecs: Codecs,
+        actor_class: type[DurableActor[Any]],
+        kind: str,
+        key: str,
     ) -> None:
-        self.post = post
+        self.router = router
         self.codecs = codecs
         self.actor_class = actor_class
         self.kind = kind
@@ -76,7 +91,7 @@ class Memory:
     async def load(self, actor: DurableActor[Any]) -> None:
         """Give `actor` its state, or raise `EncodingError` and leave the row as it is."""
         if self.blob is None:
-            row = await self.post.writer.fetch(STATES, self.kind, self.key)
+            row = await self.router.writer.fetch(STATES, self.kind, self.key)
             make = self.first_state if row is None else partial(self._read, row)
             blob = self.codec.encode(make(), self.what)
             if row is not None and row.version != self.actor_class._regrow_stored.version:
@@ -124,9 +139,9 @@ class Memory:
         blob = self.codec.encode(actor.state, self.what)
         if blob != self.blob or self._stale:
             self.blob, self._stale = blob, False
-            kind, key, post = self.kind, self.key, self.post
-            version, now = self.actor_class._regrow_stored.version, post.system.clock.wall()
-            post.writer.put(STATES, StateRow(kind, key, shard_of(kind, key), version, blob, now))
+            kind, key, router = self.kind, self.key, self.router
+            version, now = self.actor_class._regrow_stored.version, router.system.clock.wall()
+            router.writer.put(STATES, StateRow(kind, key, shard_of(kind, key), version, blob, now))
 
     def roll_back(self, actor: DurableActor[Any]) -> None:
         assert self.blob is not None
@@ -137,5 +152,5 @@ class Memory:
         self.blob = None
 
     def delete(self) -> None:
-        self.post.writer.delete(STATES, self.kind, self.key)
+        self.router.writer.delete(STATES, self.kind, self.key)
         self.forget()

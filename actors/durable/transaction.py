@@ -5,19 +5,19 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from regrow.actors.errors import ResourceExhausted
-from regrow.storage.tables.actors import Letter
+from regrow.storage.tables.actors import MailRow
 
 if TYPE_CHECKING:
-    from regrow.actors.mail.router import Post
+    from regrow.actors.mail.router import MailRouter
 
 MOST_EFFECTS = 100_000
 
 
 class Transaction:
-    __slots__ = ("_post", "_cause", "_effects", "_held", "_derived")
+    __slots__ = ("_router", "_cause", "_effects", "_held", "_derived")
 
-    def __init__(self, post: "Post", cause: Letter | None) -> None:
-        self._post = post
+    def __init__(self, router: "MailRouter", cause: MailRow | None) -> None:
+        self._router = router
         self._cause = cause
         self._effects: list[Callable[[], object]] = []
         self._held: list[Callable[[], object]] | None = None  # until all is handed over
@@ -31,8 +31,8 @@ class Transaction:
             )
         self._effects.append(effect)
 
-    def post(self, letter: Letter) -> None:
-        self.write(partial(self._post.send, letter))
+    def post(self, letter: MailRow) -> None:
+        self.write(partial(self._router.send, letter))
 
     def after_commit(self, effect: Callable[[], object]) -> None:
         if self._held is None:
@@ -42,7 +42,7 @@ class Transaction:
     def derive_id(self) -> str:
         """A new id, which is the same if this message is delivered again."""
         self._derived += 1
-        cause = self._cause = self._cause or self._post.letter("", "", "", b"")
+        cause = self._cause = self._cause or self._router.compose("", "", "", b"")
         tick = f"-{cause.due:.3f}" if cause.period else ""
         return f"{cause.id}{tick}-{self._derived}"
 
@@ -58,4 +58,4 @@ class Transaction:
         if (held := self._held) is not None:
             self._held = None
             for effect in held:
-                self._post.writer.after(effect)
+                self._router.writer.after(effect)

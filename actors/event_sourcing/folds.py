@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from regrow.actors.actor import DurableActor
 from regrow.actors.durable.history import history_query
-from regrow.actors.durable.state_store import Memory
+from regrow.actors.durable.state_store import StateStore
 from regrow.actors.durable.transaction import MOST_EFFECTS
 from regrow.actors.errors import ResourceExhausted
 from regrow.actors.log import LET_THROUGH
@@ -42,7 +42,7 @@ def _equal(one: object, other: object) -> bool:
         return False
 
 
-class Folds(Memory):
+class Folds(StateStore):
     """`blob` is the last snapshot. That and the events since are what a restart begins from."""
 
     __slots__ = ("_covered", "_since", "_pending")
@@ -63,8 +63,8 @@ class Folds(Memory):
 
     @property
     def _log(self) -> EventLog:
-        assert self.post.system.residents is not None
-        return self.post.system.residents.log
+        assert self.router.system.services is not None
+        return self.router.system.services.log
 
     # Reading
 
@@ -75,7 +75,7 @@ class Folds(Memory):
         actor.state = self._refold(self._since)
 
     async def _read_back(self) -> None:
-        writer, version = self.post.writer, self.actor_class._regrow_stored.version
+        writer, version = self.router.writer, self.actor_class._regrow_stored.version
         history = writer.fetch(HISTORIES, self.kind, self.key)
         row, head = await writer.fetch(STATES, self.kind, self.key), await history
         if row is not None and head is None:
@@ -106,7 +106,7 @@ class Folds(Memory):
 
     async def _pages(self, after: int) -> AsyncIterator[list[ActorEventRow]]:
         query = history_query(self, ACTOR_EVENTS, after, _PAGE)
-        async for rows in pages(partial(self.post.writer.select, retry=THROUGH_OUTAGES), query):
+        async for rows in pages(partial(self.router.writer.select, retry=THROUGH_OUTAGES), query):
             for row in rows:
                 if row.number != (after := after + 1):
                     raise self._gap(after)
@@ -184,7 +184,7 @@ class Folds(Memory):
         else:
             self._since += rows
         for row, entry in self._pending:
-            self.post.writer.put(ACTOR_EVENTS, row)
+            self.router.writer.put(ACTOR_EVENTS, row)
             if topic is not None:
                 self._log.append(topic._row, entry)
         self._pending.clear()
@@ -198,9 +198,11 @@ class Folds(Memory):
             actor.state = state
         self.blob, self._stale = blob, False
         self._covered, self._since = self._covered + len(rows), []
-        kind, key, writer = self.kind, self.key, self.post.writer
+        kind, key, writer = self.kind, self.key, self.router.writer
         shard, version = shard_of(kind, key), self.actor_class._regrow_stored.version
-        writer.put(STATES, StateRow(kind, key, shard, version, blob, self.post.system.clock.wall()))
+        writer.put(
+            STATES, StateRow(kind, key, shard, version, blob, self.router.system.clock.wall())
+        )
         writer.put(HISTORIES, HistoryRow(kind, key, shard, self._covered, None))
 
     def roll_back(self, actor: DurableActor[Any]) -> None:
@@ -209,6 +211,6 @@ class Folds(Memory):
             actor.state = self._refold(self._since)
 
     def delete(self) -> None:
-        self.post.writer.delete(HISTORIES, self.kind, self.key)
-        self.post.writer.delete(ACTOR_EVENTS, self.kind, self.key)
+        self.router.writer.delete(HISTORIES, self.kind, self.key)
+        self.router.writer.delete(ACTOR_EVENTS, self.kind, self.key)
         super().delete()

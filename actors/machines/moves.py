@@ -4,7 +4,7 @@ import hashlib
 from typing import Any
 
 from regrow.actors.actor import DurableActor
-from regrow.actors.durable.state_store import Memory
+from regrow.actors.durable.state_store import StateStore
 from regrow.actors.machines.chart import Chart, Label, Transition, label_of, name_of
 from regrow.storage.codec import pack
 from regrow.storage.table import Condition, Query, shard_of
@@ -15,7 +15,7 @@ TIMED_OUT = "!timeout"
 _PRUNED_AT_ONCE = 200
 
 
-class Moves(Memory):
+class Moves(StateStore):
     __slots__ = ("length", "_pending")
 
     def __init__(self, *args: Any) -> None:
@@ -33,7 +33,7 @@ class Moves(Memory):
     async def load(self, actor: DurableActor[Any]) -> None:
         if self.blob is not None:
             return self.roll_back(actor)
-        head = await self.post.writer.fetch(HISTORIES, self.kind, self.key)
+        head = await self.router.writer.fetch(HISTORIES, self.kind, self.key)
         self.length = 0 if head is None else head.length
         await super().load(actor)
         if head is None and self._chart.timeout(label_of(actor.state)) is not None:
@@ -48,24 +48,24 @@ class Moves(Memory):
         if not self._pending:
             return
         pending, self._pending = self._pending, []
-        post, now = self.post, self.post.system.clock.wall()
+        router, now = self.router, self.router.system.clock.wall()
         if self._chart.timeout(pending[0][0]._source) is not None:
-            post.cancel(self.kind, self.key, self._timer_id())
+            router.cancel(self.kind, self.key, self._timer_id())
         for row, payload in pending:
             self.length += 1
             source, event, target = map(name_of, (row._source, row._event, row._target))
             move = (self.length, now, source, event, target, payload)
-            post.writer.put(TRANSITIONS, TransitionRow(self.kind, self.key, *move))
+            router.writer.put(TRANSITIONS, TransitionRow(self.kind, self.key, *move))
         self._enter(pending[-1][0]._target)
 
     def _enter(self, state: Label) -> None:
-        post, kind, key = self.post, self.kind, self.key
-        now = post.system.clock.wall()
+        router, kind, key = self.router, self.kind, self.key
+        now = router.system.clock.wall()
         ended = now if self._chart.is_final(state) else None
-        post.writer.put(HISTORIES, HistoryRow(kind, key, shard_of(kind, key), self.length, ended))
+        router.writer.put(HISTORIES, HistoryRow(kind, key, shard_of(kind, key), self.length, ended))
         if (timeout := self._chart.timeout(state)) is not None:
             due, stay = now + timeout.total_seconds(), pack({"length": self.length})
-            post.send(post.letter(kind, key, TIMED_OUT, stay, due=due, id=self._timer_id()))
+            router.send(router.compose(kind, key, TIMED_OUT, stay, due=due, id=self._timer_id()))
 
     def _timer_id(self) -> str:
         stay = f"{self.kind}\0{self.key}\0{self.length}".encode()
@@ -76,8 +76,8 @@ class Moves(Memory):
         super().roll_back(actor)
 
     def delete(self) -> None:
-        self.post.writer.delete(HISTORIES, self.kind, self.key)
-        self.post.writer.delete(TRANSITIONS, self.kind, self.key)
+        self.router.writer.delete(HISTORIES, self.kind, self.key)
+        self.router.writer.delete(TRANSITIONS, self.kind, self.key)
         super().delete()
 
 

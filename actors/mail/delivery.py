@@ -8,10 +8,10 @@ import msgspec
 from regrow.storage.codec import unpack
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import EncodingError
-from regrow.storage.tables.actors import Letter
+from regrow.storage.tables.actors import MailRow
 
 if TYPE_CHECKING:
-    from regrow.actors.mail.router import Post
+    from regrow.actors.mail.router import MailRouter
 
 REPLY = "reply"  # the message of a letter whose arguments are an `Answer`
 CANCEL = "!cancel"  # that of one which drops a timer in another process, and has the timer's id
@@ -24,19 +24,22 @@ class Answer(msgspec.Struct, array_like=True):
     error: bytes | None = None
 
 
-class Parcel:
+class Delivery:
     """A letter, and how far it has come. In a mailbox it is also the `Receipt` of its message."""
 
     __slots__ = (
-        *("post", "letter", "future", "stored", "needs"),
+        *("router", "row", "future", "stored", "needs"),
         *("guarded", "suspect", "counted", "void", "cuts", "call"),
     )
 
     def __init__(
-        self, post: "Post", letter: Letter, future: asyncio.Future[bytes | None] | None = None
+        self,
+        router: "MailRouter",
+        row: MailRow,
+        future: asyncio.Future[bytes | None] | None = None,
     ) -> None:
-        self.post = post
-        self.letter = letter
+        self.router = router
+        self.row = row
         self.future = future  # of an asker in this process
         self.stored = False  # it has a row in the mail table
         self.needs = 0  # the batch that must be confirmed before a handler may see it
@@ -51,17 +54,17 @@ class Parcel:
     def awaited(self) -> bool:
         """Whether anybody is there to be given its outcome."""
         future = self.future
-        return self.letter.reply_to is not None or (future is not None and not future.done())
+        return self.row.reply_to is not None or (future is not None and not future.done())
 
     def return_address(self) -> tuple[str, str, Any] | None:
         """The kind and key of a stored asker, and its token."""
-        letter = self.letter
+        letter = self.row
         if letter.reply_to is None:
             return None
         try:
             kind, key, token = unpack(letter.reply_to, f"The return address of letter {letter.id}")
         except EncodingError as error:
-            self.post.warn_once(str(error))
+            self.router.warn_once(str(error))
             return None
         return kind, key, token
 
@@ -69,30 +72,30 @@ class Parcel:
         return False
 
     def set_result(self, value: bytes | None, /) -> None:
-        self.post.settle(self, value)
+        self.router.settle(self, value)
 
     def set_exception(self, error: BaseException, /) -> None:
         if self.awaited:
-            self.post.settle(self, None, error)
+            self.router.settle(self, None, error)
         else:
-            self.post.bury(self, text_of(error, str))
+            self.router.dead_letter(self, text_of(error, str))
 
 
 class Recipient(Protocol):
     """Whoever handles the letters of one kind of address."""
 
-    def deliver(self, parcel: Parcel) -> None:
-        """Take `parcel`, and in the end `settle`, `bury` or `hand_back` it.
+    def deliver(self, delivery: Delivery) -> None:
+        """Take `delivery`, and in the end `settle`, `bury` or `hand_back` it.
 
         It may not be committed yet. Nothing outside the store may learn of it until the writer has
-        confirmed `parcel.needs`.
+        confirmed `delivery.needs`.
         """
 
     async def acquire(self, shards: frozenset[int]) -> None:
         """Take up the work of these shards. Their mail follows."""
 
     async def release(self, shards: frozenset[int]) -> None:
-        """Finish what is running in these shards, forget them, and hand back their parcels."""
+        """Finish what is running in these shards, forget them, and hand back their deliveries."""
 
     def abort(self) -> None:
         """Drop everything, and write nothing. `acquire` may follow."""

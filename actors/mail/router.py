@@ -1,4 +1,4 @@
-"""The post office for durable addresses. It hides which process owns which shard.
+"""The router office for durable addresses. It hides which process owns which shard.
 
 A letter for a shard of ours is a row of the mail table until it is consumed, and is delivered from
 memory. One for any other shard is appended to the inbox, from which its owner moves it into the
@@ -11,9 +11,9 @@ from typing import Any
 
 from regrow.actors.errors import ActorStopped
 from regrow.actors.log import logger
-from regrow.actors.mail.delivery import CANCEL, REPLY, Answer, Parcel, Recipient
+from regrow.actors.mail.delivery import CANCEL, REPLY, Answer, Delivery, Recipient
 from regrow.actors.mail.handover import Handover
-from regrow.actors.mail.inbox import Intake
+from regrow.actors.mail.inbox import InboxReader
 from regrow.actors.mail.poison import PoisonGuard
 from regrow.actors.mail.timers import StoredTimers
 from regrow.actors.system import System
@@ -21,13 +21,13 @@ from regrow.storage.codec import decode_error, encode_error, pack, readable, unp
 from regrow.storage.errors import EncodingError
 from regrow.storage.ownership import Ownership
 from regrow.storage.table import SHARDS, shard_of
-from regrow.storage.tables.actors import DEAD_LETTERS, INBOX, MAIL, DeadLetterRow, InboxRow, Letter
+from regrow.storage.tables.actors import DEAD_LETTERS, INBOX, MAIL, DeadLetterRow, InboxRow, MailRow
 from regrow.storage.writer import Writer
 
 PROCESS = "@process"  # the kind of a `reply_to` whose key is an epoch
 
 
-def inbox_row(letter: Letter, now: float) -> InboxRow:
+def inbox_row(letter: MailRow, now: float) -> InboxRow:
     return InboxRow(0, letter.shard, letter.kind, letter.key, pack(list(letter)), now)
 
 
@@ -41,25 +41,25 @@ def as_kwargs(arguments: bytes) -> dict[str, Any]:
     return shown if isinstance(shown, dict) else {"arguments": shown}
 
 
-class Post:
+class MailRouter:
     def __init__(self, system: System, writer: Writer, *, client: bool) -> None:
         self.system = system
         self.writer = writer
         self.client = client
-        self.intake = Intake(self)
-        self.ownership = Ownership(writer.store, writer, self.intake, client=client)
+        self.inbox = InboxReader(self)
+        self.ownership = Ownership(writer.store, writer, self.inbox, client=client)
         self.recipients: dict[str, Recipient] = {}
-        self.on_request: Callable[[Letter], object] = bool  # takes those for the process itself
+        self.on_request: Callable[[MailRow], object] = bool  # takes those for the process itself
         # The kinds whose recipients read stored mail for themselves, once told where there is some.
         self.on_mail_found: dict[str, Callable[[frozenset[int]], None]] = {}
-        self.on_left_unread: Callable[[Letter], object] = bool  # stored while `sealed`
+        self.on_left_unread: Callable[[MailRow], object] = bool  # stored while `sealed`
         self.on_poll: Callable[[], object] = bool  # another process may have published events
         self.timers = StoredTimers(self)
         self.handover = Handover(system.clock)
         self.poison = PoisonGuard(system.clock, writer)
         self.local: set[int] = set()  # shards whose mail is delivered at once
         self.sealed = False  # shutting down: what `send` stores waits for the next start
-        self.arriving: dict[int, list[Parcel]] = {}  # mail for shards that are being taken up
+        self.arriving: dict[int, list[Delivery]] = {}  # mail for shards that are being taken up
         self.leaving: frozenset[int] = frozenset()  # shards that are being given away
         self._asked: dict[str, asyncio.Future[bytes | None]] = {}
         self._prefix = f"{system.random.getrandbits(48):012x}"
@@ -74,7 +74,7 @@ class Post:
         """False while another process may be taking over: start nothing."""
         return self.ownership.valid()
 
-    def letter(
+    def compose(
         self,
         kind: str,
         key: str,
@@ -87,13 +87,13 @@ class Post:
         period: float | None = None,
         id: str | None = None,
         baggage: bytes | None = None,
-    ) -> Letter:
+    ) -> MailRow:
         if self.system.baggage is not None and baggage is None and not due and message != REPLY:
             baggage = self.system.baggage.encode()
         # Microseconds, made to rise strictly: one sender's order then holds across processes.
         position = max(self._position + 1, self.system.clock.stamp())
         self._position = position
-        return Letter(
+        return MailRow(
             id or f"{self._prefix}{position:x}",
             shard_of(kind, key),
             kind,
@@ -109,30 +109,30 @@ class Post:
             baggage,
         )
 
-    def continue_after(self, letter: Letter) -> None:
+    def continue_after(self, letter: MailRow) -> None:
         """Make our next letters newer than another process's, even if our clock is behind."""
         self._position = max(self._position, letter.position)
 
     # Sending
 
-    def send(self, letter: Letter) -> None:
+    def send(self, letter: MailRow) -> None:
         """Store `letter`, in one commit with the caller's other writes, and have it delivered."""
         shard = letter.shard
         if self.owns(shard) or (letter.due and shard in self.leaving):
-            parcel = Parcel(self, letter)
-            self.store(parcel)
+            delivery = Delivery(self, letter)
+            self.store(delivery)
             if letter.due:
-                self.timers.add(parcel)
+                self.timers.add(delivery)
             elif self.sealed:
                 self.on_left_unread(letter)
             else:
-                self.deliver(parcel)
+                self.deliver(delivery)
         else:
             self.writer.append(INBOX, inbox_row(letter, self.system.clock.wall()))
 
-    def store(self, parcel: Parcel) -> None:
-        self.writer.put(MAIL, parcel.letter)
-        parcel.stored, parcel.needs = True, self.writer.handed
+    def store(self, delivery: Delivery) -> None:
+        self.writer.put(MAIL, delivery.row)
+        delivery.stored, delivery.needs = True, self.writer.handed
 
     def cancel(self, kind: str, key: str, id: str) -> None:
         """Drop the timer `id` of that address, if there is one."""
@@ -141,52 +141,52 @@ class Post:
             self.timers.drop(id)
             self.writer.delete(MAIL, id)
         else:
-            self.send(self.letter(kind, key, CANCEL, pack(None), id=id))
+            self.send(self.compose(kind, key, CANCEL, pack(None), id=id))
 
-    async def request(self, letter: Letter) -> bytes | None:
+    async def request(self, letter: MailRow) -> bytes | None:
         """Deliver `letter`, and return or raise its outcome once that is committed."""
-        parcel = self.open_request(letter)
-        assert parcel.future is not None
+        delivery = self.open_request(letter)
+        assert delivery.future is not None
         if self.owns(letter.shard):
-            self.deliver(parcel)
+            self.deliver(delivery)
         else:
-            self.hand_back(parcel)
-        return await parcel.future
+            self.hand_back(delivery)
+        return await delivery.future
 
-    def open_request(self, letter: Letter) -> Parcel:
+    def open_request(self, letter: MailRow) -> Delivery:
         if self.system.closed:
             raise ActorStopped("The runtime has been closed.")
         future = self._asked[letter.id] = self.system.loop.create_future()
         self.writer.watch(future)
         future.add_done_callback(lambda _: self._asked.pop(letter.id, None))
-        return Parcel(self, letter, future)
+        return Delivery(self, letter, future)
 
-    def deliver(self, parcel: Parcel) -> None:
-        letter = parcel.letter
+    def deliver(self, delivery: Delivery) -> None:
+        letter = delivery.row
         if letter.shard not in self.local:
             if (waiting := self.arriving.get(letter.shard)) is None:
-                self.hand_back(parcel)
+                self.hand_back(delivery)
             else:
-                waiting.append(parcel)
+                waiting.append(delivery)
         elif (recipient := self.recipients.get(letter.kind)) is not None:
-            recipient.deliver(parcel)
+            recipient.deliver(delivery)
         else:
-            if not parcel.stored:
-                parcel.letter = self._addressed_back(letter)
-                self.store(parcel)
+            if not delivery.stored:
+                delivery.row = self._addressed_back(letter)
+                self.store(delivery)
             self.warn_of_no_code(letter.kind)
 
-    def hand_back(self, parcel: Parcel) -> None:
-        """Leave `parcel` to whoever owns its shard next."""
-        if parcel.stored:
-            self.timers.landed(parcel)
-            if parcel.counted and not parcel.void:  # and yet the process has not died
-                letter = parcel.letter
+    def hand_back(self, delivery: Delivery) -> None:
+        """Leave `delivery` to whoever owns its shard next."""
+        if delivery.stored:
+            self.timers.landed(delivery)
+            if delivery.counted and not delivery.void:  # and yet the process has not died
+                letter = delivery.row
                 self.writer.update(MAIL, (letter.id,), deliveries=letter.deliveries - 1)
-        elif self.system.closing and self.owns(parcel.letter.shard):
-            parcel.set_exception(ActorStopped("The runtime is shutting down."))
+        elif self.system.closing and self.owns(delivery.row.shard):
+            delivery.set_exception(ActorStopped("The runtime is shutting down."))
         else:
-            letter = self._addressed_back(parcel.letter) if parcel.future else parcel.letter
+            letter = self._addressed_back(delivery.row) if delivery.future else delivery.row
             self.writer.append(INBOX, inbox_row(letter, self.system.clock.wall()))
             self.warn_if_unserved()
 
@@ -198,7 +198,7 @@ class Post:
                 " work here, pass Runtime(entities=[...], workflows=[...])."
             )
 
-    def _addressed_back(self, letter: Letter) -> Letter:
+    def _addressed_back(self, letter: MailRow) -> MailRow:
         return letter._replace(reply_to=pack([PROCESS, str(self.ownership.epoch), letter.id]))
 
     def warn_of_no_code(self, kind: str) -> None:
@@ -212,20 +212,20 @@ class Post:
     # Outcomes
 
     def settle(
-        self, parcel: Parcel, value: bytes | None = None, error: BaseException | None = None
+        self, delivery: Delivery, value: bytes | None = None, error: BaseException | None = None
     ) -> None:
-        """Consume `parcel`, and answer it once all that was handed to the writer is committed."""
-        letter = parcel.letter
+        """Consume `delivery`, and answer it once all that was handed to the writer is committed."""
+        letter = delivery.row
         if letter.due:
-            self.timers.consumed(parcel)
-        elif parcel.stored:
+            self.timers.consumed(delivery)
+        elif delivery.stored:
             self.writer.delete(MAIL, letter.id)
-        if (future := parcel.future) is not None:
+        if (future := delivery.future) is not None:
             self.writer.after(lambda: _resolve(future, value, error))
-        elif (return_address := parcel.return_address()) is not None:
+        elif (return_address := delivery.return_address()) is not None:
             kind, key, token = return_address
             answer = pack(Answer(token, value, None if error is None else encode_error(error)))
-            reply = self.letter(kind, key, REPLY, answer)
+            reply = self.compose(kind, key, REPLY, answer)
             if kind != PROCESS:
                 self.send(reply)
             elif int(key) == self.ownership.epoch:
@@ -234,20 +234,24 @@ class Post:
                 reply = reply._replace(shard=SHARDS + int(key))
                 self.writer.append(INBOX, inbox_row(reply, self.system.clock.wall()))
 
-    def bury(self, parcel: Parcel, reason: str, error: BaseException | None = None) -> None:
-        """Make `parcel` a stored dead letter. Whoever awaits it is given `error`."""
-        letter = parcel.letter
+    def dead_letter(
+        self, delivery: Delivery, reason: str, error: BaseException | None = None
+    ) -> None:
+        """Make `delivery` a stored dead letter. Whoever awaits it is given `error`."""
+        letter = delivery.row
         _, shard, kind, key, message, arguments, *_ = letter
-        id = self.letter(kind, key, message, arguments).id if letter.due else letter.id
+        id = self.compose(kind, key, message, arguments).id if letter.due else letter.id
         now = self.system.clock.wall()
         row = DeadLetterRow(
             id, shard, kind, key, message, arguments, reason, now, letter.once, letter.baggage
         )
         self.writer.put(DEAD_LETTERS, row)
-        self.settle(parcel, None, error or ActorStopped(reason))
-        self.system.events.bury(path_of(kind, key), message, (), as_kwargs(arguments), reason, id)
+        self.settle(delivery, None, error or ActorStopped(reason))
+        self.system.events.dead_letter(
+            path_of(kind, key), message, (), as_kwargs(arguments), reason, id
+        )
 
-    def answered(self, reply: Letter) -> None:
+    def answered(self, reply: MailRow) -> None:
         """Give an asker in this process the reply that came through the store."""
         try:
             answer = unpack(reply.arguments, "A reply", Answer)
@@ -264,26 +268,26 @@ class Post:
 
     # Mail that is read from the store
 
-    def found(self, letter: Letter) -> Parcel:
-        """A parcel for a row of the mail table, which the process may have died under.
+    def found(self, letter: MailRow) -> Delivery:
+        """A delivery for a row of the mail table, which the process may have died under.
 
         The first time that it is found is counted now, so that a whole page shares one commit.
         After that the keeper counts each delivery as its turn comes.
         """
-        parcel = Parcel(self, letter)
-        parcel.stored = True
+        delivery = Delivery(self, letter)
+        delivery.stored = True
         if letter.deliveries:
-            parcel.suspect = parcel.guarded = True
+            delivery.suspect = delivery.guarded = True
         elif letter.position <= self.inherited:
-            parcel.guarded = True
-            self.count_delivery(parcel)
-        return parcel
+            delivery.guarded = True
+            self.count_delivery(delivery)
+        return delivery
 
-    def count_delivery(self, parcel: Parcel) -> None:
-        """Put on record, before its handler runs, that the process may die under `parcel`."""
-        parcel.letter = parcel.letter._replace(deliveries=parcel.letter.deliveries + 1)
-        parcel.suspect, parcel.counted = False, True
-        self.store(parcel)
+    def count_delivery(self, delivery: Delivery) -> None:
+        """Put on record, before its handler runs, that the process may die under `delivery`."""
+        delivery.row = delivery.row._replace(deliveries=delivery.row.deliveries + 1)
+        delivery.suspect, delivery.counted = False, True
+        self.store(delivery)
 
 
 def _resolve(

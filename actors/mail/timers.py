@@ -6,13 +6,13 @@ import math
 from typing import TYPE_CHECKING, TypeAlias
 
 from regrow.actors.clock import Cancellable
-from regrow.actors.mail.delivery import Parcel
+from regrow.actors.mail.delivery import Delivery
 from regrow.storage.retry import FOREVER
 from regrow.storage.table import Query
-from regrow.storage.tables.actors import MAIL, Letter
+from regrow.storage.tables.actors import MAIL, MailRow
 
 if TYPE_CHECKING:
-    from regrow.actors.mail.router import Post
+    from regrow.actors.mail.router import MailRouter
 
 _WINDOW = 2_000
 _MOST_FIRED = 20_000  # later ones wait in the store until some of these have been handled
@@ -25,16 +25,16 @@ _START: _Place = (0.0, 2**62, "")  # after all mail that is no timer
 _END: _Place = (math.inf, 0, "")
 
 
-def _place(letter: Letter) -> _Place:
+def _place(letter: MailRow) -> _Place:
     return letter.due, letter.position, letter.id
 
 
 class StoredTimers:
-    def __init__(self, post: "Post") -> None:
-        self._post = post
-        self._clock = post.system.clock
-        self._waiting: dict[str, Parcel] = {}  # every timer up to the horizon that has not fired
-        self._fired: dict[str, Parcel] = {}  # and is not consumed yet
+    def __init__(self, router: "MailRouter") -> None:
+        self._router = router
+        self._clock = router.system.clock
+        self._waiting: dict[str, Delivery] = {}  # every timer up to the horizon that has not fired
+        self._fired: dict[str, Delivery] = {}  # and is not consumed yet
         self._heap: list[_Place] = []  # may hold places that `_waiting` no longer does
         self._horizon = _END  # timers beyond this place are only in the store
         self._alarm: Cancellable | None = None
@@ -42,12 +42,12 @@ class StoredTimers:
         self._loading: asyncio.Task[None] | None = None
         self._changed: set[str] = set()  # while loading: rows that the read may be too old for
         self._acquired = 0.0  # when our shards last changed
-        post.system.health_checks.append(self._problems)
+        router.system.health_checks.append(self._problems)
 
     def _problems(self) -> list[str]:
         """A timer that repeats is never further off than its period, unless the clock went back."""
         now = self._clock.wall() + _CLOCK_SKEW
-        letters = (parcel.letter for parcel in self._waiting.copy().values())
+        letters = (delivery.row for delivery in self._waiting.copy().values())
         late = {each.message for each in letters if each.period and each.due > now + each.period}
         return [
             f"A repeating timer for {message} waits for a time that the clock had reached before it"
@@ -55,11 +55,11 @@ class StoredTimers:
             for message in sorted(late)
         ]
 
-    def add(self, parcel: Parcel) -> None:
-        self.drop(parcel.letter.id)
-        place = _place(parcel.letter)
+    def add(self, delivery: Delivery) -> None:
+        self.drop(delivery.row.id)
+        place = _place(delivery.row)
         if place <= self._horizon or self._loading is not None:
-            self._waiting[parcel.letter.id] = parcel
+            self._waiting[delivery.row.id] = delivery
             heapq.heappush(self._heap, place)
             if len(self._heap) > 2 * _WINDOW and self._loading is None:
                 self._trim(self._horizon)
@@ -76,27 +76,27 @@ class StoredTimers:
         if self._loading is not None:
             self._changed.add(id)
 
-    def landed(self, parcel: Parcel) -> None:
-        """`parcel` is no longer on its way to a handler."""
-        if self._fired.get(parcel.letter.id) is parcel:
-            del self._fired[parcel.letter.id]
+    def landed(self, delivery: Delivery) -> None:
+        """`delivery` is no longer on its way to a handler."""
+        if self._fired.get(delivery.row.id) is delivery:
+            del self._fired[delivery.row.id]
             self._make_room()
 
     def _make_room(self) -> None:
         if len(self._fired) == _MOST_FIRED - 1:
             self._arm()
 
-    def consumed(self, parcel: Parcel) -> None:
-        if parcel.void:
+    def consumed(self, delivery: Delivery) -> None:
+        if delivery.void:
             return
-        letter = parcel.letter
-        self.landed(parcel)
+        letter = delivery.row
+        self.landed(delivery)
         if letter.period is None:
-            self._post.cancel(letter.kind, letter.key, letter.id)
+            self._router.cancel(letter.kind, letter.key, letter.id)
         else:  # ticks that were missed count as this one
             missed = max(0.0, (self._clock.wall() - letter.due) // letter.period)
             due = letter.due + letter.period * (missed + 1)
-            self._post.send(letter._replace(due=due, deliveries=0))
+            self._router.send(letter._replace(due=due, deliveries=0))
 
     def reload(self) -> None:
         """Our shards have changed."""
@@ -117,7 +117,7 @@ class StoredTimers:
         self._horizon, self._loading = _END, None
 
     def _trim(self, horizon: _Place) -> None:
-        places = sorted(_place(parcel.letter) for parcel in self._waiting.values())
+        places = sorted(_place(delivery.row) for delivery in self._waiting.values())
         self._horizon = min(horizon, places[_WINDOW - 1]) if len(places) > _WINDOW else horizon
         self._heap = [place for place in places if place <= self._horizon]
         self._waiting = {place[2]: self._waiting[place[2]] for place in self._heap}
@@ -128,19 +128,19 @@ class StoredTimers:
         self._alarm, self._alarm_due = None, math.inf
 
     def _arm(self) -> None:
-        post = self._post
-        if post.sealed or self._loading is not None or len(self._fired) >= _MOST_FIRED:
+        router = self._router
+        if router.sealed or self._loading is not None or len(self._fired) >= _MOST_FIRED:
             return
         if not self._heap:
-            if self._horizon != _END and post.local:
+            if self._horizon != _END and router.local:
                 self._changed = set()
-                self._loading = post.system.task(self._load())
+                self._loading = router.system.task(self._load())
         elif self._heap[0][0] < self._alarm_due:
             self._disarm()
             self._alarm_due = self._heap[0][0]
             delay = max(0.0, self._alarm_due - self._clock.wall())
             # Seconds since 1970 are coarser than a short delay, which could otherwise never pass.
-            delay = delay + 1e-6 if post.system.simulated else min(delay, _LONGEST_NAP)
+            delay = delay + 1e-6 if router.system.simulated else min(delay, _LONGEST_NAP)
             self._alarm = self._clock.call_later(delay, self._fire)
 
     def _fire(self) -> None:
@@ -155,24 +155,24 @@ class StoredTimers:
             if not self._heap or self._heap[0][0] > now or self._loading is not None:
                 break
             place = heapq.heappop(self._heap)
-            parcel = self._waiting.get(place[2])
-            if parcel is not None and _place(parcel.letter) == place:
+            delivery = self._waiting.get(place[2])
+            if delivery is not None and _place(delivery.row) == place:
                 self._fired[place[2]] = self._waiting.pop(place[2])
-                self._post.deliver(parcel)
+                self._router.deliver(delivery)
 
     async def _load(self) -> None:
-        post = self._post
-        mine = [("due", ">", 0.0), ("shard", "in", sorted(post.local))]
+        router = self._router
+        mine = [("due", ">", 0.0), ("shard", "in", sorted(router.local))]
         query = Query(MAIL, mine, ("due", "position", "id"), after=self._horizon, limit=_WINDOW)  # type: ignore[arg-type]
-        letters = await post.writer.select(query, retry=FOREVER)
+        letters = await router.writer.select(query, retry=FOREVER)
         for letter in letters:
             if letter.id not in self._changed and letter.id not in self._fired:
-                parcel = self._waiting[letter.id] = Parcel(post, letter)
-                parcel.stored = True
-                parcel.suspect = parcel.guarded = letter.due <= self._acquired
+                delivery = self._waiting[letter.id] = Delivery(router, letter)
+                delivery.stored = True
+                delivery.suspect = delivery.guarded = letter.due <= self._acquired
         self._loading = None
         self._trim(_place(letters[-1]) if len(letters) == _WINDOW else _END)
         self._disarm()
         self._arm()
         for problem in self._problems():
-            post.warn_once(problem)
+            router.warn_once(problem)

@@ -75,7 +75,7 @@ class Listener:
             reason = safely(str, error)
         except BaseException as error:
             reason = f"Its `where` failed: {safely(repr, error)}"
-        cell.system.events.bury(cell.path, self._name, (payload,), None, reason)
+        cell.system.events.dead_letter(cell.path, self._name, (payload,), None, reason)
 
 
 def broadcast(system: "System", topic: str, type: str, payload: object) -> None:

@@ -9,7 +9,7 @@ from datetime import datetime
 from functools import partial
 from typing import Literal, TypeAlias
 
-from regrow.actors.mail.router import Post
+from regrow.actors.mail.router import MailRouter
 from regrow.storage.errors import DefinitionError
 from regrow.storage.paging import pages
 from regrow.storage.retry import FOREVER
@@ -43,14 +43,14 @@ class Reader:
 
 
 class EventLog:
-    def __init__(self, post: Post) -> None:
-        self._system = post.system
-        self._writer = post.writer
+    def __init__(self, router: MailRouter) -> None:
+        self._system = router.system
+        self._writer = router.writer
         self.readers: dict[str, dict[Reader, None]] = {}  # by topic
         self._announced: dict[str, int] = {}  # the last batch that will wake a topic's readers
         self._seen = 0
         self._looking = self._look_again = False
-        post.on_poll = self.look
+        router.on_poll = self.look
 
     def event(self, topic: str, type: str, payload: bytes, key: str | None = None) -> EventRow:
         system = self._system

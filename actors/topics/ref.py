@@ -19,7 +19,7 @@ from regrow.storage.table import Condition, Query
 from regrow.storage.tables.topics import EVENTS, SUBSCRIPTIONS, SubscriptionRow
 
 if TYPE_CHECKING:
-    from regrow.actors.durable.services import Residents
+    from regrow.actors.durable.services import DurableServices
 
 _T = TypeVar("_T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
@@ -61,9 +61,9 @@ class TopicRef(Generic[_T]):
                 return transaction.after_commit(partial(system.carrying().run, tell))
             tell()
             return await cooperate()
-        residents = self._home._residents(f"Topic {topic.name!r}")
-        log, writer = residents.log, residents.writer
-        event = log.event(topic.name, *topic._catalog.encode(residents.codecs, payload))
+        services = self._home._services(f"Topic {topic.name!r}")
+        log, writer = services.log, services.writer
+        event = log.event(topic.name, *topic._catalog.encode(services.codecs, payload))
         if transaction is not None:
             return transaction.write(partial(log.append, topic._row, event))
         while writer.crowded:
@@ -73,10 +73,10 @@ class TopicRef(Generic[_T]):
 
     async def read(self, *, after: int = 0, limit: int = 1_000) -> list[Event[_T]]:
         """A page of its events, oldest first, from beyond the position `after`."""
-        residents, topic = self._stored("read()"), self._topic
+        services, topic = self._stored("read()"), self._topic
         after = min(whole(after, "`after`", 0), 2**63 - 1)
-        rows = await residents.log.read(topic.name, after, check_page(limit))
-        return [topic._event(residents.codecs, row) for row in rows]
+        rows = await services.log.read(topic.name, after, check_page(limit))
+        return [topic._event(services.codecs, row) for row in rows]
 
     async def subscriptions(self) -> dict[str, int]:
         """How many events each subscription that the store knows has yet to read, by name."""
@@ -91,10 +91,10 @@ class TopicRef(Generic[_T]):
 
         One that no process runs keeps this waiting.
         """
-        residents = self._stored("drain()")
-        end, pause = await residents.log.place_of(self._topic.name, "end"), _FIRST_PAUSE
+        services = self._stored("drain()")
+        end, pause = await services.log.place_of(self._topic.name, "end"), _FIRST_PAUSE
         while any(place.position < end for place in await self._places()):
-            await residents.system.clock.sleep(pause)
+            await services.system.clock.sleep(pause)
             pause = min(pause * 1.5, _LONGEST_PAUSE)
 
     async def seek(self, subscription: str, start: Start) -> None:
@@ -104,29 +104,29 @@ class TopicRef(Generic[_T]):
         order waits in the store.
         """
         check_start(start, "The start of seek()")
-        residents, topic = self._stored("seek()"), self._topic.name
+        services, topic = self._stored("seek()"), self._topic.name
         await self._check_known(subscription)
-        post, address = residents.post, address_of(topic, subscription)
-        position = await residents.log.place_of(topic, start)
-        letter = post.letter("/", address, "seek", pack({"position": position}))
+        router, address = services.router, address_of(topic, subscription)
+        position = await services.log.place_of(topic, start)
+        letter = router.compose("/", address, "seek", pack({"position": position}))
         if (transaction := current_transaction()) is not None:
             transaction.post(letter)
-        elif address in residents.named.keepers:
-            await post.request(letter)
+        elif address in services.named.keepers:
+            await router.request(letter)
         else:
-            post.send(letter)
-            await post.writer.committed()
+            router.send(letter)
+            await router.writer.committed()
 
     async def unsubscribe(self, subscription: str) -> None:
         """Forget the place of a subscription that no longer runs, so that it holds no events."""
-        residents, topic = self._stored("unsubscribe()"), self._topic.name
+        services, topic = self._stored("unsubscribe()"), self._topic.name
         await self._check_known(subscription)
-        if address_of(topic, subscription) in residents.named.keepers:
+        if address_of(topic, subscription) in services.named.keepers:
             raise Conflict(
                 f"The subscription {subscription!r} is running. Remove it from the tree first."
             )
-        residents.writer.delete(SUBSCRIPTIONS, topic, subscription)
-        await residents.writer.committed()
+        services.writer.delete(SUBSCRIPTIONS, topic, subscription)
+        await services.writer.committed()
 
     async def _places(self) -> list[SubscriptionRow]:
         its_own = Query(SUBSCRIPTIONS, [("topic", "=", self._topic.name)], ("name",))
@@ -139,11 +139,11 @@ class TopicRef(Generic[_T]):
                 f"{suggestion(subscription, names)}"
             )
 
-    def _stored(self, call: str) -> "Residents":
+    def _stored(self, call: str) -> "DurableServices":
         topic: Topic[Any] = self._topic
         check_topic(topic, call, durable=True)
         if recorder.get() is not None:
             raise DefinitionError(f"A workflow's body can only publish. Call {call} in a step.")
-        residents = self._home._residents(f"Topic {topic.name!r}")
-        residents.system.check_loop(repr(self))
-        return residents
+        services = self._home._services(f"Topic {topic.name!r}")
+        services.system.check_loop(repr(self))
+        return services

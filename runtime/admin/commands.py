@@ -17,13 +17,13 @@ from regrow.storage.codec import MAX_BYTES, MAX_DEPTH, json_number
 from regrow.storage.errors import EncodingError
 from regrow.storage.store import Store
 from regrow.storage.table import Condition, Query
-from regrow.storage.tables.actors import Letter
+from regrow.storage.tables.actors import MailRow
 from regrow.storage.tables.operations import AUDIT, AuditRow, Outcome
 from regrow.storage.tables.runs import CALLS
 from regrow.storage.writer import Writer
 from regrow.workflows.store.journal import OPEN
 from regrow.workflows.store.names import RUN, check_name
-from regrow.workflows.store.records import Order, Signalled
+from regrow.workflows.store.records import CommandOptions, Signalled
 from regrow.workflows.store.sending import foresee, json_signal
 from regrow.workflows.store.wording import as_datetime
 
@@ -85,7 +85,7 @@ async def audit_trail(store: Store, run: str | None = None, limit: int = 100) ->
 
 
 def enter(
-    writer: Writer, letter: Letter, by: str, action: str, run: str | None, detail: str
+    writer: Writer, letter: MailRow, by: str, action: str, run: str | None, detail: str
 ) -> None:
     """Add `letter`, and an audit record under the same id."""
     if len(detail) > _LONGEST_DETAIL:
@@ -99,7 +99,7 @@ async def steer(
 ) -> Receipt:
     """Raises `NotFound` or `Conflict`, and stores nothing, if the refusal is certain."""
     detail = "accepting changes" if accept_changes else ""
-    return await _give(writer, id, action, Order(accept_changes, by), by, detail, wait)
+    return await _give(writer, id, action, CommandOptions(accept_changes, by), by, detail, wait)
 
 
 async def signal(
@@ -119,7 +119,7 @@ async def _give(
     writer: Writer,
     id: str,
     action: str,
-    payload: Order | Signalled,
+    payload: CommandOptions | Signalled,
     by: str,
     detail: str,
     wait: float,

@@ -17,11 +17,11 @@ _FLEETING = ("run", "step")
 
 
 def account_of(node: Node) -> object:
-    """Runs and steps go by path, so that the ledger keeps no finished one's result alive."""
+    """Runs and steps go by path, so that the profile keeps no finished one's result alive."""
     return node.path if node.role in _FLEETING else node
 
 
-class Ledger:
+class CpuProfile:
     def __init__(self) -> None:
         self.actors: dict[object, float] = {}
         self.workflows: defaultdict[str, float] = defaultdict(float)

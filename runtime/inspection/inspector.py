@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING
 from regrow.actors.cell import Cell
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import ActorEvent
-from regrow.runtime.inspection.cpu_profile import Ledger
-from regrow.runtime.inspection.snapshot import Mishap, Snapshot
-from regrow.runtime.inspection.tree_summary import MOST_TEXT, Survey, error_line
+from regrow.runtime.inspection.cpu_profile import CpuProfile
+from regrow.runtime.inspection.snapshot import Incident, Snapshot
+from regrow.runtime.inspection.tree_summary import MOST_TEXT, TreeSummary, error_line
 from regrow.runtime.pruning import prune
 from regrow.storage.codec import pack, unpack
 from regrow.storage.errors import RegrowError
-from regrow.storage.tables.actors import Letter
+from regrow.storage.tables.actors import MailRow
 from regrow.storage.tables.members import SNAPSHOTS, SnapshotRow
 from regrow.workflows.replay.endings import raised_at
 from regrow.workflows.store import audit
@@ -35,11 +35,11 @@ WATCH_SECONDS = 5.0  # it goes on measuring for this long, in case of another lo
 _TICK = 0.05
 
 
-class Lookout:
+class Inspector:
     def __init__(self, assembly: "Assembly") -> None:
         self._assembly = assembly
         self._system = system = assembly.system
-        self._crashes: deque[Mishap] = deque(maxlen=MOST_MISHAPS)
+        self._crashes: deque[Incident] = deque(maxlen=MOST_MISHAPS)
         self._subscription = system.events.subscribe(self._note, ("crashed", "gave_up"))
         self._watching = False
         self._to_publish: str | None = None  # the id of the latest letter that asks
@@ -54,7 +54,7 @@ class Lookout:
         self._wake()
         return await waiter
 
-    def asked(self, letter: Letter) -> None:
+    def asked(self, letter: MailRow) -> None:
         if self._system.closed:
             return
         if letter.message == LOOK:
@@ -63,18 +63,18 @@ class Lookout:
         elif letter.message == PRUNE:
             self._system.task(self._prune(letter))
 
-    async def _prune(self, letter: Letter) -> None:
+    async def _prune(self, letter: MailRow) -> None:
         """Only a run's owner can tell that it is not being retried at this very moment."""
         engine = self._assembly.engine
         assert engine is not None
-        post = engine.post
+        router = engine.router
         try:
             age = unpack(letter.arguments, "An age", float)
-            await prune(post, engine.residence.holds, age, histories=False)
+            await prune(router, engine.loaded.holds, age, histories=False)
         except RegrowError as error:
-            audit.record(post.writer, letter.id, "refused", str(error))
+            audit.record(router.writer, letter.id, "refused", str(error))
         else:
-            audit.record(post.writer, letter.id, "taken")
+            audit.record(router.writer, letter.id, "taken")
 
     def _wanted(self) -> bool:
         return bool(self._waiters or self._to_publish)
@@ -85,7 +85,7 @@ class Lookout:
             self._system.task(self._watch(), awaited=True).add_done_callback(self._rest)
 
     def _rest(self, task: "asyncio.Task[None]") -> None:
-        self._assembly.scheduler.ledger, self._watching = None, False
+        self._assembly.scheduler.profile, self._watching = None, False
         error = None if task.cancelled() else task.exception()
         if not (task.cancelled() or error or self._system.closed) and self._wanted():
             self._wake()  # asked just as it ended
@@ -96,15 +96,15 @@ class Lookout:
 
     async def _watch(self) -> None:
         scheduler, clock = self._assembly.scheduler, self._system.clock
-        scheduler.ledger = ledger = Ledger()
+        scheduler.profile = profile = CpuProfile()
         since, cpu, lag = clock.monotonic(), time.process_time(), 0.0
         while (before := clock.monotonic()) - since < WATCH_SECONDS:
             await clock.sleep(_TICK)
             now = clock.monotonic()
             lag = max(lag, now - before - _TICK)
             if self._wanted() and now - since >= SHORTEST_WINDOW:
-                closed, used = ledger, time.process_time() - cpu
-                scheduler.ledger = ledger = Ledger()
+                closed, used = profile, time.process_time() - cpu
+                scheduler.profile = profile = CpuProfile()
                 self._answer(await self._take(closed, now - since, used, lag))
                 since, cpu, lag = now, cpu + used, 0.0
 
@@ -112,20 +112,20 @@ class Lookout:
         while self._waiters:
             if not (waiter := self._waiters.pop()).done():
                 waiter.set_result(snapshot)
-        residents, wanted, self._to_publish = self._system.residents, self._to_publish, None
-        if wanted and residents is not None and not self._system.closed:
-            epoch = residents.post.ownership.epoch
-            residents.writer.put(SNAPSHOTS, SnapshotRow(epoch, wanted, pack(snapshot)))
+        services, wanted, self._to_publish = self._system.services, self._to_publish, None
+        if wanted and services is not None and not self._system.closed:
+            epoch = services.router.ownership.epoch
+            services.writer.put(SNAPSHOTS, SnapshotRow(epoch, wanted, pack(snapshot)))
 
-    async def _take(self, ledger: Ledger, seconds: float, cpu: float, lag: float) -> Snapshot:
-        system, survey = self._system, Survey(ledger, seconds)
+    async def _take(self, profile: CpuProfile, seconds: float, cpu: float, lag: float) -> Snapshot:
+        system, survey = self._system, TreeSummary(profile, seconds)
         await survey.tree(system.root)
-        if system.residents is not None:
-            await survey.entities(system.residents.entities.cells.values())
+        if system.services is not None:
+            await survey.entities(system.services.entities.cells.values())
         await survey.runs(self._run_cells())
         unstored = (each for each in reversed(system.events.dead_letters) if each.id is None)
         dead = [
-            Mishap(each.time, "dead_letter", each.path, each.message, each.reason)
+            Incident(each.time, "dead_letter", each.path, each.message, each.reason)
             for each in islice(unstored, MOST_MISHAPS)
         ]
         for each in dead:
@@ -135,7 +135,7 @@ class Lookout:
 
     def _run_cells(self) -> Iterator[Cell]:
         if (engine := self._assembly.engine) is not None:
-            yield from (run.cell for run in engine.residence.runs.values() if run.cell is not None)
+            yield from (run.cell for run in engine.loaded.runs.values() if run.cell is not None)
 
     def _note(self, event: ActorEvent) -> None:
         """Keeps text alone, since an error would keep all its frames alive."""
@@ -145,4 +145,4 @@ class Lookout:
         if (error := event.error) is not None:
             text, site = error_line(error), raised_at(error)
         path = event.path[:MOST_TEXT]
-        self._crashes.append(Mishap(event.time, event.kind, path, event.message, text, site))
+        self._crashes.append(Incident(event.time, event.kind, path, event.message, text, site))

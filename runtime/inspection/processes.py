@@ -12,7 +12,7 @@ from regrow.runtime.inspection.snapshot import Snapshot
 from regrow.storage.codec import pack, unpack
 from regrow.storage.store import Member, Store
 from regrow.storage.table import SHARDS, Query, shard_of
-from regrow.storage.tables.actors import INBOX, Letter
+from regrow.storage.tables.actors import INBOX, MailRow
 from regrow.storage.tables.members import SNAPSHOTS
 from regrow.storage.writer import Writer
 
@@ -46,16 +46,16 @@ def new_id() -> str:
     return uuid.uuid4().hex
 
 
-def letter_to(kind: str, key: str, message: str, payload: object, id: str = "") -> Letter:
+def letter_to(kind: str, key: str, message: str, payload: object, id: str = "") -> MailRow:
     """Whoever sends it does not join the store, so that no shard moves on its account."""
     shard = SHARDS + int(key) if kind == PROCESS else shard_of(kind, key)
     id, position = id or new_id(), time.time_ns() // 1_000
-    return Letter(
+    return MailRow(
         id, shard, kind, key, message, pack(payload), position, 0.0, None, None, None, 0, None
     )
 
 
-def post(writer: Writer, letter: Letter) -> None:
+def post(writer: Writer, letter: MailRow) -> None:
     writer.append(INBOX, inbox_row(letter, time.time()))
 
 

@@ -24,7 +24,7 @@ class Line(Struct):
     error: str | None = None  # why it last went down
 
 
-class Mishap(Struct):
+class Incident(Struct):
     """A crash, or a dead letter that is kept only in memory."""
 
     time: datetime
@@ -40,5 +40,5 @@ class Snapshot(Struct):
     cpu: float  # of the whole process, as a share of one core
     lag: float  # the most that the event loop was late, in seconds
     tree: list[Line]  # parents first
-    crashes: list[Mishap]
-    dead_letters: list[Mishap]
+    crashes: list[Incident]
+    dead_letters: list[Incident]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from regrow.actors.cell import Cell
 from regrow.actors.node import ENDED, RUNNING, Node
-from regrow.runtime.inspection.cpu_profile import Ledger, account_of
+from regrow.runtime.inspection.cpu_profile import CpuProfile, account_of
 from regrow.runtime.inspection.snapshot import Line
 from regrow.storage.codec.attributes import text_of
 
@@ -28,10 +28,10 @@ def _restarts(node: Node) -> int:
     return max(node.attempt - 1, 0)
 
 
-class Survey:
-    def __init__(self, ledger: Ledger, seconds: float) -> None:
+class TreeSummary:
+    def __init__(self, profile: CpuProfile, seconds: float) -> None:
         self.lines: list[Line] = []
-        self._ledger = ledger
+        self._ledger = profile
         self._seconds = seconds
 
     async def tree(self, root: Node) -> None:

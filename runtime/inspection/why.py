@@ -58,7 +58,7 @@ async def _children(store: Store, id: str) -> list[str]:
     open: list[Condition] = [("run", "=", id), ("kind", "=", "child"), ("status", "in", OPEN)]
     query = Query(CALLS, open, ("number",), limit=_COMPARED, without=("arguments",))
     try:
-        details = [Call.of(row).more() for row in await store.select(query)]
+        details = [Call.of(row).ensure_detail() for row in await store.select(query)]
     except EncodingError:  # `explain` has said so
         return []
     details.sort(key=lambda detail: detail.child_status != "stuck")

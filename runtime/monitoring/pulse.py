@@ -105,8 +105,8 @@ class Pulse(Listener):
         system, census, ticks = self._system, Census(), self._clock.ticks
         spent, began = 0.0, ticks()
         waiting: list[Node] = list(system.root.children())
-        if system.residents is not None:
-            waiting += system.residents.entities.cells.values()
+        if system.services is not None:
+            waiting += system.services.entities.cells.values()
         while waiting:
             batch = waiting[-_BATCH:]
             del waiting[-_BATCH:]

@@ -106,7 +106,7 @@ class Recorder(Listener):
         engine = self._assembly.engine
         assert engine is not None
         counts = {}
-        if shards := sorted(engine.post.local):
+        if shards := sorted(engine.router.local):
             mine = Query(RUNS, [("status", "in", _UNFINISHED), ("shard", "in", shards)])
             count = partial(engine.writer.store.count, mine, ("workflow", "status"))
             # Through outages, which keeps `store_failing` up.

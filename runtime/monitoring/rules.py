@@ -72,12 +72,12 @@ class StuckRun(_Rule):
     async def read_store(self) -> None:
         engine, notifier = self._assembly.engine, self._notifier
         assert engine is not None
-        residence = engine.residence
+        loaded = engine.loaded
 
         def unsettled(id: str) -> bool:
             """Its row may be about to change: at a start, new code gets another try."""
-            run = residence.runs.get(id)
-            return id in residence.recovering or id in residence.visits or bool(run and run.busy)
+            run = loaded.runs.get(id)
+            return id in loaded.recovering or id in loaded.visits or bool(run and run.busy)
 
         if firing := list(notifier.firing["stuck_run"]):
             query = Query(RUNS, [("id", "in", firing)], without=(*_UNREAD, "outcome"))
@@ -85,13 +85,13 @@ class StuckRun(_Rule):
             for id in firing:
                 if (status := statuses.get(id, "gone")) != "stuck":
                     notifier.clear("stuck_run", id, f"Run {id!r} is {status}.")
-        if not engine.post.local or len(notifier.firing["stuck_run"]) >= MOST_FIRING:
+        if not engine.router.local or len(notifier.firing["stuck_run"]) >= MOST_FIRING:
             return
-        shards = sorted(engine.post.local)
+        shards = sorted(engine.router.local)
         where: list[Condition] = [("status", "=", "stuck"), ("shard", "in", shards)]
         query = Query(RUNS, where, ("created", "id"), limit=MOST_FIRING, without=_UNREAD)
         for row in await engine.writer.select(query):
-            run = residence.runs.get(row.id)
+            run = loaded.runs.get(row.id)
             if not unsettled(row.id) and (run is None or run.status == "stuck"):
                 reason = without_values(describe_error(row.outcome or b"")[1])
                 notifier.fire("stuck_run", row.id, reason)

@@ -142,7 +142,7 @@ class Spans:
             return
         span.end(self._now())
         if (anchor := span.get_span_context()).is_valid:
-            run = engine.residence.runs[event.run]
+            run = engine.loaded.runs[event.run]
             run.baggage = baggage.amend(run.baggage, self.parent, anchor)
             engine.writer.update(RUNS, (run.id,), baggage=run.baggage)
 

@@ -9,7 +9,7 @@ from regrow.actors.baggage import ABSENT, Laden, Values, Variable
 from regrow.actors.cell import Cell
 from regrow.actors.errors import ActorCrashed
 from regrow.actors.log import contained
-from regrow.actors.mail.delivery import Parcel
+from regrow.actors.mail.delivery import Delivery
 from regrow.actors.mailbox import Message
 from regrow.actors.system import System
 from regrow.runtime.monitoring.listener import Listener, label_of, outcome_of
@@ -59,8 +59,8 @@ class Tap:
             return ()
         if isinstance(message[1], Laden):
             return message[1].values
-        if isinstance(message[3], Parcel):
-            return baggage.decode(message[3].letter.baggage)
+        if isinstance(message[3], Delivery):
+            return baggage.decode(message[3].row.baggage)
         if isinstance(cell, StepCell):
             return baggage.decode(cell.owner.run.baggage)
         return baggage.decode(cell.run.baggage) if isinstance(cell, RunCell) else ()

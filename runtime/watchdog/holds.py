@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from regrow.actors.ambient import current
 from regrow.actors.cell import Cell
 from regrow.actors.mailbox import Message
-from regrow.actors.suspended import Flight
+from regrow.actors.suspended import SuspendedHandler
 from regrow.actors.system import System
 from regrow.runtime.scheduler import Scheduler
 
@@ -24,7 +24,7 @@ class Holder(NamedTuple):
     cell: Cell
     stretch: object  # differs from one stretch to the next
     message: Message | None = None  # if it is the handler of the actor's present message
-    flight: Flight | None = None  # if that handler has suspended before
+    suspension: SuspendedHandler | None = None  # if that handler has suspended before
     instance: object = None  # the actor's `Context`, if it is a task that the actor started
 
     def same(self, other: "Holder | None") -> bool:
@@ -45,10 +45,12 @@ class Holders:
 
     def find(self) -> Holder | None:
         scheduler = self._scheduler
-        began, flight, carrier = scheduler.began, scheduler.resumed, scheduler.carrier
-        if flight is not None:
-            cell = flight.cell
-            holder = Holder(cell, began, cell.message if cell.flight is flight else None, flight)
+        began, suspension, carrier = scheduler.began, scheduler.resumed, scheduler.carrier
+        if suspension is not None:
+            cell = suspension.cell
+            holder = Holder(
+                cell, began, cell.message if cell.suspension is suspension else None, suspension
+            )
         elif carrier is not None and getattr(self._coroutine(carrier), "cr_running", False):
             if (serving := scheduler.serving()) is None:
                 return None

@@ -199,8 +199,8 @@ class Hold:
             if (cpu_over := watchdog.meters.cpu_over()) is not None:
                 over["cpu"] = cpu_over
             if limits.time is not None:
-                if holder.flight is not None:
-                    began = holder.flight.began
+                if holder.suspension is not None:
+                    began = holder.suspension.began
                 else:
                     began = time.monotonic() - (time.perf_counter() - watchdog.scheduler.began)
                 passed = self._reading.at - began - watchdog.standstills.since(began)
@@ -210,12 +210,12 @@ class Hold:
 
     def _convict(self, overrun: BudgetExceeded) -> None:
         """Make the overrun the actor's crash, even if the interrupt never lands or is swallowed."""
-        cell, stretch, message, flight, instance = self._holder
+        cell, stretch, message, suspension, instance = self._holder
         scheduler = self._watchdog.scheduler
 
         def cancel_the_rest() -> None:
-            if flight is not None and cell.flight is flight:
-                flight.cancel()
+            if suspension is not None and cell.suspension is suspension:
+                suspension.cancel()
 
         def crash() -> None:
             if cell.ctx is instance:

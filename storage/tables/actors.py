@@ -14,7 +14,7 @@ class StateRow(NamedTuple):
     updated: float
 
 
-class Letter(NamedTuple):
+class MailRow(NamedTuple):
     """A message for a durable address. With a `due` time it is a timer."""
 
     id: str
@@ -67,7 +67,7 @@ class DeadLetterRow(NamedTuple):
 
 
 STATES = Table("states", StateRow, key=2)
-MAIL = Table("mail", Letter, indexes=(("due", "kind", "key", "position"), ("kind", "key")))
+MAIL = Table("mail", MailRow, indexes=(("due", "kind", "key", "position"), ("kind", "key")))
 INBOX = Table("inbox", InboxRow, indexes=(("shard", "number"),), serial=True)
 ONCE = Table("once", OnceRow, key=3, indexes=(("created",),))
 DEAD_LETTERS = Table("dead_letters", DeadLetterRow, indexes=(("created", "id"),))

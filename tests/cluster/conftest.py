@@ -15,7 +15,7 @@ def anyio_backend():
 
 
 @pytest.fixture(scope="session")
-def nursery():
+def spawn_parent():
     ours, theirs = socket.socketpair()
     command = [sys.executable, "-W", "ignore:This process", "-m", "tests.cluster.worker"]
     with subprocess.Popen(command, stdin=theirs, cwd=Path(__file__).parents[2]), ours:
@@ -24,7 +24,7 @@ def nursery():
 
 
 @pytest.fixture
-async def fleet(nursery, location, tmp_path):
-    fleet = Fleet(nursery, location, tmp_path)
+async def fleet(spawn_parent, location, tmp_path):
+    fleet = Fleet(spawn_parent, location, tmp_path)
     yield fleet
     await fleet.close()

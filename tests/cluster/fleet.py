@@ -70,11 +70,11 @@ class Worker:
 class Fleet:
     """The workers of one store."""
 
-    def __init__(self, nursery, store, folder):
+    def __init__(self, spawn_parent, store, folder):
         self.store = store
         self.ledger = Ledger(folder)
         self.workers = []
-        self._nursery = nursery
+        self._spawn_parent = spawn_parent
         self._folder = folder
         self._numbers = itertools.count()
         self._views = {}
@@ -84,7 +84,7 @@ class Fleet:
         ours, theirs = socket.socketpair()
         log = self._folder / f"log {next(self._numbers)}"
         with theirs, log.open("w") as file:
-            socket.send_fds(self._nursery, [b"!"], [theirs.fileno(), file.fileno()])
+            socket.send_fds(self._spawn_parent, [b"!"], [theirs.fileno(), file.fileno()])
         reader, writer = await asyncio.open_connection(sock=ours)
         self.workers.append(worker := Worker(await read(reader), reader, writer, log))
         write(writer, ((store or self.store, self._folder), options))

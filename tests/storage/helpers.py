@@ -7,7 +7,7 @@ from regrow.storage.batch import Batch
 from regrow.storage.codec.seal import seal
 from regrow.storage.opening import make_store
 from regrow.storage.ownership import Ownership
-from regrow.storage.tables.actors import InboxRow, Letter, OnceRow, StateRow
+from regrow.storage.tables.actors import InboxRow, MailRow, OnceRow, StateRow
 from regrow.storage.writer import Writer
 
 
@@ -20,7 +20,7 @@ def once(kind, key, name, created=0.0):
 
 
 def letter(id, *, period=None, once=None, position=0):
-    return Letter(
+    return MailRow(
         id, 0, "Account", "a", "pay", seal(b""), position, 0.0, period, once, None, 0, None
     )
 

@@ -107,10 +107,10 @@ class Host:
 
     async def crash(self, *workflows, **options):
         """Lose all that is not committed, as the death of the process would, and start again."""
-        residents = self.runtime._assembly.system.residents
-        residents.writer.on_fenced = residents.writer.abort
-        residents.writer.fence(StoreError("The process has died."))
-        residents.post.intake.lose()
+        services = self.runtime._assembly.system.services
+        services.writer.on_fenced = services.writer.abort
+        services.writer.fence(StoreError("The process has died."))
+        services.router.inbox.lose()
         self.runtime._assembly.rush()
         with suppress(StoreError):
             await self.close()

@@ -220,7 +220,7 @@ async def test_a_client_leaves_letters_while_the_service_is_down(host):
     async with Runtime(store=host.store) as client:
         run = await client.run(approval, "r").start()
         assert await run.status() == "pending"
-        post = client._engine().post
+        post = client._engine().router
         for data in ({"type": "Maybe"}, {"type": "Approve", "by": "ops"}):
             assert not await sending.send(
                 post, "r", "signal", sending.json_signal("decision", data)
@@ -264,7 +264,7 @@ async def test_runs_move_between_two_runtimes_and_each_step_runs_once(host):
     resources = {type(host.world): host.world}
     async with Runtime(store=host.store, workflows=[job], resources=resources) as other:
         host.world.release()
-        await until(lambda: other._engine().post.local)
+        await until(lambda: other._engine().router.local)
         await asyncio.gather(*(other.run(job, name).signal(go, 1) for name in names))
         assert await results == [1] * 20
     assert all(host.world.starts(name) == 1 for name in names)

@@ -153,7 +153,7 @@ def test_a_run_id_that_is_used_again_gets_new_keys_and_ids():
 
 
 @dataclass
-class Parcel:
+class Delivery:
     items: "Sequence[str]"
 
 
@@ -161,8 +161,8 @@ async def shipped() -> "Sequence[str]":
     return [await do("ship")]
 
 
-async def packed() -> list[Parcel] | None:
-    return [Parcel([await do("ship")])]
+async def packed() -> list[Delivery] | None:
+    return [Delivery([await do("ship")])]
 
 
 async def listed(items: "Sequence[str]") -> None:

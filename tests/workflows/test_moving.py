@@ -73,7 +73,7 @@ async def test_a_write_that_comes_as_a_runtime_leaves_does_not_fail_its_close(ho
 async def test_a_shard_is_not_given_up_while_a_run_of_it_is_being_loaded(host):
     await host.open(single)
     engine, loading = host.runtime._engine(), asyncio.Event()
-    engine.residence.visit("r", lambda run: None, first=loading.wait)
+    engine.loaded.visit("r", lambda run: None, first=loading.wait)
     engine.rush()  # the shutdown time ends in the middle of a hand-over
     releasing = asyncio.create_task(engine.release(frozenset([shard_of(RUN, "r")])))
     await asyncio.sleep(0)

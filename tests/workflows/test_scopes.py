@@ -147,7 +147,7 @@ async def test_a_run_in_a_task_group_leaves_memory_quietly_and_is_cancelled(host
     if first == "pause":
         await run.pause()
     elif first == "eviction":
-        await until(lambda: not host.runtime._assembly.engine.residence.runs)
+        await until(lambda: not host.runtime._assembly.engine.loaded.runs)
     elif first == "restart":
         await host.restart()
     assert host.world.events == []

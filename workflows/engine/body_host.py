@@ -37,7 +37,7 @@ def workflows_by_name(workflows: Iterable[object]) -> dict[str, WorkflowSpec]:
     return found
 
 
-class Surroundings:
+class EngineBodyHost:
     def __init__(
         self,
         workflows: Mapping[str, WorkflowSpec],

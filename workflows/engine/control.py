@@ -4,10 +4,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from regrow.actors.errors import Conflict
-from regrow.actors.mail.delivery import REPLY, Answer, Parcel
+from regrow.actors.mail.delivery import REPLY, Answer, Delivery
 from regrow.storage.codec import encode_error, pack, unpack
 from regrow.storage.errors import EncodingError, RegrowError
-from regrow.storage.tables.actors import ONCE, Letter, OnceRow
+from regrow.storage.tables.actors import ONCE, MailRow, OnceRow
 from regrow.workflows.execution import children, limits, state
 from regrow.workflows.execution.execution import Execution
 from regrow.workflows.execution.launching import token_of
@@ -16,7 +16,7 @@ from regrow.workflows.store import audit
 from regrow.workflows.store.commands import Standing, check_join, has_effect, once_key
 from regrow.workflows.store.names import RUN
 from regrow.workflows.store.reading import missing
-from regrow.workflows.store.records import Order, Signalled, Start, Watcher
+from regrow.workflows.store.records import CommandOptions, Signalled, Start, Watcher
 
 if TYPE_CHECKING:
     from regrow.workflows.engine.engine import Engine
@@ -27,7 +27,7 @@ _PAYLOADS: dict[str, Any] = {
     "watch": Watcher,
     REPLY: Answer,
     "wake": Any,
-    **dict.fromkeys(("pause", "resume", "cancel", "retry", "abandon"), Order),
+    **dict.fromkeys(("pause", "resume", "cancel", "retry", "abandon"), CommandOptions),
 }
 
 
@@ -43,14 +43,14 @@ class Control:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
 
-    def take(self, parcel: Parcel) -> None:
-        engine, letter = self._engine, parcel.letter
+    def take(self, delivery: Delivery) -> None:
+        engine, letter = self._engine, delivery.row
         try:
             if (kind := _PAYLOADS.get(letter.message)) is None:
                 raise EncodingError(f"A run takes no letter {letter.message!r}.")
             payload = unpack(letter.arguments, f"A letter for run {letter.key!r}", kind)
         except EncodingError as error:
-            parcel.set_exception(error)
+            delivery.set_exception(error)
             return
         seen: list[object] = []
 
@@ -65,18 +65,18 @@ class Control:
                 self._obey(letter, payload, run, bool(seen))
             except RegrowError as error:
                 if record is None:
-                    parcel.set_exception(error)
+                    delivery.set_exception(error)
                 else:
                     audit.record(engine.writer, record, "refused", str(error))
-                    engine.post.settle(parcel)
+                    engine.router.settle(delivery)
             else:
-                engine.post.settle(parcel)
+                engine.router.settle(delivery)
 
         keyed = isinstance(payload, Signalled) and payload.key is not None
         first = look_for_key if keyed else None
-        engine.residence.visit(letter.key, act, deep=letter.message == "retry", first=first)
+        engine.loaded.visit(letter.key, act, deep=letter.message == "retry", first=first)
 
-    def _obey(self, letter: Letter, payload: Any, run: Execution | None, seen: bool) -> None:
+    def _obey(self, letter: MailRow, payload: Any, run: Execution | None, seen: bool) -> None:
         id, message = letter.key, letter.message
         if message == "start":
             self.start(id, run, payload, letter.baggage)
@@ -106,7 +106,7 @@ class Control:
 
     def start(self, id: str, run: Execution | None, start: Start, baggage: bytes | None) -> None:
         if run is None:
-            self._engine.residence.create(id, start, baggage, None)
+            self._engine.loaded.create(id, start, baggage, None)
         else:
             signature = run.workflow.signature(self._engine.codecs) if run.workflow else None
             check_join(_standing(run), start, signature)
@@ -134,18 +134,18 @@ class Control:
         if call is not None and token == token_of(run, call):
             run.close(call, "completed" if error is None else "failed", error or value)
 
-    def pause(self, run: Execution, order: Order) -> None:
+    def pause(self, run: Execution, order: CommandOptions) -> None:
         if not run.detail.paused:
             run.detail.paused = True
             run.note("pause", order.by)
             if run.started is None and (gate := self._engine.gates.get(run.name)) is not None:
                 gate.leave(run.id)
-            for each in list(self._engine.residence.runs.values()) if run.pins else [run]:
+            for each in list(self._engine.loaded.runs.values()) if run.pins else [run]:
                 if each.paused and each.halted:
                     each.halt()
                     each.poke()
 
-    def resume(self, run: Execution, order: Order) -> None:
+    def resume(self, run: Execution, order: CommandOptions) -> None:
         if run.detail.paused and order.by != children.PARENT:
             run.detail.paused = False
             run.note("resume", order.by)
@@ -153,21 +153,21 @@ class Control:
             children.tell(run, call, "resume")
         run.poke()
 
-    def cancel(self, run: Execution, order: Order) -> None:
+    def cancel(self, run: Execution, order: CommandOptions) -> None:
         if not run.journal.stopped_by("cancel"):
             run.note("cancel", order.by)
             run.stop("cancel", None)
 
-    def abandon(self, run: Execution, order: Order) -> None:
+    def abandon(self, run: Execution, order: CommandOptions) -> None:
         run.note("abandon", order.by)
         state.finish(run, Ending("cancelled", reason="abandoned"), "abandon")
 
-    def retry(self, run: Execution, order: Order) -> None:
+    def retry(self, run: Execution, order: CommandOptions) -> None:
         if run.damage is not None:
             raise run.damage
         self.take_up(run, order)
 
-    def take_up(self, run: Execution, order: Order) -> None:
+    def take_up(self, run: Execution, order: CommandOptions) -> None:
         detail, ended = run.detail, run.final
         if ended:
             self._reopen(run)

@@ -143,7 +143,7 @@ class RunDeadlocks:
 
     async def _waits_of(self, id: str) -> list[_Edge] | None:
         engine = self._engine
-        if (run := engine.residence.runs.get(id)) is not None:
+        if (run := engine.loaded.runs.get(id)) is not None:
             if run.status == "pending":
                 return self._holders(id, run.name)
             if run.final or run.busy or run.owes or run.halted:

@@ -7,7 +7,7 @@ from regrow.storage.errors import EncodingError
 from regrow.storage.paging import pages
 from regrow.storage.table import Query
 from regrow.storage.tables.runs import RUNS, RunRow
-from regrow.workflows.engine.body_host import Surroundings
+from regrow.workflows.engine.body_host import EngineBodyHost
 from regrow.workflows.replay.body import Body, Header
 from regrow.workflows.replay.endings import refused_step
 from regrow.workflows.store.reading import Reader, detail_of, read_calls
@@ -30,7 +30,7 @@ class StuckRun:
     reason: str
 
 
-def unusable(setting: Surroundings) -> list[StuckRun]:
+def unusable(setting: EngineBodyHost) -> list[StuckRun]:
     return [
         StuckRun("", name, reason)
         for name, workflow in setting.workflows.items()
@@ -38,7 +38,7 @@ def unusable(setting: Surroundings) -> list[StuckRun]:
     ]
 
 
-async def dry_run(reader: Reader, setting: Surroundings) -> list[StuckRun]:
+async def dry_run(reader: Reader, setting: EngineBodyHost) -> list[StuckRun]:
     found: dict[str, StuckRun] = {}
     for status in _LIVE:
         query = Query(RUNS, [("status", "=", status)], ("created", "id"), limit=_PAGE)
@@ -51,7 +51,7 @@ async def dry_run(reader: Reader, setting: Surroundings) -> list[StuckRun]:
     return [*found.values(), *others]
 
 
-async def _objection(reader: Reader, setting: Surroundings, row: RunRow) -> str | None:
+async def _objection(reader: Reader, setting: EngineBodyHost, row: RunRow) -> str | None:
     if (workflow := setting.workflows.get(row.workflow)) is None:
         return f"no workflow named {row.workflow!r} is registered."
     if workflow.version < row.version:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from regrow.actors.directory import walk
-from regrow.actors.durable.services import Residents
+from regrow.actors.durable.services import DurableServices
 from regrow.actors.log import logger
-from regrow.actors.mail.delivery import Answer, Parcel
+from regrow.actors.mail.delivery import Answer, Delivery
 from regrow.actors.node import Node
 from regrow.storage.codec import pack
 from regrow.storage.errors import DefinitionError
@@ -19,10 +19,10 @@ from regrow.workflows.admission.accounts import Admission, Demand
 from regrow.workflows.admission.gates import RunGate
 from regrow.workflows.definition import WorkflowSpec
 from regrow.workflows.engine import residency
-from regrow.workflows.engine.body_host import Surroundings
+from regrow.workflows.engine.body_host import EngineBodyHost
 from regrow.workflows.engine.control import Control
 from regrow.workflows.engine.deadlocks import RunDeadlocks
-from regrow.workflows.engine.loaded_runs import Residence
+from regrow.workflows.engine.loaded_runs import LoadedRuns
 from regrow.workflows.engine.outcomes import Outcomes
 from regrow.workflows.engine.recovery import Recovery
 from regrow.workflows.execution import launching
@@ -42,25 +42,25 @@ if TYPE_CHECKING:
 class Engine:
     def __init__(
         self,
-        residents: Residents,
+        services: DurableServices,
         workflows: Mapping[str, WorkflowSpec],
         capacity: Mapping[str, float],
         isolator: Isolator,
         observers: list[Observer],
         substitutes: Mapping[str, Callable[..., Any]],
     ) -> None:
-        self.residents = residents
-        self.system = system = residents.system
+        self.services = services
+        self.system = system = services.system
         self.clock = clock = system.clock
         self.wall, self.random = clock.wall, system.random
-        self.post, self.writer, self.codecs = residents.post, residents.writer, residents.codecs
+        self.router, self.writer, self.codecs = services.router, services.writer, services.codecs
         self.workflows = workflows
         self.isolator = isolator
         self.observers = observers
         self.substitutes = substitutes  # by a step's name: what to call, on the loop, in its place
         self.admission = Admission(capacity, clock.monotonic, clock.call_later)
-        self.setting = Surroundings(workflows, self.codecs, system.directory, lambda: self)
-        self.residence = Residence(self)
+        self.setting = EngineBodyHost(workflows, self.codecs, system.directory, lambda: self)
+        self.loaded = LoadedRuns(self)
         self.recovery = Recovery(self)
         self.control = Control(self)
         self.outcomes = Outcomes(self)
@@ -73,7 +73,7 @@ class Engine:
             if workflow.concurrency is not None
         }
         self._shards: set[int] = set()
-        self._held: dict[str, list[Parcel]] | None = {}  # until the supervision tree is up
+        self._held: dict[str, list[Delivery]] | None = {}  # until the supervision tree is up
         self._checked: WeakSet[StepSpec] = WeakSet()
         self._usable: WeakSet[StepSpec] = WeakSet()
         self._stopping = self._rushed = False
@@ -81,8 +81,8 @@ class Engine:
         for workflow in workflows.values():
             workflow.check()
             workflow.signature(self.codecs)
-        self.post.recipients[RUN] = self
-        self.post.handover.steps = self._busy_shards
+        self.router.recipients[RUN] = self
+        self.router.handover.steps = self._busy_shards
 
     def log(self, **fields: object) -> "FilteringBoundLogger":
         return logger("regrow.workflows", **fields)
@@ -130,7 +130,7 @@ class Engine:
     # Letters
 
     def send(self, id: str, message: str, payload: object) -> None:
-        self.post.send(self.post.letter(RUN, id, message, pack(payload)))
+        self.router.send(self.router.compose(RUN, id, message, pack(payload)))
 
     def answer_watcher(self, watcher: Watcher, run: Execution) -> None:
         outcome = (run.outcome, None) if run.status == "completed" else (None, run.outcome)
@@ -140,36 +140,36 @@ class Engine:
         """The one stored timer that wakes a run which is not in memory."""
         id = f"wake-{digest(run.id)}"
         if due is None:
-            self.post.cancel(RUN, run.id, id)
+            self.router.cancel(RUN, run.id, id)
         else:
-            self.post.send(self.post.letter(RUN, run.id, "wake", pack(None), due=due, id=id))
+            self.router.send(self.router.compose(RUN, run.id, "wake", pack(None), due=due, id=id))
 
-    def deliver(self, parcel: Parcel) -> None:
+    def deliver(self, delivery: Delivery) -> None:
         # What it leads to is written after the letter, and so can commit no sooner.
-        id = parcel.letter.key
+        id = delivery.row.key
         if self.system.closed:  # from a read of the inbox that was still under way
-            self.post.hand_back(parcel)
+            self.router.hand_back(delivery)
             return
         if self._held is not None:
-            if parcel.future is None and id not in self.residence.runs:
-                self._held.setdefault(id, []).append(parcel)
+            if delivery.future is None and id not in self.loaded.runs:
+                self._held.setdefault(id, []).append(delivery)
                 return
             self.release_held(id)
-        self.control.take(parcel)
+        self.control.take(delivery)
 
     def release_held(self, id: str) -> None:
         """Somebody in the tree needs this run before the tree is up."""
-        for parcel in self._held.pop(id, ()) if self._held else ():
-            self.control.take(parcel)
+        for delivery in self._held.pop(id, ()) if self._held else ():
+            self.control.take(delivery)
 
     # Its life
 
     def begin(self) -> None:
         """The actors that steps may need have started."""
         held, self._held = self._held or {}, None
-        for parcels in held.values():
-            for parcel in parcels:
-                self.control.take(parcel)
+        for deliveries in held.values():
+            for delivery in deliveries:
+                self.control.take(delivery)
         self._resume()
 
     def _resume(self) -> None:
@@ -186,7 +186,7 @@ class Engine:
         self.outcomes.rouse()
 
     def _busy_shards(self) -> Iterator[int]:
-        for run in self.residence.runs.values():
+        for run in self.loaded.runs.values():
             yield from (run.shard for attempt in run.attempts.values() if attempt.under_way)
             for number in run.operations:
                 if not run.journal.calls[number].watching:
@@ -204,11 +204,11 @@ class Engine:
         self._forget(lambda _: True)
         self.recovery.abort()
         self.deadlocks.abort()
-        self.residence.abort()
+        self.loaded.abort()
         self.outcomes.rouse()
 
     def nodes(self) -> list[Node]:
-        cells = [run.cell for run in self.residence.runs.values() if run.cell is not None]
+        cells = [run.cell for run in self.loaded.runs.values() if run.cell is not None]
         return [node for cell in cells for node in (cell, *walk(cell))]
 
     async def stop(self) -> None:
@@ -228,7 +228,7 @@ class Engine:
         self.outcomes.rouse(closing=True)
 
     def _cut_short(self) -> None:
-        for run in list(self.residence.runs.values()):
+        for run in list(self.loaded.runs.values()):
             if run.operations:
                 launching.stop_watching(run, every=True)
                 run.poke()
@@ -240,8 +240,8 @@ class Engine:
         for gate in self.gates.values():
             gate.forget(gone)
         for id in [id for id in self._held or () if gone(id)]:
-            for parcel in self._held.pop(id) if self._held else ():
-                self.post.hand_back(parcel)
+            for delivery in self._held.pop(id) if self._held else ():
+                self.router.hand_back(delivery)
 
     async def _let_go(self, leaves: Callable[[str], bool], *, closing: bool = False) -> None:
         """Start nothing more for these runs, and wait until they have left memory.
@@ -249,9 +249,9 @@ class Engine:
         Only `closing` may be hurried. After a hand-over, a run that stayed could write over the
         rows of its new owner.
         """
-        residence = self.residence
+        loaded = self.loaded
         self._forget(leaves)
-        runs = [run for run in residence.runs.values() if leaves(run.id)]
+        runs = [run for run in loaded.runs.values() if leaves(run.id)]
         for run in runs:
             run.leaving = True
         for run in reversed(runs):
@@ -259,9 +259,9 @@ class Engine:
             residency.review(run)
         if self._rushed:
             self._cut_short()
-        residence.on_change = self._changed.set
-        while any(map(leaves, [*residence.runs, *residence.visits])):
-            if closing and self._rushed and not any(r.attempts for r in residence.runs.values()):
+        loaded.on_change = self._changed.set
+        while any(map(leaves, [*loaded.runs, *loaded.visits])):
+            if closing and self._rushed and not any(r.attempts for r in loaded.runs.values()):
                 break  # what is left waits for the store, or replays; its rows say so
             self._changed.clear()
             await self._changed.wait()

@@ -30,7 +30,7 @@ class _Visit(NamedTuple):
     first: Callable[[], Awaitable[object]] | None
 
 
-class Residence:
+class LoadedRuns:
     """All work on a run goes through `visit`, which loads the run first if it has to."""
 
     def __init__(self, engine: "Engine") -> None:

@@ -84,7 +84,7 @@ class Outcomes:
     async def _row(self, id: str) -> RunRow | None:
         engine = self._engine
         engine.release_held(id)
-        if (behind := engine.residence.catch_up(id)) is not None:
+        if (behind := engine.loaded.catch_up(id)) is not None:
             engine.writer.watch(behind)
             await behind
         row = await engine.writer.get(RUNS, id)
@@ -103,7 +103,7 @@ class Outcomes:
             waiters[waiter] = None
             timer = None
             try:
-                run = engine.residence.runs.get(id)
+                run = engine.loaded.runs.get(id)
                 if run is None or run.final or run.status == "stuck":
                     try:
                         row = await self.row(id)
@@ -118,8 +118,8 @@ class Outcomes:
                         f"The runtime was closed before run {id!r} ended. It goes on at the next "
                         "start, where result() can be awaited again."
                     )
-                if not engine.post.owns(shard_of(RUN, id)):
-                    engine.post.warn_if_unserved()
+                if not engine.router.owns(shard_of(RUN, id)):
+                    engine.router.warn_if_unserved()
                     delay = max(pause, len(self.waiters) / _POLLS_A_SECOND)
                     timer = engine.clock.call_later(delay, partial(_resolve, [waiter], None))
                     pause = min(pause * 1.5, _LONGEST_POLL)

@@ -126,10 +126,10 @@ class Recording:
             return request, signature, None
 
         def post(token: str | None) -> None:
-            office = self._engine().post
+            office = self._engine().router
             back = None if token is None else (RUN, self._body.header.id, token)
             address = durable._kind, durable._key
-            office.send(office.letter(*address, name, blob, once=durable._once, reply_to=back))
+            office.send(office.compose(*address, name, blob, once=durable._once, reply_to=back))
 
         return request, signature, post
 
@@ -192,12 +192,12 @@ class Recording:
         request.arguments = request.signature.encode((payload, None), {}, request.name)
 
         def post(_: str) -> None:
-            residents = self._engine().residents
+            services = self._engine().services
             if topic._durable:
-                residents.log.append(topic._row, residents.log.event(topic.name, type, blob))
+                services.log.append(topic._row, services.log.event(topic.name, type, blob))
             else:
                 copy = catalog.decode(codecs, type, blob, 0)
-                tell = partial(broadcast, residents.system, topic.name, type, copy)
+                tell = partial(broadcast, services.system, topic.name, type, copy)
                 self._after_commit(request.name, tell)
 
         request.target = Operation(post=post, answered=False)

@@ -26,11 +26,11 @@ class Recovery:
     async def survey(self, shards: frozenset[int]) -> None:
         """Find the runs that have work to do, and those that hold or await a place at a gate."""
         engine = self._engine
-        residence = engine.residence
+        loaded = engine.loaded
         mine: list[Condition] = [] if len(shards) == SHARDS else [("shard", "in", sorted(shards))]
 
         async def find(*where: Condition, order: tuple[str, ...]) -> list[RunRow]:
-            return await residence.loader.all(Query(RUNS, [*where, *mine], order, without=LARGE))
+            return await loaded.loader.all(Query(RUNS, [*where, *mine], order, without=LARGE))
 
         by_age = ("created", "id")
         awake = await find(("awake", "=", 1), order=("id",))
@@ -45,7 +45,7 @@ class Recovery:
         # No await from here until the shards are served. A run that was woken before that would
         # leave memory again at once, and nothing would come back for it.
         for row in sorted(awake, key=lambda row: row.created):
-            residence.recovering[row.id] = None
+            loaded.recovering[row.id] = None
         for row in under_way:
             if row.started is not None and row.parent is None:
                 engine.gates[row.workflow].holders[row.id] = None
@@ -53,23 +53,23 @@ class Recovery:
             if row.workflow in engine.gates and row.parent is None:
                 engine.gates[row.workflow].line[row.id] = None
             else:  # its workflow has lost its `concurrency`
-                residence.recovering[row.id] = None
+                loaded.recovering[row.id] = None
 
     def resume(self) -> None:
         for gate in self._engine.gates.values():
             gate.fill()
-        if self._task is None and self._engine.residence.recovering:
+        if self._task is None and self._engine.loaded.recovering:
             self._task = self._engine.system.task(self._recover())
 
     async def _recover(self) -> None:
-        residence = self._engine.residence
-        while residence.recovering:
-            batch = [residence.catch_up(id) for id in list(islice(residence.recovering, AT_ONCE))]
+        loaded = self._engine.loaded
+        while loaded.recovering:
+            batch = [loaded.catch_up(id) for id in list(islice(loaded.recovering, AT_ONCE))]
             await asyncio.gather(*filter(None, batch))
         self._task = None
 
     def give_place(self, id: str) -> None:
-        self._engine.residence.visit(id, partial(self._placed, id))
+        self._engine.loaded.visit(id, partial(self._placed, id))
 
     def _placed(self, id: str, run: Execution | None) -> None:
         if run is not None and not run.final and run.workflow is not None:
@@ -79,7 +79,7 @@ class Recovery:
             gate.leave(id)
 
     def forget(self, gone: Callable[[str], bool]) -> None:
-        recovering = self._engine.residence.recovering
+        recovering = self._engine.loaded.recovering
         for id in [id for id in recovering if gone(id)]:
             del recovering[id]
 

@@ -18,15 +18,15 @@ MOST_IDLE = 1_000
 
 def review(run: "Execution") -> None:
     """It has done all that it can for now. Publish that, and arrange for what comes next."""
-    residence = run.engine.residence
+    loaded = run.engine.loaded
     if run.gone or run.busy:
         return
     state.publish(run)
-    residence.settled(run)
+    loaded.settled(run)
     run.engine.deadlocks.review(run)
     if _in_use(run):
         run.idle_since = None
-        residence.idle.pop(run.id, None)
+        loaded.idle.pop(run.id, None)
         if not run.final:
             _wake_at(run, _next_due(run))
         return
@@ -34,17 +34,17 @@ def review(run: "Execution") -> None:
         park(run)
         return
     run.idle_since = run.engine.wall()
-    residence.idle.pop(run.id, None)
-    residence.idle[run.id] = run
+    loaded.idle.pop(run.id, None)
+    loaded.idle[run.id] = run
     until = run.idle_since + _linger(run)
     due = _next_due(run)
     _wake_at(run, until if due is None else min(due, until))
-    while len(residence.idle) > MOST_IDLE:
-        _park_if_idle(residence.idle.popitem(last=False)[1])
+    while len(loaded.idle) > MOST_IDLE:
+        _park_if_idle(loaded.idle.popitem(last=False)[1])
 
 
 def _in_use(run: "Execution") -> bool:
-    return bool(run.attempts or run.operations or run.pins) or run.id in run.engine.residence.visits
+    return bool(run.attempts or run.operations or run.pins) or run.id in run.engine.loaded.visits
 
 
 def _can_go_on(run: "Execution") -> bool:
@@ -106,4 +106,4 @@ def park(run: "Execution") -> None:
         if run.parent is not None and run.parent_call is not None and not run.parent.gone:
             if run.parent_call.number in run.parent.journal.open:
                 run.parent.journal.write(run.parent_call)  # with this run's totals
-    engine.residence.evict(run)
+    engine.loaded.evict(run)

@@ -22,7 +22,7 @@ from regrow.workflows.replay.endings import Ending, summary
 from regrow.workflows.steps import StepSpec
 from regrow.workflows.store.journal import Call
 from regrow.workflows.store.names import call_key, step_states
-from regrow.workflows.store.records import Cause, ResourceUsage, Setback, add_usage
+from regrow.workflows.store.records import Cause, FailedAttempt, ResourceUsage, add_usage
 
 if TYPE_CHECKING:
     from regrow.workflows.execution.execution import Execution
@@ -35,9 +35,9 @@ _WAITING = Options("temporary", overrides={"limits": Limits.of(Budget(time=None)
 
 
 def note_setback(call: Call, cause: Cause, error: str, now: float) -> None:
-    detail = call.more()
+    detail = call.ensure_detail()
     began = detail.began or call.started or now
-    detail.setbacks.append(Setback(call.attempts, began, now, cause, error[:_ERROR_TEXT]))
+    detail.setbacks.append(FailedAttempt(call.attempts, began, now, cause, error[:_ERROR_TEXT]))
     if len(detail.setbacks) > KEPT_SETBACKS:
         del detail.setbacks[1]
 
@@ -45,7 +45,7 @@ def note_setback(call: Call, cause: Cause, error: str, now: float) -> None:
 def note_death(call: Call, now: float) -> None:
     """`call` was found running, with nobody running it."""
     note_setback(call, "death", "cut off by the death of its process", now)
-    call.more().interruptions += 1
+    call.ensure_detail().interruptions += 1
     call.status = "pending"
 
 
@@ -120,7 +120,7 @@ class Attempt:
                 self.drop()
                 if self.under_way and not run.gone:
                     note_setback(call, "kill", summary(error), self.engine.wall())
-                    call.more().interruptions += self.step.at_most_once
+                    call.ensure_detail().interruptions += self.step.at_most_once
                     run.postpone(call, None)
             finally:
                 run.break_down(error)
@@ -159,7 +159,7 @@ class Attempt:
         if row is None:
             self._ask()
             return
-        self.call.more().cached = True
+        self.call.ensure_detail().cached = True
         self.call.started = self.engine.wall()
         self._leave()
         self.run.close(self.call, "completed", row.result)
@@ -175,25 +175,25 @@ class Attempt:
         self._ticket = ticket
         if not ticket.granted:
             if self._suspect is not None:  # it must keep nobody out while it waits for a slot
-                self.engine.post.poison.leave(self._suspect)
+                self.engine.router.poison.leave(self._suspect)
             self._waits(ticket.waits_for())
         elif self.call.status != "running":
             self._admitted()
 
     def _count(self, deaths: int) -> None:
         if not self._over:
-            self.call.more().interruptions += deaths
+            self.call.ensure_detail().interruptions += deaths
             self.run.journal.write(self.call)
 
     def _waits(self, what: str | None) -> None:
-        self.call.more().note = what
+        self.call.ensure_detail().note = what
         self.run.journal.write(self.call)
 
     def _admitted(self) -> None:
         call, now = self.call, self.engine.wall()
         if self._over or call.status == "running":
             return
-        if self._suspect is not None and not self.engine.post.poison.enter(self._suspect):
+        if self._suspect is not None and not self.engine.router.poison.enter(self._suspect):
             if (ticket := self._ticket) is not None:  # the work that runs may need the slot
                 self._ticket = None
                 self.engine.clock.call_soon(ticket.release)
@@ -216,7 +216,7 @@ class Attempt:
         engine, step = self.engine, self.step
         if self._over:
             return
-        if not engine.post.active():
+        if not engine.router.active():
             engine.clock.call_later(_LEASE_POLL, partial(self._guarded, self._start))
             return
         self._began = engine.clock.monotonic()
@@ -332,7 +332,7 @@ class Attempt:
         if self._ticket is not None:
             self._ticket.release()
         if self._suspect is not None:
-            self.engine.post.poison.leave(self._suspect)
+            self.engine.router.poison.leave(self._suspect)
 
     # Ending
 
@@ -396,7 +396,7 @@ class Attempt:
             return
         used = ResourceUsage(fuel=usage.fuel, peak_memory=usage.peak_memory, spent=usage.spent)
         if rare:
-            detail = call.more()
+            detail = call.ensure_detail()
             detail.usage = detail.usage or ResourceUsage()
             add_usage(detail.usage, used)
         used.wall, used.cpu, used.storage = usage.wall, usage.cpu, size
@@ -404,7 +404,7 @@ class Attempt:
 
     def _failed(self, error: BaseException, hopeless: bool) -> None:
         run, call, engine, retry = self.run, self.call, self.engine, self.step.retry
-        detail, now = call.more(), engine.wall()
+        detail, now = call.ensure_detail(), engine.wall()
         if isinstance(error, Halted) and self.cut_by is not None:
             note_setback(call, self.cut_by, f"stopped by a {self.cut_by}", now)
             if self.cut_by == "cancel":
@@ -438,7 +438,7 @@ class Attempt:
     def _wait_out_outage(self) -> None:
         """The store failed under it. That costs no attempt, and is none of the step's errors."""
         call, engine = self.call, self.engine
-        detail = call.more()
+        detail = call.ensure_detail()
         if self.withdrawn:
             self.run.close(call, "cancelled", None)
             return

@@ -100,7 +100,7 @@ class StepCell(Cell):
         self.special = True
         if self.settings.durable:
             run = attempt.run
-            StepKeeper(self, run.engine.residents, step_states(run.id), attempt.state_key)
+            StepKeeper(self, run.engine.services, step_states(run.id), attempt.state_key)
 
     @property
     def key(self) -> str:

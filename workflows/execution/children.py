@@ -12,7 +12,7 @@ from regrow.workflows.execution import limits
 from regrow.workflows.replay.request import Request
 from regrow.workflows.store.journal import Call
 from regrow.workflows.store.names import call_of_child, child_id
-from regrow.workflows.store.records import Order, ResourceUsage, add_usage
+from regrow.workflows.store.records import CommandOptions, ResourceUsage, add_usage
 
 if TYPE_CHECKING:
     from regrow.workflows.execution.execution import Execution
@@ -33,11 +33,11 @@ def launch(run: "Execution", request: Request, call: Call) -> None:
             "Use a loop, or flow.continue_as_new."
         )
         run.close(call, "failed", encode_error(error))
-    elif (earlier := call.more().child) is None:
+    elif (earlier := call.ensure_detail().child) is None:
         _start(run, request, call)
     else:  # its parent has been retried
         run.pins += 1
-        run.engine.residence.visit(earlier, partial(_revisit, run, request, call), deep=True)
+        run.engine.loaded.visit(earlier, partial(_revisit, run, request, call), deep=True)
 
 
 def _revisit(run: "Execution", request: Request, call: Call, child: "Execution | None") -> None:
@@ -50,7 +50,7 @@ def _revisit(run: "Execution", request: Request, call: Call, child: "Execution |
     else:
         call.status = "running"
         run.journal.write(call)
-        run.engine.control.take_up(child, Order(by=PARENT))
+        run.engine.control.take_up(child, CommandOptions(by=PARENT))
     run.poke()
 
 
@@ -58,7 +58,7 @@ def _start(run: "Execution", request: Request, call: Call) -> None:
     workflow, now = request.target, run.engine.wall()
     call.attempts += 1
     call.status, call.started = "running", call.started or now
-    detail = call.more()
+    detail = call.ensure_detail()
     detail.child = id = child_id(run.id, run.generation, call.number, call.attempts)
     detail.child_status = "running"
     if call.name != workflow.name:
@@ -66,7 +66,7 @@ def _start(run: "Execution", request: Request, call: Call) -> None:
     run.journal.write(call)
     left = workflow.deadline if limits.undoing(run) else min(workflow.deadline, run.deadline - now)
     start = workflow.start_letter(call.arguments or b"", left)
-    run.engine.residence.create(id, start, run.baggage, run)
+    run.engine.loaded.create(id, start, run.baggage, run)
 
 
 def adopt(parent: "Execution", child: "Execution") -> bool:
@@ -89,7 +89,7 @@ def adopt(parent: "Execution", child: "Execution") -> bool:
 
 def tell(run: "Execution", call: Call, order: str, accept_changes: bool = False) -> None:
     if call.detail is not None and call.detail.child is not None:
-        run.engine.send(call.detail.child, order, Order(accept_changes, PARENT))
+        run.engine.send(call.detail.child, order, CommandOptions(accept_changes, PARENT))
 
 
 def running(run: "Execution") -> list[Call]:
@@ -101,7 +101,7 @@ def report(child: "Execution", reason: str | None = None) -> None:
     parent, call = child.parent, child.parent_call
     if parent is None or call is None or parent.gone or call.number not in parent.journal.open:
         return
-    detail = call.more()
+    detail = call.ensure_detail()
     detail.child_status, detail.note = child.status, reason
     if not child.final:
         parent.journal.write(call)

@@ -261,8 +261,8 @@ class Execution:
                 for attempt in list(self.attempts.values()):
                     attempt.drop()
                 launching.stop_watching(self, every=True)
-                self.engine.residence.settled(self)
-                self.engine.residence.evict(self)
+                self.engine.loaded.settled(self)
+                self.engine.loaded.evict(self)
 
     def drop_cell(self) -> None:
         cell, self.cell, self.busy = self.cell, None, False
@@ -350,7 +350,7 @@ class Execution:
         writer = self.engine.writer
         if self.leaving:
             return False
-        if self.shard in (handover := self.engine.post.handover).draining:
+        if self.shard in (handover := self.engine.router.handover).draining:
             handover.when_open(self.shard, self.poke)
             return False
         if writer.crowded:

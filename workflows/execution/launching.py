@@ -34,7 +34,7 @@ def launch_some(run: "Execution", body: Body) -> None:
         if call is None:
             call, refusal = _record(run, body, request)
         elif call.loose:
-            call.more().loose = False
+            call.ensure_detail().loose = False
             call.made_after = request.made_after
             if call.number not in run.journal.open:
                 run.journal.place(call)
@@ -83,12 +83,12 @@ def _step(run: "Execution", request: Request, call: Call) -> None:
         run.close(call, "failed", encode_error(error))
     else:
         if call.name != step.name:
-            call.more().step = step.name
+            call.ensure_detail().step = step.name
         Attempt(run, call, step, request.priority).begin()
 
 
 def _skip(run: "Execution", request: Request, call: Call) -> None:
-    call.more().note = request.target or None
+    call.ensure_detail().note = request.target or None
     run.close(call, "skipped", None)
 
 
@@ -129,7 +129,7 @@ def _operate(run: "Execution", request: Request, call: Call) -> None:
         return
     call.started = call.started or run.engine.wall()
     if operation.watches:
-        call.more().note = WATCHING
+        call.ensure_detail().note = WATCHING
     if operation.post is None:
         run.journal.write(call)
         system = run.engine.system
@@ -204,7 +204,7 @@ def _withdraw(run: "Execution", request: Request, call: Call) -> None:
 
 def _finish_cut_off(run: "Execution", request: Request, call: Call) -> None:
     """A started attempt finishes first, across a restart too, or its undo would be lost."""
-    if call.more().interruptions >= request.target.retry.interruptions:
+    if call.ensure_detail().interruptions >= request.target.retry.interruptions:
         run.close(call, "cancelled", None)
         return
     call.due = None

@@ -44,7 +44,7 @@ def share(run: "Execution", usage: ResourceUsage) -> None:
     """Add to the totals of `run` and of its ancestors."""
     add_usage(run.usage, usage)
     if run.parent is not None and run.parent_call is not None:
-        detail = run.parent_call.more()
+        detail = run.parent_call.ensure_detail()
         detail.usage = detail.usage or ResourceUsage()
         add_usage(detail.usage, usage)
         share(run.parent, usage)

@@ -25,7 +25,7 @@ from regrow.workflows.graphs.layout import (
 )
 from regrow.workflows.graphs.mermaid import flowchart
 from regrow.workflows.graphs.traversal import Traversal
-from regrow.workflows.replay.body import Setting
+from regrow.workflows.replay.body import BodyHost
 from regrow.workflows.replay.loop import user_site
 from regrow.workflows.steps import Step, StepSpec
 from regrow.workflows.store.names import call_of_child, check_name
@@ -124,7 +124,7 @@ class GraphSpec(WorkflowSpec):
                 total += work.longest() if isinstance(work, GraphSpec) else work.deadline
         return total
 
-    def _check_needs(self, setting: Setting, within: tuple[WorkflowSpec, ...]) -> None:
+    def _check_needs(self, setting: BodyHost, within: tuple[WorkflowSpec, ...]) -> None:
         for step in self.steps():
             if step.demand.needs:
                 setting.check_fit(step, within)

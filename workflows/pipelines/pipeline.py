@@ -20,7 +20,7 @@ from regrow.actors.units import (
 )
 from regrow.storage.errors import DefinitionError
 from regrow.supervision.specs import check_size
-from regrow.workflows.pipelines.runner import Conveyor, Layout, Stage, StageStats
+from regrow.workflows.pipelines.runner import Layout, PipelineRunner, Stage, StageStats
 from regrow.workflows.steps import Retry
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -116,15 +116,15 @@ class Pipeline(Generic[_T_co]):
         outcome = system.loop.create_future()
         stats = {stage.name: StageStats() for stage in layout.stages}
 
-        def conveyor() -> Conveyor:
-            return Conveyor(layout, stats, outcome)
+        def conveyor() -> PipelineRunner:
+            return PipelineRunner(layout, stats, outcome)
 
         if isinstance(host, Context):
             ref = await host.spawn(conveyor, layout.name, restart="temporary")
         else:
             ref = await spawn(system.root, conveyor, layout.name, {"restart": "temporary"})
         self._stats = stats
-        await Conveyor.attend(ref, outcome)
+        await PipelineRunner.attend(ref, outcome)
 
     def stats(self) -> dict[str, StageStats]:
         """The figures of each stage by name, as they stand now or as its last run left them."""

@@ -107,7 +107,7 @@ class Worker(Actor):
         return enter(bool, (result,), {}) if self._stage.kind == "filter" else result
 
 
-class Conveyor(Actor):
+class PipelineRunner(Actor):
     """`outcome` is given the error that `run` raises, or None."""
 
     def __init__(
@@ -119,7 +119,7 @@ class Conveyor(Actor):
         self._source_error: Exception | None = None
 
     @staticmethod
-    async def attend(ref: "Ref[Conveyor]", outcome: asyncio.Future[Any]) -> None:
+    async def attend(ref: "Ref[PipelineRunner]", outcome: asyncio.Future[Any]) -> None:
         """Wait until it has ended and all of it is gone, even if the caller is cancelled."""
         ended = ref._ended()
         try:
@@ -274,7 +274,7 @@ class Conveyor(Actor):
         cell = self.ctx._cell
         self._stats[stage.name].failed += 1
         reason = f"Stage {stage.name} gave up at attempt {attempts}: {text_of(error)}"
-        cell.system.events.bury(cell.path, stage.name, (item,), None, reason)
+        cell.system.events.dead_letter(cell.path, stage.name, (item,), None, reason)
         if self._layout.raises:
             failure = StepFailed(reason, stage.name, attempts, type(error).__name__)
             failure.__cause__ = error

@@ -44,7 +44,7 @@ class Header(NamedTuple):
     undone: bool = False  # an undo action had begun when this replay did
 
 
-class Setting(Protocol):
+class BodyHost(Protocol):
     """What a body needs from the engine."""
 
     @property
@@ -66,7 +66,7 @@ class Setting(Protocol):
 class Body:
     def __init__(
         self,
-        setting: Setting,
+        setting: BodyHost,
         workflow: "WorkflowSpec",
         header: Header,
         calls: Iterable[Call],
@@ -253,7 +253,7 @@ class Body:
     def bind(self, request: Request, call: Call) -> None:
         request.call = call
         if request.branch is not None and call.position is None:
-            call.more().branch = request.branch
+            call.ensure_detail().branch = request.branch
         self.waiting[call.number] = request
 
     def post(self, call: Call) -> None:

@@ -12,7 +12,7 @@ from functools import partial
 from regrow.actors.durable.archive import check_page
 from regrow.actors.errors import NotFound
 from regrow.actors.log import LET_THROUGH
-from regrow.actors.mail.delivery import Parcel
+from regrow.actors.mail.delivery import Delivery
 from regrow.actors.node import Node
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import DefinitionError, EncodingError
@@ -23,7 +23,7 @@ from regrow.storage.writer import Writer
 from regrow.workflows.engine.engine import Engine
 from regrow.workflows.schedules.calendar import due
 from regrow.workflows.schedules.schedule import LATE, Schedule, Tick
-from regrow.workflows.store.records import FINAL, Order
+from regrow.workflows.store.records import FINAL, CommandOptions
 from regrow.workflows.store.wording import as_datetime
 
 KIND = "@schedule"
@@ -31,7 +31,7 @@ MOST_AT_ONCE = 1_000  # of missed ticks; any before those share one record
 _LONGEST_NAP = 30.0  # the wall clock may be set forward meanwhile
 
 
-class Timekeeper:
+class ScheduleRunner:
     def __init__(self, engine: Engine, schedules: Mapping[str, Schedule]) -> None:
         self._engine = engine
         self._schedules = schedules
@@ -42,11 +42,11 @@ class Timekeeper:
                 self._input(schedule, engine.wall())
             except EncodingError as error:
                 raise DefinitionError(str(error)) from None
-        engine.post.recipients[KIND] = self
+        engine.router.recipients[KIND] = self
         engine.system.health_checks.append(self._problems)
 
-    def deliver(self, parcel: Parcel) -> None:
-        self._engine.post.bury(parcel, "A schedule takes no mail.")
+    def deliver(self, delivery: Delivery) -> None:
+        self._engine.router.dead_letter(delivery, "A schedule takes no mail.")
 
     async def acquire(self, shards: frozenset[int]) -> None:
         for name, schedule in self._schedules.items():
@@ -141,7 +141,7 @@ class Timekeeper:
             except BaseException as error:  # its arguments were fit at the start, but can change
                 reasons[index] = f"its input cannot be stored: {text_of(error)}"
         if going is not None and inputs:
-            engine.send(going, "cancel", Order(by=f"schedule {name}"))
+            engine.send(going, "cancel", CommandOptions(by=f"schedule {name}"))
         for tick, reason in zip(ticks, reasons, strict=True):
             id = None if reason else schedule._run_id(tick)
             engine.writer.put(TICKS, TickRow(name, tick, shard, id, reason))

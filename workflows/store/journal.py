@@ -72,7 +72,7 @@ class Call:
         """It is an operation that only waits for something, and has no effect."""
         return self.detail is not None and self.detail.note == WATCHING
 
-    def more(self) -> CallDetail:
+    def ensure_detail(self) -> CallDetail:
         """Its `detail`, which is made on first use since most calls need none."""
         if self.detail is None:
             self.detail = CallDetail()
@@ -90,7 +90,7 @@ class Call:
         """Forget its outcome, but not what its attempts so far did."""
         self.status, self.position, self.outcome = "pending", None, None
         self.ended = self.due = None
-        detail = self.more()
+        detail = self.ensure_detail()
         detail.spared, detail.interruptions, detail.note = self.attempts, 0, None
 
 
@@ -159,7 +159,7 @@ class Journal:
         return any(stop.name == reason for stop in self.stops)
 
     def loosen(self, call: Call) -> None:
-        call.more().loose = True
+        call.ensure_detail().loose = True
         call.position = None
         self.write(call)
 

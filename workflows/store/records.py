@@ -58,7 +58,7 @@ def used(total: ResourceUsage, resource: str) -> float:
     return (metered or 0) + total.spent.get(resource, 0.0)
 
 
-class Setback(Struct):
+class FailedAttempt(Struct):
     """An attempt that gave no result."""
 
     attempt: int
@@ -71,7 +71,7 @@ class Setback(Struct):
 class CallDetail(Struct, omit_defaults=True):
     """What few calls have."""
 
-    setbacks: list[Setback] = []
+    setbacks: list[FailedAttempt] = []
     interruptions: int = 0
     spared: int = 0  # attempts that do not count against its `Retry`
     usage: ResourceUsage | None = None  # beyond the row's own columns; a child run's totals
@@ -132,7 +132,7 @@ class Signalled(Struct):
     audit: str | None = None  # the id of its audit record, if an operator sent it
 
 
-class Order(Struct):
+class CommandOptions(Struct):
     """The arguments of "pause", "resume", "cancel", "retry" and "abandon" letters."""
 
     accept_changes: bool = False

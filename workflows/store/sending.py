@@ -1,16 +1,16 @@
-"""Orders to a run, from any process. They take a post office, and none of the user's code."""
+"""Orders to a run, from any process. They take a router office, and none of the user's code."""
 
-from regrow.actors.mail.router import Post
+from regrow.actors.mail.router import MailRouter
 from regrow.storage.codec import Signature, pack, unpack
 from regrow.storage.errors import EncodingError
 from regrow.storage.paging import pages
 from regrow.storage.table import Condition, Query
-from regrow.storage.tables.actors import INBOX, MAIL, ONCE, Letter
+from regrow.storage.tables.actors import INBOX, MAIL, ONCE, MailRow
 from regrow.storage.tables.runs import RUNS
 from regrow.workflows.store.commands import Standing, check_join, has_effect, once_key
 from regrow.workflows.store.names import RUN, call_of_child
 from regrow.workflows.store.reading import Reader, detail_of, missing
-from regrow.workflows.store.records import Order, Signalled, Start
+from regrow.workflows.store.records import CommandOptions, Signalled, Start
 
 
 def json_signal(name: str, data: object, key: str | None = None) -> Signalled:
@@ -19,10 +19,10 @@ def json_signal(name: str, data: object, key: str | None = None) -> Signalled:
 
 
 async def send(
-    post: Post,
+    router: MailRouter,
     id: str,
     message: str,
-    payload: Start | Signalled | Order,
+    payload: Start | Signalled | CommandOptions,
     signature: Signature | None = None,
 ) -> bool:
     """`message` is "start", "signal", "pause", "resume", "cancel", "retry" or "abandon".
@@ -30,15 +30,15 @@ async def send(
     True once the run has taken it. False if no process is there to take it yet, and it is stored
     or would have no effect. A start is compared with the first by the workflow's `signature`.
     """
-    letter = post.letter(RUN, id, message, pack(payload))
-    while post.writer.crowded:
-        await post.writer.committed()
-    if not (post.client and post.ownership.sole):
-        await post.request(letter)
+    letter = router.compose(RUN, id, message, pack(payload))
+    while router.writer.crowded:
+        await router.writer.committed()
+    if not (router.client and router.ownership.sole):
+        await router.request(letter)
         return True
-    if await foresee(post.writer, id, message, payload, signature):
-        post.send(letter)
-        await post.writer.committed()
+    if await foresee(router.writer, id, message, payload, signature):
+        router.send(letter)
+        await router.writer.committed()
     return False
 
 
@@ -79,7 +79,7 @@ async def _retry_waits(reader: Reader, id: str) -> bool:
         ids.append(ids[-1].rpartition("~")[0])
     address: list[Condition] = [("kind", "=", RUN), ("key", "in", ids)]
     async for rows in pages(reader.select, Query(INBOX, address, ("number",), limit=100)):
-        if any(Letter(*unpack(row.letter, "A letter")).message == "retry" for row in rows):
+        if any(MailRow(*unpack(row.letter, "A letter")).message == "retry" for row in rows):
             return True
     retries = Query(MAIL, [*address, ("message", "=", "retry")], limit=1)
     return bool(await reader.select(retries))

@@ -14,10 +14,10 @@ from typing import Any, cast
 from regrow.actors.actor import DurableActor
 from regrow.actors.breaker import CircuitOpen
 from regrow.actors.context import context
-from regrow.actors.durable.state_store import Memory
+from regrow.actors.durable.state_store import StateStore
 from regrow.actors.errors import ActorCrashed, ActorStopped, Conflict
 from regrow.actors.log import LET_THROUGH
-from regrow.actors.mail.delivery import Parcel
+from regrow.actors.mail.delivery import Delivery
 from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mailbox import Notice
 from regrow.actors.node import Killed
@@ -57,7 +57,7 @@ class Place:
     deaths: int = 0
 
 
-class Bookmark(Memory):
+class PositionStore(StateStore):
     """Keeps the place in the table that pruning reads. It outlives the actor's restarts."""
 
     __slots__ = ("row", "failures")
@@ -68,13 +68,13 @@ class Bookmark(Memory):
         self.failures: tuple[int, int, str] = (0, 0, "")  # the position, how many, and the last
 
     async def load(self, actor: DurableActor[Any]) -> None:
-        terms, writer = cast(Subscriber, actor).terms, self.post.writer
+        terms, writer = cast(Subscriber, actor).terms, self.router.writer
         if self.row is None:
-            topic, residents = terms.topic.name, self.post.system.residents
+            topic, services = terms.topic.name, self.router.system.services
             row = await writer.fetch(SUBSCRIPTIONS, topic, terms.name)
             if row is None:
-                assert residents is not None
-                position = await residents.log.place_of(topic, terms.start)
+                assert services is not None
+                position = await services.log.place_of(topic, terms.start)
                 writer.put(SUBSCRIPTIONS, row := SubscriptionRow(topic, terms.name, position, 0))
             self.row = row
         self.roll_back(actor)
@@ -84,7 +84,7 @@ class Bookmark(Memory):
         row = SubscriptionRow(*self.row[:2], actor.state.position, actor.state.deaths)
         if row != self.row:
             self.row = row
-            self.post.writer.put(SUBSCRIPTIONS, row)
+            self.router.writer.put(SUBSCRIPTIONS, row)
 
     def roll_back(self, actor: DurableActor[Any]) -> None:
         assert self.row is not None
@@ -121,22 +121,22 @@ class _Outcome(Notice):
 
 
 class Subscriber(DurableActor[Place], name="@subscription"):
-    _regrow_memory = Bookmark
+    _regrow_memory = PositionStore
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self._cell = cell = context()._cell
-        self._residents = residents = cell.system.directory._residents(cell.path)
+        self._services = services = cell.system.directory._services(cell.path)
         address = address_of(terms.topic.name, terms.name)
         if cell.keeper is None:
-            if (other := residents.named.keepers.get(address)) is not None:
+            if (other := services.named.keepers.get(address)) is not None:
                 raise Conflict(
                     f"Topic {terms.topic.name!r} has the subscription {terms.name!r} already, at"
                     f" {other.cell.path}. Give {cell.path} another name."
                 )
-            residents.named.adopt(cell, address)
+            services.named.adopt(cell, address)
         assert cell.keeper is not None
-        self._keeper, self._bookmark = cell.keeper, cast(Bookmark, cell.keeper.memory)
+        self._keeper, self._bookmark = cell.keeper, cast(PositionStore, cell.keeper.memory)
         self._reader = Reader()
         self._sought = False  # what the task has read is out of date
         self._caught_up = False  # until then, an event may be one that the process died under
@@ -163,10 +163,10 @@ class Subscriber(DurableActor[Place], name="@subscription"):
     # The task
 
     async def _follow(self) -> None:
-        log, reader, topic = self._residents.log, self._reader, self.terms.topic.name
+        log, reader, topic = self._services.log, self._reader, self.terms.topic.name
         readers = log.readers.setdefault(topic, {})
         readers[reader] = None
-        limit, first, repeating = _FIRST_PAGE, True, self._residents.writer.retry.repeating
+        limit, first, repeating = _FIRST_PAGE, True, self._services.writer.retry.repeating
         try:
             while True:
                 reader.news.clear()
@@ -220,7 +220,7 @@ class Subscriber(DurableActor[Place], name="@subscription"):
                     return
                 delay = next_delay(retry.backoff, failures, system.random) if failures else None
                 await self._pause(_BLAMELESS_DELAY if delay is None else delay)
-            if await self._residents.writer.retry.repeating(attempt):
+            if await self._services.writer.retry.repeating(attempt):
                 return
 
     async def _attempt(self, row: EventRow, deaths: int, deaths_after: int) -> bool:
@@ -237,7 +237,7 @@ class Subscriber(DurableActor[Place], name="@subscription"):
     @asynccontextmanager
     async def _guarded(self, row: EventRow, deaths: int) -> AsyncIterator[None]:
         """Wait for the poison guard, and then until `deaths` is on record."""
-        cell, post = self._cell, self._residents.post
+        cell, router = self._cell, self._services.router
 
         def count(change: int) -> None:
             if self._keeper.loaded and not self._sought and self.state.position < row.position:
@@ -247,15 +247,15 @@ class Subscriber(DurableActor[Place], name="@subscription"):
         admitted, committed = asyncio.Event(), asyncio.Event()
         work = GuardedWork(last_try, cell.settings.limits.time, lambda: cell, admitted.set, count)
         try:
-            if not post.poison.enter(work):
+            if not router.poison.enter(work):
                 await admitted.wait()
             if deaths != self.state.deaths:
                 await self._have("_move", self.state.position, deaths)
-                post.writer.after(committed.set)
+                router.writer.after(committed.set)
                 await committed.wait()
             yield
         finally:
-            post.poison.leave(work)
+            router.poison.leave(work)
 
     def _set_deaths(self, deaths: int) -> None:
         self.state.deaths = deaths
@@ -321,7 +321,7 @@ class Subscriber(DurableActor[Place], name="@subscription"):
 
     async def _call(self, row: EventRow) -> None:
         terms = self.terms
-        event = terms.topic._event(self._residents.codecs, row)
+        event = terms.topic._event(self._services.codecs, row)
         if terms.where is None or terms.where(event.payload):
             await terms.handler(event)
 
@@ -341,8 +341,8 @@ class Subscriber(DurableActor[Place], name="@subscription"):
         except EncodingError:  # it only just fitted into the log
             arguments = holding(None)
             reason += " The payload is too large for a dead letter. Read it from the topic."
-        post, keeper = self._residents.post, self._keeper
-        letter = post.letter("/", keeper.key, "handle", arguments, baggage=row.baggage)
+        router, keeper = self._services.router, self._keeper
+        letter = router.compose("/", keeper.key, "handle", arguments, baggage=row.baggage)
         assert keeper.transaction is not None
-        keeper.transaction.write(lambda: post.bury(Parcel(post, letter), reason))
+        keeper.transaction.write(lambda: router.dead_letter(Delivery(router, letter), reason))
         self.state, self._bookmark.failures = Place(row.position), (0, 0, "")

@@ -81,9 +81,9 @@ class Source:
         if self._location is None:
             raise NotFound("This runtime has no store, so it has no runs or entities.")
         if self._runtime is not None and self.name == ":memory:":
-            if (residents := self._required().system.residents) is None:
+            if (services := self._required().system.services) is None:
                 raise ActorStopped("The runtime is still starting.")
-            yield residents.writer
+            yield services.writer
             return
         visit = self._visit
         if visit is None or visit.over or visit.task.get_loop() is not asyncio.get_running_loop():
@@ -109,11 +109,11 @@ class Source:
         own = self._required() if self._location is None else self._assembly()
         found, epoch = [], None
         if own is not None:
-            found = [Process(os.getpid(), socket.gethostname(), 0, await own.lookout.look())]
-            if (residents := own.system.residents) is not None:
-                ownership = residents.post.ownership
+            found = [Process(os.getpid(), socket.gethostname(), 0, await own.inspector.look())]
+            if (services := own.system.services) is not None:
+                ownership = services.router.ownership
                 found[0].shards, epoch = len(ownership.shards), ownership.epoch
-            if residents is None or residents.post.ownership.alone:
+            if services is None or services.router.ownership.alone:
                 return found
         async with self.writer() as writer:
             others = [each for each in await live_members(writer.store) if each.epoch != epoch]

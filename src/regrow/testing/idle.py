@@ -52,8 +52,8 @@ async def _let_others_run(loop: asyncio.AbstractEventLoop) -> None:
 
 def _busy(assembly: Assembly) -> Iterator[str]:
     nodes: list[Node] = walk(assembly.root)
-    if (residents := assembly.system.residents) is not None:
-        for cell in residents.entities.cells.values():
+    if (services := assembly.system.services) is not None:
+        for cell in services.entities.cells.values():
             nodes += [cell, *walk(cell)]
     for part in assembly.parts:
         nodes += part.nodes()
@@ -64,18 +64,18 @@ def _busy(assembly: Assembly) -> Iterator[str]:
             yield f"{node.path} is {node.phase.value}"
         elif node.queued:
             yield f"{node.path} has mail"
-    for topic, readers in () if residents is None else residents.log.readers.items():
+    for topic, readers in () if services is None else services.log.readers.items():
         if any(reader.busy for reader in readers):
             yield f"a subscription to {topic!r} has events to handle"
-    if residents is not None:
-        if residents.writer.busy or residents.writer._reads:
+    if services is not None:
+        if services.writer.busy or services.writer._reads:
             yield "the store is at work"
-        for topic, readers in residents.log.readers.items():
+        for topic, readers in services.log.readers.items():
             if any(reader.busy for reader in readers):
                 yield f"topic {topic!r} has unread events"
     if assembly.engine is not None:
-        residence = assembly.engine.residence
-        yield from (f"run {id!r} is loading" for id in (*residence.visits, *residence.recovering))
+        loaded = assembly.engine.loaded
+        yield from (f"run {id!r} is loading" for id in (*loaded.visits, *loaded.recovering))
 
 
 async def _runs_at_work(runtime: Runtime) -> list[str]:
