@@ -1,10 +1,9 @@
-"""The parts of one open runtime, and the order in which they start and stop."""
+"""Builds the components of a runtime, and starts and stops them in order."""
 
 import asyncio
 from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Protocol
 
 from regrow.actors.ambient import beside, current
 from regrow.actors.directory import Directory
@@ -12,9 +11,9 @@ from regrow.actors.durable.services import DurableServices
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import Events
 from regrow.actors.latch import passed
-from regrow.actors.node import Node
 from regrow.actors.suspended import GRACE
 from regrow.actors.system import System
+from regrow.runtime.components import Components
 from regrow.runtime.environment import Environment
 from regrow.runtime.inspection.inspector import Inspector
 from regrow.runtime.isolation.isolator import Isolation
@@ -35,38 +34,18 @@ _FLUSH_POLL = 0.05
 _LAST_COMMIT = 10.0  # beyond the shutdown time, for a store that is slow and reports no failure
 
 
-class Part(Protocol):
-    """Work that lives outside the supervision tree, and uses what is in it: runs, for one."""
-
-    def nodes(self) -> list[Node]:
-        """Its live actors, parents first."""
-
-    async def stop(self) -> None:
-        """Start nothing more, and wait for what is running. The tree is still up."""
-
-    def rush(self) -> None:
-        """The shutdown time is over: make `stop` return."""
-
-
-class Assembly:
+class Assembly(Components):
     def __init__(self, plan: Plan, directory: Directory, events: Events) -> None:
         loop = asyncio.get_running_loop()
-        self.plan = plan
         self.environment = environment = Environment.of(loop)
         events.clock = clock = environment.clock(loop)
         for variable, default in ((current, None), (beside, False)):  # it may open within an actor
             clock.context.run(variable.set, default)  # type: ignore[arg-type]
         system = System(clock, environment.random(), events, plan.resources, environment.simulated)
-        self.system = system
-        self.scheduler = Scheduler(system, plan.scheduling, environment.ready_queue())
-        system.scheduler, system.directory, system.make_spawn_parent = (
-            self.scheduler,
-            directory,
-            ChildSupervisor,
-        )
-        self.parts: list[Part] = []  # they stop in reverse order
-        self.cleanup = AsyncExitStack()  # runs after the last actor has stopped
-        self.engine: Engine | None = None  # if there is a store
+        system.scheduler = scheduler = Scheduler(system, plan.scheduling, environment.ready_queue())
+        super().__init__(plan, system, scheduler)
+        system.directory = directory
+        system.make_spawn_parent = ChildSupervisor
         self.opened = False
         self._rushed = False
         self._closes_by = 0.0

@@ -54,8 +54,8 @@ def examine(assembly: "Assembly | None") -> Health:
     for check in system.health_checks:
         problems += check()
     for node in _declared(assembly.root, assembly.plan.children):
-        trouble = getattr(node, "trouble", None)
-        if (cause := node.error if node.phase in (DOWN, ENDED) else trouble) is not None:
+        delayed_by = getattr(node, "restart_error", None)
+        if (cause := node.error if node.phase in (DOWN, ENDED) else delayed_by) is not None:
             # The error's own text may hold users' data, and a probe's answer is often public.
             problems.append(f"{node.path} is down: {type(cause).__name__}.")
     return Health("running", True, ready, tuple(problems))

@@ -9,11 +9,11 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from regrow.actors.cell import Cell
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import ActorEvent
+from regrow.runtime.components import Components
 from regrow.runtime.inspection.cpu_profile import CpuProfile
 from regrow.runtime.inspection.snapshot import Incident, Snapshot
 from regrow.runtime.inspection.tree_summary import MOST_TEXT, TreeSummary, error_line
@@ -25,9 +25,6 @@ from regrow.storage.tables.members import SNAPSHOTS, SnapshotRow
 from regrow.workflows.replay.endings import raised_at
 from regrow.workflows.store import audit
 
-if TYPE_CHECKING:
-    from regrow.runtime.assembly import Assembly
-
 LOOK, PRUNE = "!look", "!prune"
 MOST_MISHAPS = 100
 SHORTEST_WINDOW = 0.25  # over which CPU is measured; it also bounds what lookers can cost
@@ -36,9 +33,9 @@ _TICK = 0.05
 
 
 class Inspector:
-    def __init__(self, assembly: "Assembly") -> None:
-        self._assembly = assembly
-        self._system = system = assembly.system
+    def __init__(self, components: Components) -> None:
+        self._components = components
+        self._system = system = components.system
         self._crashes: deque[Incident] = deque(maxlen=MOST_MISHAPS)
         self._subscription = system.events.subscribe(self._note, ("crashed", "gave_up"))
         self._watching = False
@@ -65,7 +62,7 @@ class Inspector:
 
     async def _prune(self, letter: MailRow) -> None:
         """Only a run's owner can tell that it is not being retried at this very moment."""
-        engine = self._assembly.engine
+        engine = self._components.engine
         assert engine is not None
         router = engine.router
         try:
@@ -85,7 +82,7 @@ class Inspector:
             self._system.task(self._watch(), awaited=True).add_done_callback(self._rest)
 
     def _rest(self, task: "asyncio.Task[None]") -> None:
-        self._assembly.scheduler.profile, self._watching = None, False
+        self._components.scheduler.profile, self._watching = None, False
         error = None if task.cancelled() else task.exception()
         if not (task.cancelled() or error or self._system.closed) and self._wanted():
             self._wake()  # asked just as it ended
@@ -95,7 +92,7 @@ class Inspector:
                 waiter.set_exception(error or ActorStopped("The runtime has been closed."))
 
     async def _watch(self) -> None:
-        scheduler, clock = self._assembly.scheduler, self._system.clock
+        scheduler, clock = self._components.scheduler, self._system.clock
         scheduler.profile = profile = CpuProfile()
         since, cpu, lag = clock.monotonic(), time.process_time(), 0.0
         while (before := clock.monotonic()) - since < WATCH_SECONDS:
@@ -134,7 +131,7 @@ class Inspector:
         return Snapshot(system.events.now(), cpu / seconds, lag, survey.lines, crashes, dead)
 
     def _run_cells(self) -> Iterator[Cell]:
-        if (engine := self._assembly.engine) is not None:
+        if (engine := self._components.engine) is not None:
             yield from (run.cell for run in engine.loaded.runs.values() if run.cell is not None)
 
     def _note(self, event: ActorEvent) -> None:

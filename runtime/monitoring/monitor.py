@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from regrow.actors.baggage import Baggage, Passenger
 from regrow.actors.events import EventKind
 from regrow.actors.units import seconds
-from regrow.runtime.assembly import Assembly
+from regrow.runtime.components import Components
 from regrow.runtime.monitoring.listener import Listener
 from regrow.runtime.monitoring.notifier import Notifier
 from regrow.runtime.monitoring.pulse import Pulse
@@ -24,9 +24,9 @@ _FAULTS: list[EventKind] = ["crashed", "gave_up", "restarted", "budget_exceeded"
 class Monitor:
     """It is made before the first actor, since each decides then which path its messages take."""
 
-    def __init__(self, assembly: Assembly) -> None:
-        system, plan = assembly.system, assembly.plan
-        self._assembly = assembly
+    def __init__(self, components: Components) -> None:
+        system, plan = components.system, components.plan
+        self._components = components
         self._listeners: list[Listener] = []
         self._spans: Spans | None = None
         self._pulse: Pulse | None = None
@@ -45,35 +45,35 @@ class Monitor:
             system.tap = Tap(system, plan.carry, self._spans, told).follow
 
     def _add_listeners(self) -> None:
-        assembly, listeners = self._assembly, self._listeners
+        components, listeners = self._components, self._listeners
         within, deep = 0.0, math.inf
-        if (metrics := assembly.plan.metrics) is not None:
+        if (metrics := components.plan.metrics) is not None:
             from regrow.runtime.monitoring.recorder import Recorder
 
-            listeners.append(recorder := Recorder(metrics, assembly))
-            assembly.cleanup.callback(recorder.close)
-        if (alerts := assembly.plan.alerts) is not None:
-            assembly.parts.append(notifier := Notifier(assembly.system, alerts.handler))
-            listeners += rules_of(alerts, assembly, notifier)
+            listeners.append(recorder := Recorder(metrics, components))
+            components.cleanup.callback(recorder.close)
+        if (alerts := components.plan.alerts) is not None:
+            components.parts.append(notifier := Notifier(components.system, alerts.handler))
+            listeners += rules_of(alerts, components, notifier)
             within, deep = seconds(alerts.within, "within"), (alerts.growing_mailbox or deep) / 2
         if listeners:
-            self._pulse = Pulse(assembly, list(listeners), within, deep)
-            if assembly.system.simulated:
+            self._pulse = Pulse(components, list(listeners), within, deep)
+            if components.system.simulated:
                 listeners.append(self._pulse)
 
     def start(self) -> None:
         """The store is open, if there is one, and no actor has started."""
-        assembly, engine = self._assembly, self._assembly.engine
+        components, engine = self._components, self._components.engine
         for listener in self._listeners:
-            subscription = assembly.system.events.subscribe(listener.happened, _FAULTS)
-            assembly.cleanup.callback(subscription.cancel)
+            subscription = components.system.events.subscribe(listener.happened, _FAULTS)
+            components.cleanup.callback(subscription.cancel)
         if engine is not None:
             observers: list[Observer] = [listener.progressed for listener in self._listeners]
             if self._spans is not None:
                 observers.append(partial(self._spans.progressed, engine))
             for observer in observers:
                 engine.observers.append(observer)
-                assembly.cleanup.callback(engine.observers.remove, observer)
+                components.cleanup.callback(engine.observers.remove, observer)
             engine.writer.on_commit += [listener.committed for listener in self._listeners]
         if self._pulse is not None:
             self._pulse.start()

@@ -8,7 +8,7 @@ from functools import partial
 from regrow.actors.cell import Cell
 from regrow.actors.log import logger
 from regrow.actors.node import ENDED, Node
-from regrow.runtime.assembly import Assembly
+from regrow.runtime.components import Components
 from regrow.runtime.monitoring.listener import Census, Listener, label_of
 from regrow.storage.errors import StoreError
 
@@ -22,12 +22,12 @@ class Pulse(Listener):
     """In a simulation it rests while nothing happens, so that a month's wait stays instant."""
 
     def __init__(
-        self, assembly: Assembly, listeners: Sequence[Listener], within: float, deep: float
+        self, components: Components, listeners: Sequence[Listener], within: float, deep: float
     ) -> None:
         """`within` is how long the listeners remember, and `deep` the mailboxes they care for."""
-        self._assembly = assembly
-        self._system = assembly.system
-        self._clock = assembly.system.clock
+        self._components = components
+        self._system = components.system
+        self._clock = components.system.clock
         self._listeners = listeners
         self._period = min(PERIOD, within / 10) if within else PERIOD
         self._memory = within + 5 * self._period
@@ -38,10 +38,10 @@ class Pulse(Listener):
     def start(self) -> None:
         system = self._system
         system.task(self._repeat(self._tick))
-        if self._deep < math.inf or self._assembly.plan.metrics is not None:
+        if self._deep < math.inf or self._components.plan.metrics is not None:
             system.task(self._repeat(self._count))
-        if self._assembly.engine is not None:
-            self._assembly.engine.writer.on_outage.append(self.stir)
+        if self._components.engine is not None:
+            self._components.engine.writer.on_outage.append(self.stir)
             for listener in self._listeners:
                 if type(listener).read_store is not Listener.read_store:
                     system.task(self._repeat(partial(self._read_store, listener)))
@@ -71,8 +71,8 @@ class Pulse(Listener):
                 await self._stirred.wait()
 
     def _at_rest(self) -> bool:
-        engine = self._assembly.engine
-        if self._assembly.scheduler.staying or (engine is not None and engine.writer.failure):
+        engine = self._components.engine
+        if self._components.scheduler.staying or (engine is not None and engine.writer.failure):
             self.stir()
         return self._clock.monotonic() - self._stirred_at > self._memory
 
@@ -82,7 +82,7 @@ class Pulse(Listener):
         return 0.0
 
     async def _read_store(self, listener: Listener) -> float:
-        engine = self._assembly.engine
+        engine = self._components.engine
         assert engine is not None
         try:
             await engine.writer.committed()  # a wait for the disk is no work of ours

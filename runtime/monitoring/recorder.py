@@ -8,7 +8,7 @@ from prometheus_client import Gauge
 
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.events import ActorEvent
-from regrow.runtime.assembly import Assembly
+from regrow.runtime.components import Components
 from regrow.runtime.monitoring.instruments import OTHER, Family
 from regrow.runtime.monitoring.listener import (
     Census,
@@ -28,13 +28,13 @@ _UNFINISHED = [status for status in get_args(RunStatus) if status not in FINAL]
 
 
 class Recorder(Listener):
-    def __init__(self, metrics: Metrics, assembly: Assembly) -> None:
+    def __init__(self, metrics: Metrics, components: Components) -> None:
         self._name = metrics._name
         self._all = metrics._instruments
-        self._assembly = assembly
+        self._components = components
         self._levels: dict[Family[Gauge], dict[Gauge, float]] = {}
         # Prometheus sees no increase in a series that is born at 1, and a first failure matters.
-        for workflow in assembly.plan.workflows:
+        for workflow in components.plan.workflows:
             self._all.runs_ended[self._name, workflow, "failed"].inc(0)
 
     def handled(self, actor: str, message: str, outcome: Outcome, seconds: float) -> None:
@@ -56,10 +56,10 @@ class Recorder(Listener):
             self._all.crashes[self._name, self._label(event.path)].inc()
 
     def _label(self, path: str) -> str:
-        system = self._assembly.system
+        system = self._components.system
         if (node := system.find(path)) is not None:
             return label_of(node)
-        kind = self._assembly.plan.entities.get(path[1:].partition("/")[0])
+        kind = self._components.plan.entities.get(path[1:].partition("/")[0])
         return OTHER if kind is None else kind.__name__
 
     def _exceeded(self, error: BaseException | None) -> None:
@@ -94,7 +94,7 @@ class Recorder(Listener):
         self._level(self._all.queued, {(actor,): census.queued[actor] for actor in census.actors})
 
     def tick(self) -> None:
-        if (engine := self._assembly.engine) is None:
+        if (engine := self._components.engine) is None:
             return
         capacity = engine.admission.capacity
         held = dict.fromkeys(capacity, 0.0) | engine.admission.held()
@@ -103,7 +103,7 @@ class Recorder(Listener):
         self._level(self._all.store_failing, {(): engine.writer.failure is not None})
 
     async def read_store(self) -> None:
-        engine = self._assembly.engine
+        engine = self._components.engine
         assert engine is not None
         counts = {}
         if shards := sorted(engine.router.local):

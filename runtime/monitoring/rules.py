@@ -4,7 +4,7 @@ from collections import Counter, deque
 
 from regrow.actors.events import ActorEvent
 from regrow.actors.units import seconds
-from regrow.runtime.assembly import Assembly
+from regrow.runtime.components import Components
 from regrow.runtime.monitoring.listener import Census, Listener, Outcome, outcome_of_step
 from regrow.runtime.monitoring.notifier import MOST_FIRING, Notifier
 from regrow.runtime.monitoring.options import Alerts
@@ -23,12 +23,14 @@ _UNREAD = ("input", "detail", "structure", "baggage")
 
 
 class _Rule(Listener):
-    def __init__(self, assembly: Assembly, notifier: Notifier, limit: float, within: float) -> None:
-        self._assembly = assembly
+    def __init__(
+        self, components: Components, notifier: Notifier, limit: float, within: float
+    ) -> None:
+        self._components = components
         self._notifier = notifier
         self._limit = limit
         self._within = within
-        self._now = assembly.system.clock.monotonic
+        self._now = components.system.clock.monotonic
         self._begin()
 
     def _begin(self) -> None:
@@ -70,7 +72,7 @@ class StuckRun(_Rule):
     """It reads the store, since a run that is stuck leaves memory and outlasts the process."""
 
     async def read_store(self) -> None:
-        engine, notifier = self._assembly.engine, self._notifier
+        engine, notifier = self._components.engine, self._notifier
         assert engine is not None
         loaded = engine.loaded
 
@@ -168,13 +170,13 @@ class FailingStore(_Rule):
 
     async def read_store(self) -> None:
         """A store counts as failing only while a call waits for it, so this one never gives up."""
-        engine = self._assembly.engine
+        engine = self._components.engine
         assert engine is not None
         query = Query(RUNS, limit=1, without=(*_UNREAD, "outcome"))
         await engine.writer.select(query, retry=THROUGH_OUTAGES)
 
     def tick(self) -> None:
-        if (engine := self._assembly.engine) is None:
+        if (engine := self._components.engine) is None:
             return
         if (failure := engine.writer.failure) is None:
             self._since = None
@@ -187,7 +189,7 @@ class FailingStore(_Rule):
             self._notifier.fire("failing_store", "store", str(failure))
 
 
-def rules_of(alerts: Alerts, assembly: Assembly, notifier: Notifier) -> list[Listener]:
+def rules_of(alerts: Alerts, components: Components, notifier: Notifier) -> list[Listener]:
     limits = {
         RestartStorm: alerts.restart_storm,
         StuckRun: 1 if alerts.stuck_run else None,
@@ -198,7 +200,7 @@ def rules_of(alerts: Alerts, assembly: Assembly, notifier: Notifier) -> list[Lis
     }
     within = seconds(alerts.within, "within")
     return [
-        rule(assembly, notifier, seconds(limit, rule.__name__), within)
+        rule(components, notifier, seconds(limit, rule.__name__), within)
         for rule, limit in limits.items()
         if limit is not None
     ]
