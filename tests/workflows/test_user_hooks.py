@@ -138,7 +138,9 @@ class Endless(Exception):
     ],
     ids=["unprintable", "secretive", "falsy", "surrogate", "endless"],
 )
-async def test_an_error_that_resists_being_read_fails_its_step(host, error, kind):
+async def test_an_error_that_resists_being_read_fails_its_step(host, error, kind, caplog):
+    caplog.set_level("CRITICAL", "regrow")  # pytest-xdist cannot send a log with a lone surrogate
+
     @step(retry=ONCE, budget=TIGHT)
     async def fail() -> None:
         raise error
