@@ -157,7 +157,7 @@ class Untyped(Shape):
         if name in _FACTORIES:
             return defaultdict(_FACTORIES[name], parts)
         if name == "SimpleNamespace":
-            return SimpleNamespace(**parts)
+            return SimpleNamespace(**dict(parts))
         raise Misfit(f"was stored as {brief(name)}, which this version of regrow does not know")
 
 

@@ -24,6 +24,7 @@ from regrow import (
 from regrow.testing import Process
 from tests.embedding.steps import in_process, in_thread, request_id
 from tests.monitoring.support import go, job, simulated
+from tests.storage.codec.samples import Note
 
 private = ContextVar("private", default=None)
 
@@ -280,13 +281,15 @@ def test_it_reaches_steps_in_threads_and_processes_and_stays_in_neither():
 
 
 @simulated
-async def test_a_value_that_is_not_plain_data_is_stored_by_its_declared_type():
+async def test_a_value_of_your_own_class_is_stored_by_its_declared_type():
     async with service() as runtime:
-        with during(UUID(int=1)), pytest.raises(EncodingError, match=r"\{request_id: UUID\}"):
-            await runtime.entity(Diary, "d").ask(Diary.kind)
-    async with service(carry={request_id: UUID}) as runtime:
         with during(UUID(int=1)):
             assert await runtime.entity(Diary, "d").ask(Diary.kind) == "UUID"
+        with during(Note("a")), pytest.raises(EncodingError, match=r"\{request_id: Note\}"):
+            await runtime.entity(Diary, "d").ask(Diary.kind)
+    async with service(carry={request_id: Note}) as runtime:
+        with during(Note("a")):
+            assert await runtime.entity(Diary, "d").ask(Diary.kind) == "Note"
 
 
 @simulated

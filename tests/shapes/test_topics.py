@@ -396,15 +396,16 @@ async def test_a_topic_in_memory_reaches_those_who_listen_and_needs_no_store():
 
 
 @simulated
-async def test_a_subclass_may_be_published_in_memory_but_cannot_be_stored():
+async def test_a_subclass_may_be_published_in_memory_and_to_the_store():
     class Rushed(Placed, frozen=True): ...
 
     async with Runtime(store="a.db") as runtime:
         screen = await runtime.spawn(Screen)
         await publish(runtime, Rushed(1), topic=ticks)
         assert await screen.ask(Screen.seen) == [1]
-        with pytest.raises(EncodingError, match="Rushed"):
-            await publish(runtime, Rushed(1))
+        await publish(runtime, Rushed(1))
+        [event] = await runtime.topic(orders).read()
+        assert event.payload == Rushed(1)
 
 
 @simulated

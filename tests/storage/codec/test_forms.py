@@ -7,9 +7,10 @@ import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, make_dataclass
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from fractions import Fraction
+from functools import reduce
 from http import HTTPStatus
 from ipaddress import IPv4Address
 from pathlib import Path
@@ -130,6 +131,19 @@ def test_a_subclass_is_read_once_it_is_imported_and_reading_never_imports_it(tmp
     rose = __import__("gifts").Rose
     assert Codecs().value(s.Line).decode(blob, "It") == rose("a")
     del sys.modules["gifts"]
+
+
+def test_a_renamed_subclass_is_found_under_its_old_name(monkeypatch):
+    blob = stored(s.Line, s.GiftLine("a"))
+    present = msgspec.defstruct("Present", [("note", str, "")], bases=(s.Line,), frozen=True)
+    monkeypatch.setattr(s, "GiftLine", present)
+    assert Codecs().value(s.Line).decode(blob, "It") == present("a")
+
+
+def test_json_that_fits_two_members_is_taken_with_the_tag_that_its_error_shows():
+    with pytest.raises(EncodingError, match=r'as in \{"\$type": "Approve"\}'):
+        typed(s.Approve | s.Deny, '{"by": "a"}')
+    assert typed(s.Approve | s.Deny, '{"$type": "Approve", "by": "a"}') == s.Approve("a")
 
 
 class Open(BaseModel, extra="allow"):
@@ -274,6 +288,11 @@ def test_a_stored_as_that_would_not_read_back_is_refused_on_writing(how, message
         StoredAs(how.dump, how.load, None)
 
 
+class Seasonal(tzinfo):
+    def utcoffset(self, moment):
+        return moment and timedelta(hours=1)
+
+
 class Stack(list):
     pass
 
@@ -334,6 +353,9 @@ WAYS_OUT = [
         defaultdict(int),
     ),
     ("view.cast", memoryview, memoryview(b"ab").cast("H"), memoryview, memoryview(b"ab").cast("B")),
+    ("ZoneInfo", time, time(tzinfo=Seasonal()), time, time(tzinfo=ZoneInfo("Asia/Tokyo"))),
+    ("Flatten it", Any, reduce(lambda inner, _: [inner], range(101), []), Any, [[]] * 101),
+    ("at the top level", "Missing", 1, "int", 1),
     ("Declare it", s.Note, note_with(s.Note, size=1), Sized, Sized("a", 1)),
     ("Make it a field", Private, private(), Public, Public(seen=1)),
     ('extra="allow"', Cart, SMUGGLED, Open, Open(a=1)),
