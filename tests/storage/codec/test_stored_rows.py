@@ -9,7 +9,7 @@ from decimal import Decimal
 import pytest
 
 from regrow import Flow, Runtime, Signal, workflow
-from regrow.runtime.inspection import orders
+from regrow.runtime.admin import commands
 from regrow.runtime.inspection.visiting import writing
 from tests.release import kinds
 from tests.release.program import STORES, World
@@ -55,6 +55,6 @@ async def test_an_operators_signal_keeps_the_digits_as_typed(store):
     async with Runtime(store=store, workflows=[collect]) as runtime:
         run = await runtime.run(collect, "a").start()
         async with writing(str(store)) as writer:
-            value = orders.parse_json(digits.encode(), "It")
-            await orders.signal(writer, "a", "paid", value, "an operator", 0)
+            value = commands.parse_json(digits.encode(), "It")
+            await commands.signal(writer, "a", "paid", value, "an operator", 0)
         assert await run.result() == digits
