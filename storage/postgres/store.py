@@ -7,9 +7,10 @@ from typing import Any
 
 from regrow.storage import tables
 from regrow.storage.batch import Batch, Changes, escape
-from regrow.storage.errors import BatchRefused, Fenced, StoreError
+from regrow.storage.errors import BatchRefused, Fenced, StoreError, StoreUnavailable
 from regrow.storage.postgres import schema, statements
 from regrow.storage.postgres.address import parse
+from regrow.storage.postgres.errors import ConnectionLost
 from regrow.storage.postgres.link import CLOSE_SECONDS, Link
 from regrow.storage.postgres.membership import Membership
 from regrow.storage.postgres.server import Server
@@ -65,8 +66,16 @@ class PostgresStore:
         if self._open:
             return
         self._make_links()
-        async with self._aside() as session:
-            await schema.prepare(session, self._address, self._create, self._read_only)
+        try:
+            async with self._aside() as session:
+                await schema.prepare(session, self._address, self._create, self._read_only)
+        except ConnectionLost as error:
+            if not self._server.pooled:
+                raise
+            # asyncpg 0.30 does not pass on the reason that the pooler gives.
+            raise StoreUnavailable(
+                f"{error} A pooler in statement mode closes it too. Use transaction mode."
+            ) from error
         self._open = True
 
     async def format(self) -> int:

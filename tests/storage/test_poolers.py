@@ -161,10 +161,14 @@ async def test_the_options_that_hosted_databases_add_are_understood(pooled_url):
         assert await db.select(Query(STATES)) == []
 
 
+async def test_statement_mode_is_refused_with_the_way_out(postgres_url, start_pooler):
+    with pytest.raises(StoreError, match="Use transaction mode"):
+        await make_store(through(start_pooler(mode="statement"), postgres_url)).open()
+
+
 @pytest.mark.parametrize(
     ("settings", "change", "cause"),
     [
-        ({"mode": "statement"}, ("", ""), "Use transaction mode"),
         ({}, ("?", "?work_mem=1MB&"), "option work_mem .* remove it"),
         ({}, ("?", "_missing?"), "no such database"),
         ({"auth_type": "scram-sha-256"}, ("@", ":hunter2@"), "authentication failed"),
