@@ -29,7 +29,7 @@ def socket_of(connection: Connection) -> socket.socket:
 def adopt(connection: Connection, options: Mapping[str, int]) -> None:
     """Apply libpq's TCP options to the socket, and keep it from forked children."""
     _adopted.add(connection)
-    ours = socket_of(connection)
+    ours = None if connection.is_closed() else socket_of(connection)
     if ours is None or ours.family not in (socket.AF_INET, socket.AF_INET6):
         return
     ours.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, options.get("keepalives", 1) != 0)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cluster import test_workers
+from tests.cluster import test_outages, test_workers
 from tests.cluster.audit import audit, goes_on
 
 pytestmark = pytest.mark.slow
@@ -17,6 +17,11 @@ async def test_nothing_is_lost_or_doubled_when_one_of_three_workers_is_killed(fl
 @pytest.mark.parametrize("location", ["pooled"], indirect=True)
 async def test_any_process_reaches_any_entity_and_any_run(fleet):
     await test_workers.test_any_process_reaches_any_entity_and_any_run(fleet)
+
+
+@pytest.mark.parametrize("location", ["pooled"], indirect=True)
+async def test_a_worker_paused_past_its_lease_commits_nothing_and_joins_again(fleet):
+    await test_outages.test_a_worker_paused_past_its_lease_commits_nothing_and_joins_again(fleet)
 
 
 @pytest.mark.parametrize("location", ["postgres"], indirect=True)
