@@ -14,8 +14,8 @@ class MemberRow(NamedTuple):
     host: str
     client: int
     batch: int  # PostgreSQL: the last batch applied
-    renewed: float  # PostgreSQL: the lease, by the database's clock
-    expires: float
+    renewed: float  # PostgreSQL: by the database's clock, or 0 for a member that holds no lock
+    expires: float  # PostgreSQL: the end of its lease
     format: int  # of its release. An earlier one does not give it, and so cannot join
 
 
