@@ -37,6 +37,10 @@ test-lowest: dev
 		--constraint .venv-lowest/constraints.txt --editable ".[dev]"
 	.venv-lowest/bin/regrow demo
 	.venv-lowest/bin/python -m pytest -n $(WORKERS) --dist worksteal -ra -m "not slow" $(ARGS)
+	@# regrow does not depend on pydantic, and stores the models of older ones than other tests need.
+	.venv-lowest/bin/python -m pip install --quiet --disable-pip-version-check \
+		--no-warn-conflicts pydantic==2.10.0
+	.venv-lowest/bin/python -m pytest tests/storage/codec/test_models.py tests/storage/codec/test_forms.py
 
 lint: dev
 	$(VENV_PYTHON) -m ruff check

@@ -11,7 +11,7 @@ from regrow.runtime.scheduler import Scheduler
 from regrow.workflows.engine.engine import Engine
 
 
-class Part(Protocol):
+class Subsystem(Protocol):
     """Work that lives outside the supervision tree, and uses what is in it: runs, for one."""
 
     def nodes(self) -> list[Node]:
@@ -30,5 +30,5 @@ class Components:
     system: System
     scheduler: Scheduler
     engine: Engine | None = None  # if there is a store
-    parts: list[Part] = field(default_factory=list)  # they stop in reverse order
+    parts: list[Subsystem] = field(default_factory=list)  # they stop in reverse order
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # after the last actor

@@ -47,7 +47,9 @@ def examine(assembly: "Assembly | None") -> Health:
         elif writer.halted:
             problems.append("The store's Tasks were cancelled, so nothing can be committed.")
         elif assembly.opened and not services.router.client and not services.router.active():
-            problems.append("This process has lost its place in the store, and is taking it anew.")
+            problems.append(
+                "This process has lost its membership of the store, and is joining again."
+            )
     if not assembly.opened:
         return Health("starting", True, False, tuple(problems))
     ready = not problems

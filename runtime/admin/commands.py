@@ -1,4 +1,4 @@
-"""An operator's orders. Each goes into the inbox in one commit with its audit record."""
+"""An operator's commands. Each goes into the inbox in one commit with its audit record."""
 
 import asyncio
 import json
@@ -12,13 +12,13 @@ from regrow.actors.errors import Conflict
 from regrow.actors.settings import check_key
 from regrow.actors.units import suggestion
 from regrow.runtime.inspection.finding import NotStarted, find_run
-from regrow.runtime.inspection.processes import POLL_SECONDS, letter_to, new_id, post, workers
+from regrow.runtime.inspection.processes import POLL_SECONDS, new_id, row_for, send_row, workers
 from regrow.storage.codec import MAX_BYTES, MAX_DEPTH, json_number
 from regrow.storage.errors import EncodingError
 from regrow.storage.store import Store
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.actors import MailRow
-from regrow.storage.tables.operations import AUDIT, AuditRow, Outcome
+from regrow.storage.tables.operations import AUDIT, AuditRow, CommandStatus
 from regrow.storage.tables.runs import CALLS
 from regrow.storage.writer import Writer
 from regrow.workflows.store.journal import OPEN
@@ -32,8 +32,8 @@ Action: TypeAlias = Literal["pause", "resume", "cancel", "retry", "abandon"]
 _LONGEST_DETAIL = 500
 
 
-class Record(Struct):
-    """An order, and what has come of it so far."""
+class AuditRecord(Struct):
+    """A command, and what has come of it so far."""
 
     id: str
     time: datetime
@@ -41,14 +41,14 @@ class Record(Struct):
     action: str
     run: str | None
     detail: str
-    outcome: Outcome
+    outcome: CommandStatus
     reason: str | None
 
 
-class Receipt(Struct):
-    """What to tell whoever gave an order."""
+class CommandResult(Struct):
+    """What to tell whoever gave a command."""
 
-    outcome: Outcome
+    outcome: CommandStatus
     text: str
 
 
@@ -77,26 +77,26 @@ def parse_json(data: bytes, what: str) -> object:
     return value
 
 
-async def audit_trail(store: Store, run: str | None = None, limit: int = 100) -> list[Record]:
+async def audit_trail(store: Store, run: str | None = None, limit: int = 100) -> list[AuditRecord]:
     """The newest first."""
     where: list[Condition] = [] if run is None else [("run", "=", run)]
     rows = await store.select(Query(AUDIT, where, ("time", "id"), True, limit=limit))
-    return [Record(row.id, as_datetime(row.time), *row[2:]) for row in rows]
+    return [AuditRecord(row.id, as_datetime(row.time), *row[2:]) for row in rows]
 
 
 def enter(
-    writer: Writer, letter: MailRow, by: str, action: str, run: str | None, detail: str
+    writer: Writer, mail: MailRow, by: str, action: str, run: str | None, detail: str
 ) -> None:
-    """Add `letter`, and an audit record under the same id."""
+    """Add `mail`, and an audit record under the same id."""
     if len(detail) > _LONGEST_DETAIL:
         detail = f"{detail[:_LONGEST_DETAIL]}..."
-    post(writer, letter)
-    writer.put(AUDIT, AuditRow(letter.id, time.time(), by, action, run, detail, "stored", None))
+    send_row(writer, mail)
+    writer.put(AUDIT, AuditRow(mail.id, time.time(), by, action, run, detail, "stored", None))
 
 
 async def steer(
     writer: Writer, id: str, action: Action, by: str, wait: float, *, accept_changes: bool = False
-) -> Receipt:
+) -> CommandResult:
     """Raises `NotFound` or `Conflict`, and stores nothing, if the refusal is certain."""
     detail = "accepting changes" if accept_changes else ""
     return await _give(writer, id, action, CommandOptions(accept_changes, by), by, detail, wait)
@@ -104,7 +104,7 @@ async def steer(
 
 async def signal(
     writer: Writer, id: str, name: str, value: object, by: str, wait: float, key: str | None = None
-) -> Receipt:
+) -> CommandResult:
     check_name(name, "signal")
     if key is not None:
         check_key(key, "A signal's key")
@@ -123,7 +123,7 @@ async def _give(
     by: str,
     detail: str,
     wait: float,
-) -> Receipt:
+) -> CommandResult:
     store = writer.store
     try:
         row = await find_run(store, id)
@@ -134,35 +134,39 @@ async def _give(
         if not await foresee(store, id, action, payload) and action == "cancel":
             raise Conflict(f"Run {id!r} is {row.status} already, so it cannot be cancelled.")
     payload.audit = record = new_id()
-    enter(writer, letter_to(RUN, id, action, payload, record), by, action, id, detail)
+    enter(writer, row_for(RUN, id, action, payload, record), by, action, id, detail)
     await writer.committed()
     name = payload.name if isinstance(payload, Signalled) else None
     return await _follow(store, record, id, name, time.monotonic() + wait)
 
 
-async def _follow(store: Store, record: str, id: str, name: str | None, until: float) -> Receipt:
-    """Wait for the order's outcome, for as long as a process can be expected to give it one."""
+async def _follow(
+    store: Store, record: str, id: str, name: str | None, until: float
+) -> CommandResult:
+    """Wait for the command's outcome, for as long as a process can be expected to give it one."""
     while True:
         awaited = [] if name is None else await _awaited(store, id)
         up = bool(await workers(store))
         [row] = await store.get(AUDIT, [(record,)])
         if row is None:  # under a very short `keep`
-            return Receipt("taken", f"Run {id!r} has dealt with it, and its record is pruned.")
+            return CommandResult(
+                "taken", f"Run {id!r} has dealt with it, and its record is pruned."
+            )
         what = f"the {row.action}" if name is None else f"the signal {name!r}"
         if row.outcome == "taken":
-            return Receipt("taken", f"Run {id!r} has taken {what}.")
+            return CommandResult("taken", f"Run {id!r} has taken {what}.")
         if row.outcome == "refused":
-            return Receipt("refused", f"Run {id!r} refused {what}. {row.reason}")
+            return CommandResult("refused", f"Run {id!r} refused {what}. {row.reason}")
         over = not up or time.monotonic() >= until
         if row.outcome == "queued" and (over or name not in awaited or await _halted(store, id)):
             text = f"Run {id!r} has queued {what}, and checks its type when it next waits for it."
-            return Receipt("queued", text + _mismatch(name, awaited))
+            return CommandResult("queued", text + _mismatch(name, awaited))
         if over:
             when = (
                 "No process has taken it yet" if up else "It takes effect when the service starts"
             )
             text = f"Stored {what} for run {id!r}. {when}."
-            return Receipt("stored", text + _mismatch(name, awaited))
+            return CommandResult("stored", text + _mismatch(name, awaited))
         await asyncio.sleep(POLL_SECONDS)
 
 

@@ -7,7 +7,7 @@ from regrow.actors.mail.router import PROCESS
 from regrow.runtime.admin.commands import enter
 from regrow.runtime.inspection import processes
 from regrow.runtime.inspection.inspector import PRUNE
-from regrow.runtime.inspection.processes import POLL_SECONDS, letter_to, look_at, new_id, workers
+from regrow.runtime.inspection.processes import POLL_SECONDS, look_at, new_id, row_for, workers
 from regrow.runtime.pruning import batches
 from regrow.storage.errors import StoreError
 from regrow.storage.store import Member, Store
@@ -59,9 +59,9 @@ async def _prune_stopped(writer: Writer, age: float) -> None:
 async def _ask(writer: Writer, members: list[Member], age: float, by: str, detail: str) -> None:
     waiting = {}
     for member in members:
-        letter = letter_to(PROCESS, str(member.epoch), PRUNE, age)
-        enter(writer, letter, by, "prune", None, f"{detail}, in process {member.pid}")
-        waiting[letter.id] = member
+        mail = row_for(PROCESS, str(member.epoch), PRUNE, age)
+        enter(writer, mail, by, "prune", None, f"{detail}, in process {member.pid}")
+        waiting[mail.id] = member
     await writer.committed()
     for id, member in waiting.items():
         if (cause := await _await_pruning(writer, member, id)) is not None:
@@ -70,12 +70,12 @@ async def _ask(writer: Writer, members: list[Member], age: float, by: str, detai
             raise StoreError(f"Process {member.pid} did not finish pruning. {cause}")
 
 
-async def _await_pruning(writer: Writer, member: Member, order: str) -> str | None:
+async def _await_pruning(writer: Writer, member: Member, command: str) -> str | None:
     """Why `member` has not pruned, or None once it has. It may take long, if it still answers."""
     store, answering, heard = writer.store, True, time.monotonic()
     while True:
         alive = any(each.epoch == member.epoch for each in await workers(store))
-        [row] = await store.get(AUDIT, [(order,)])
+        [row] = await store.get(AUDIT, [(command,)])
         if row is None or row.outcome == "taken":
             return None
         if row.outcome == "refused" or not alive:

@@ -1,1 +1,1 @@
-"""What the command line and the dashboard read and order. It takes none of the user's code."""
+"""What the command line and the dashboard read. It takes none of the user's code."""

@@ -1,7 +1,7 @@
 """Answers whoever wants to see this process. While nobody does, it has no timer and no Task.
 
-Another process asks with a letter to this one's own part of the inbox, which is read anyway, and
-finds the answer in the table `snapshots`.
+Another process asks with a stored message to this one's own part of the inbox, which is read
+anyway, and finds the answer in the table `snapshots`.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from regrow.actors.errors import ActorStopped
 from regrow.actors.events import ActorEvent
 from regrow.runtime.components import Components
 from regrow.runtime.inspection.cpu_profile import CpuProfile
-from regrow.runtime.inspection.snapshot import Incident, Snapshot
+from regrow.runtime.inspection.snapshot import Incident, ProcessSnapshot
 from regrow.runtime.inspection.tree_summary import MOST_TEXT, TreeSummary, error_line
 from regrow.runtime.pruning import prune
 from regrow.storage.codec import pack, unpack
@@ -26,7 +26,7 @@ from regrow.workflows.replay.endings import raised_at
 from regrow.workflows.store import audit
 
 LOOK, PRUNE = "!look", "!prune"
-MOST_MISHAPS = 100
+MOST_INCIDENTS = 100
 SHORTEST_WINDOW = 0.25  # over which CPU is measured; it also bounds what lookers can cost
 WATCH_SECONDS = 5.0  # it goes on measuring for this long, in case of another look
 _TICK = 0.05
@@ -36,42 +36,42 @@ class Inspector:
     def __init__(self, components: Components) -> None:
         self._components = components
         self._system = system = components.system
-        self._crashes: deque[Incident] = deque(maxlen=MOST_MISHAPS)
+        self._crashes: deque[Incident] = deque(maxlen=MOST_INCIDENTS)
         self._subscription = system.events.subscribe(self._note, ("crashed", "gave_up"))
         self._watching = False
-        self._to_publish: str | None = None  # the id of the latest letter that asks
-        self._waiters: list[asyncio.Future[Snapshot]] = []
+        self._to_publish: str | None = None  # the id of the latest stored message that asks
+        self._waiters: list[asyncio.Future[ProcessSnapshot]] = []
 
     def close(self) -> None:
         self._subscription.cancel()
 
-    async def look(self) -> Snapshot:
-        waiter: asyncio.Future[Snapshot] = self._system.loop.create_future()
+    async def look(self) -> ProcessSnapshot:
+        waiter: asyncio.Future[ProcessSnapshot] = self._system.loop.create_future()
         self._waiters.append(waiter)
         self._wake()
         return await waiter
 
-    def asked(self, letter: MailRow) -> None:
+    def asked(self, mail: MailRow) -> None:
         if self._system.closed:
             return
-        if letter.message == LOOK:
-            self._to_publish = letter.id
+        if mail.message == LOOK:
+            self._to_publish = mail.id
             self._wake()
-        elif letter.message == PRUNE:
-            self._system.task(self._prune(letter))
+        elif mail.message == PRUNE:
+            self._system.task(self._prune(mail))
 
-    async def _prune(self, letter: MailRow) -> None:
+    async def _prune(self, mail: MailRow) -> None:
         """Only a run's owner can tell that it is not being retried at this very moment."""
         engine = self._components.engine
         assert engine is not None
         router = engine.router
         try:
-            age = unpack(letter.arguments, "An age", float)
+            age = unpack(mail.arguments, "An age", float)
             await prune(router, engine.loaded.holds, age, histories=False)
         except RegrowError as error:
-            audit.record(router.writer, letter.id, "refused", str(error))
+            audit.record(router.writer, mail.id, "refused", str(error))
         else:
-            audit.record(router.writer, letter.id, "taken")
+            audit.record(router.writer, mail.id, "taken")
 
     def _wanted(self) -> bool:
         return bool(self._waiters or self._to_publish)
@@ -105,7 +105,7 @@ class Inspector:
                 self._answer(await self._take(closed, now - since, used, lag))
                 since, cpu, lag = now, cpu + used, 0.0
 
-    def _answer(self, snapshot: Snapshot) -> None:
+    def _answer(self, snapshot: ProcessSnapshot) -> None:
         while self._waiters:
             if not (waiter := self._waiters.pop()).done():
                 waiter.set_result(snapshot)
@@ -114,7 +114,9 @@ class Inspector:
             epoch = services.router.ownership.epoch
             services.writer.put(SNAPSHOTS, SnapshotRow(epoch, wanted, pack(snapshot)))
 
-    async def _take(self, profile: CpuProfile, seconds: float, cpu: float, lag: float) -> Snapshot:
+    async def _take(
+        self, profile: CpuProfile, seconds: float, cpu: float, lag: float
+    ) -> ProcessSnapshot:
         system, survey = self._system, TreeSummary(profile, seconds)
         await survey.tree(system.root)
         if system.services is not None:
@@ -123,12 +125,12 @@ class Inspector:
         unstored = (each for each in reversed(system.events.dead_letters) if each.id is None)
         dead = [
             Incident(each.time, "dead_letter", each.path, each.message, each.reason)
-            for each in islice(unstored, MOST_MISHAPS)
+            for each in islice(unstored, MOST_INCIDENTS)
         ]
         for each in dead:
             each.path, each.text = each.path[:MOST_TEXT], each.text[:MOST_TEXT]
         crashes = list(reversed(self._crashes))
-        return Snapshot(system.events.now(), cpu / seconds, lag, survey.lines, crashes, dead)
+        return ProcessSnapshot(system.events.now(), cpu / seconds, lag, survey.lines, crashes, dead)
 
     def _run_cells(self) -> Iterator[Cell]:
         if (engine := self._components.engine) is not None:

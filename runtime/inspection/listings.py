@@ -24,7 +24,7 @@ _MOST_MAIL = 100
 _LONGEST_ERROR = 1_000
 
 
-class Kind(Struct):
+class EntityKind(Struct):
     kind: str
     count: int
 
@@ -36,28 +36,28 @@ class Entity(Struct):
     updated: datetime
 
 
-class Mail(Struct):
+class MailEntry(Struct):
     """A stored message that waits, or with `due` a timer."""
 
     message: str
     due: datetime | None
 
 
-class Event(Struct):
+class EventEntry(Struct):
     position: int
     type: str
     data: Any
 
 
-class State(Entity):
+class EntityState(Entity):
     """An event-sourced actor's `state` is a snapshot. Only its code can apply `later_events`."""
 
     state: Any
-    later_events: list[Event]
-    mail: list[Mail]
+    later_events: list[EventEntry]
+    mail: list[MailEntry]
 
 
-class DeadLetter(Struct):
+class DeadLetterEntry(Struct):
     """One without an `id` is kept only in the memory of a process."""
 
     id: str | None
@@ -68,7 +68,7 @@ class DeadLetter(Struct):
     arguments: Any = None
 
 
-class Trouble(Struct):
+class RunProblem(Struct):
     id: str
     workflow: str
     status: str
@@ -81,12 +81,12 @@ async def tally(store: Store, table: Table[Any], column: str, *where: Condition)
     return {value: count for (value,), count in sorted(counts.items())}
 
 
-async def kinds(store: Store) -> list[Kind]:
+async def kinds(store: Store) -> list[EntityKind]:
     """The entity classes, and "/" for the durable actors that are stored under their paths."""
     steps = step_states("")
     counts = await tally(store, STATES, "kind", ("kind", "<", steps))
     counts |= await tally(store, STATES, "kind", ("kind", ">=", f"{steps[:-1]}0"))
-    return [Kind(kind, count) for kind, count in counts.items()]
+    return [EntityKind(kind, count) for kind, count in counts.items()]
 
 
 async def _check_kind(store: Store, kind: str) -> None:
@@ -115,24 +115,26 @@ async def entities(
     return [Entity(row.kind, row.key, row.version, as_datetime(row.updated)) for row in rows]
 
 
-async def _later_events(store: Store, address: list[Condition], largest: int | None) -> list[Event]:
+async def _later_events(
+    store: Store, address: list[Condition], largest: int | None
+) -> list[EventEntry]:
     for head in await store.select(Query(HISTORIES, address)):
         query = Query(ACTOR_EVENTS, [*address, ("number", ">", head.length)], ("number",))
         rows = await read_all(store.select, query)
-        return [Event(row.number, row.type, shown(row.payload, largest)) for row in rows]
+        return [EventEntry(row.number, row.type, shown(row.payload, largest)) for row in rows]
     return []
 
 
-async def state(store: Store, kind: str, key: str, largest: int | None) -> State:
+async def state(store: Store, kind: str, key: str, largest: int | None) -> EntityState:
     address: list[Condition] = [("kind", "=", kind), ("key", "=", key)]
     for row in await store.select(Query(STATES, address)):
         query = Query(MAIL, address, ("due", "position"), limit=_MOST_MAIL, without=("arguments",))
         mail = [
-            Mail(letter.message, as_datetime(letter.due) if letter.due else None)
-            for letter in await store.select(query)
+            MailEntry(mail.message, as_datetime(mail.due) if mail.due else None)
+            for mail in await store.select(query)
         ]
         updated, events = as_datetime(row.updated), await _later_events(store, address, largest)
-        return State(kind, key, row.version, updated, shown(row.state, largest), events, mail)
+        return EntityState(kind, key, row.version, updated, shown(row.state, largest), events, mail)
     await _check_kind(store, kind)
     hint = await similar(store, STATES, "key", key, address[:1])
     raise NotFound(f"{path_of(kind, key)} has no stored state.{hint}")
@@ -140,17 +142,17 @@ async def state(store: Store, kind: str, key: str, largest: int | None) -> State
 
 async def dead_letters(
     store: Store, *, after: str | None, limit: int, largest: int | None
-) -> list[DeadLetter]:
+) -> list[DeadLetterEntry]:
     """The stored ones, newest first. `after` is the id of the last on the page before."""
-    place = None
+    position = None
     if after is not None:
         [last] = await store.get(DEAD_LETTERS, [(after,)])
         if last is None:
             raise NotFound(f"There is no stored dead letter {after!r}.")
-        place = last.created, last.id
-    rows = await store.select(Query(DEAD_LETTERS, (), ("created", "id"), True, place, limit))
+        position = last.created, last.id
+    rows = await store.select(Query(DEAD_LETTERS, (), ("created", "id"), True, position, limit))
     return [
-        DeadLetter(
+        DeadLetterEntry(
             *(row.id, as_datetime(row.created), path_of(row.kind, row.key), row.message),
             *(row.reason, shown(row.arguments, largest)),
         )
@@ -158,7 +160,7 @@ async def dead_letters(
     ]
 
 
-async def troubles(store: Store, status: str, limit: int) -> list[Trouble]:
+async def troubles(store: Store, status: str, limit: int) -> list[RunProblem]:
     """The newest runs that are "stuck", or "failed", with their errors."""
     light = ("input", "detail", "structure", "baggage")
     query = Query(RUNS, [("status", "=", status)], ("created", "id"), True, None, limit, light)
@@ -169,5 +171,5 @@ async def troubles(store: Store, status: str, limit: int) -> list[Trouble]:
             message = message.removeprefix(opening)
         error = message if kind in ("RunFailed", "RunStuck") else f"{kind}: {message}"
         time = as_datetime(row.ended or row.updated)
-        found.append(Trouble(row.id, row.workflow, status, time, error[:_LONGEST_ERROR]))
+        found.append(RunProblem(row.id, row.workflow, status, time, error[:_LONGEST_ERROR]))
     return found

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from regrow.actors.mail.router import PROCESS, inbox_row
 from regrow.runtime.inspection.inspector import LOOK
-from regrow.runtime.inspection.snapshot import Snapshot
+from regrow.runtime.inspection.snapshot import ProcessSnapshot
 from regrow.storage.codec import pack, unpack
 from regrow.storage.store import Member, Store
 from regrow.storage.table import SHARDS, Query, shard_of
@@ -20,13 +20,13 @@ POLL_SECONDS = 0.04
 ANSWER_SECONDS = 5.0
 
 
-class Process(Struct):
+class ProcessReport(Struct):
     """One that has the store open. If its event loop is held up, it gives no `snapshot`."""
 
     pid: int
     host: str
     shards: int
-    snapshot: Snapshot | None = None
+    snapshot: ProcessSnapshot | None = None
 
 
 async def live_members(store: Store) -> list[Member]:
@@ -46,7 +46,7 @@ def new_id() -> str:
     return uuid.uuid4().hex
 
 
-def letter_to(kind: str, key: str, message: str, payload: object, id: str = "") -> MailRow:
+def row_for(kind: str, key: str, message: str, payload: object, id: str = "") -> MailRow:
     """Whoever sends it does not join the store, so that no shard moves on its account."""
     shard = SHARDS + int(key) if kind == PROCESS else shard_of(kind, key)
     id, position = id or new_id(), time.time_ns() // 1_000
@@ -55,31 +55,31 @@ def letter_to(kind: str, key: str, message: str, payload: object, id: str = "") 
     )
 
 
-def post(writer: Writer, letter: MailRow) -> None:
-    writer.append(INBOX, inbox_row(letter, time.time()))
+def send_row(writer: Writer, mail: MailRow) -> None:
+    writer.append(INBOX, inbox_row(mail, time.time()))
 
 
 async def look_at(
     writer: Writer, members: list[Member], timeout: float | None = None
-) -> list[Process]:
+) -> list[ProcessReport]:
     """Ask each member to show itself, and wait up to `timeout` seconds for the answers."""
-    found = {each.epoch: Process(each.pid, each.host, len(each.shards)) for each in members}
+    found = {each.epoch: ProcessReport(each.pid, each.host, len(each.shards)) for each in members}
     if not found:
         return []
     store, answered = writer.store, Query(SNAPSHOTS, without=("snapshot",))
     before = set(await store.select(answered))
-    # One that is held up would otherwise collect a letter for every look.
+    # One that is held up would otherwise collect a stored message for every look.
     looks = Query(INBOX, [("kind", "=", PROCESS), ("key", "=", LOOK)])
     unread = await store.count(looks, ["shard"])
     for epoch in found:
         if (SHARDS + epoch,) not in unread and writer.failure is None:
-            post(writer, letter_to(PROCESS, str(epoch), LOOK, None)._replace(key=LOOK))
+            send_row(writer, row_for(PROCESS, str(epoch), LOOK, None)._replace(key=LOOK))
     waiting, deadline = set(found), time.monotonic() + (timeout or ANSWER_SECONDS)
     while waiting and time.monotonic() < deadline:
         await asyncio.sleep(POLL_SECONDS)
         fresh = [row.epoch for row in await store.select(answered) if row not in before]
         for row in await store.get(SNAPSHOTS, [(epoch,) for epoch in waiting.intersection(fresh)]):
             if row is not None:
-                found[row.epoch].snapshot = unpack(row.snapshot, "A snapshot", Snapshot)
+                found[row.epoch].snapshot = unpack(row.snapshot, "A snapshot", ProcessSnapshot)
                 waiting.discard(row.epoch)
     return list(found.values())

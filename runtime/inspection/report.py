@@ -1,4 +1,4 @@
-"""One run in full, from its rows: its calls, their attempts, and what was ordered."""
+"""One run in full, from its rows: its calls, their attempts, and the commands that it was given."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import UNSET, Struct, UnsetType
 
 from regrow.actors.errors import NotFound
-from regrow.runtime.admin.commands import Record, audit_trail
+from regrow.runtime.admin.commands import AuditRecord, audit_trail
 from regrow.runtime.inspection.dag import DrawnNode, draw
 from regrow.runtime.inspection.finding import find_run
 from regrow.storage.codec import describe_error, readable, unpack
@@ -29,7 +29,7 @@ _OUR_FRAME = re.compile(
 )
 
 
-class Attempt(Struct):
+class AttemptReport(Struct):
     number: int
     status: str  # as its call's; "interrupted" if the process stopped under it
     started: datetime
@@ -46,7 +46,7 @@ class CallReport(Struct):
     started: datetime | None
     ended: datetime | None
     due: datetime | None
-    attempts: list[Attempt]
+    attempts: list[AttemptReport]
     error: str | None
     note: str | None
     child: str | None
@@ -72,7 +72,7 @@ class RunReport(Struct):
     total_calls: int
     calls: list[CallReport]
     graph: list[DrawnNode] | None
-    audit: list[Record]
+    audit: list[AuditRecord]
 
 
 def _when(seconds: float | None) -> datetime | None:
@@ -100,11 +100,11 @@ def status_of(call: Call) -> str:
     return (call.detail and call.detail.child_status) or "waiting"
 
 
-def _attempts(call: Call) -> list[Attempt]:
+def _attempts(call: Call) -> list[AttemptReport]:
     setbacks = call.detail.setbacks if call.detail else []
     statuses = {"error": "failed", "cancel": "cancelled"}
     attempts = [
-        Attempt(
+        AttemptReport(
             each.attempt,
             statuses.get(each.cause, "interrupted"),
             *(as_datetime(each.started), as_datetime(each.ended), each.error),
@@ -113,7 +113,9 @@ def _attempts(call: Call) -> list[Attempt]:
     ]
     began = (call.detail and call.detail.began) or call.started
     if call.kind == "step" and began and call.attempts > (setbacks[-1].attempt if setbacks else 0):
-        attempts.append(Attempt(call.attempts, call.status, as_datetime(began), _when(call.ended)))
+        attempts.append(
+            AttemptReport(call.attempts, call.status, as_datetime(began), _when(call.ended))
+        )
     return attempts
 
 

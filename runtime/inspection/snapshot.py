@@ -5,7 +5,7 @@ from datetime import datetime
 from msgspec import Struct
 
 
-class Line(Struct):
+class TreeLine(Struct):
     """An actor or supervisor, or a heading over entities or runs, or those that were left out.
 
     `cpu` is a share of one core, and includes everything below the line.
@@ -35,10 +35,10 @@ class Incident(Struct):
     site: str | None = None
 
 
-class Snapshot(Struct):
+class ProcessSnapshot(Struct):
     taken: datetime
     cpu: float  # of the whole process, as a share of one core
     lag: float  # the most that the event loop was late, in seconds
-    tree: list[Line]  # parents first
+    tree: list[TreeLine]  # parents first
     crashes: list[Incident]
     dead_letters: list[Incident]

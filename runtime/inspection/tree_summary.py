@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from regrow.actors.cell import Cell
 from regrow.actors.node import ENDED, RUNNING, Node
 from regrow.runtime.inspection.cpu_profile import CpuProfile, account_of
-from regrow.runtime.inspection.snapshot import Line
+from regrow.runtime.inspection.snapshot import TreeLine
 from regrow.storage.codec.attributes import text_of
 
 MOST_LINES = 500
@@ -30,7 +30,7 @@ def _restarts(node: Node) -> int:
 
 class TreeSummary:
     def __init__(self, profile: CpuProfile, seconds: float) -> None:
-        self.lines: list[Line] = []
+        self.lines: list[TreeLine] = []
         self._ledger = profile
         self._seconds = seconds
 
@@ -54,8 +54,8 @@ class TreeSummary:
             heading = await self._heading(name, "workflow", members)
             heading.cpu = self._ledger.workflows.get(name, 0.0) / self._seconds
 
-    async def _heading(self, name: str, kind: str, members: list[Node]) -> Line:
-        heading = Line(f"/{name}", name, kind, 0, count=len(members))
+    async def _heading(self, name: str, kind: str, members: list[Node]) -> TreeLine:
+        heading = TreeLine(f"/{name}", name, kind, 0, count=len(members))
         self.lines.append(heading)
         below = await self._family(heading.path, members, 1, MOST_MEMBERS)
         heading.cpu = sum(line.cpu for line in below)
@@ -66,9 +66,9 @@ class TreeSummary:
     def _cpu(self, node: Node) -> float:
         return self._ledger.actors.get(account_of(node), 0.0) / self._seconds
 
-    async def _family(self, path: str, nodes: list[Node], depth: int, most: int) -> list[Line]:
+    async def _family(self, path: str, nodes: list[Node], depth: int, most: int) -> list[TreeLine]:
         room = max(min(most, MOST_LINES - len(self.lines)), 0)
-        more = Line(f"{path}/...", "", "more", depth, count=len(nodes) - room)
+        more = TreeLine(f"{path}/...", "", "more", depth, count=len(nodes) - room)
         shown = nodes if len(nodes) <= room else await self._busiest(nodes, room, more)
         lines = []
         for node in shown:
@@ -80,22 +80,22 @@ class TreeSummary:
             lines.append(more)
         return lines
 
-    async def _busiest(self, nodes: list[Node], room: int, more: Line) -> list[Node]:
+    async def _busiest(self, nodes: list[Node], room: int, more: TreeLine) -> list[Node]:
         """`room` of `nodes`, in their order. The figures of the others are added to `more`."""
         best: list[tuple[int, float, int, int]] = []
         for start in range(0, min(len(nodes), MOST_COMPARED), _A_TURN):
             part = [
-                (node.queued, self._cpu(node), _restarts(node), -place)
-                for place, node in enumerate(nodes[start : start + _A_TURN], start)
+                (node.queued, self._cpu(node), _restarts(node), -position)
+                for position, node in enumerate(nodes[start : start + _A_TURN], start)
             ]
             _add(more, part, 1)
             best = heapq.nlargest(room, [*best, *part])
             await asyncio.sleep(0)
         _add(more, best, -1)
-        return [nodes[place] for place in sorted(-figures[3] for figures in best)]
+        return [nodes[position] for position in sorted(-figures[3] for figures in best)]
 
-    async def _visit(self, node: Node, depth: int) -> Line:
-        line = Line(node.path[:MOST_TEXT], node.name[:MOST_TEXT], node.role, depth)
+    async def _visit(self, node: Node, depth: int) -> TreeLine:
+        line = TreeLine(node.path[:MOST_TEXT], node.name[:MOST_TEXT], node.role, depth)
         line.state, line.restarts, line.queued = node.phase.value, _restarts(node), node.queued
         line.cpu = self._cpu(node)
         if isinstance(node, Cell) and node.message is not None and node.phase is RUNNING:
@@ -109,7 +109,7 @@ class TreeSummary:
         return line
 
 
-def _add(line: Line, figures: list[tuple[int, float, int, int]], sign: int) -> None:
+def _add(line: TreeLine, figures: list[tuple[int, float, int, int]], sign: int) -> None:
     line.queued += sign * sum(each[0] for each in figures)
     line.cpu = max(line.cpu + sign * sum(each[1] for each in figures), 0.0)
     line.restarts += sign * sum(each[2] for each in figures)

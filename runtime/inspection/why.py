@@ -33,8 +33,8 @@ async def why(store: Store, id: str) -> str:
         lines.append(_STUCK)
     waiting = [each for each in await audit_trail(store, id) if each.outcome == "stored"]
     for each in reversed(waiting):
-        order = f"{each.action} {each.detail}".strip()
-        lines.append(f"Not taken yet: {order}, by {each.by} at {moment(each.time.timestamp())}.")
+        command = f"{each.action} {each.detail}".strip()
+        lines.append(f"Not taken yet: {command}, by {each.by} at {moment(each.time.timestamp())}.")
     if row is None or row.status not in FINAL or waiting:
         members = await workers(store)
         if not members:

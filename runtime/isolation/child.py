@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 from regrow.runtime.isolation import wire
-from regrow.runtime.isolation.functions import Address
+from regrow.runtime.isolation.functions import FunctionAddress
 from regrow.runtime.isolation.waiting import settle
 
 _PROGRAM = (
@@ -44,9 +44,9 @@ def _log_levels() -> dict[str, int]:
     return levels | {"": logging.root.level}
 
 
-class Child(asyncio.Protocol):
+class ChildProcess(asyncio.Protocol):
     def __init__(self) -> None:
-        self.loaded: set[Address] = set()
+        self.loaded: set[FunctionAddress] = set()
         self.spent: dict[str, float] = {}
         self.cpu = 0.0  # of its whole life, as last heard
         self.status: int | None = None  # as `Popen.returncode`, once it is reaped

@@ -14,7 +14,7 @@ from typing import Any
 
 from regrow.actors.ambient import current
 from regrow.runtime.isolation import carried, functions, wire
-from regrow.runtime.isolation.functions import Address, Script
+from regrow.runtime.isolation.functions import FunctionAddress, Script
 from regrow.runtime.isolation.remote import RemoteContext
 from regrow.runtime.isolation.waiting import settle_from_thread, supervise
 from regrow.runtime.watchdog.safety import exceeded
@@ -27,7 +27,7 @@ def _here() -> tuple[str, int]:
 
 
 @dataclass
-class _Outcome:
+class _Returned:
     value: object = None
     pickled: bytes | None = None
     error: BaseException | None = None
@@ -48,27 +48,27 @@ class _Call:
         self.script: Script | None = functions.main_script()
         self.arguments = job.args, job.kwargs
         self.variables = carried.gather()
-        self.function: Address | Callable[..., Any]
+        self.function: FunctionAddress | Callable[..., Any]
         try:
             self.function = functions.address_of(job.step, job.function)
         except DefinitionError:
             self.function = job.function  # threads need no import, and Dask sends it by value
 
-    def run(self) -> _Outcome:
-        outcome, step = _Outcome(), self.identity[0]
+    def run(self) -> _Returned:
+        outcome, step = _Returned(), self.identity[0]
         away = _here() != self.origin
         context: Any = RemoteContext(*self.identity, outcome.spend)  # type: ignore[arg-type]
         current.set(context)
         before = time.thread_time()
         try:
             function = self.function
-            if isinstance(function, Address):
+            if isinstance(function, FunctionAddress):
                 function = functions.resolve(step, function, self.script)
             carried.restore(self.variables, self.script)
             value = function(*self.arguments[0], **self.arguments[1])
             if inspect.iscoroutine(value):
                 value = asyncio.run(value)
-            if away and isinstance(self.function, Address):
+            if away and isinstance(self.function, FunctionAddress):
                 outcome.pickled = wire.dump(value, f"The result of step {step!r}")
             else:
                 outcome.value = value
@@ -81,7 +81,7 @@ class _Call:
         return outcome
 
 
-def regrow_step(call: _Call, nonce: str) -> _Outcome:
+def regrow_step(call: _Call, nonce: str) -> _Returned:
     """Dask takes calls with equal arguments for one, which `nonce` prevents."""
     return Context().run(call.run)
 

@@ -24,7 +24,7 @@ class Script(NamedTuple):
     package: str | None
 
 
-class Address(NamedTuple):
+class FunctionAddress(NamedTuple):
     module: str
     name: str
     wrappers: int  # how many times to follow `__wrapped__` from what the module holds
@@ -38,7 +38,7 @@ def main_script() -> Script | None:
     return Script(os.path.abspath(path), getattr(main, "__package__", None))
 
 
-def address_of(step: str, function: Callable[..., Any]) -> Address:
+def address_of(step: str, function: Callable[..., Any]) -> FunctionAddress:
     """Where a worker finds `function`, or a `DefinitionError` that says why it cannot."""
 
     def refuse(why: str) -> DefinitionError:
@@ -59,7 +59,7 @@ def address_of(step: str, function: Callable[..., Any]) -> Address:
         found = getattr(found, part, None)
     for wrappers in range(16):
         if found is function:
-            return Address(module, name, wrappers)
+            return FunctionAddress(module, name, wrappers)
         found = getattr(found, "__wrapped__", None)
     raise refuse(f"{module}.{name} is not that function. Give it a top-level name of its own.")
 
@@ -98,7 +98,7 @@ def import_main(script: Script | None) -> Any:
     return module
 
 
-def resolve(step: str, address: Address, script: Script | None) -> Callable[..., Any]:
+def resolve(step: str, address: FunctionAddress, script: Script | None) -> Callable[..., Any]:
     global importing
     importing = True
     try:

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from regrow.actors.errors import Limit
 from regrow.actors.policies import Limits
 from regrow.runtime.isolation import carried, functions, wire
-from regrow.runtime.isolation.functions import Address
+from regrow.runtime.isolation.functions import FunctionAddress
 from regrow.runtime.isolation.waiting import settle, supervise
 from regrow.runtime.watchdog.safety import exceeded
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.execution.isolation import Job
 
 if TYPE_CHECKING:
-    from regrow.runtime.isolation.child import Child
+    from regrow.runtime.isolation.child import ChildProcess
 
 SIZE = max(4, os.cpu_count() or 1)
 IMPORT_TIME = 60.0  # to start and import a step's module, which is not charged to the step
@@ -29,7 +29,7 @@ class WorkerDied(RuntimeError):
     """The process that ran an attempt ended before it answered."""
 
 
-def check(step: str, function: Callable[..., Any], limits: Limits | None) -> Address:
+def check(step: str, function: Callable[..., Any], limits: Limits | None) -> FunctionAddress:
     if os.name != "posix":
         raise DefinitionError(
             f"Step {step!r} has isolation='process', which needs Linux or macOS. Name a"
@@ -49,8 +49,8 @@ def check(step: str, function: Callable[..., Any], limits: Limits | None) -> Add
 class Processes:
     def __init__(self, size: int = SIZE) -> None:
         self._places = asyncio.Semaphore(size)
-        self._idle: list[Child] = []
-        self._children: set[Child] = set()  # all that are not yet reaped
+        self._idle: list[ChildProcess] = []
+        self._children: set[ChildProcess] = set()  # all that are not yet reaped
 
     async def run(self, job: Job) -> object:
         address = check(job.step, job.function, job.limits)
@@ -74,7 +74,7 @@ class Processes:
             raise cause
         return wire.load_result(job.step, answer.value or b"")
 
-    def _take(self) -> "Child":
+    def _take(self) -> "ChildProcess":
         while self._idle:
             child = self._idle.pop()
             if child.alive():
@@ -82,18 +82,18 @@ class Processes:
                     child.retirement.cancel()
                 return child
             child.kill()
-        from regrow.runtime.isolation.child import Child
+        from regrow.runtime.isolation.child import ChildProcess
 
         self._sweep()
-        child = Child()
+        child = ChildProcess()
         self._children.add(child)
         return child
 
-    def _keep(self, child: "Child") -> None:
+    def _keep(self, child: "ChildProcess") -> None:
         self._idle.append(child)
         child.retirement = asyncio.get_running_loop().call_later(IDLE_TIME, self._retire, child)
 
-    def _retire(self, child: "Child") -> None:
+    def _retire(self, child: "ChildProcess") -> None:
         self._idle.remove(child)
         child.kill()
         asyncio.get_running_loop().call_later(1, self._sweep)
@@ -101,7 +101,7 @@ class Processes:
     def _sweep(self) -> None:
         self._children -= {child for child in self._children if child.killed and child.reap()}
 
-    async def _load(self, child: "Child", job: Job, address: Address) -> None:
+    async def _load(self, child: "ChildProcess", job: Job, address: FunctionAddress) -> None:
         from regrow.runtime.isolation.child import search_path
 
         await child.connect()
@@ -121,8 +121,8 @@ class Processes:
         child.loaded.add(address)
 
     async def _call(
-        self, child: "Child", job: Job, address: Address, arguments: bytes
-    ) -> wire.Answer:
+        self, child: "ChildProcess", job: Job, address: FunctionAddress, arguments: bytes
+    ) -> wire.WorkerAnswer:
         from regrow.runtime.isolation.confinement import resident
 
         limits, usage = job.limits, job.usage
@@ -146,7 +146,7 @@ class Processes:
         try:
             limit = await supervise(reply, limits.time, inspect, 0.1 if base is None else 0.02)
             if limit is None and reply.result() is not None:
-                answer: wire.Answer = reply.result()[0]
+                answer: wire.WorkerAnswer = reply.result()[0]
                 child.cpu, usage.fuel = answer.cpu, answer.fuel
                 usage.peak_memory = answer.peak_memory
                 return answer
@@ -173,7 +173,7 @@ class Processes:
         await asyncio.sleep(0)  # transports close on the loop's next pass
 
 
-def _died(job: Job, child: "Child", when: str) -> WorkerDied:
+def _died(job: Job, child: "ChildProcess", when: str) -> WorkerDied:
     status = child.status or 0
     how = f"exited with status {status}"
     if status < 0:

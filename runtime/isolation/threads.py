@@ -24,7 +24,7 @@ from regrow.workflows.execution.isolation import Job
 
 SIZE = 64
 MOST_ABANDONED = 1000
-_GRACE = 0.25  # seconds for an interrupted thread to unwind before its place goes to another
+_GRACE = 0.25  # seconds for an interrupted thread to unwind before its slot goes to another
 _REPEAT = 0.01
 
 _log = logging.getLogger("regrow")

@@ -30,7 +30,7 @@ class Failure(NamedTuple):
     traceback: str
 
 
-class Answer(NamedTuple):
+class WorkerAnswer(NamedTuple):
     value: bytes | None
     failure: Failure | None
     limit: Limit | None

@@ -24,7 +24,7 @@ from regrow.actors.interrupt import enter
 from regrow.actors.policies import Limits
 from regrow.runtime.fuel import Fuel
 from regrow.runtime.isolation import carried, confinement, wire
-from regrow.runtime.isolation.functions import Address, Script, resolve
+from regrow.runtime.isolation.functions import FunctionAddress, Script, resolve
 from regrow.runtime.isolation.remote import RemoteContext
 from regrow.storage.errors import Rejected
 from regrow.workflows.decorated import is_async
@@ -52,7 +52,7 @@ class _Worker:
         self._channel = channel
         self._sending = threading.RLock()
         self._memory = confinement.Memory()
-        self._functions: dict[Address, Callable[..., Any]] = {}
+        self._functions: dict[FunctionAddress, Callable[..., Any]] = {}
         self._script: Script | None = None
         self._levels: dict[str, int] = {}
 
@@ -77,7 +77,12 @@ class _Worker:
             del details
 
     def _load(
-        self, step: str, address: Address, script: Script | None, path: list[str], argv: list[str]
+        self,
+        step: str,
+        address: FunctionAddress,
+        script: Script | None,
+        path: list[str],
+        argv: list[str],
     ) -> None:
         sys.path[:], sys.argv[:], self._script = path, argv, script
         failure = None
@@ -87,7 +92,7 @@ class _Worker:
             failure = wire.pack_error(error)
         self.send("ready", failure, confinement.cpu_used())
 
-    def _answer(self, answer: wire.Answer) -> None:
+    def _answer(self, answer: wire.WorkerAnswer) -> None:
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()  # a worker ends by being killed
@@ -95,25 +100,25 @@ class _Worker:
 
     def _call(
         self,
-        address: Address,
+        address: FunctionAddress,
         arguments: bytes,
         limits: Limits,
         identity: tuple[Any, ...],
         variables: list[carried.Carried],
-    ) -> wire.Answer:
+    ) -> wire.WorkerAnswer:
         function, step = self._functions[address], identity[0]
         context: Any = RemoteContext(*identity, lambda *spent: self.send("spend", *spent))  # type: ignore[call-arg]
         current.set(context)
         interrupts = 0
 
-        def answer(value: bytes | None, error: BaseException | None) -> wire.Answer:
+        def answer(value: bytes | None, error: BaseException | None) -> wire.WorkerAnswer:
             limit: Limit | None = None
             if fuel is not None and fuel.empty:
                 limit = "fuel"
             elif error is not None and not isinstance(error, Rejected):
                 limit = confinement.limit_behind(error, limits)
             (peak,) = self._memory.read(b"VmHWM:")
-            return wire.Answer(
+            return wire.WorkerAnswer(
                 value,
                 None if error is None else wire.pack_error(error),
                 limit,

@@ -38,7 +38,7 @@ _LONG = (
 _M = TypeVar("_M", Counter, Gauge, Histogram)
 
 
-class Family(Generic[_M]):
+class MetricFamily(Generic[_M]):
     """A metric with a bound on its series. The first label is always `runtime`."""
 
     def __init__(
@@ -66,16 +66,18 @@ class Family(Generic[_M]):
         return self.metric.labels(*(value if name in _FIXED else OTHER for name, value in pairs))
 
 
-def _counter(name: str, help: str, *labels: str) -> Family[Counter]:
-    return Family(Counter, name, help, labels)
+def _counter(name: str, help: str, *labels: str) -> MetricFamily[Counter]:
+    return MetricFamily(Counter, name, help, labels)
 
 
-def _gauge(name: str, help: str, *labels: str) -> Family[Gauge]:
-    return Family(Gauge, name, help, labels, multiprocess_mode="livesum")
+def _gauge(name: str, help: str, *labels: str) -> MetricFamily[Gauge]:
+    return MetricFamily(Gauge, name, help, labels, multiprocess_mode="livesum")
 
 
-def _histogram(name: str, help: str, buckets: Sequence[float], *labels: str) -> Family[Histogram]:
-    return Family(Histogram, name, help, labels, buckets=buckets)
+def _histogram(
+    name: str, help: str, buckets: Sequence[float], *labels: str
+) -> MetricFamily[Histogram]:
+    return MetricFamily(Histogram, name, help, labels, buckets=buckets)
 
 
 class Instruments:

@@ -10,7 +10,7 @@ from regrow.actors.node import Node
 from regrow.storage.errors import Rejected
 from regrow.workflows.execution.observing import RunEvent
 
-Outcome: TypeAlias = Literal["ok", "rejected", "error", "cancelled"]
+ResultLabel: TypeAlias = Literal["ok", "rejected", "error", "cancelled"]
 
 
 @dataclass
@@ -22,10 +22,10 @@ class Census:
     deep: dict[str, int] = field(default_factory=dict)  # the mailboxes worth a look, by path
 
 
-class Listener:
+class MonitorListener:
     """It is called in the middle of regrow's own work, so it only takes note."""
 
-    def handled(self, actor: str, message: str, outcome: Outcome, seconds: float) -> None:
+    def handled(self, actor: str, message: str, outcome: ResultLabel, seconds: float) -> None:
         """A message has been handled."""
 
     def happened(self, event: ActorEvent) -> None:
@@ -50,11 +50,11 @@ class Listener:
         """Look at the runs in the store."""
 
 
-def outcome_of(error: BaseException | None) -> Outcome:
+def outcome_of(error: BaseException | None) -> ResultLabel:
     return "ok" if error is None else "rejected" if isinstance(error, Rejected) else "error"
 
 
-def outcome_of_step(event: RunEvent) -> Outcome:
+def outcome_of_step(event: RunEvent) -> ResultLabel:
     return "cancelled" if event.status == "cancelled" else outcome_of(event.error)
 
 

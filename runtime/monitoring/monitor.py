@@ -8,10 +8,10 @@ from regrow.actors.baggage import Baggage, Passenger
 from regrow.actors.events import EventKind
 from regrow.actors.units import seconds
 from regrow.runtime.components import Components
-from regrow.runtime.monitoring.listener import Listener
+from regrow.runtime.monitoring.listener import MonitorListener
 from regrow.runtime.monitoring.notifier import Notifier
-from regrow.runtime.monitoring.pulse import Pulse
 from regrow.runtime.monitoring.rules import rules_of
+from regrow.runtime.monitoring.sampler import Sampler
 from regrow.runtime.monitoring.tap import Tap
 from regrow.workflows.execution.observing import Observer
 
@@ -27,9 +27,9 @@ class Monitor:
     def __init__(self, components: Components) -> None:
         system, plan = components.system, components.plan
         self._components = components
-        self._listeners: list[Listener] = []
+        self._listeners: list[MonitorListener] = []
         self._spans: Spans | None = None
-        self._pulse: Pulse | None = None
+        self._sampler: Sampler | None = None
         passengers: list[Passenger] = [*plan.carry]
         if plan.tracing is not None:
             from regrow.runtime.monitoring import spans
@@ -40,7 +40,9 @@ class Monitor:
             system.baggage = Baggage(passengers)
             system.fast_loop = object()
         self._add_listeners()
-        told = [each for each in self._listeners if type(each).handled is not Listener.handled]
+        told = [
+            each for each in self._listeners if type(each).handled is not MonitorListener.handled
+        ]
         if passengers or told:
             system.tap = Tap(system, plan.carry, self._spans, told).follow
 
@@ -48,18 +50,18 @@ class Monitor:
         components, listeners = self._components, self._listeners
         within, deep = 0.0, math.inf
         if (metrics := components.plan.metrics) is not None:
-            from regrow.runtime.monitoring.recorder import Recorder
+            from regrow.runtime.monitoring.recorder import MetricsRecorder
 
-            listeners.append(recorder := Recorder(metrics, components))
+            listeners.append(recorder := MetricsRecorder(metrics, components))
             components.cleanup.callback(recorder.close)
         if (alerts := components.plan.alerts) is not None:
             components.parts.append(notifier := Notifier(components.system, alerts.handler))
             listeners += rules_of(alerts, components, notifier)
             within, deep = seconds(alerts.within, "within"), (alerts.growing_mailbox or deep) / 2
         if listeners:
-            self._pulse = Pulse(components, list(listeners), within, deep)
+            self._sampler = Sampler(components, list(listeners), within, deep)
             if components.system.simulated:
-                listeners.append(self._pulse)
+                listeners.append(self._sampler)
 
     def start(self) -> None:
         """The store is open, if there is one, and no actor has started."""
@@ -75,5 +77,5 @@ class Monitor:
                 engine.observers.append(observer)
                 components.cleanup.callback(engine.observers.remove, observer)
             engine.writer.on_commit += [listener.committed for listener in self._listeners]
-        if self._pulse is not None:
-            self._pulse.start()
+        if self._sampler is not None:
+            self._sampler.start()

@@ -9,11 +9,11 @@ from prometheus_client import Gauge
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.events import ActorEvent
 from regrow.runtime.components import Components
-from regrow.runtime.monitoring.instruments import OTHER, Family
+from regrow.runtime.monitoring.instruments import OTHER, MetricFamily
 from regrow.runtime.monitoring.listener import (
     Census,
-    Listener,
-    Outcome,
+    MonitorListener,
+    ResultLabel,
     label_of,
     outcome_of_step,
 )
@@ -27,17 +27,17 @@ from regrow.workflows.store.records import FINAL, RunStatus
 _UNFINISHED = [status for status in get_args(RunStatus) if status not in FINAL]
 
 
-class Recorder(Listener):
+class MetricsRecorder(MonitorListener):
     def __init__(self, metrics: Metrics, components: Components) -> None:
         self._name = metrics._name
         self._all = metrics._instruments
         self._components = components
-        self._levels: dict[Family[Gauge], dict[Gauge, float]] = {}
+        self._levels: dict[MetricFamily[Gauge], dict[Gauge, float]] = {}
         # Prometheus sees no increase in a series that is born at 1, and a first failure matters.
         for workflow in components.plan.workflows:
             self._all.runs_ended[self._name, workflow, "failed"].inc(0)
 
-    def handled(self, actor: str, message: str, outcome: Outcome, seconds: float) -> None:
+    def handled(self, actor: str, message: str, outcome: ResultLabel, seconds: float) -> None:
         self._all.messages[self._name, actor, message, outcome].inc()
         self._all.message_seconds[self._name, actor, message].observe(seconds)
 
@@ -117,7 +117,7 @@ class Recorder(Listener):
         for family in list(self._levels):
             self._level(family, {})
 
-    def _level(self, family: Family[Gauge], values: Mapping[tuple[str, ...], float]) -> None:
+    def _level(self, family: MetricFamily[Gauge], values: Mapping[tuple[str, ...], float]) -> None:
         """Move this runtime's share of a gauge, so that runtimes under one name add up."""
         before = self._levels.get(family, {})
         now = dict.fromkeys(before, 0.0)

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from regrow.actors.events import ActorEvent
 from regrow.actors.units import seconds
 from regrow.runtime.components import Components
-from regrow.runtime.monitoring.listener import Census, Listener, Outcome, outcome_of_step
+from regrow.runtime.monitoring.listener import Census, MonitorListener, ResultLabel, outcome_of_step
 from regrow.runtime.monitoring.notifier import MOST_FIRING, Notifier
 from regrow.runtime.monitoring.options import Alerts
 from regrow.storage.codec import describe_error
@@ -22,7 +22,7 @@ GROWING_LOOKS = 3  # in a row, so that a burst which is being worked off is left
 _UNREAD = ("input", "detail", "structure", "baggage")
 
 
-class _Rule(Listener):
+class _Rule(MonitorListener):
     def __init__(
         self, components: Components, notifier: Notifier, limit: float, within: float
     ) -> None:
@@ -68,7 +68,7 @@ class RestartStorm(_Rule):
             self._notifier.clear("restart_storm", path, detail)
 
 
-class StuckRun(_Rule):
+class StuckRunRule(_Rule):
     """It reads the store, since a run that is stuck leaves memory and outlasts the process."""
 
     async def read_store(self) -> None:
@@ -123,7 +123,7 @@ class ErrorRate(_Rule):
         self._past: deque[tuple[float, Counter[tuple[str, bool]]]] = deque()
         self._window: Counter[tuple[str, bool]] = Counter()
 
-    def handled(self, actor: str, message: str, outcome: Outcome, seconds: float) -> None:
+    def handled(self, actor: str, message: str, outcome: ResultLabel, seconds: float) -> None:
         key = actor, outcome == "error"
         if key in self._fresh or len(self._fresh) + len(self._window) < MOST_TRACKED:
             self._fresh[key] += 1
@@ -189,10 +189,10 @@ class FailingStore(_Rule):
             self._notifier.fire("failing_store", "store", str(failure))
 
 
-def rules_of(alerts: Alerts, components: Components, notifier: Notifier) -> list[Listener]:
+def rules_of(alerts: Alerts, components: Components, notifier: Notifier) -> list[MonitorListener]:
     limits = {
         RestartStorm: alerts.restart_storm,
-        StuckRun: 1 if alerts.stuck_run else None,
+        StuckRunRule: 1 if alerts.stuck_run else None,
         GrowingMailbox: alerts.growing_mailbox,
         ErrorRate: alerts.error_rate,
         LoopLag: alerts.loop_lag,

@@ -12,7 +12,7 @@ from regrow.actors.log import contained
 from regrow.actors.mail.delivery import Delivery
 from regrow.actors.mailbox import Message
 from regrow.actors.system import System
-from regrow.runtime.monitoring.listener import Listener, label_of, outcome_of
+from regrow.runtime.monitoring.listener import MonitorListener, label_of, outcome_of
 from regrow.workflows.execution.cells import RunCell, StepCell
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Tap:
         system: System,
         variables: Sequence[Variable],
         spans: "Spans | None",
-        listeners: Sequence[Listener],
+        listeners: Sequence[MonitorListener],
     ) -> None:
         self._baggage = system.baggage
         self._at_start = [

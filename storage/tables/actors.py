@@ -33,7 +33,7 @@ class MailRow(NamedTuple):
 
 
 class InboxRow(NamedTuple):
-    """A letter on its way to another process."""
+    """A stored message on its way to another process."""
 
     number: int
     shard: int  # from SHARDS up: a reply for the process whose epoch is `shard - SHARDS`

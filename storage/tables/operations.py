@@ -1,12 +1,12 @@
-"""What operators have ordered, from the command line or the dashboard, and what came of it."""
+"""Operators' commands, from the command line or the dashboard, and what came of each."""
 
 from typing import Literal, NamedTuple, TypeAlias
 
 from regrow.storage.table import Table
 
-# An order is "stored" until a process has "taken" or "refused" it. A signal is "queued" at its run
+# A command is "stored" until a process has "taken" or "refused" it. A signal is "queued" at its run
 # in between, until the run waits for it, since only then is its type known.
-Outcome: TypeAlias = Literal["stored", "queued", "taken", "refused"]
+CommandStatus: TypeAlias = Literal["stored", "queued", "taken", "refused"]
 
 
 class AuditRow(NamedTuple):
@@ -16,7 +16,7 @@ class AuditRow(NamedTuple):
     action: str
     run: str | None
     detail: str
-    outcome: Outcome
+    outcome: CommandStatus
     reason: str | None  # why it was refused
 
 

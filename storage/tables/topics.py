@@ -1,4 +1,4 @@
-"""What durable topics keep: their events, how long those last, and each subscription's place."""
+"""What durable topics keep: their events, how long those last, and each subscription's position."""
 
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class SubscriptionRow(NamedTuple):
     topic: str
     name: str
     position: int  # every event up to this one has been dealt with
-    deaths: int  # of the process, in a row, just after this place
+    deaths: int  # of the process, in a row, just after this position
 
 
 TOPICS = Table("topics", TopicRow)

@@ -1,14 +1,16 @@
 """Brings an order's audit record up to date, in the commit that carries the order out."""
 
 from regrow.storage.table import Condition, Query
-from regrow.storage.tables.operations import AUDIT, Outcome
+from regrow.storage.tables.operations import AUDIT, CommandStatus
 from regrow.storage.writer import Writer
 
 _PRUNED_AT_ONCE = 500
 _LONGEST_REASON = 2_000
 
 
-def record(writer: Writer, id: str | None, outcome: Outcome, reason: str | None = None) -> None:
+def record(
+    writer: Writer, id: str | None, outcome: CommandStatus, reason: str | None = None
+) -> None:
     """An order that came from code has no record, and so no `id`."""
     if id is not None:
         writer.update(AUDIT, (id,), outcome=outcome, reason=reason and reason[:_LONGEST_REASON])

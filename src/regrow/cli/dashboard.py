@@ -29,7 +29,7 @@ def _listen(host: str, port: int) -> socket.socket:
 @click.option(
     "--token",
     envvar="REGROW_DASHBOARD_TOKEN",
-    help="Let those who know this give orders. [env: REGROW_DASHBOARD_TOKEN]",
+    help="Let those who know this give commands. [env: REGROW_DASHBOARD_TOKEN]",
 )
 def dashboard(store: str, host: str, port: int, token: str | None) -> None:
     """Serve the dashboard. It is read-only unless it is given a token."""

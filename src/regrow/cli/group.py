@@ -27,12 +27,12 @@ _COMMANDS: dict[str, list[tuple[str, str, str]]] = {
         ("dashboard", "dashboard", "Serve the dashboard"),
     ],
     "Steer a run": [
-        ("signal", "orders", "Send it a signal"),
-        ("pause", "orders", "Let its running steps finish, and start no more"),
-        ("resume", "orders", "Go on after a pause"),
-        ("cancel", "orders", "Cancel it, and run its undo actions"),
-        ("retry", "orders", "Give its failed steps fresh attempts"),
-        ("abandon", "orders", "End it, running no code and no undo"),
+        ("signal", "steering", "Send it a signal"),
+        ("pause", "steering", "Let its running steps finish, and start no more"),
+        ("resume", "steering", "Go on after a pause"),
+        ("cancel", "steering", "Cancel it, and run its undo actions"),
+        ("retry", "steering", "Give its failed steps fresh attempts"),
+        ("abandon", "steering", "End it, running no code and no undo"),
     ],
     "Work with your code": [
         ("serve", "hosting", "Run a Runtime until it is told to stop"),

@@ -13,10 +13,10 @@ import click
 
 from regrow.cli import output
 from regrow.cli.options import json_option, seconds, store_option
-from regrow.cli.output import Status, safe, table
+from regrow.cli.output import StatusCell, safe, table
 from regrow.runtime.inspection.listings import tally
-from regrow.runtime.inspection.processes import Process, live_members, look_at
-from regrow.runtime.inspection.snapshot import Line
+from regrow.runtime.inspection.processes import ProcessReport, live_members, look_at
+from regrow.runtime.inspection.snapshot import TreeLine
 from regrow.runtime.inspection.visiting import asking
 from regrow.storage.tables.runs import RUNS
 from regrow.storage.writer import Writer
@@ -36,22 +36,22 @@ def _ask(location: str, work: Callable[[Writer], Awaitable[_T]]) -> _T:
     return asyncio.run(visit())
 
 
-async def _look(writer: Writer) -> list[Process]:
+async def _look(writer: Writer) -> list[ProcessReport]:
     processes = await look_at(writer, await live_members(writer.store))
     if (failure := writer.failure) is not None:
         raise failure
     return processes
 
 
-def _heading(process: Process) -> str:
+def _heading(process: ProcessReport) -> str:
     name = f"Process {process.pid} on {safe(process.host)}, with {process.shards} shards"
     if (snapshot := process.snapshot) is None:
         return f"{name}, did not answer. Its event loop may be held up."
     return f"{name}: CPU {snapshot.cpu:.0%}, loop lag {output.length(snapshot.lag)}"
 
 
-def _cells(line: Line) -> Sequence[object]:
-    state: object = Status(line.state)
+def _cells(line: TreeLine) -> Sequence[object]:
+    state: object = StatusCell(line.state)
     if line.count is not None:
         state = "" if line.kind == "more" else f"{line.count:,} in memory"
     remark = f"{line.message}()" if line.message else line.error and f"last crash: {line.error}"
@@ -59,7 +59,7 @@ def _cells(line: Line) -> Sequence[object]:
     return kind, state, line.restarts, line.queued, f"{line.cpu:.1%}", remark
 
 
-def _branches(lines: Sequence[Line]) -> list[str]:
+def _branches(lines: Sequence[TreeLine]) -> list[str]:
     """Each line's name, behind the strokes that join it to its parent."""
     unicode = "utf" in (sys.stdout.encoding or "").lower()
     tee, elbow, pipe = ("├─ ", "└─ ", "│  ") if unicode else ("|- ", "`- ", "|  ")

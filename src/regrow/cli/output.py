@@ -24,7 +24,7 @@ _UNITS = ((86_400, "d"), (3_600, "h"), (60, "min"), (1, "s"), (0.001, "ms"))
 _REORDERING = re.compile("[\u202a-\u202e\u2066-\u2069]")
 
 
-class Status(NamedTuple):
+class StatusCell(NamedTuple):
     """A cell that is printed in its status's colour."""
 
     text: str
@@ -82,7 +82,7 @@ def _width(text: str) -> int:
 def _text(cell: object) -> str:
     if isinstance(cell, datetime):
         return moment(cell)
-    if isinstance(cell, Status):
+    if isinstance(cell, StatusCell):
         return safe(cell.text)
     return "" if cell is None else f"{cell:,}" if isinstance(cell, int) else safe(cell)
 
@@ -99,7 +99,7 @@ def table(
         parts = []
         for at, (cell, text) in enumerate(zip(row, spelled, strict=True)):
             padding = " " * (widths[at] - _width(text))
-            if isinstance(cell, Status) and text in _COLOURS:
+            if isinstance(cell, StatusCell) and text in _COLOURS:
                 text = click.style(text, fg=_COLOURS[text])
             parts.append(padding + text if at in right else text + padding)
         line = "  ".join(parts).rstrip()

@@ -13,7 +13,7 @@ from regrow.actors.durable.state_store import state_type
 from regrow.cli import output
 from regrow.cli.loading import load
 from regrow.cli.options import check_exists, create_option, json_argument, optional_store, read
-from regrow.cli.output import Status, say
+from regrow.cli.output import StatusCell, say
 from regrow.runtime.dry_run import closed_codecs
 from regrow.runtime.inspection.processes import workers
 from regrow.runtime.inspection.why import why
@@ -120,7 +120,12 @@ class _Progress:
                 began, end = call.started, call.ended
                 facts = [output.length(end - began)] if began and end else []
                 facts += [f"{call.attempts} attempts"] * (call.attempts > 1)
-                cells = f"[{self._ended}/{total}]", Status(call.status), call.name, ", ".join(facts)
+                cells = (
+                    f"[{self._ended}/{total}]",
+                    StatusCell(call.status),
+                    call.name,
+                    ", ".join(facts),
+                )
                 click.echo(output.table((), [cells]), err=True)
         waits = await read_calls(
             store, id, ("status", "in", OPEN), ("kind", "in", ["wait", "sleep"])

@@ -9,8 +9,8 @@ import click
 from regrow.actors.units import suggestion
 from regrow.cli import output
 from regrow.cli.options import json_option, limit_option, moment, read, store_option
-from regrow.cli.output import Status, say, table, took
-from regrow.runtime.admin.commands import Record, audit_trail
+from regrow.cli.output import StatusCell, say, table, took
+from regrow.runtime.admin.commands import AuditRecord, audit_trail
 from regrow.runtime.inspection import why as reasons
 from regrow.runtime.inspection.finding import find_run
 from regrow.runtime.inspection.listings import tally
@@ -66,7 +66,13 @@ def runs(
         output.print_json(found)
     else:
         rows = [
-            (run.id, run.workflow, Status(run.status), run.created, took(run.created, run.ended))
+            (
+                run.id,
+                run.workflow,
+                StatusCell(run.status),
+                run.created,
+                took(run.created, run.ended),
+            )
             for run in found
         ]
         output.listing(
@@ -108,7 +114,7 @@ def _print_run(run: RunReport, story: str) -> None:
     facts = {
         "Run": run.id,
         "Workflow": f"{run.workflow}, version {run.version}",
-        "Status": Status(run.status),
+        "Status": StatusCell(run.status),
         "Parent": run.parent,
         "Generation": run.generation if run.generation > 1 else None,
         "Created": run.created,
@@ -123,7 +129,7 @@ def _print_run(run: RunReport, story: str) -> None:
         rows = [row for call in run.calls for row in _call_rows(call, run.created)]
         click.echo(f"\n{table(headings, rows, (0, 3, 4))}")
     if run.audit:
-        click.echo(f"\n{table(_ORDERS[1:], [_order_row(each)[1:] for each in run.audit[::-1]])}")
+        click.echo(f"\n{table(_COMMANDS[1:], [_command_row(each)[1:] for each in run.audit[::-1]])}")
     if story:
         say(f"\n{story}")
 
@@ -137,10 +143,10 @@ def _call_rows(call: CallReport, zero: datetime) -> Iterator[Sequence[object]]:
     )
     attempts = call.attempts if len(call.attempts) > 1 else []
     remark = output.clipped((not attempts and call.error) or call.child or call.note or "", 200)
-    yield str(call.number), name, Status(call.status), *times(call.started, call.ended), remark
+    yield str(call.number), name, StatusCell(call.status), *times(call.started, call.ended), remark
     for each in attempts:
         label, error = f"  attempt {each.number}", output.clipped(each.error or "", 200)
-        yield "", label, Status(each.status), *times(each.started, each.ended), error
+        yield "", label, StatusCell(each.status), *times(each.started, each.ended), error
 
 
 @click.command()
@@ -151,12 +157,12 @@ def why(id: str, store: str) -> None:
     say(read(store, lambda store: reasons.why(store, id)))
 
 
-_ORDERS = "RUN", "ORDERED", "BY", "ORDER", "OUTCOME", ""
+_COMMANDS = "RUN", "GIVEN", "BY", "COMMAND", "OUTCOME", ""
 
 
-def _order_row(record: Record) -> Sequence[object]:
-    order = output.clipped(f"{record.action} {record.detail}".strip(), 60)
-    return record.run, record.time, record.by, order, Status(record.outcome), record.reason
+def _command_row(record: AuditRecord) -> Sequence[object]:
+    command = output.clipped(f"{record.action} {record.detail}".strip(), 60)
+    return record.run, record.time, record.by, command, StatusCell(record.outcome), record.reason
 
 
 @click.command()
@@ -165,9 +171,9 @@ def _order_row(record: Record) -> Sequence[object]:
 @limit_option
 @json_option
 def audit(id: str | None, store: str, limit: int, as_json: bool) -> None:
-    """List the orders given here or on the dashboard, or those to the run ID, the newest first."""
+    """List the commands given here or on the dashboard, or those to the run ID, newest first."""
 
-    async def work(store: Store) -> list[Record]:
+    async def work(store: Store) -> list[AuditRecord]:
         records = await audit_trail(store, id, limit)
         if id is not None and not records:
             await find_run(store, id)
@@ -177,4 +183,4 @@ def audit(id: str | None, store: str, limit: int, as_json: bool) -> None:
     if as_json:
         output.print_json(records)
     else:
-        output.listing(_ORDERS, list(map(_order_row, records)), "No orders.")
+        output.listing(_COMMANDS, list(map(_command_row, records)), "No commands.")

@@ -66,7 +66,7 @@ def verify(store: str, as_json: bool) -> None:
 )
 @click.option("--dry-run", is_flag=True, help="Only count what would be deleted.")
 def prune(store: str, age: float, dry_run: bool) -> None:
-    """Delete the runs that ended before a time, and dead letters, once keys and orders as old.
+    """Delete the runs that ended before a time, and dead letters, once keys and commands as old.
 
     Live runs and entities are never touched. A start or a once key that has been pruned is no
     longer known as a repeat.

@@ -13,7 +13,7 @@ from regrow.dashboard.source import Source
 from regrow.runtime.admin import commands
 from regrow.runtime.inspection import listings, report
 from regrow.runtime.inspection.finding import NotStarted
-from regrow.runtime.inspection.processes import Process, workers
+from regrow.runtime.inspection.processes import ProcessReport, workers
 from regrow.runtime.inspection.series import Series
 from regrow.runtime.inspection.visiting import require_writable
 from regrow.runtime.inspection.why import why
@@ -28,14 +28,14 @@ CALLS_A_PAGE = 200
 LARGEST_SHOWN = 64_000  # bytes of one stored value
 _FRESH_SECONDS = 1.0  # so that many open pages cost the service no more than one
 _STALEST_SECONDS = 20.0
-_ORDER_SECONDS = 3.0
+_COMMAND_SECONDS = 3.0
 _WINDOWS = (300, 3_600, 86_400, 604_800)
 
 _T = TypeVar("_T")
 Asked = Mapping[str, str]
 
 
-class OrderForm(msgspec.Struct, forbid_unknown_fields=True):
+class CommandForm(msgspec.Struct, forbid_unknown_fields=True):
     id: str
     action: Literal["signal", "pause", "resume", "cancel", "retry", "abandon"]
     accept_changes: bool = False
@@ -129,7 +129,7 @@ class Api:
                 seconds, lambda: self._series.read(writer.store, seconds, time.time()), rest=3
             )
 
-    async def _processes(self) -> list[Process]:
+    async def _processes(self) -> list[ProcessReport]:
         return await self._shared("processes", self._source.processes, rest=0)
 
     async def _runs(self, asked: Asked) -> object:
@@ -199,16 +199,18 @@ class Api:
         async with self._source.writer() as writer:
             return await commands.audit_trail(writer.store, limit=4 * PAGE)
 
-    async def order(self, form: OrderForm, by: str) -> commands.Receipt:
+    async def command(self, form: CommandForm, by: str) -> commands.CommandResult:
         self._recent.pop("counts", None)
         async with self._source.writer() as writer:
             if (failure := writer.failure) is not None:
-                raise StoreError(f"Nothing was ordered. {failure}")
+                raise StoreError(f"No command was stored. {failure}")
             await require_writable(writer.store)
             if form.action == "signal":
                 value = commands.parse_json(form.value.encode(), "The signal's value")
-                return await commands.signal(writer, form.id, form.name, value, by, _ORDER_SECONDS)
+                return await commands.signal(
+                    writer, form.id, form.name, value, by, _COMMAND_SECONDS
+                )
             accepting = form.accept_changes and form.action == "retry"
             return await commands.steer(
-                writer, form.id, form.action, by, _ORDER_SECONDS, accept_changes=accepting
+                writer, form.id, form.action, by, _COMMAND_SECONDS, accept_changes=accepting
             )

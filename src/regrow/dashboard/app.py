@@ -1,4 +1,4 @@
-"""The dashboard's ASGI app: its files, its routes, and who may give orders."""
+"""The dashboard's ASGI app: its files, its routes, and who may give commands."""
 
 import hashlib
 import hmac
@@ -17,13 +17,13 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from regrow.actors.errors import ActorStopped, Conflict, NotFound
-from regrow.dashboard.api import Api, OrderForm
+from regrow.dashboard.api import Api, CommandForm
 from regrow.dashboard.source import Source
 from regrow.runtime.runtime import Runtime
 from regrow.storage.codec.wire import jsonable
 from regrow.storage.errors import DefinitionError, RegrowError, StoreError
 
-LARGEST_ORDER = 1 << 20
+LARGEST_COMMAND = 1 << 20
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _STATUSES = {NotFound: 404, Conflict: 409, StoreError: 503, ActorStopped: 503}
 _HEADERS = {
@@ -70,7 +70,7 @@ class Dashboard:
         routes = [
             Route("/", self._index),
             Route("/static/{name}", self._static),
-            Route("/api/order", self._order, methods=["POST"]),
+            Route("/api/order", self._command, methods=["POST"]),
             Route("/api/{page}", self._page),
         ]
         self._app = Starlette(routes=routes, lifespan=self._lifespan)
@@ -111,11 +111,11 @@ class Dashboard:
             return _refusal(404, "There is no such page.")
         return await _answer(read(request.query_params))
 
-    async def _order(self, request: Request) -> Response:
+    async def _command(self, request: Request) -> Response:
         if self._token is None:
             return _refusal(403, "This dashboard is read-only, since it was given no token.")
         if _from_another_site(request):
-            return _refusal(403, "Orders are taken only from the dashboard's own page.")
+            return _refusal(403, "Commands are taken only from the dashboard's own page.")
         # No form can set a header, and no browser adds this one by itself, as it would a cookie.
         given = request.headers.get("x-regrow-token", "")
         if not hmac.compare_digest(given.encode(), self._token.encode()):
@@ -124,13 +124,13 @@ class Dashboard:
         try:
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > LARGEST_ORDER:
-                    return _refusal(413, "An order holds at most 1 MiB. Use `regrow signal`.")
-            form = msgspec.json.decode(body, type=OrderForm)
+                if len(body) > LARGEST_COMMAND:
+                    return _refusal(413, "A command holds at most 1 MiB. Use `regrow signal`.")
+            form = msgspec.json.decode(body, type=CommandForm)
         except (msgspec.DecodeError, UnicodeDecodeError, ClientDisconnect) as error:
-            return _refusal(400, f"The order cannot be read. {error}")
+            return _refusal(400, f"The command cannot be read. {error}")
         by = f"dashboard ({request.client.host})" if request.client else "dashboard"
-        return await _answer(self._api.order(form, by))
+        return await _answer(self._api.command(form, by))
 
 
 def _from_another_site(request: Request) -> bool:

@@ -13,7 +13,7 @@ from contextvars import Context
 
 from regrow.actors.errors import ActorStopped, NotFound
 from regrow.runtime.assembly import Assembly
-from regrow.runtime.inspection.processes import Process, live_members, look_at
+from regrow.runtime.inspection.processes import ProcessReport, live_members, look_at
 from regrow.runtime.inspection.visiting import asking, reading
 from regrow.runtime.runtime import Runtime
 from regrow.storage.errors import StoreError
@@ -104,12 +104,14 @@ class Source:
             visit.task.cancel()
             await asyncio.wait([visit.task])
 
-    async def processes(self) -> list[Process]:
+    async def processes(self) -> list[ProcessReport]:
         """The dashboard's own runtime comes first, and is looked at directly."""
         own = self._required() if self._location is None else self._assembly()
         found, epoch = [], None
         if own is not None:
-            found = [Process(os.getpid(), socket.gethostname(), 0, await own.inspector.look())]
+            found = [
+                ProcessReport(os.getpid(), socket.gethostname(), 0, await own.inspector.look())
+            ]
             if (services := own.system.services) is not None:
                 ownership = services.router.ownership
                 found[0].shards, epoch = len(ownership.shards), ownership.epoch

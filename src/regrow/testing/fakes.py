@@ -132,14 +132,14 @@ class Probe(Generic[_A]):
         Raises `AssertionError` if it is not `message`, or if none comes within `timeout`.
         """
         name = None if message is None else message_name(message, self._kind)
-        patience, who = seconds(timeout, "timeout"), f"The probe of {self._kind.__name__}"
+        limit, who = seconds(timeout, "timeout"), f"The probe of {self._kind.__name__}"
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(limit):
                 while self._expected == len(self.calls):
                     self._waiters.append(asyncio.get_running_loop().create_future())
                     await self._waiters[-1]
         except TimeoutError:
-            raise AssertionError(f"{who} got no {name or 'message'} in {patience:g} s.") from None
+            raise AssertionError(f"{who} got no {name or 'message'} in {limit:g} s.") from None
         call = self.calls[self._expected]
         self._expected += 1
         if name not in (None, call.name):

@@ -25,7 +25,7 @@ async def until_idle(runtime: Runtime, *, timeout: Duration = 30.0) -> None:
     runtime._open_system().check_loop("until_idle")
     assembly, loop = runtime._assembly, asyncio.get_running_loop()
     assert assembly is not None
-    began, patience = loop.time(), seconds(timeout, "timeout")
+    began, limit = loop.time(), seconds(timeout, "timeout")
     # Work passes between memory and the store, so it takes two clear looks in a row.
     clear = 0
     while clear < 2:
@@ -33,13 +33,13 @@ async def until_idle(runtime: Runtime, *, timeout: Duration = 30.0) -> None:
         busy = list(_busy(assembly)) or await _runs_at_work(runtime) or list(_busy(assembly))
         clear = 0 if busy else clear + 1
         if busy:
-            if (waited := loop.time() - began) >= patience:
+            if (waited := loop.time() - began) >= limit:
                 more = f" and {len(busy) - _MOST_NAMED} more" if busy[_MOST_NAMED:] else ""
                 raise TimeoutError(
-                    f"The runtime is still busy after {patience:g} s:"
+                    f"The runtime is still busy after {limit:g} s:"
                     f" {', '.join(busy[:_MOST_NAMED])}{more}."
                 )
-            await asyncio.sleep(min(max(_SHORTEST_PAUSE, waited / 20), patience - waited + 1e-6))
+            await asyncio.sleep(min(max(_SHORTEST_PAUSE, waited / 20), limit - waited + 1e-6))
 
 
 async def _let_others_run(loop: asyncio.AbstractEventLoop) -> None:

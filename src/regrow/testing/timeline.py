@@ -60,7 +60,7 @@ def _contents(batch: Batch) -> Iterator[str]:
             yield from (f"state of {path_of(row.kind, row.key)}" for row in rows)
         elif table in (MAIL, INBOX):
             for row in rows:
-                if not row.kind.startswith("@"):  # regrow's own letters would only confuse
+                if not row.kind.startswith("@"):  # regrow's own stored messages would only confuse
                     what = "timer" if getattr(row, "due", 0) else "mail"
                     yield f"{what} for {path_of(row.kind, row.key)}"
         elif table is EVENTS:

@@ -1,6 +1,6 @@
-// The orders that a run can be given, and the dialog that confirms one and takes the token.
+// The commands that a run can be given, and the dialog that confirms one and takes the token.
 
-import { order } from "./client.js";
+import { command } from "./client.js";
 import { h, patch } from "./dom.js";
 import { tone } from "./parts.js";
 
@@ -49,7 +49,7 @@ function ask(run, action, refresh) {
     draw({ sending: true });
     let receipt;
     try {
-      receipt = await order(form, token.value);
+      receipt = await command(form, token.value);
       sessionStorage.setItem(TOKEN, token.value);
     } catch (error) {
       receipt = { outcome: "refused", text: error.message };

@@ -20,7 +20,7 @@ async function call(url, options) {
 
 export const get = (page, parameters = {}) => call(`api/${page}${query(parameters)}`);
 
-export const order = (form, token) =>
+export const command = (form, token) =>
   call("api/order", {
     method: "POST",
     headers: { "Content-Type": "application/json", "X-Regrow-Token": token },

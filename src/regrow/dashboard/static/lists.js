@@ -157,8 +157,8 @@ export const deadLetters = {
   },
 };
 
-export const ORDER_COLUMNS = [
-  ["Order", "wrap", (each) => [
+export const COMMAND_COLUMNS = [
+  ["Command", "wrap", (each) => [
     h("strong", each.action), " ", h("span.mono", each.detail), each.reason && h("div.faint", each.reason)]],
   ["Outcome", "", (each) => pill(each.outcome)],
   ["By", "clip narrow", (each) => each.by],
@@ -172,7 +172,7 @@ export const audit = {
   draw: ({ data: { records } }) => [
     heading("Audit"),
     records && h("section.card", table(
-      [["Run", "clip narrow", (each) => each.run != null && runLink(each.run)], ...ORDER_COLUMNS], records,
-      "Nothing has been ordered from the command line or the dashboard.")),
+      [["Run", "clip narrow", (each) => each.run != null && runLink(each.run)], ...COMMAND_COLUMNS], records,
+      "No command has been given from the command line or the dashboard.")),
   ],
 };

@@ -5,7 +5,7 @@ import { address, adjust } from "./client.js";
 import { dag } from "./dag.js";
 import { h } from "./dom.js";
 import { duration, moment, now, plural, seconds } from "./format.js";
-import { ORDER_COLUMNS } from "./lists.js";
+import { COMMAND_COLUMNS } from "./lists.js";
 import { card, code, labelled, pager, pill, runLink, table, tone, when } from "./parts.js";
 import { timeline } from "./timeline.js";
 
@@ -65,7 +65,7 @@ export const run = {
       h("div.halves",
         card("Input", null, h("div.body", code(run.input))),
         run.status === "completed" && card("Result", null, h("div.body", code(run.result)))),
-      run.audit.length > 0 && card("Orders", null, table(ORDER_COLUMNS, run.audit)),
+      run.audit.length > 0 && card("Commands", null, table(COMMAND_COLUMNS, run.audit)),
     ];
   },
 };

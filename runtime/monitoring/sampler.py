@@ -9,7 +9,7 @@ from regrow.actors.cell import Cell
 from regrow.actors.log import logger
 from regrow.actors.node import ENDED, Node
 from regrow.runtime.components import Components
-from regrow.runtime.monitoring.listener import Census, Listener, label_of
+from regrow.runtime.monitoring.listener import Census, MonitorListener, label_of
 from regrow.storage.errors import StoreError
 
 PERIOD = 1.0
@@ -18,11 +18,15 @@ DUTY = 0.02  # the share of the time that a reading may take, however many actor
 _BATCH = 500  # actors counted between two passes of the event loop
 
 
-class Pulse(Listener):
+class Sampler(MonitorListener):
     """In a simulation it rests while nothing happens, so that a month's wait stays instant."""
 
     def __init__(
-        self, components: Components, listeners: Sequence[Listener], within: float, deep: float
+        self,
+        components: Components,
+        listeners: Sequence[MonitorListener],
+        within: float,
+        deep: float,
     ) -> None:
         """`within` is how long the listeners remember, and `deep` the mailboxes they care for."""
         self._components = components
@@ -32,8 +36,8 @@ class Pulse(Listener):
         self._period = min(PERIOD, within / 10) if within else PERIOD
         self._memory = within + 5 * self._period
         self._deep = deep
-        self._stirred_at = self._clock.monotonic()
-        self._stirred = asyncio.Event()
+        self._active_at = self._clock.monotonic()
+        self._activity = asyncio.Event()
 
     def start(self) -> None:
         system = self._system
@@ -41,18 +45,18 @@ class Pulse(Listener):
         if self._deep < math.inf or self._components.plan.metrics is not None:
             system.task(self._repeat(self._count))
         if self._components.engine is not None:
-            self._components.engine.writer.on_outage.append(self.stir)
+            self._components.engine.writer.on_outage.append(self.note_activity)
             for listener in self._listeners:
-                if type(listener).read_store is not Listener.read_store:
+                if type(listener).read_store is not MonitorListener.read_store:
                     system.task(self._repeat(partial(self._read_store, listener)))
         if not system.simulated:
             system.task(self._probe())
 
-    def stir(self, *_: object) -> None:
-        self._stirred_at = self._clock.monotonic()
-        self._stirred.set()
+    def note_activity(self, *_: object) -> None:
+        self._active_at = self._clock.monotonic()
+        self._activity.set()
 
-    handled = happened = progressed = committed = stir  # type: ignore[assignment]
+    handled = happened = progressed = committed = note_activity  # type: ignore[assignment]
 
     async def _repeat(self, read: Callable[[], Awaitable[float]]) -> None:
         """`read` returns the seconds of work that it took."""
@@ -67,21 +71,21 @@ class Pulse(Listener):
                 continue
             await self._clock.sleep(self._period)
             if self._at_rest():
-                self._stirred.clear()
-                await self._stirred.wait()
+                self._activity.clear()
+                await self._activity.wait()
 
     def _at_rest(self) -> bool:
         engine = self._components.engine
         if self._components.scheduler.staying or (engine is not None and engine.writer.failure):
-            self.stir()
-        return self._clock.monotonic() - self._stirred_at > self._memory
+            self.note_activity()
+        return self._clock.monotonic() - self._active_at > self._memory
 
     async def _tick(self) -> float:
         for listener in self._listeners:
             listener.tick()
         return 0.0
 
-    async def _read_store(self, listener: Listener) -> float:
+    async def _read_store(self, listener: MonitorListener) -> float:
         engine = self._components.engine
         assert engine is not None
         try:

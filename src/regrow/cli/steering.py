@@ -16,7 +16,7 @@ wait_option = click.option(
 )
 
 
-def _tell(receipt: commands.Receipt) -> None:
+def _tell(receipt: commands.CommandResult) -> None:
     if receipt.outcome == "refused":
         raise click.ClickException(receipt.text)
     say(receipt.text)
