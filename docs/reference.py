@@ -25,6 +25,7 @@ SECTIONS = {
     "regrow.actors.machines": "State machines and event sourcing",
     "regrow.actors.event_sourcing": "State machines and event sourcing",
     "regrow.actors": "Actors",
+    "regrow.storage.codec": "The runtime",
     "regrow.supervision": "Supervision",
     "regrow.workflows": "Workflows",
     "regrow.testing": "regrow.testing",

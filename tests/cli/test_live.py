@@ -59,9 +59,9 @@ def test_a_process_measures_nothing_unless_it_is_being_watched(store, monkeypatc
     monkeypatch.setattr(inspector, "WATCH_SECONDS", 0.5)
     with Service(store) as service:
         scheduler = service.runtime._assembly.scheduler
-        assert scheduler.ledger is None
+        assert scheduler.profile is None
         assert lines_of(store)
-        block_until(lambda: scheduler.ledger is None)
+        block_until(lambda: scheduler.profile is None)
 
 
 def test_serve_can_be_watched_frozen_killed_and_stopped(location, monkeypatch):

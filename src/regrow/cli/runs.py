@@ -129,7 +129,9 @@ def _print_run(run: RunReport, story: str) -> None:
         rows = [row for call in run.calls for row in _call_rows(call, run.created)]
         click.echo(f"\n{table(headings, rows, (0, 3, 4))}")
     if run.audit:
-        click.echo(f"\n{table(_COMMANDS[1:], [_command_row(each)[1:] for each in run.audit[::-1]])}")
+        click.echo(
+            f"\n{table(_COMMANDS[1:], [_command_row(each)[1:] for each in run.audit[::-1]])}"
+        )
     if story:
         say(f"\n{story}")
 
