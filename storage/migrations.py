@@ -43,14 +43,14 @@ MIGRATIONS: list[Migration] = [
     Migration(
         sqlite=[
             *_to_format_2("TEXT", "INTEGER", "instr"),
-            # SQLite adds a required column only with a default, so the table is made anew.
-            "ALTER TABLE members RENAME TO former",
+            # SQLite adds a required column only with a default, so the table is made anew. No
+            # member is alive, and only the count of epochs is kept.
+            "UPDATE sqlite_sequence SET name = 'members of format 1' WHERE name = 'members'",
+            "DROP TABLE members",
             "CREATE TABLE members (epoch INTEGER PRIMARY KEY AUTOINCREMENT, pid INTEGER NOT NULL, "
             "host TEXT NOT NULL, client INTEGER NOT NULL, batch INTEGER NOT NULL, "
             "renewed REAL NOT NULL, expires REAL NOT NULL, format INTEGER NOT NULL)",
-            "UPDATE sqlite_sequence SET name = 'members' WHERE name = 'former'",
-            "INSERT INTO members SELECT *, 1 FROM former",
-            "DROP TABLE former",
+            "UPDATE sqlite_sequence SET name = 'members' WHERE name = 'members of format 1'",
         ],
         postgres=[
             *_to_format_2('text COLLATE "C"', "bigint", "strpos"),

@@ -85,12 +85,12 @@ def _narrowed(query: Query[Any], old: Table[Any]) -> Query[Any] | None:
             (value,) = _filled(query.table, [name], {})
             if (value is None and test not in ("=", "!=")) or not _TESTS[test](value, given):
                 return None
-    kept = [place for place, name in enumerate(query.order) if name in old.columns]
+    kept = [index for index, name in enumerate(query.order) if name in old.columns]
     return replace(
         query,
         table=old,
         where=[condition for condition in query.where if condition[0] in old.columns],
-        order=[query.order[place] for place in kept],
-        after=query.after and tuple(query.after[place] for place in kept),
+        order=[query.order[index] for index in kept],
+        after=query.after and tuple(query.after[index] for index in kept),
         without=[name for name in query.without if name in old.columns],
     )

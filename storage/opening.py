@@ -1,5 +1,6 @@
 """From what a user typed to a store."""
 
+import logging
 import os
 import re
 from typing import cast
@@ -12,15 +13,12 @@ from regrow.storage.store import Store, Sync
 
 # A driver's name after "+" is how SQLAlchemy spells the same URLs. pathlib halves the "//".
 _URL = re.compile(r"\s*(?:jdbc:)?([a-z][a-z0-9]+)(?:\+\w+)?:(//?)(.*)", re.I | re.S)
-_PASSWORD = re.compile(r"(?:password|pwd)\s*=", re.I)
-_CONNECTION_STRING = re.compile(
-    r"""://
-    | :[^/\\]*@                                   # user:password@host
-    | ^\W*(jdbc|postgres(ql)?(\+\w+)?):
-    | ^\W*\w[\w ]*=[^/\\]*[;\s]\w[\w ]*=          # Host=db;Database=shop
-    """,
-    re.I | re.X,
-)
+_PASSWORD = re.compile(r"[\s;?&](ssl)?(password|pwd)\s*=", re.I)
+_FILE_NAME = re.compile(r"(?!jdbc:)[^/]*\.(db3?|sqlite3?)", re.I)
+_SERVER = re.compile(r"://|(?<!^.):.*@|^\W*(jdbc|postgres(ql)?(\+\w+)?):", re.I)
+_KEYWORD = re.compile(r"""(?:^|[\s;"'])(\w+)\s*=""")
+# A string with one of these, among its KEY=VALUE pairs, is for a server.
+_SERVER_KEYWORDS = {"host", "hostaddr", "dbname", "service", "server", "database", "password"}
 # A variable that was not expanded, a line read with its end, or nearly ":memory:".
 _MISTAKE = re.compile(r"^\$(\w+$|\{)|[\0\r\n]|^\s*$|^\W*:memory\b", re.I)
 _WAY_OUT = (
@@ -28,12 +26,20 @@ _WAY_OUT = (
     "postgresql://user:password@host:port/database."
 )
 
+log = logging.getLogger("regrow.store")
+
 
 def is_connection_string(text: str) -> bool:
     """Whether `text` was meant for a database server, and so must not be shown or name a file."""
-    if text.startswith(("/", "./", "../", "~/")) and "://" not in text:
+    if _PASSWORD.search(text):
+        return True
+    if os.path.isdir(os.path.dirname(os.path.expanduser(text))):
         return False
-    return bool(_PASSWORD.search(text) or _CONNECTION_STRING.search(text))
+    keywords = _KEYWORD.findall(text.lower())
+    is_file_name = _FILE_NAME.fullmatch(text)
+    if _SERVER_KEYWORDS.intersection(keywords):
+        return len(keywords) > 1 or not is_file_name
+    return bool(_SERVER.search(text)) and not is_file_name
 
 
 def make_store(
@@ -61,14 +67,20 @@ def make_store(
 
 def _existing_file(text: str) -> str | None:
     """An odd name that is a file already, for an earlier release took every name literally."""
-    path = unquote(address.SCHEME.sub("", text)) if re.match(r"\s*sqlite\S*:/", text) else text
+    is_url = re.match(r"\s*sqlite\S*:/", text, re.I)
+    path = unquote(address.SCHEME.sub("", text)) if is_url else text
     if path == ":memory:" or not os.path.isfile(os.path.expanduser(path)):
         return None
-    if _PASSWORD.search(path) and is_connection_string(path):
+    if _PASSWORD.search(path):
         raise StoreError(
             "There is a SQLite file whose name is the store's whole connection string, password "
             "included. It may hold your data. Rename it, and give its new path or move its data "
             "with `regrow copy`."
+        )
+    if is_connection_string(path):
+        log.warning(
+            "The store looks like a connection string, but is taken for the SQLite file that has "
+            "that name. To use a server, rename the file and move its data with `regrow copy`."
         )
     return path
 
@@ -76,7 +88,7 @@ def _existing_file(text: str) -> str | None:
 def _postgres_url(text: str) -> str | None:
     if (url := _URL.match(text)) and url[1].lower() in ("postgres", "postgresql"):
         return f"postgresql://{url[3].strip()}"
-    if not (keyword := re.match(r"\s*(\w+)\s*=", text)):
+    if not (keyword := re.match(r"\s*(\w+)\s*=", text)) or not is_connection_string(text):
         return None
 
     from regrow.storage.postgres.address import from_keywords

@@ -21,15 +21,15 @@ _DEFAULTS = {("mode", "rwc"), ("cache", "private")}
 
 def path_of(url: str) -> str:
     """A path, or ":memory:"."""
-    place, *query = re.split(r"\?(?=\w+=)", url, maxsplit=1)
-    place = SCHEME.sub("", place)
-    if place.startswith("file:"):
-        place = re.sub(r"^file:(//(localhost)?(?=/))?", "", place)
-        if place.startswith("//"):
+    path, *query = re.split(r"\?(?=\w+=)", url, maxsplit=1)
+    path = SCHEME.sub("", path)
+    if path.startswith("file:"):
+        path = re.sub(r"^file:(//(localhost)?(?=/))?", "", path)
+        if path.startswith("//"):
             raise StoreError("A file: URL cannot name a host. Give the path of a local file.")
     options = set(parse_qsl("".join(query), keep_blank_values=True))
     if ("mode", "memory") in options:
-        place = ":memory:"
+        path = ":memory:"
     for name, value in sorted(options - _DEFAULTS - {("mode", "memory")}):
         if name not in _IGNORED:
             shown = f"{name}={value}" if name in ("mode", "cache") else name
@@ -37,4 +37,4 @@ def path_of(url: str) -> str:
                 f"regrow cannot honour the option {shown!r} of a SQLite URL. Leave it out, or give "
                 "just the file's path or ':memory:'."
             )
-    return unquote(place)
+    return unquote(path)

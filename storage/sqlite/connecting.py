@@ -72,12 +72,12 @@ def _inspect(path: Path, name: str, *, create: bool, read_only: bool) -> None:
 
 @contextmanager
 def _opening(
-    path: Path, name: str, parameter: Callable[[StoreFiles], str], *, writing: bool
+    path: Path, name: str, parameter: Callable[[StoreFiles], str]
 ) -> Iterator[tuple[Database, StoreFiles]]:
     """A connection that is closed again if the rest of the opening fails."""
     files, connection = StoreFiles(path, name), None
     try:
-        files.refuse_mismatched(writing=writing)
+        files.refuse_mismatched()
         connection = _connect(f"{path.as_uri()}?{parameter(files)}")
         # Whichever connection closes last checkpoints. On macOS a plain fsync lets the drive
         # reorder that with the reuse of the log.
@@ -94,7 +94,7 @@ def open_for_writing(
     """Without `create`, a store is neither made nor upgraded."""
     _inspect(path, name, create=create, read_only=False)
     mode = "mode=rwc" if create else "mode=rw"
-    with _opening(path, name, lambda _: mode, writing=True) as (database, files):
+    with _opening(path, name, lambda _: mode) as (database, files):
         connection = database.connection
         found = schema.read_format(connection, name)
         connection.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
@@ -118,7 +118,7 @@ def open_for_writing(
     return database
 
 
-def open_for_reading(path: Path, name: str, *, visitor: bool) -> Database:
+def open_for_reading(path: Path, name: str, *, read_only: bool) -> Database:
     _inspect(path, name, create=False, read_only=True)
 
     def parameter(files: StoreFiles) -> str:
@@ -129,10 +129,10 @@ def open_for_reading(path: Path, name: str, *, visitor: bool) -> Database:
             writable = os.access(path.parent, os.W_OK) and os.access(path, os.W_OK)
             return "mode=rw" if writable else "immutable=1"
         # Beside a member that has lost its locks, it would wrongly take itself for the last.
-        unsure = visitor and members_folder(path).exists() and not files.held_by_regrow()
+        unsure = read_only and members_folder(path).exists() and not files.held_by_regrow()
         return "mode=ro" if unsure else "mode=rw"
 
-    with _opening(path, name, parameter, writing=False) as (database, files):
+    with _opening(path, name, parameter) as (database, files):
         connection = database.connection
         connection.execute("PRAGMA query_only = ON")
         found = schema.read_format(connection, name)
@@ -140,7 +140,7 @@ def open_for_reading(path: Path, name: str, *, visitor: bool) -> Database:
             raise foreign(name, "empty")
         check_format(name, found, read_only=True)
         files.attach(connection, writing=False)
-        if visitor:
+        if read_only:
             schema.check_columns(connection, name)
     return database
 

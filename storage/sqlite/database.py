@@ -51,6 +51,10 @@ class Database:
         self._padded_bytes = 0
         self._displaced = self._rescued = False
 
+    @property
+    def write_lock(self) -> locks.WriteLock | None:
+        return None if self.files is None else self.files.write_lock
+
     def close(self) -> None:
         if self.files is None:
             self.connection.close()
@@ -72,7 +76,7 @@ class Database:
 
         It returns only if the next process to open the store will find what `job` wrote.
         """
-        lock = self.files and self.files.write_lock
+        lock = self.write_lock
         if lock and not lock.acquire() and not any(lock.acquire() for _ in _pauses()):
             raise busy()
         try:
@@ -114,8 +118,8 @@ class Database:
     def abandon(self) -> None:
         """End a transaction that spans several jobs, and give up the write lock that it kept."""
         self.roll_back()
-        if self.files is not None and self.files.write_lock is not None:
-            self.files.write_lock.release()
+        if self.write_lock is not None:
+            self.write_lock.release()
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:

@@ -23,7 +23,7 @@ from regrow.storage.sqlite.locks import RangeLocks, WriteLock
 DATABASE_IN_USE = 0x40000002, 510
 INDEX_IN_USE = 128, 1
 NO_CHECKPOINT = 123, 1  # in the index: a checkpoint needs to have this byte to itself
-REGROW_IN_USE = 0x40000000, 1  # also in the index, where SQLite never locks
+REGROW_IN_USE = 0x40000200, 1  # in the database and in the index; SQLite never locks it
 
 SETTLE_SECONDS = 1.0  # for another process to finish opening or closing the three files
 MOUNTS = Path("/proc/self/mounts")
@@ -56,7 +56,7 @@ class StoreFiles:
         self._opened: dict[str, Identity] = {}
         self._quick_tests: dict[str, Callable[[], bool]] = {}
 
-    def refuse_mismatched(self, *, writing: bool) -> None:
+    def refuse_mismatched(self) -> None:
         """Raise, before SQLite touches them, if the files do not belong together."""
         deadline = time.monotonic() + SETTLE_SECONDS
         while problem := self._in_use_otherwise():
@@ -72,12 +72,6 @@ class StoreFiles:
                 f"The store {self._name} was open when this process was forked, and SQLite cannot "
                 "open it again here. Fork before the runtime opens, or use the start method spawn."
             )
-        if writing and os.stat(self.database).st_nlink > 1 and not os.path.exists(self.log):
-            raise StoreError(
-                f"The store {self._name} has another name, a hard link, and SQLite would keep a "
-                "separate log for each. Remove the other name, or put a copy in this one's place. "
-                "A symbolic link is safe."
-            )
         if self._has_foreign_log():
             raise StoreError(
                 f"{self.log} is left from an earlier database, and would damage the store "
@@ -90,10 +84,13 @@ class StoreFiles:
         index = self._ranges.is_held(self.index, INDEX_IN_USE)
         if index and not os.path.exists(self.log):
             return f"{self.log} was removed while a process has it open"
-        # Another program may just have lost its lock on the database, so only ours is evidence.
-        if index and not database and (self.held_by_regrow() or not os.path.exists(self.database)):
+        # Another program may just have lost one of its locks, so only ours are evidence.
+        indexed = self.held_by_regrow()
+        if index and not database and (indexed or not os.path.exists(self.database)):
             return "it was deleted, renamed or replaced while a process has it open"
-        if database and not os.path.exists(self.index) and self._uses_log():
+        if (not indexed and self._ranges.is_held(self.database, REGROW_IN_USE)) or (
+            database and not os.path.exists(self.index) and self._uses_log()
+        ):
             return f"a process has it open under another name, or {self.index} was removed"
         return None
 
@@ -121,6 +118,8 @@ class StoreFiles:
         self._ranges.hold(self.database, DATABASE_IN_USE)
         self._ranges.hold(self.index, INDEX_IN_USE)
         self._holding = self._ranges.hold(self.index, REGROW_IN_USE)
+        if self._holding:
+            self._ranges.hold(self.database, REGROW_IN_USE)
         if writing and locks.HAS_WRITE_LOCK:
             self.write_lock = WriteLock(self.log)
         if sys.platform != "win32":  # where an open file cannot be removed
@@ -168,7 +167,7 @@ def network_file_system(path: Path) -> str | None:
     except OSError:
         return None
     kinds = {re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), at): kind for at, kind in mounts}
-    kind = next((kinds[place] for place in map(str, (path, *path.parents)) if place in kinds), "")
+    kind = next((kinds[at] for at in map(str, (path, *path.parents)) if at in kinds), "")
     return kind if _NETWORK.fullmatch(kind) else None
 
 

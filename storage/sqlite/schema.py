@@ -33,12 +33,12 @@ def check_columns(connection: sqlite3.Connection, name: str) -> None:
     rows = connection.execute(
         "SELECT user_version, m.name, group_concat(c.name || ' ' || c.type || ' ' || c.pk) "
         "FROM pragma_user_version, sqlite_master AS m, pragma_table_info(m.name) AS c "
-        "WHERE m.type = 'table' GROUP BY m.name"
+        "WHERE m.type = 'table' AND m.rootpage GROUP BY m.name"  # a virtual table has no page
     ).fetchall()
     stored = {table: set(columns.split(",")) for _, table, columns in rows}
     for table in all_tables_of(rows[0][0] if rows else 1):
-        for place, (column, kind, _) in enumerate(table.columns.values(), 1):
-            declared = f"{column} {SQLITE.types[kind]} {place if place <= table.key else 0}"
+        for position, (column, kind, _) in enumerate(table.columns.values(), 1):
+            declared = f"{column} {SQLITE.types[kind]} {position if position <= table.key else 0}"
             if declared not in stored.get(table.name, ()):
                 raise damaged(name, f"the column {table.name}.{column} is missing or changed")
 
@@ -60,22 +60,18 @@ def upgrade(
     if database.format() == migrations.current_format():
         return
     migrations.require_unused(database.name, members)
-    _wait_for_other_upgrade(database, cancelled)
     database.connection.set_progress_handler(cancelled, 100_000)
-    database.exclusively(lambda database: _upgrade(database, alive))
-    database.connection.set_progress_handler(None, 0)
-
-
-def _wait_for_other_upgrade(database: Database, cancelled: Callable[[], bool]) -> None:
-    """Nothing else keeps the write lock of an older store for long, so there is no time limit."""
-    lock, warn_at = database.files and database.files.write_lock, time.monotonic()
-    while lock and not lock.acquire() and not cancelled():
-        if database.format() == migrations.current_format():
-            return
-        if time.monotonic() > warn_at + migrations.PROGRESS_SECONDS:
+    warned = time.monotonic()
+    # Nothing but an upgrade keeps regrow's lock on an older store, so there is no time limit.
+    while database.format() != migrations.current_format() and not cancelled():
+        if database.write_lock is None or database.write_lock.acquire():
+            database.exclusively(lambda database: _upgrade(database, alive))
+            break
+        if time.monotonic() > warned + migrations.PROGRESS_SECONDS:
             migrations.log.warning("Waiting for another process to upgrade %s.", database.name)
-            warn_at = time.monotonic()
+            warned = time.monotonic()
         time.sleep(0.01)
+    database.connection.set_progress_handler(None, 0)
 
 
 def _upgrade(database: Database, alive: Callable[[int], bool]) -> None:

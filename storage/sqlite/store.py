@@ -80,8 +80,8 @@ class SQLiteStore(ABC):
         except FAILURES as error:
             raise explain(self.name, error) from error
 
-    async def _write(self, job: Callable[[Database], T]) -> T:
-        return await self._run(self._writing, job)
+    def _write(self, job: Callable[[Database], T]) -> Awaitable[T]:
+        return self._run(self._writing, lambda database: database.exclusively(job))
 
     async def format(self) -> int:
         return await self._run(self._reading, Database.format)

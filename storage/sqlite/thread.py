@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import sys
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar, cast
@@ -12,7 +14,12 @@ import aiosqlite
 from regrow.storage.errors import StoreError
 from regrow.storage.sqlite.database import Database
 
+FORK_WAIT_SECONDS = 2.0
+
 T = TypeVar("T")
+
+_job_locks: set[threading.Lock] = set()  # one for each connection, held while a job runs
+_forking = threading.local()
 
 
 class _Jobs:
@@ -23,18 +30,40 @@ class _Jobs:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self.close = database.close
+        self._lock = threading.Lock()
+        self._results: list[object] = []
+        self.fetchall = self._results.pop  # it is the cursor too
+        _job_locks.add(self._lock)
 
-    def execute(self, sql: str, job: Callable[[Database], object]) -> "_Result":
-        return _Result(job(self._database))
+    def execute(self, sql: str, job: Callable[[Database], object]) -> Self:
+        with self._lock:
+            self._results.append(job(self._database))
+        return self
+
+    def close(self) -> None:
+        _job_locks.discard(self._lock)
+        self._database.close()
 
 
-class _Result:
-    def __init__(self, value: object) -> None:
-        self._value = value
+def _pause_jobs() -> None:
+    """In a child forked in mid-job, SQLite would wait for that job's locks for ever."""
+    deadline = time.monotonic() + FORK_WAIT_SECONDS
+    _forking.held = [
+        lock
+        for lock in _job_locks.copy()
+        if lock.acquire(timeout=max(0, deadline - time.monotonic()))
+    ]
 
-    def fetchall(self) -> object:
-        return self._value
+
+def _resume_jobs() -> None:
+    for lock in vars(_forking).pop("held", ()):
+        lock.release()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_pause_jobs, after_in_parent=_resume_jobs, after_in_child=_job_locks.clear
+    )
 
 
 def _unstarted(factory: Callable[..., _Jobs]) -> aiosqlite.Connection:
@@ -63,13 +92,13 @@ class ConnectionThread:
     ) -> Self:
         """On a cancellation, `give_up` is called to make `connect` end soon."""
         thread: Future[threading.Thread] = Future()
-        made: list[Database] = []
+        made: list[_Jobs] = []
 
         def factory(*_: object, **__: object) -> _Jobs:
             threading.current_thread().name = "regrow-store"
             thread.set_result(threading.current_thread())
-            made.append(connect())
-            return _Jobs(made[0])
+            made.append(_Jobs(connect()))
+            return made[0]
 
         connection = _unstarted(factory)
         try:
@@ -80,8 +109,8 @@ class ConnectionThread:
             elif not thread.done():  # it could not be started
                 raise
             thread.result().join()
-            for database in made:  # aiosqlite forgets one that arrives after a cancel
-                database.close()
+            for jobs in made:  # aiosqlite forgets one that arrives after a cancel
+                jobs.close()
             raise
         return cls(connection, thread.result())
 

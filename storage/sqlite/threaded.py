@@ -3,12 +3,10 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from os.path import realpath
 from pathlib import Path
-from typing import TypeVar
 
 from regrow.storage.errors import StoreError, StoreUnavailable
 from regrow.storage.retry import TIMEOUT_SECONDS, log
@@ -26,8 +24,6 @@ from regrow.storage.sqlite.presence import FilePresence, SharedPresence
 from regrow.storage.sqlite.store import Runner, SQLiteStore
 from regrow.storage.sqlite.thread import ConnectionThread
 from regrow.storage.store import Member, Sync
-
-T = TypeVar("T")
 
 
 class FileStore(SQLiteStore):
@@ -47,17 +43,27 @@ class FileStore(SQLiteStore):
 
     async def _connect(self) -> None:
         if self._read_only:
-            connect = partial(open_for_reading, self.path, self.name, visitor=True)
+            connect = partial(open_for_reading, self.path, self.name, read_only=True)
             self._writing = self._reading = await ConnectionThread.start(connect)
         else:
             self._writing = await self._connect_writer()
             self._reading = await self._connect_aside()
-        if self._create and (kind := network_file_system(self.path)):
+        if self._create:
+            self._warn_of_risks()
+
+    def _warn_of_risks(self) -> None:
+        if kind := network_file_system(self.path):
             log.warning(
                 "The store %s is on a network file system (%s), where SQLite's locks and log do "
                 "not work between hosts. Move it to a local disk, or use PostgreSQL.",
                 self.name,
                 kind,
+            )
+        if self.path.stat().st_nlink > 1:
+            log.warning(
+                "The store %s has another name, a hard link. Open it under one name only: SQLite "
+                "keeps a log for each, and under the other it may miss commits or be damaged.",
+                self.name,
             )
 
     async def _connect_writer(self) -> ConnectionThread:
@@ -79,11 +85,8 @@ class FileStore(SQLiteStore):
                     raise
 
     async def _connect_aside(self) -> Runner:
-        connect = partial(open_for_reading, self.path, self.name, visitor=self._read_only)
+        connect = partial(open_for_reading, self.path, self.name, read_only=self._read_only)
         return await ConnectionThread.start(connect)
-
-    async def _write(self, job: Callable[[Database], T]) -> T:
-        return await super()._write(lambda database: database.exclusively(job))
 
     async def members(self) -> list[Member]:
         # Members poll, so an idle one too finds that its files are gone, and saves what it can.

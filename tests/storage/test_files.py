@@ -289,19 +289,52 @@ async def test_files_that_were_parted_under_a_live_process_are_not_opened(store,
         assert sorted(os.listdir(store.parent)) == before
 
 
-async def test_a_hard_link_is_refused_and_a_symbolic_link_is_the_same_store(store):
+@linux
+@pytest.mark.parametrize("crashed_before", [False, True])
+async def test_an_open_store_is_shared_by_a_symbolic_link_and_not_by_a_hard_one(
+    store, crashed_before
+):
     hard, soft = store.parent / "hard.db", store.parent / "soft.db"
     soft.symlink_to(store)
     async with opened(store) as db, opened(soft) as same:
         await put(db, "a")
         await put(same, "b")
         os.link(store, hard)
+        for suffix in ["-wal", "-shm"] * crashed_before:
+            Path(f"{hard}{suffix}").touch()
         with pytest.raises(StoreError, match="another name"):
             await make_store(hard).open()
-    with pytest.raises(StoreError, match="hard link"):
-        await make_store(hard).open()
-    hard.unlink()
     assert await keys_in(store) == "ab"
+
+
+async def test_a_store_with_a_hard_link_works_with_one_warning(store, caplog):
+    await keys_in(store)
+    os.link(store, linked := store.parent / "linked.db")
+    async with opened(store) as db:
+        await put(db, "a")
+    assert caplog.text.count("hard link") == 1
+    assert await keys_in(linked) == "a"
+
+
+@linux
+async def test_an_index_that_another_program_made_in_place_of_a_live_one_is_not_used(store):
+    async with opened(store) as db:
+        await put(db, "a")
+        os.unlink(f"{store}-shm")
+        assert elsewhere(store) == "1"
+        assert "-shm was removed" in (await run(WRITES, store)).stderr
+
+
+@linux
+async def test_a_refused_opening_leaks_no_descriptor(store):
+    async with opened(store):
+        os.link(store, hard := store.parent / "hard.db")
+        counts = []
+        for _ in range(4):
+            with pytest.raises(StoreError):
+                await make_store(hard).open()
+            counts.append(len(os.listdir("/proc/self/fd")))
+    assert counts[-1] <= counts[0]
 
 
 @linux
@@ -336,6 +369,8 @@ async def test_closing_a_store_leaves_the_locks_of_the_hosts_own_connection(stor
 
 
 FORKS = """
+import threading
+
 async def child(path):
     try:
         async with opened(path) as db:
@@ -348,7 +383,6 @@ def fork(path):
     if (pid := os.fork()) == 0:
         os.close(go)
         os.read(wait, 1)
-        import threading
         (thread := threading.Thread(target=asyncio.run, args=[child(path)])).start()
         thread.join()
         os._exit(0)
@@ -356,10 +390,21 @@ def fork(path):
 
 async def main(path, then):
     async with opened(path) as db:
-        await db.commit(batch_of(STATES, state("a")))
+        commit = db.commit(batch_of(STATES, state("a")))
+        if then == "commits":
+            inside, forking = threading.Event(), threading.Event()
+            def stall(sql):
+                if sql.startswith("INSERT"):
+                    inside.set(), forking.wait()
+            os.register_at_fork(before=forking.set)
+            await db._writing.run(lambda db: db.connection.set_trace_callback(stall))
+            commit = asyncio.create_task(commit)
+            await asyncio.to_thread(inside.wait)
+        else:
+            await commit
         pid, go = fork(path)
-        if then == "stays":
-            os.close(go), os.waitpid(pid, 0)
+        if then in ("stays", "commits"):
+            os.close(go), await asyncio.to_thread(os.waitpid, pid, 0)
             await db.commit(batch_of(STATES, state("c")))
         elif then == "dies":
             async with db.load():
@@ -372,7 +417,12 @@ asyncio.run(main(*sys.argv[1:]))
 
 @pytest.mark.parametrize(
     ("parent", "kept", "said"),
-    [("stays", "abc", ""), ("dies", "ab", ""), ("closes", "a", "open when this process was fork")],
+    [
+        ("stays", "abc", ""),
+        ("commits", "abc", ""),
+        ("dies", "ab", ""),
+        ("closes", "a", "open when this process was fork"),
+    ],
 )
 @pytest.mark.slow
 async def test_a_forked_child_opens_the_store_safely_or_is_refused(store, parent, kept, said):

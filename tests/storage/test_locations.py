@@ -37,6 +37,12 @@ def in_empty_folder(tmp_path, monkeypatch):
         ("./host=a.db", "host=a.db"),
         ("me@example.org.db", "me@example.org.db"),
         ("12:30.db", "12:30.db"),
+        ("user=42", "user=42"),
+        ("service=billing.db", "service=billing.db"),
+        ("lr=0.1 seed=3", "lr=0.1 seed=3"),
+        ("shop:v2@prod.sqlite3", "shop:v2@prod.sqlite3"),
+        ("postgres:16.db", "postgres:16.db"),
+        ("reset_password=1.db", "reset_password=1.db"),
         ("file::memory:", None),
         ("sqlite::memory:", None),
         ("sqlite:///:memory:?check_same_thread=false", None),
@@ -44,14 +50,27 @@ def in_empty_folder(tmp_path, monkeypatch):
     ],
 )
 async def test_a_sqlite_url_or_an_odd_name_means_what_it_says(location, file, tmp_path):
-    async with opened(location.format(tmp_path)):
+    store = make_store(location.format(tmp_path))
+    assert not store.name.startswith("postgresql://")
+    async with opened(store):
         pass
     assert os.listdir() == ([file] if file else [])
+
+
+@pytest.mark.parametrize("folder", ["service=billing", "host=a port=1", "shop:v2@prod", "$HOME"])
+async def test_a_folder_that_exists_may_have_any_name(folder):
+    os.mkdir(folder)
+    store = make_store(f"{folder}/store")
+    assert store.name == f"{folder}/store"
+    async with opened(store):
+        assert "store" in os.listdir(folder)
 
 
 @pytest.mark.parametrize(
     "location",
     [
+        "dbname=shop host=127.0.0.1.db",
+        "host=127.0.0.1",
         "host=127.0.0.1 dbname=shop user=me password=secret",
         " dbname=shop password = 'a secret/ b' host=127.0.0.1 user=me",
         "jdbc:postgresql://127.0.0.1/shop?user=me&password=secret",
@@ -72,9 +91,14 @@ def test_other_spellings_of_a_postgresql_address_are_understood(location):
         "hots=127.0.0.1 password=secret",
         "host=127.0.0.1 password='secret",
         "me:secret@127.0.0.1:5432/shop",
+        "me:a/secret@127.0.0.1/shop",
         '"postgresql://me:secret@127.0.0.1/shop"',
         "DATABASE_URL=postgres://me:secret@127.0.0.1/shop",
         "postgresql:shop",
+        "/srv/postgresql://me:secret@127.0.0.1/shop",
+        "/srv/mysql://me:secret@127.0.0.1/shop",
+        "/tmp/host=127.0.0.1 password=secret",
+        "hots=127.0.0.1 sslpassword=secret",
         "jdbc:mysql://127.0.0.1/shop?password=secret",
         "jdbc:sqlite:a.db",
         "mysql://me:secret@127.0.0.1/shop",
@@ -97,12 +121,14 @@ def test_what_is_not_understood_is_refused_with_the_way_out_and_no_password(loca
     assert os.listdir() == []
 
 
-async def test_a_file_that_an_earlier_release_named_literally_is_not_left_behind():
+async def test_a_file_that_an_earlier_release_named_literally_is_not_left_behind(caplog):
     async with opened("a.db"):
         pass
     os.rename("a.db", name := "a.db?check_same_thread=false")
-    async with opened(f"sqlite:///{name}", create=False):
+    async with opened(f"SQLite:///{name}", create=False):
         pass
+    os.rename(name, name := "host=127.0.0.1 dbname=shop")
+    assert make_store(name).name == name and "taken for the SQLite file" in caplog.text
     os.rename(name, name := "host=127.0.0.1 password=secret")
     with pytest.raises(StoreError, match="may hold your data") as caught:
         make_store(name)

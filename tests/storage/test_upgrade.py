@@ -134,6 +134,22 @@ async def test_a_copy_of_an_old_store_is_upgraded_and_neither_old_one_is(old, tm
     await check_all(tmp_path / "new.db")
 
 
+async def test_views_and_tables_that_a_user_has_added_outlast_the_upgrade(old):
+    with closing(sqlite3.connect(old)) as own:
+        own.executescript(
+            "CREATE TABLE former (a); CREATE VIEW processes AS SELECT pid FROM members;"
+            "CREATE VIEW mine AS SELECT my_function(id) FROM runs; PRAGMA writable_schema = ON;"
+            "INSERT INTO sqlite_master VALUES "
+            "('table', 'vectors', 'vectors', 0, 'CREATE VIRTUAL TABLE vectors USING vec0(a)')"
+        )
+        last = own.execute("SELECT seq FROM sqlite_sequence WHERE name = 'members'").fetchone()[0]
+    assert await format_of(old) == 1
+    async with opened(old) as db:
+        assert await db.join(client=True) == last + 1
+        with closing(sqlite3.connect(old)) as own:
+            assert own.execute("SELECT * FROM processes").fetchall() == [(os.getpid(),)]
+
+
 async def test_a_long_upgrade_logs_progress_and_can_be_cancelled(old, monkeypatch, caplog):
     endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n"
     (real,) = migrations.MIGRATIONS
