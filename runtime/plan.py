@@ -15,9 +15,9 @@ from regrow.actors.units import check_type
 from regrow.runtime.monitoring.options import Alerts, Metrics, Tracing
 from regrow.storage.errors import DefinitionError
 from regrow.supervision.specs import Child, Pool, Spec, Supervisor
-from regrow.workflows.definition import WorkflowSpec
 from regrow.workflows.execution.observing import Observer
 from regrow.workflows.schedules.schedule import Schedule
+from regrow.workflows.specs import WorkflowSpec
 
 
 @dataclass(frozen=True)

@@ -41,12 +41,13 @@ from regrow.storage.table import check_text
 from regrow.supervision.handle import SupervisorRef
 from regrow.supervision.specs import Child, Pool, Service, Supervisor, check_children
 from regrow.supervision.supervisor import SupervisorNode
-from regrow.workflows.definition import Workflow, spec_of
+from regrow.workflows.definition import Workflow
 from regrow.workflows.engine.body_host import workflows_by_name
 from regrow.workflows.engine.dry_run import StuckRun, dry_run
 from regrow.workflows.identity import check_same
 from regrow.workflows.run import Run, new_id
 from regrow.workflows.schedules.schedule import Schedule, Tick, schedules_by_name
+from regrow.workflows.specs import spec_of
 from regrow.workflows.store.reading import RunInfo, list_runs
 from regrow.workflows.store.records import RunStatus
 

@@ -203,14 +203,3 @@ def _stand_in(function: Any, whole: inspect.Signature, parameters: list[Paramete
     stand_in.__name__ = getattr(function, "__name__", type(function).__name__)
     vars(stand_in).update(__wrapped__=function, __signature__=whole.replace(parameters=lenient))
     return stand_in
-
-
-async def any_call(*args: Any, **kwargs: Any) -> Any:
-    """Stands for a callable that does not say what it takes."""
-
-
-class AsyncCallable:
-    """Passes `inspect.iscoroutinefunction`, which on Python 3.11 goes by these attributes alone."""
-
-    __code__ = any_call.__code__
-    __defaults__ = __kwdefaults__ = None

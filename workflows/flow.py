@@ -15,12 +15,12 @@ from regrow.actors.ref import Ref
 from regrow.actors.units import Duration, seconds, whole
 from regrow.storage.codec import unpack
 from regrow.storage.errors import DefinitionError
-from regrow.workflows.definition import Signal
-from regrow.workflows.engine.recording import PathRef
+from regrow.workflows.path_ref import PathRef
 from regrow.workflows.replay.body import Body
 from regrow.workflows.replay.endings import ContinueAsNew
 from regrow.workflows.replay.loop import user_site
 from regrow.workflows.replay.request import Pending, Request
+from regrow.workflows.signals import Signal
 from regrow.workflows.store.spelling import spell
 from regrow.workflows.store.wording import as_datetime
 

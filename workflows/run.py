@@ -12,10 +12,11 @@ from regrow.actors.settings import check_key
 from regrow.storage.codec import Codecs, decode_error, pack
 from regrow.storage.errors import DefinitionError
 from regrow.storage.tables.runs import HOLDS, HoldRow
-from regrow.workflows.definition import Signal, WorkflowSpec
 from regrow.workflows.replay.body import Body
 from regrow.workflows.replay.loop import user_site
 from regrow.workflows.replay.request import BODY, Operation, Request
+from regrow.workflows.signals import Signal
+from regrow.workflows.specs import WorkflowSpec
 from regrow.workflows.store import reading, sending
 from regrow.workflows.store.explain import explain
 from regrow.workflows.store.names import RESULT_OF, RUN, call_of_child, check_run_id

@@ -12,8 +12,7 @@ from regrow.storage.codec.records import DictRecord, Record
 from regrow.storage.codec.shape import Shape, Unstorable
 from regrow.storage.codec.unions import Union
 from regrow.workflows.decorated import is_decorated, layers
-from regrow.workflows.definition import WorkflowSpec
-from regrow.workflows.steps import Step, StepSpec
+from regrow.workflows.specs import Declared, StepSpec, WorkflowSpec
 
 _MOST_FUNCTIONS = 1_000  # that are searched for steps, for one workflow
 
@@ -96,13 +95,19 @@ def _named_steps(body: object) -> list[StepSpec]:
     for function in functions:
         for value in _named_by(function):
             for layer in layers(value) if inspect.isfunction(value) else (value,):
-                if type(layer) is Step:
-                    steps[layer._spec] = None
+                if (step := _step_of(layer)) is not None:
+                    steps[step] = None
                     break
                 fresh = inspect.isfunction(layer) and layer not in functions
                 if fresh and len(functions) < _MOST_FUNCTIONS:
                     functions.append(layer)
     return list(steps)
+
+
+def _step_of(value: Any) -> StepSpec | None:
+    """By its type, since `isinstance` would run the code of a lazy proxy."""
+    declared = issubclass(type(value), Declared)
+    return value._spec if declared and isinstance(value._spec, StepSpec) else None
 
 
 def _named_by(function: Any) -> list[object]:
@@ -119,7 +124,7 @@ def _named_by(function: Any) -> list[object]:
                 found += [vars(value)[name] for name in names if name in vars(value)]
             elif type(value) in (dict, list, tuple):  # a table of steps
                 items = value.values() if isinstance(value, dict) else value
-                found += [item for item in items if type(item) is Step]
+                found += [item for item in items if _step_of(item)]
     return found
 
 

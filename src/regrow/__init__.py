@@ -31,12 +31,13 @@ from regrow.storage.codec import StoredAs
 from regrow.storage.errors import DefinitionError, EncodingError, RegrowError, Rejected, StoreError
 from regrow.supervision.handle import SupervisorRef
 from regrow.supervision.specs import Child, Pool, Service, Supervisor
-from regrow.workflows.definition import Signal, Workflow, workflow
+from regrow.workflows.definition import Workflow, workflow
 from regrow.workflows.engine.dry_run import StuckRun
 from regrow.workflows.errors import RunCancelled, RunFailed, RunStuck, StepFailed
 from regrow.workflows.flow import Flow
 from regrow.workflows.run import Run
 from regrow.workflows.schedules.schedule import Schedule, Tick
+from regrow.workflows.signals import Signal
 from regrow.workflows.steps import Retry, Step, step
 from regrow.workflows.store.reading import Progress, RunInfo, StepRecord
 from regrow.workflows.store.records import ResourceUsage, RunStatus

@@ -8,13 +8,12 @@ from regrow.actors.directory import Directory
 from regrow.actors.log import logger
 from regrow.storage.codec import Codecs
 from regrow.storage.errors import DefinitionError
-from regrow.workflows.definition import WorkflowSpec, spec_of
 from regrow.workflows.engine.recording import Recording
 from regrow.workflows.flow import Flow
 from regrow.workflows.identity import check_same, is_reloaded
 from regrow.workflows.replay.body import Body
 from regrow.workflows.replay.request import BODY
-from regrow.workflows.steps import StepSpec
+from regrow.workflows.specs import StepSpec, WorkflowSpec, spec_of
 from regrow.workflows.usable import unusable_result
 
 if TYPE_CHECKING:

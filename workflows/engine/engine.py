@@ -17,7 +17,6 @@ from regrow.storage.errors import DefinitionError
 from regrow.storage.table import shard_of
 from regrow.workflows.admission.accounts import Admission, Demand
 from regrow.workflows.admission.gates import RunGate
-from regrow.workflows.definition import WorkflowSpec
 from regrow.workflows.engine import residency
 from regrow.workflows.engine.body_host import EngineBodyHost
 from regrow.workflows.engine.control import Control
@@ -31,7 +30,7 @@ from regrow.workflows.execution.durations import Durations
 from regrow.workflows.execution.execution import Execution
 from regrow.workflows.execution.isolation import Isolator
 from regrow.workflows.execution.observing import Observer
-from regrow.workflows.steps import StepSpec
+from regrow.workflows.specs import StepSpec, WorkflowSpec
 from regrow.workflows.store.names import RUN, digest
 from regrow.workflows.store.records import Watcher
 

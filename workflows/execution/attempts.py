@@ -19,7 +19,7 @@ from regrow.workflows.errors import StepFailed
 from regrow.workflows.execution.cells import Halted, StepActor, StepCell
 from regrow.workflows.execution.isolation import Job, Usage
 from regrow.workflows.replay.endings import Ending, summary
-from regrow.workflows.steps import StepSpec
+from regrow.workflows.specs import StepSpec
 from regrow.workflows.store.journal import Call
 from regrow.workflows.store.names import call_key, step_states
 from regrow.workflows.store.records import Cause, FailedAttempt, ResourceUsage, add_usage

@@ -15,8 +15,8 @@ from regrow.storage.codec.fingerprint import fields_of
 from regrow.storage.errors import EncodingError
 from regrow.storage.tables.runs import CACHE, CacheRow
 from regrow.storage.writer import Writer
+from regrow.workflows.specs import StepSpec
 from regrow.workflows.step_identity import describe_default, identity_of
-from regrow.workflows.steps import StepSpec
 from regrow.workflows.store.journal import Call
 from regrow.workflows.store.spelling import spell
 

@@ -26,7 +26,7 @@ from regrow.workflows.execution.observing import RunEvent, RunEventKind
 from regrow.workflows.execution.waits import Waits
 from regrow.workflows.replay.body import Body, Header
 from regrow.workflows.replay.endings import Ending, refused_step, summary
-from regrow.workflows.steps import StepSpec
+from regrow.workflows.specs import StepSpec
 from regrow.workflows.store.journal import Call, Journal, Status, StopReason
 from regrow.workflows.store.records import (
     FINAL,

@@ -11,7 +11,7 @@ from regrow.actors.policies import longest_delay
 from regrow.actors.units import check_choice, whole
 from regrow.storage.codec import Codec, Codecs, Signature, pack
 from regrow.storage.errors import DefinitionError
-from regrow.workflows.definition import Workflow, WorkflowOptions, WorkflowSpec
+from regrow.workflows.definition import Workflow
 from regrow.workflows.flow import Flow
 from regrow.workflows.graphs.layout import (
     FALLBACK,
@@ -27,7 +27,8 @@ from regrow.workflows.graphs.mermaid import flowchart
 from regrow.workflows.graphs.traversal import Traversal
 from regrow.workflows.replay.body import BodyHost
 from regrow.workflows.replay.loop import user_site
-from regrow.workflows.steps import Step, StepSpec
+from regrow.workflows.specs import StepSpec, WorkflowOptions, WorkflowSpec
+from regrow.workflows.steps import Step
 from regrow.workflows.store.names import call_of_child, check_name
 
 _R = TypeVar("_R")

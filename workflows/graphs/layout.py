@@ -10,8 +10,7 @@ import msgspec
 from regrow.actors.units import suggestion
 from regrow.storage.codec import signature_of
 from regrow.storage.errors import DefinitionError
-from regrow.workflows.definition import WorkflowSpec
-from regrow.workflows.steps import StepSpec
+from regrow.workflows.specs import StepSpec, WorkflowSpec
 
 _R_co = TypeVar("_R_co", covariant=True)
 

@@ -5,10 +5,9 @@ from collections import deque
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from regrow.workflows.definition import WorkflowSpec
 from regrow.workflows.flow import Flow
 from regrow.workflows.graphs.layout import FALLBACK, UNDO, Node, Vertex, substitute
-from regrow.workflows.steps import StepSpec
+from regrow.workflows.specs import StepSpec, WorkflowSpec
 
 
 def decide(

@@ -27,8 +27,7 @@ from regrow.workflows.store.journal import Call, Kind
 from regrow.workflows.store.names import digest
 
 if TYPE_CHECKING:
-    from regrow.workflows.definition import WorkflowSpec
-    from regrow.workflows.steps import StepSpec
+    from regrow.workflows.specs import StepSpec, WorkflowSpec
 
 # Calls that have had their effect by the time a cancel could stop them.
 _EFFECTS = ("step", "child", "op")

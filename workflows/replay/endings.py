@@ -12,7 +12,7 @@ from regrow.workflows.store.records import StuckOn
 
 if TYPE_CHECKING:
     from regrow.workflows.replay.request import Request
-    from regrow.workflows.steps import StepSpec
+    from regrow.workflows.specs import StepSpec
 
 _NOT_USERS = ("regrow.", "asyncio.", "importlib.")
 

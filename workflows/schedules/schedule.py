@@ -10,8 +10,9 @@ from regrow.actors.units import Duration, check_choice, seconds
 from regrow.storage.codec import signature_of
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import check_text
-from regrow.workflows.definition import Workflow, spec_of
+from regrow.workflows.definition import Workflow
 from regrow.workflows.schedules.calendar import Calendar, Cron, Interval, time_zone
+from regrow.workflows.specs import spec_of
 
 LATE = 60.0  # a tick that is older than this was missed
 SHORTEST_PERIOD = 0.01

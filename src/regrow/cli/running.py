@@ -27,8 +27,9 @@ from regrow.storage.opening import make_store
 from regrow.storage.store import Store
 from regrow.storage.table import Query
 from regrow.storage.tables.runs import CALLS, RUNS, RunRow
-from regrow.workflows.definition import Workflow, WorkflowSpec
+from regrow.workflows.definition import Workflow
 from regrow.workflows.run import Run
+from regrow.workflows.specs import WorkflowSpec
 from regrow.workflows.store.explain import describe
 from regrow.workflows.store.journal import OPEN, WORK
 from regrow.workflows.store.reading import LARGE, read_calls, read_run
