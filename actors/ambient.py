@@ -41,7 +41,7 @@ def current_transaction() -> "Transaction | None":
     if ctx is None or not ctx._guarded:
         return None
     ctx._check_not_abandoned()
-    keeper = ctx._cell.keeper
+    keeper = ctx._cell.durability
     if keeper is None or beside.get() or ctx._cell.ctx is not ctx:
         return None
     return keeper.transaction

@@ -1,4 +1,4 @@
-"""Whether a message's arguments fit its handler, found out at the sender and remembered."""
+"""What counts as a message, and whether a call fits its handler. The sender finds that out."""
 
 import inspect
 import traceback
@@ -6,11 +6,81 @@ from collections.abc import Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
-from regrow.actors.actor import is_message, lacking, message_name
 from regrow.actors.settings import Names
+from regrow.actors.units import suggestion
 from regrow.storage.codec import signature_of
 
 MOST_SHAPES = 256  # remembered for one message; one that takes `**fields` has no end of them
+
+
+def is_async(function: object) -> bool:
+    if inspect.iscoroutinefunction(function):
+        return True
+    # Before Python 3.13, `mock.create_autospec` puts a plain function around its AsyncMock.
+    return inspect.isfunction(function) and inspect.iscoroutinefunction(vars(function).get("mock"))
+
+
+def is_message(kind: type, name: str) -> bool:
+    return not name.startswith(("_", "on_")) and is_async(getattr(kind, name, None))
+
+
+def is_redefinition(one: type, other: type) -> bool:
+    """Whether one `class` statement made both, as when a notebook's cell is run again."""
+    names = [(kind.__module__, kind.__qualname__) for kind in (one, other)]
+    return one is not other and names[0] == names[1]
+
+
+def redefined(kind: type) -> str:
+    return (
+        f"{kind.__name__} has been defined again, as when a notebook's cell is run again, and an"
+        " actor keeps the class that it was given. Spawn it anew, or make a new Runtime."
+    )
+
+
+def lacking(kind: type, name: str) -> TypeError:
+    if inspect.isasyncgenfunction(getattr(kind, name, None)):
+        return _generator(name)
+    known = [each for each in dir(kind) if is_message(kind, each)]
+    advice = suggestion(name, known)
+    siblings: list[type] = type.__subclasses__(kind.__bases__[0])
+    if any(is_redefinition(kind, each) and is_message(each, name) for each in siblings):
+        advice = f" {redefined(kind)}"
+    return TypeError(f"{kind.__name__} has no message {name!r}.{advice}")
+
+
+def _generator(name: str) -> TypeError:
+    return TypeError(
+        f"{name} has a `yield`, and a message has one reply. Return a list, or tell each item to"
+        " an actor whose Ref is an argument."
+    )
+
+
+def message_name(message: object, receiver: type | None) -> str:
+    """The name that `message` is found by on a `receiver`, if the class of that is known."""
+    name = getattr(message, "__name__", None)
+    if receiver is not None and not (isinstance(name, str) and is_message(receiver, name)):
+        name = _attribute_name(message, receiver) or name
+    if not callable(message) or not isinstance(name, str):
+        raise TypeError(f"{message!r} is no message. Pass the method itself: Counter.add")
+    if name.startswith(("_", "on_")):
+        raise TypeError(f"{name} is a hook or a private method, and cannot be sent as a message.")
+    if inspect.isasyncgenfunction(message):
+        raise _generator(name)
+    if not is_async(message):
+        raise TypeError(f"{name} is a plain def. Only an `async def` method is a message.")
+    if receiver is not None and not is_message(receiver, name):
+        raise lacking(receiver, name)
+    return name
+
+
+def _attribute_name(message: object, receiver: type) -> str | None:
+    """For a handler whose `__name__` is another: a mock, or a decorator's own function."""
+    function = message.__func__ if inspect.ismethod(message) else message
+    for base in receiver.__mro__:
+        for name, value in vars(base).items():
+            if value is function and is_message(receiver, name):
+                return name
+    return None
 
 
 def checked_name(

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from regrow.actors.actor import Actor
 from regrow.actors.calls import misfit, misfit_under_decorator
+from regrow.actors.clock import Cancellable
 from regrow.actors.context import Context, current
 from regrow.actors.errors import ActorCrashed, ActorStopped, BudgetExceeded
-from regrow.actors.interrupt import Interrupt, enter
-from regrow.actors.latch import Latch, passed
+from regrow.actors.interrupt import AfterCleanup, Interrupt, enter
 from regrow.actors.log import logger, safely
 from regrow.actors.mailbox import Mailboxed, Message, Notice, arguments_of
 from regrow.actors.node import (
@@ -22,18 +22,20 @@ from regrow.actors.node import (
     STARTING,
     STOPPING,
     Killed,
+    Latch,
     Node,
     Parent,
+    passed,
 )
 from regrow.actors.origin import PROBATION, handles_unprompted
 from regrow.actors.settings import UNKNOWN, Options, Settings
-from regrow.actors.suspended import SuspendedHandler
+from regrow.actors.system import CANCEL_GRACE
 from regrow.actors.waits import Wait, fail_hopeless
 from regrow.storage.errors import DefinitionError, Rejected
 
 if TYPE_CHECKING:
+    from regrow.actors.owned import LiveSubscription
     from regrow.actors.system import System
-    from regrow.actors.topics.listeners import Listener
 
 
 def class_behind(factory: object) -> type[Actor] | None:
@@ -47,14 +49,14 @@ class Cell(Mailboxed):
 
     __slots__ = ("factory", "actor", "ctx", "context", "message", "fuel", "special", "leaving")
 
-    suspension: SuspendedHandler | None = None
+    suspension: "SuspendedHandler | None" = None
     fault: BaseException | None = None  # what the running message is being ended with
     draining = False
     waits: dict[Wait, None] | None = None  # what it waits for
     awaited: dict[Wait, None] | None = None  # who waits for it
     probation_ends = 0.0  # while it is on probation; see `origin.py`
     own_letters: tuple[str, ...] = ()  # the ids of what it has lately sent itself unprompted
-    lapsed: "tuple[Listener, ...]" = ()  # of an instance that is gone, until the next one runs
+    lapsed: "tuple[LiveSubscription, ...]" = ()  # of an instance that is gone, until the next runs
     _hook: Message | None = None
     _hook_done: Latch | None = None
     _starting: Latch | None = None
@@ -70,7 +72,7 @@ class Cell(Mailboxed):
         Node.__init__(self, system, parent, name, options)
         self.scheduler = system.scheduler
         self.factory = factory
-        self.first = self.queue = self.line = self.keeper = None
+        self.first = self.queue = self.line = self.durability = None
         self.closed = False
         self.leaving = False  # it goes down after this message, or once drained if `draining`
         self.message: Message | None = None  # the one being handled
@@ -136,15 +138,15 @@ class Cell(Mailboxed):
                 error.overrun.__cause__, error = error, error.overrun
             self._report(error, "__init__")
             return Latch.opened(error)
-        if self.keeper is None and not self.settings.starts:
+        if self.durability is None and not self.settings.starts:
             self._run()
             return None
         self.phase = STARTING
         starting = self._starting = Latch()
-        if self.keeper is None:
+        if self.durability is None:
             self.begin()
         else:
-            self.keeper.load()
+            self.durability.load()
         return starting
 
     def _build(self) -> None:
@@ -162,7 +164,7 @@ class Cell(Mailboxed):
             self._refuse_misfits(kind)
         if self.settings.durable:
             self.system.directory._services(self.path).adopt(self)
-        ctx._guarded = self.keeper is not None
+        ctx._guarded = self.durability is not None
         actor._regrow_ctx = self.ctx = ctx
         self.actor = actor
 
@@ -213,7 +215,7 @@ class Cell(Mailboxed):
             self.emit("started")
 
     def _plain(self) -> bool:
-        return not (self.leaving or self.closed or self.held or self.line or self.keeper)
+        return not (self.leaving or self.closed or self.held or self.line or self.durability)
 
     def _call_hook(self, name: str, *args: object) -> Latch:
         self._hook, self._hook_done = (name, args, None, None), Latch()
@@ -236,9 +238,9 @@ class Cell(Mailboxed):
             self.blocked = True
             return None
         message = self.queue[0] if self.queue else self.first
-        if self.keeper is not None and not self.keeper.may_run(message):
+        if self.durability is not None and not self.durability.may_run(message):
             self.blocked = True
-            self.keeper.prepare(message)
+            self.durability.prepare(message)
             return None
         if self.queue:
             self.queue.popleft()
@@ -253,13 +255,19 @@ class Cell(Mailboxed):
 
     def call(self, message: Message) -> Awaitable[Any]:
         """Begin the handler, for an actor that is `special`."""
-        args, kwargs = arguments_of(message) if self.keeper is None else self.keeper.begin(message)
+        args, kwargs = (
+            arguments_of(message) if self.durability is None else self.durability.begin(message)
+        )
         handler: Callable[..., Awaitable[Any]] = getattr(self.actor, message[0])
         work = handler(*args, **kwargs) if kwargs else handler(*args)
         limits = self.settings.limits
         if limits.cpu is not None or limits.fuel is not None:
             work = self.system.meter(self, work)
         return work if (tap := self.system.tap) is None else tap(self, message, work)
+
+    def move_to(self, context: contextvars.Context) -> None:
+        """Run its next messages in other context variables."""
+        self.context, self.attention = context, True
 
     def burnt(self, fuel: int) -> None:
         """The running message has used this much fuel so far."""
@@ -288,8 +296,8 @@ class Cell(Mailboxed):
             if error is not None and error is not fault and fault.__cause__ is None:
                 fault.__cause__ = error  # its traceback shows where the handler was
             error = fault
-        if self.keeper is not None:
-            error = self.keeper.finish(message, result, error, fault is not None)
+        if self.durability is not None:
+            error = self.durability.finish(message, result, error, fault is not None)
         elif type(error) is TypeError and self._was_misfit(message, error):
             self.dismiss(message, error)
             error = None
@@ -351,6 +359,24 @@ class Cell(Mailboxed):
             self._hook = self._hook_done = None
             self._crash(error, None)
 
+    def mark_overrun(self, message: Message, began: object, overrun: BudgetExceeded) -> bool:
+        """From the watchdog's thread: make `overrun` the fault, if that stretch still runs."""
+        # There is no call between the test and the stores, so the GIL cannot change hands.
+        if self.scheduler.began is began and self.message is message and self.fault is None:
+            self.fault, self.attention = overrun, True
+            return True
+        return False
+
+    def kill_at_once(self, error: BaseException) -> None:
+        """Crash it with `error`, and skip `on_stop`."""
+        self.overdue = True
+        self.interrupt(error)
+
+    def abort(self) -> None:
+        """End it where it stands, and forget its mail. It must own nothing that needs stopping."""
+        self.first = self.queue = None
+        self.end(None)
+
     def abandon(self) -> None:
         """Go on without a handler that has outlived its cancellation."""
         assert self.message is not None and self.ctx is not None
@@ -370,7 +396,7 @@ class Cell(Mailboxed):
             return None
         self.stop_requested = True
         if self.phase is not DOWN:
-            return self._wind_down(True)
+            return self._begin_stop(True)
         if self.options.restart == "permanent":
             self.stop_requested = False
             return None
@@ -383,11 +409,14 @@ class Cell(Mailboxed):
         self.stop_requested = True
         if self.options.restart != "permanent":
             self.close()
-        self.draining = False
-        self.leaving = True
+        self.stop_after_message()
         self.poke()
 
-    def _wind_down(self, drain: bool) -> Latch | None:
+    def stop_after_message(self) -> None:
+        self.draining = False
+        self.leaving = True
+
+    def _begin_stop(self, drain: bool) -> Latch | None:
         if drain:
             self.close()
         if self.phase is not STOPPING:
@@ -402,12 +431,12 @@ class Cell(Mailboxed):
                     return None
         return self.until_down()
 
-    def rush(self) -> None:
+    def kill_overdue(self) -> None:
         if self.phase is DOWN or self.phase is ENDED:
             return
         self.overdue = True
         if self.ctx is not None and self.ctx._owned is not None:
-            self.ctx._owned.rush()
+            self.ctx._owned.kill_overdue()
         if self.phase is STOPPING and self._hook is not None:  # on_stop has not had its turn yet
             done, self._hook, self._hook_done = self._hook_done, None, None
             assert done is not None
@@ -434,17 +463,17 @@ class Cell(Mailboxed):
     def _go_down(self, error: BaseException | None) -> None:
         assert self.ctx is not None
         stops = self.phase is RUNNING and self.settings.stops
-        stops = stops and (self.keeper is None or self.keeper.loaded)
+        stops = stops and (self.durability is None or self.durability.loaded)
         self.phase, self.attention = STOPPING, True
         if self.idle:
             self.idle, self.blocked = False, True
         if (owned := self.ctx._owned) is not None:
-            owned.silence()
+            owned.cancel_notices()
         if not stops and (owned is None or owned.empty):
             self._gone(error)
             return
         fail_hopeless(self)
-        self.system.shutdown_task(self._tear_down(self.ctx, error, stops), self.rush)
+        self.system.shutdown_task(self._tear_down(self.ctx, error, stops), self.kill_overdue)
         if self.options.shutdown != 0:  # with no time to give, a crash still gets its on_stop
             self.until_down()
 
@@ -465,8 +494,8 @@ class Cell(Mailboxed):
         assert self.ctx is not None
         if self.ctx._owned is not None:
             self.take_out(lambda message: isinstance(message[3], Notice))
-        if self.keeper is not None:
-            self.keeper.unloaded()
+        if self.durability is not None:
+            self.durability.unloaded()
         self.actor = self.ctx = None
         self.context = contextvars.Context()
         self.leaving = False
@@ -480,8 +509,8 @@ class Cell(Mailboxed):
         self.close()
         for listener in self.lapsed:
             listener.cancel()
-        if self.keeper is not None:
-            self.keeper.ended()
+        if self.durability is not None:
+            self.durability.ended()
         if self.queued:
             self.phase = ENDED
             for message in self.take_out(lambda _: True):
@@ -491,3 +520,51 @@ class Cell(Mailboxed):
     def revive(self) -> None:
         super().revive()
         self.reopen()
+
+
+class SuspendedHandler:
+    """A handler that has suspended: the Task that stays with it, its time limit, and its end.
+
+    asyncio cannot kill a Task. One that outlives its cancellation is abandoned instead.
+    """
+
+    __slots__ = ("cell", "task", "began", "_timer", "_expired")
+
+    def __init__(self, cell: Cell, task: asyncio.Task[Any], spent: float) -> None:
+        self.cell = cell
+        self.task = task
+        self.began = cell.system.clock.monotonic() - spent
+        self._timer: Cancellable | None = None
+        self._expired = False
+        if (limit := cell.settings.limits.time) is not None:
+            self._timer = cell.system.clock.call_later(max(limit - spent, 0.0), self._expire)
+
+    def _expire(self) -> None:
+        cell = self.cell
+        assert cell.message is not None and cell.settings.limits.time is not None
+        if pause := cell.system.stood_still(self.began):
+            clock = cell.system.clock
+            if (left := self.began + pause + cell.settings.limits.time - clock.monotonic()) > 0:
+                self._timer = clock.call_later(left, self._expire)
+                return
+        self._expired = True
+        text = f"{cell.path} ran {cell.message[0]} past its time budget"
+        cell.interrupt(BudgetExceeded(f"{text} of {cell.settings.limits.time:g} s.", "time"))
+
+    def cancel(self) -> None:
+        self.land()
+        if isinstance(self.cell.fault, BudgetExceeded) and not self._expired:
+            # It overran while it ran, so the interrupt may be on its way out through an `await`.
+            self._timer = later = AfterCleanup(self.task, self.cell.system.clock, self._cancel_now)
+            later.start()
+        else:
+            self._cancel_now()
+
+    def _cancel_now(self) -> None:
+        self.task.cancel()
+        self._timer = self.cell.system.clock.call_later(CANCEL_GRACE, self.cell.abandon)
+
+    def land(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None

@@ -6,20 +6,20 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
 
-from regrow.actors.actor import Actor, is_redefinition
+from regrow.actors.actor import Actor
 from regrow.actors.ambient import current as current
 from regrow.actors.ambient import current_transaction, recorder
-from regrow.actors.calls import checked_name
+from regrow.actors.calls import checked_name, is_redefinition
 from regrow.actors.clock import Cancellable
+from regrow.actors.compat import running_loop
 from regrow.actors.directory import Directory
 from regrow.actors.errors import ActorStopped, Conflict, NotFound
 from regrow.actors.log import logger
 from regrow.actors.node import RUNNING, STARTING, SpawnParent, failed_start
 from regrow.actors.origin import acts_unprompted
-from regrow.actors.owned import Background, Owned, Ticker, Watch
+from regrow.actors.owned import Background, LiveSubscription, Owned, Ticker, Watch
 from regrow.actors.ref import Handler, Ref, wait_until
 from regrow.actors.settings import SPAWNED, ActorOptions, Options
-from regrow.actors.topics.listeners import Listener
 from regrow.actors.topics.topic import Topic
 from regrow.actors.units import Duration, positive_seconds, seconds
 from regrow.actors.units import amount as as_amount
@@ -52,7 +52,7 @@ class Context(Directory, Generic[_A_co]):
     @property
     def me(self) -> Ref[_A_co]:
         """This actor's own address."""
-        keeper = self._cell.keeper
+        keeper = self._cell.durability
         return keeper.ref if keeper is not None and self._cell.role == "entity" else Ref(self._cell)
 
     @property
@@ -110,7 +110,7 @@ class Context(Directory, Generic[_A_co]):
     async def save(self) -> None:
         """In a durable actor: commit the state and the mail so far, in the middle of a handler."""
         self._check_not_abandoned()
-        keeper = self._cell.keeper
+        keeper = self._cell.durability
         if keeper is None:
             raise DefinitionError(f"save() needs a DurableActor, and {self._cell.path} is not one.")
         if self._cell.ctx is not self:
@@ -135,7 +135,7 @@ class Context(Directory, Generic[_A_co]):
         The message's annotation picks the types, and `where` picks among them. An event that
         finds the mailbox full is a dead letter, and never holds up its publisher.
         """
-        return Listener(self, topic, message, where)
+        return LiveSubscription(self, topic, message, where)
 
     def after(
         self,
@@ -182,8 +182,10 @@ class Context(Directory, Generic[_A_co]):
     ) -> Cancellable:
         cell = self._cell
         name = checked_name(message, cell.receiver(), args, kwargs)
-        if cell.keeper is not None and cell.keeper.stores_timers():
-            return cell.keeper.ref._arm(delay, period, message, args, kwargs, current_transaction())
+        if cell.durability is not None and cell.durability.stores_timers():
+            return cell.durability.ref._arm(
+                delay, period, message, args, kwargs, current_transaction()
+            )
         return Ticker(self._own(), (name, args, kwargs or None, None), delay, period)
 
     def _home(self) -> Directory:
@@ -233,7 +235,7 @@ async def spawn(
         except BaseException:
             cell.discarded = True  # nobody will ever hold its Ref
             spawn_parent.dismiss(cell)
-            cell.rush()
+            cell.kill_overdue()
             raise
         if error is not None:
             raise error if isinstance(error, DefinitionError) else failed_start(cell, error)
@@ -256,8 +258,5 @@ async def cooperate() -> None:
     cell = getattr(ctx, "_cell", None)
     if cell is None:
         await asyncio.sleep(0)
-    elif (
-        cell.system.clock.ticks() > cell.scheduler.deadline
-        and asyncio._get_running_loop() is cell.system.loop
-    ):
+    elif cell.system.clock.ticks() > cell.scheduler.deadline and running_loop() is cell.system.loop:
         await cell.scheduler.pause()

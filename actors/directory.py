@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, get_origin
 
-from regrow.actors.actor import Actor, DurableActor, is_redefinition, redefined
+from regrow.actors.actor import Actor, DurableActor
+from regrow.actors.calls import is_redefinition, redefined
 from regrow.actors.errors import NotFound
 from regrow.actors.node import Node
 from regrow.actors.ref import Ref

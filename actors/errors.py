@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from regrow.storage.errors import RegrowError, Rejected
 
-Limit: TypeAlias = Literal["time", "block", "cpu", "fuel", "memory", "files"]
+BudgetPart: TypeAlias = Literal["time", "block", "cpu", "fuel", "memory", "files"]
 
 
 class ActorCrashed(RegrowError):
@@ -39,9 +39,9 @@ class ResourceExhausted(RegrowError):
 class BudgetExceeded(RegrowError):
     """A message or an attempt went over the part of its `Budget` that `limit` names."""
 
-    limit: Limit
+    limit: BudgetPart
 
-    def __init__(self, message: str = "", limit: Limit = "time") -> None:
+    def __init__(self, message: str = "", limit: BudgetPart = "time") -> None:
         super().__init__(message)
         self.limit = limit
 

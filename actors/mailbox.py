@@ -11,7 +11,7 @@ from regrow.actors.node import ENDED, RUNNING, Node
 from regrow.actors.settings import Settings
 
 if TYPE_CHECKING:
-    from regrow.actors.durable.keeper import Keeper
+    from regrow.actors.durable.cell import DurableCell
     from regrow.actors.system import Scheduler
 
 RESTART_TIMEOUT = 30.0  # how long an ask waits for an actor that cannot restart
@@ -91,7 +91,7 @@ class Mailboxed(Node):
         "idle",
         "blocked",
         "attention",
-        "keeper",
+        "durability",
         "closed",
         "line",
     )
@@ -104,7 +104,7 @@ class Mailboxed(Node):
     idle: bool
     blocked: bool
     attention: bool
-    keeper: "Keeper | None"  # of a durable actor
+    durability: "DurableCell | None"  # of a durable actor
     closed: bool
     line: OrderedDict[asyncio.Future[Any], Message] | None
     restart_error: BaseException | None = None  # why it cannot restart
@@ -217,8 +217,8 @@ class Mailboxed(Node):
                 self.accept(message)
                 if future is not reply_of(message):
                     future.set_result(None)
-                if self.keeper is not None:
-                    self.keeper.admitted(message)
+                if self.durability is not None:
+                    self.durability.admitted(message)
         if not line:
             self.line = None
             self.room = 0 if self.closed else capacity

@@ -1,14 +1,14 @@
 """A place in the tree: what actors, supervisors and pools have in common."""
 
+import asyncio
 import enum
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from regrow.actors.clock import Cancellable
 from regrow.actors.errors import ActorCrashed
 from regrow.actors.events import NO_CALL, Call, EventKind
-from regrow.actors.latch import Latch
 from regrow.actors.log import safely
 from regrow.actors.settings import Names, Options
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from regrow.actors.system import System
 
 Role: TypeAlias = Literal["supervisor", "actor", "service", "entity", "run", "step"]
+Outcome: TypeAlias = BaseException | None
 SERIALS = itertools.count(1)  # tell apart the actors that have had one name
 NO_NAMES: Names = {}  # never filled: it sends every message down the slow path
 
@@ -37,6 +38,59 @@ class Killed(ActorCrashed):
     """The cause of a crash that came from outside: `kill()`, or the end of a `shutdown` time."""
 
 
+class Latch:
+    """Opens once, with an error or `None`. The error is returned to waiters, never raised."""
+
+    __slots__ = ("_callbacks", "outcome")
+
+    def __init__(self) -> None:
+        self._callbacks: dict[Callable[[Outcome], object], None] | None = {}
+        self.outcome: Outcome = None
+
+    @classmethod
+    def opened(cls, outcome: Outcome) -> "Latch":
+        latch = cls()
+        latch.open(outcome)
+        return latch
+
+    def open(self, outcome: Outcome = None) -> None:
+        callbacks, self._callbacks = self._callbacks, None
+        if callbacks is not None:
+            self.outcome = outcome
+            for callback in callbacks:
+                callback(outcome)
+
+    def then(self, callback: Callable[[Outcome], object]) -> None:
+        if self._callbacks is None:
+            callback(self.outcome)
+        else:
+            self._callbacks[callback] = None
+
+    def forget(self, callback: Callable[[Outcome], object]) -> None:
+        if self._callbacks is not None:
+            self._callbacks.pop(callback, None)
+
+    def future(self) -> asyncio.Future[Outcome]:
+        future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+
+        def resolve(outcome: Outcome) -> None:
+            if not future.done():
+                future.set_result(outcome)
+
+        self.then(resolve)
+        if not future.done():
+            future.add_done_callback(lambda _: self.forget(resolve))
+        return future
+
+    def __await__(self) -> Generator[Any, None, Outcome]:
+        return (yield from self.future().__await__())
+
+
+async def passed(latch: Latch | None) -> Outcome:
+    """Wait for `latch`. `None` stands for a change that went through at once."""
+    return None if latch is None else await latch
+
+
 class Parent(Protocol):
     @property
     def path(self) -> str: ...
@@ -46,7 +100,7 @@ class Parent(Protocol):
 
 
 class Node:
-    """Its parent moves it along: `start`, `halt` (or it exits by itself), then `start` or `end`.
+    """Its parent calls `start`, `stop_by_parent` (unless it exits), then `start` or `end`.
 
     What few nodes ever use is a class-level default, which costs an idle actor nothing.
     """
@@ -100,12 +154,12 @@ class Node:
         """Bring it up from DOWN. A failure is the latch's outcome, and leaves it DOWN."""
         raise NotImplementedError
 
-    def halt(self, final: bool) -> Latch | None:
+    def stop_by_parent(self, final: bool) -> Latch | None:
         """Bring it DOWN within its `shutdown`: drained if `final`, else keeping its mail."""
         if self.phase is DOWN or self.phase is ENDED:
             return None
         self.ordered = True
-        return self._wind_down(final)
+        return self._begin_stop(final)
 
     def stop(self) -> Latch | None:
         """As `Ref.stop`: it drains and exits, and its parent decides what follows."""
@@ -118,7 +172,7 @@ class Node:
         """Crash it now, with `error`."""
         raise NotImplementedError
 
-    def rush(self) -> None:
+    def kill_overdue(self) -> None:
         """Its time to stop is up: kill it and all below it."""
         raise NotImplementedError
 
@@ -188,7 +242,7 @@ class Node:
             kind, self.path, message=message, error=error, labels=self.labels, call=call
         )
 
-    def _wind_down(self, drain: bool) -> Latch | None:
+    def _begin_stop(self, drain: bool) -> Latch | None:
         raise NotImplementedError
 
     def until_down(self) -> Latch:
@@ -197,9 +251,9 @@ class Node:
         if down is None:
             down = self._down = Latch()
             if (shutdown := self.options.shutdown) == 0:
-                self.rush()
+                self.kill_overdue()
             elif shutdown is not None:
-                self._grace = self.system.clock.call_later(shutdown, self.rush)
+                self._grace = self.system.clock.call_later(shutdown, self.kill_overdue)
         return down
 
     def _reach_down(self, error: BaseException | None, starting: Latch | None) -> None:

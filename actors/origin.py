@@ -54,7 +54,7 @@ def is_within(ancestor: Node) -> bool:
 def handles_unprompted(cell: "Cell") -> bool:
     """Whether the message that `cell` is handling goes back to no message from outside."""
     receipt = cell.message and cell.message[3]
-    if cell.own_letters and (letter := getattr(receipt, "letter", None)) is not None:
+    if cell.own_letters and (letter := getattr(receipt, "row", None)) is not None:
         return letter.id in cell.own_letters
     return getattr(receipt, "unprompted", False)
 

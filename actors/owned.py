@@ -2,23 +2,30 @@
 
 import asyncio
 import contextvars
+import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from regrow.actors.ambient import beside
+from regrow.actors.calls import checked_name, message_name
 from regrow.actors.clock import Cancellable
+from regrow.actors.compat import cancel_task_group
+from regrow.actors.errors import ActorStopped, MailboxFull
 from regrow.actors.interrupt import Interrupt
-from regrow.actors.latch import Latch, Outcome, passed
+from regrow.actors.log import LET_THROUGH, safely
 from regrow.actors.mailbox import Message, Notice, refused_by
-from regrow.actors.node import SpawnParent
+from regrow.actors.node import Latch, Outcome, SpawnParent, passed
 from regrow.actors.origin import acts_unprompted
-from regrow.actors.suspended import GRACE
+from regrow.actors.system import CANCEL_GRACE
+from regrow.actors.topics.catalog import annotation_of
+from regrow.actors.topics.topic import Topic, check_topic
+from regrow.storage.errors import DefinitionError, EncodingError
 
 if TYPE_CHECKING:
     from regrow.actors.context import Context
     from regrow.actors.ref import Ref
-    from regrow.actors.topics.listeners import Listener
+    from regrow.actors.system import System
 
 _T = TypeVar("_T")
 
@@ -32,7 +39,7 @@ class Owned:
         self.spawn_parent: SpawnParent | None = None
         self.timers: dict[Cancellable, None] = {}  # watches too
         self.watched: set[Latch] = set()  # not Refs, which are equal for all actors of one name
-        self.listeners: dict[Listener, None] = {}
+        self.listeners: dict[LiveSubscription, None] = {}
         self.tasks: dict[Background, None] = {}
         self.entered: list[_Entered] = []
         self._out_of_time = Latch()
@@ -44,7 +51,7 @@ class Owned:
         children = () if self.spawn_parent is None else self.spawn_parent.children()
         return not (self.tasks or self.entered or any(True for _ in children))
 
-    def silence(self) -> None:
+    def cancel_notices(self) -> None:
         for timer in list(self.timers):
             timer.cancel()
         for listener in list(self.listeners):
@@ -53,7 +60,7 @@ class Owned:
     async def stop_work(self) -> None:
         """Stop its children, and then its tasks."""
         if (spawn_parent := self.spawn_parent) is not None:
-            await passed(spawn_parent.halt(True))
+            await passed(spawn_parent.stop_by_parent(True))
             self.spawn_parent = None
         tasks = [each for each in self.tasks if each.task not in self._given_up]
         for each in tasks:
@@ -62,16 +69,16 @@ class Owned:
 
     async def release(self) -> None:
         """End what `on_stop` began, and leave what was entered, last first."""
-        self.silence()
+        self.cancel_notices()
         await self.stop_work()
         while self.entered:
             entered = self.entered.pop()
             entered.leave.open()
             await self._outwait([entered.task], "enter")
 
-    def rush(self) -> None:
+    def kill_overdue(self) -> None:
         if self.spawn_parent is not None:
-            self.spawn_parent.rush()
+            self.spawn_parent.kill_overdue()
         self._out_of_time.open()
 
     async def _outwait(self, tasks: list[asyncio.Task[None]], what: str) -> None:
@@ -86,7 +93,7 @@ class Owned:
             return
         for task in tasks:
             task.cancel()
-        await asyncio.wait([together], timeout=GRACE)
+        await asyncio.wait([together], timeout=CANCEL_GRACE)
         if not together.done():
             self._given_up += tuple(tasks)
             self.ctx._abandon()
@@ -231,10 +238,7 @@ class _Entered:
                 await self.leave
                 # A task group would wait for ever for tasks that were meant to last as long as
                 # the actor did.
-                if (scope := getattr(entered, "cancel_scope", None)) is not None:
-                    scope.cancel()
-                elif isinstance(entered, asyncio.TaskGroup):
-                    entered._abort()  # type: ignore[attr-defined]
+                cancel_task_group(entered)
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
@@ -245,3 +249,69 @@ class _Entered:
         finally:
             if self in owned.entered:
                 owned.entered.remove(self)
+
+
+class LiveSubscription:
+    """A `ctx.subscribe`. It lapses with the instance that made it.
+
+    Until the next instance runs, or the actor ends, what it would have heard becomes dead letters.
+    """
+
+    def __init__(
+        self,
+        ctx: "Context[Any]",
+        topic: Topic[Any],
+        message: Any,
+        where: Callable[[Any], bool] | None,
+    ) -> None:
+        check_topic(topic, "ctx.subscribe()", durable=False)
+        if where is not None and (not callable(where) or inspect.iscoroutinefunction(where)):
+            raise DefinitionError("`where` must be a plain function that is given the event.")
+        self._name = message_name(message, ctx._cell.receiver())
+        owner = f"The message {self._name}"
+        self._types = topic._catalog.select(annotation_of(message, 1, owner), message, owner)
+        checked_name(message, ctx._cell.receiver(), (None,), {})
+        self._lapsed = False
+        self._ctx, self._me, self._message, self._where = ctx, ctx.me, message, where
+        self._owned = ctx._own()
+        self._peers = ctx._cell.system.listeners.setdefault(topic.name, {})
+        self._peers[self] = self._owned.listeners[self] = None
+        for earlier in ctx._cell.lapsed:
+            if earlier._peers is self._peers and earlier._name == self._name:
+                earlier.cancel()
+
+    def lapse(self) -> None:
+        del self._owned.listeners[self]
+        self._lapsed = True
+        self._ctx._cell.lapsed += (self,)
+
+    def cancel(self) -> None:
+        self._peers.pop(self, None)
+        self._owned.listeners.pop(self, None)
+        if self._lapsed:
+            cell = self._ctx._cell
+            cell.lapsed = tuple(each for each in cell.lapsed if each is not self)
+
+    def hear(self, type: str, payload: object) -> None:
+        """No subscriber's trouble reaches the publisher: the event becomes its dead letter."""
+        if self._types is not None and type not in self._types:
+            return
+        cell = self._ctx._cell
+        try:
+            if self._where is not None and not self._where(payload):
+                return
+            if not self._lapsed:
+                return self._me.tell(self._message, payload)
+            reason = f"{cell.path} was stopping, or waiting to be restarted."
+        except LET_THROUGH:
+            raise
+        except (ActorStopped, MailboxFull, EncodingError) as error:
+            reason = safely(str, error)
+        except BaseException as error:
+            reason = f"Its `where` failed: {safely(repr, error)}"
+        cell.system.events.dead_letter(cell.path, self._name, (payload,), None, reason)
+
+
+def broadcast(system: "System", topic: str, type: str, payload: object) -> None:
+    for listener in list(system.listeners.get(topic, ())):
+        listener.hear(type, payload)

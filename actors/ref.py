@@ -1,7 +1,6 @@
 """An actor's address, and the three ways to send it a message."""
 
 import asyncio
-from asyncio import _get_running_loop
 from collections.abc import Awaitable, Callable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar
@@ -9,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, Ty
 from regrow.actors.actor import Exit
 from regrow.actors.ambient import beside, current, current_transaction, recorder
 from regrow.actors.calls import checked_name
+from regrow.actors.compat import running_loop
 from regrow.actors.errors import ActorStopped, Deadlock, MailboxFull
-from regrow.actors.latch import Latch
 from regrow.actors.mailbox import ALONE, Mailboxed, Message
-from regrow.actors.node import SERIALS, Node
+from regrow.actors.node import SERIALS, Latch, Node
 from regrow.actors.origin import TOLD, Asked, acts_unprompted, sends_unprompted
 from regrow.actors.origin import is_within as is_within
 from regrow.actors.waits import Wait
@@ -79,7 +78,7 @@ class Ref(Generic[_A_co]):
             name = cell.names[message][shape]
         except (KeyError, TypeError):
             return self._tell(message, args, kwargs)
-        if _get_running_loop() is not cell.loop or (sender is not None and sender._guarded):
+        if running_loop() is not cell.loop or (sender is not None and sender._guarded):
             return self._tell(message, args, kwargs)
         if cell.idle:
             cell.idle = False
@@ -105,8 +104,8 @@ class Ref(Generic[_A_co]):
         if (body := recorder.get()) is not None:
             return await body.send(self, message, args, kwargs)
         cell, name = self._resolve(message, args, kwargs)
-        if cell.keeper is not None:
-            return await cell.keeper.address().send(message, *args, **kwargs)
+        if cell.durability is not None:
+            return await cell.durability.address().send(message, *args, **kwargs)
         if cell.system.baggage is not None:
             args = cell.system.baggage.load(args)  # type: ignore[assignment]
         receipt = TOLD if cell.probation_ends and sends_unprompted(cell) else None
@@ -138,7 +137,7 @@ class Ref(Generic[_A_co]):
         Raises the handler's `Rejected`, or `ActorCrashed`, `BudgetExceeded`, `ActorStopped` or
         `Deadlock`. Cancelling the caller never cancels the handler.
         """
-        cell, sender, loop = self._node, _sender(), _get_running_loop()
+        cell, sender, loop = self._node, _sender(), running_loop()
         try:
             name = cell.names[message][(len(args), *kwargs) if kwargs else len(args)]
         except (KeyError, TypeError):
@@ -147,8 +146,8 @@ class Ref(Generic[_A_co]):
             if (body := recorder.get()) is not None:
                 return await body.ask(self, message, args, kwargs)  # type: ignore[no-any-return]
             cell, name = self._resolve(message, args, kwargs)
-            if cell.keeper is not None:
-                return await cell.keeper.address().ask(message, *args, **kwargs)
+            if cell.durability is not None:
+                return await cell.durability.address().ask(message, *args, **kwargs)
             if cell.system.baggage is not None:
                 args = cell.system.baggage.load(args)  # type: ignore[assignment]
             reply: asyncio.Future[_R] = (Asked if sends_unprompted(cell) else asyncio.Future)()
@@ -227,12 +226,12 @@ class Ref(Generic[_A_co]):
     def _durable(self) -> "DurableRef[Any] | None":
         if isinstance(self._node, Mailboxed):
             _adopt_early(self._node)
-        keeper = getattr(self._node, "keeper", None)
+        keeper = getattr(self._node, "durability", None)
         return None if keeper is None else keeper.ref
 
     def _checked(self) -> Node:
         node: Node = self._node
-        if _get_running_loop() is not node.system.loop:
+        if running_loop() is not node.system.loop:
             node.system.check_loop(repr(self))
         if (sender := _sender()) is not None and sender._guarded:
             sender._check_not_abandoned()
@@ -259,8 +258,8 @@ class Ref(Generic[_A_co]):
             args = cell.system.baggage.load(args)
         receipt = TOLD if cell.probation_ends and sends_unprompted(cell) else None
         envelope = (name, args, kwargs or None, receipt)
-        if cell.keeper is not None:
-            cell.keeper.address().tell(message, *args, **kwargs)
+        if cell.durability is not None:
+            cell.durability.address().tell(message, *args, **kwargs)
         elif (transaction := current_transaction()) is not None:
             transaction.after_commit(lambda: _tell_or_bury(cell, envelope))
         elif cell.closed and _would_spoil_the_stop(cell):
@@ -271,7 +270,7 @@ class Ref(Generic[_A_co]):
 
 def _adopt_early(cell: Any) -> None:
     """Mail for a durable child is stored even before its first start."""
-    if cell.keeper is None and cell.settings.durable and not cell.closed:
+    if cell.durability is None and cell.settings.durable and not cell.closed:
         cell.system.directory._services(cell.path).adopt(cell)
 
 

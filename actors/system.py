@@ -9,9 +9,10 @@ from random import Random
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from regrow.actors.clock import Clock
-from regrow.actors.deadlock import Deadlocks
+from regrow.actors.compat import running_loop
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import Events
+from regrow.actors.waits import Deadlocks
 from regrow.storage.errors import DefinitionError, StoreError
 from regrow.storage.tasks import LostTasks
 
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
     from regrow.actors.durable.services import DurableServices
     from regrow.actors.mailbox import Message
     from regrow.actors.node import Node, SpawnParent
-    from regrow.actors.topics.listeners import Listener
+    from regrow.actors.owned import LiveSubscription
+
+CANCEL_GRACE = 1.0  # seconds that cancelled code has to finish in
 
 _T = TypeVar("_T")
 
@@ -31,6 +34,7 @@ class Scheduler(Protocol):
     ready: deque[Any]  # the cells that wait for a turn
     asleep: bool  # whoever adds to `ready` must call `wake`
     fuel: int
+    began: float  # when the running stretch of a handler did
     deadline: float  # the end of the current slice, in `Clock.ticks`
 
     def wake(self) -> None: ...
@@ -74,7 +78,9 @@ class System:
         self.variables = clock.context.copy()  # as they were when the runtime started
         self.deadlocks = Deadlocks(clock)
         self.services: DurableServices | None = None  # the durable actors, if there is a store
-        self.listeners: dict[str, dict[Listener, None]] = {}  # to the topics in memory, by name
+        self.listeners: dict[
+            str, dict[LiveSubscription, None]
+        ] = {}  # to the topics in memory, by name
         self.tasks: dict[asyncio.Task[Any], None] = {}
         self.lost_tasks = LostTasks()
         # Each gives sentences for `health()`, from memory and on any thread.
@@ -152,7 +158,7 @@ class System:
 
     def check_loop(self, what: str) -> None:
         """Refuse a call from another thread, event loop or process."""
-        if asyncio._get_running_loop() is self.loop:
+        if running_loop() is self.loop:
             return
         if self.closed:
             raise ActorStopped(f"{what} belongs to a runtime that has been closed.")

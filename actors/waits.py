@@ -1,16 +1,21 @@
 """One actor's wait for another, recorded so that a wait which can never end is ended."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from regrow.actors.errors import ActorCrashed, ActorStopped
+from regrow.actors.clock import Cancellable, Clock
+from regrow.actors.compat import holds_up
+from regrow.actors.errors import ActorCrashed, ActorStopped, Deadlock
 from regrow.actors.node import DOWN, RUNNING, STARTING, STOPPING, Node
 
 if TYPE_CHECKING:
     from regrow.actors.cell import Cell
     from regrow.actors.mailbox import Message
 
-_T = TypeVar("_T")
+# A candidate is looked at whenever one of its handlers moves. Tasks that those started move
+# unseen, so it is also looked at after doubling delays.
+_FIRST_LOOK, _LAST_LOOK = 0.005, 600.0
 
 
 class Wait:
@@ -39,7 +44,7 @@ class Wait:
         if (target.waits or target.phase is not RUNNING) and (
             sender.awaited or sender.phase is STARTING
         ):
-            sender.system.deadlocks.suspect(self)
+            sender.system.deadlocks.consider(self)
 
     def __exit__(self, *exc_info: object) -> None:
         assert self.sender.waits is not None and self.target.awaited is not None
@@ -93,3 +98,89 @@ def _kept_down_by(node: Node) -> Node | None:
 def fail_hopeless(target: "Cell") -> None:
     for wait in list(target.awaited or ()):
         wait.fail_if_hopeless()
+
+
+class Deadlocks:
+    """Finds cycles of actors that wait for each other, and only those.
+
+    An outstanding ask does not prove that its actor is held up: the handler may have left it to a
+    Task that it never awaits. So a cycle of waits is only a candidate, until each wait in it is
+    shown to hold up a handler.
+    """
+
+    def __init__(self, clock: Clock) -> None:
+        self.candidates: dict[Wait, None] = {}
+        self._clock = clock
+        self._soon = False
+        self._timer: Cancellable | None = None
+
+    def consider(self, wait: Wait) -> None:
+        if _cycle(wait, lambda each: not each.future.done()):
+            self.candidates[wait] = None
+            self.look_soon()
+
+    def look_soon(self) -> None:
+        if not self._soon:
+            self._soon = True
+            self._clock.call_soon(lambda: self._look(_FIRST_LOOK))
+
+    def _look(self, delay: float) -> None:
+        self._soon = False
+        self.close()
+        for wait in reversed(list(self.candidates)):
+            if not _cycle(wait, lambda each: not each.future.done()):
+                del self.candidates[wait]
+            elif cycle := _cycle(wait, blocks):
+                _break(cycle)
+        if self.candidates and delay < _LAST_LOOK:
+            self._timer = self._clock.call_later(delay, lambda: self._look(delay * 2))
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+
+def _cycle(closing: Wait, counts: Callable[[Wait], bool]) -> list[Wait] | None:
+    """The waits that lead from `closing` back to its own sender."""
+    if not counts(closing):
+        return None
+    reached_by: dict[Node, Wait] = {}
+    frontier = [closing]
+    while frontier:
+        wait = frontier.pop()
+        node: Node | None = wait.target
+        if wait.target.phase is DOWN and isinstance(wait.target.parent, Node):
+            node = wait.target.parent.holding_up(wait.target)
+        if node is None or node in reached_by:
+            continue
+        reached_by[node] = wait
+        if node is closing.sender:
+            cycle = [wait]
+            while cycle[-1] is not closing:
+                cycle.append(reached_by[cycle[-1].sender])
+            return cycle[::-1]
+        frontier.extend(filter(counts, getattr(node, "waits", None) or ()))
+    return None
+
+
+def _break(cycle: list[Wait]) -> None:
+    names = [cycle[0].sender.path]
+    for wait, following in zip(cycle, [*cycle[1:], cycle[0]], strict=True):
+        names.append(wait.target.path)
+        if following.sender is not wait.target:
+            names.append(f"(starts after) {following.sender.path}")
+    error = Deadlock(
+        f"These actors wait for each other: {' -> '.join(names)}."
+        " Use tell() for one of the messages, or ask from ctx.task()."
+    )
+    for wait in sorted(cycle, key=lambda each: each.message is None):
+        if wait.fail(error):
+            return
+
+
+def blocks(wait: Wait) -> bool:
+    suspension = wait.sender.suspension
+    if suspension is None or wait.sender.fault is not None or not wait.needs_target():
+        return False
+    return holds_up(wait.future, suspension.task)

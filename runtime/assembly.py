@@ -10,9 +10,8 @@ from regrow.actors.directory import Directory
 from regrow.actors.durable.services import DurableServices
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import Events
-from regrow.actors.latch import passed
-from regrow.actors.suspended import GRACE
-from regrow.actors.system import System
+from regrow.actors.node import passed
+from regrow.actors.system import CANCEL_GRACE, System
 from regrow.runtime.components import Components
 from regrow.runtime.environment import Environment
 from regrow.runtime.inspection.inspector import Inspector
@@ -47,7 +46,7 @@ class Assembly(Components):
         system.directory = directory
         system.make_spawn_parent = ChildSupervisor
         self.opened = False
-        self._rushed = False
+        self._overdue = False
         self._closes_by = 0.0
         self._monitor = None
         if plan.carry or plan.metrics or plan.tracing or plan.alerts:
@@ -73,7 +72,7 @@ class Assembly(Components):
             cause = error.__cause__
             raise cause if isinstance(cause, DefinitionError) else error
         if system.services is not None:
-            system.services.named.tree_started()
+            system.services.children.tree_started()
         if self.engine is not None:
             self.engine.begin()
             await self.engine.router.ownership.become_ready()
@@ -118,7 +117,7 @@ class Assembly(Components):
 
         def out_of_time() -> bool:
             now = self.system.clock.monotonic()
-            over = self._rushed or now >= self._closes_by
+            over = self._overdue or now >= self._closes_by
             return (over and writer.failure is not None) or now >= last_moment
 
         try:
@@ -148,22 +147,22 @@ class Assembly(Components):
             await asyncio.wait([confirmed], timeout=_FLUSH_POLL)
         return confirmed.done()
 
-    def rush(self) -> None:
+    def kill_overdue(self) -> None:
         """Kill whatever has not stopped yet."""
-        self._rushed = True
+        self._overdue = True
         for part in self.parts:
-            part.rush()
-        self.root.rush()
+            part.kill_overdue()
+        self.root.kill_overdue()
         if (services := self.system.services) is not None:
-            services.entities.rush()
+            services.entities.kill_overdue()
 
     async def close(self) -> None:
         system = self.system
         system.closing = True
         self._closes_by = system.clock.monotonic() + self.plan.shutdown
-        timer = system.clock.call_later(self.plan.shutdown, self.rush)
+        timer = system.clock.call_later(self.plan.shutdown, self.kill_overdue)
         if system.services is not None and system.services.writer.halted:
-            system.clock.call_soon(self.rush)  # nothing that is waited for could commit
+            system.clock.call_soon(self.kill_overdue)  # nothing that is waited for could commit
         try:
             await self._stop_actors()
         finally:
@@ -192,12 +191,12 @@ class Assembly(Components):
             halfway = self._closes_by - self.plan.shutdown / 2
 
             def move_on() -> bool:  # a failing store must leave the tree some time to stop in
-                return self._rushed or (writer.failure is not None and clock.monotonic() > halfway)
+                return self._overdue or (writer.failure is not None and clock.monotonic() > halfway)
 
             while services.entities.busy() and not move_on():
                 await clock.sleep(_QUIET_POLL)
             await self._flush(writer, move_on)  # that releases their mail for plain actors
-        await passed(self.root.halt(True))
+        await passed(self.root.stop_by_parent(True))
         self.root.end(None)
         if services is not None:
             await services.entities.close()
@@ -209,7 +208,7 @@ class Assembly(Components):
         for task in tasks:
             task.cancel()
         if tasks := [*tasks, *self.scheduler.close()]:
-            await asyncio.wait(tasks, timeout=GRACE)
+            await asyncio.wait(tasks, timeout=CANCEL_GRACE)
         if tasks := [task for task in tasks if not task.done()]:
             await _drop(tasks)
 
@@ -221,4 +220,4 @@ async def _drop(tasks: list[asyncio.Task[None]]) -> None:
             task.get_coro().close()
         task.cancel()
         task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
-    await asyncio.wait(tasks, timeout=GRACE)
+    await asyncio.wait(tasks, timeout=CANCEL_GRACE)

@@ -20,7 +20,7 @@ class Subsystem(Protocol):
     async def stop(self) -> None:
         """Start nothing more, and wait for what is running. The tree is still up."""
 
-    def rush(self) -> None:
+    def kill_overdue(self) -> None:
         """The shutdown time is over: make `stop` return."""
 
 

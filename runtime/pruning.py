@@ -6,10 +6,10 @@ from functools import partial
 from typing import TypeAlias
 
 from regrow.actors.durable import archive
+from regrow.actors.durable.event_log import prune_events
 from regrow.actors.log import logger
 from regrow.actors.machines.moves import prune_transitions
 from regrow.actors.mail.router import MailRouter
-from regrow.actors.topics.log import prune_events
 from regrow.storage.errors import StoreError
 from regrow.storage.writer import Writer
 from regrow.workflows.schedules.runner import prune_ticks

@@ -12,19 +12,20 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack
 
 import anyio
 
-from regrow.actors.actor import Actor, DurableActor, is_redefinition
+from regrow.actors.actor import Actor, DurableActor
 from regrow.actors.ambient import current
 from regrow.actors.baggage import Carry, variables_of
+from regrow.actors.calls import is_redefinition
 from regrow.actors.clock import Cancellable
 from regrow.actors.context import spawn
 from regrow.actors.directory import Directory, find, walk
 from regrow.actors.durable import archive
 from regrow.actors.durable.address import DurableRef
-from regrow.actors.durable.porter import DELETE
 from regrow.actors.durable.services import DurableServices
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import EVENT_KINDS, ActorEvent, DeadLetter, EventKind, Events
 from regrow.actors.log import logger
+from regrow.actors.mail.delivery import DELETE
 from regrow.actors.node import ENDED, Node, Role
 from regrow.actors.policies import Scheduling
 from regrow.actors.ref import Ref
@@ -323,7 +324,7 @@ class Runtime(Directory):
         """Delete an entity's state, timers and `once` keys, after the messages already queued."""
         entity = self.entity(kind, key)
         assert isinstance(entity, DurableRef)
-        await entity._order(DELETE)
+        await entity._command(DELETE)
 
     async def stored_dead_letters(
         self, *, after: DeadLetter | None = None, limit: int = 1_000
@@ -369,20 +370,20 @@ class Runtime(Directory):
 
 
 def _describe(node: Node) -> ActorInfo:
-    keeper = getattr(node, "keeper", None)
-    ref: Ref[Actor] = keeper.ref if keeper and node.role == "entity" else Ref(node)
+    durability = getattr(node, "durability", None)
+    ref: Ref[Actor] = durability.ref if durability and node.role == "entity" else Ref(node)
     return ActorInfo(node.path, node.role, max(node.attempt - 1, 0), node.queued, ref)
 
 
 async def _close(assembly: "Assembly", *, at_once: bool) -> None:
     """Close in full, even in a cancelled scope. Being cancelled meanwhile only hurries it."""
     system = assembly.system
-    closing = system.shutdown_task(assembly.close(), assembly.rush)
+    closing = system.shutdown_task(assembly.close(), assembly.kill_overdue)
     cancelled: asyncio.CancelledError | None = None
     with anyio.CancelScope(shield=True):
         while not closing.done():
             if at_once or cancelled is not None:
-                system.clock.call_soon(assembly.rush)
+                system.clock.call_soon(assembly.kill_overdue)
             try:
                 await asyncio.wait([closing])
             except asyncio.CancelledError as error:

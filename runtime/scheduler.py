@@ -17,10 +17,9 @@ from sys import getrefcount
 from typing import Any
 
 from regrow.actors.ambient import current
-from regrow.actors.cell import Cell
+from regrow.actors.cell import Cell, SuspendedHandler
 from regrow.actors.mailbox import ALONE
 from regrow.actors.policies import Scheduling
-from regrow.actors.suspended import SuspendedHandler
 from regrow.actors.system import System
 from regrow.actors.units import seconds
 from regrow.runtime.inspection.cpu_profile import CpuProfile
@@ -31,7 +30,7 @@ _Turns = Generator[Any, Any, None]
 
 class _Carrier(asyncio.Task[None]):
     scheduler: "Scheduler"
-    dropped = False  # the runtime has closed over its abandoned handler
+    aborted = False  # the runtime has closed over its abandoned handler
 
     def cancel(self, msg: Any = None) -> bool:
         if self.scheduler.carrier is self:
@@ -189,14 +188,14 @@ class Scheduler:
                 if waiting is None and ticks() - resumed > allowance:  # a busy `sleep(0)`
                     waiting = self._join_line()
                     waiting._asyncio_future_blocking = True
-                if deadlocks.suspects and cell.waits:
+                if deadlocks.candidates and cell.waits:
                     deadlocks.look_soon()
                 thrown: BaseException | None = None
                 try:
                     yield waiting
                 except BaseException as error:
                     thrown = error
-                if carrier.dropped or isinstance(thrown, GeneratorExit):
+                if carrier.aborted or isinstance(thrown, GeneratorExit):
                     return
                 self.began = resumed = ticks()
                 self.resumed = suspension
@@ -249,7 +248,7 @@ class Scheduler:
         """Cancel the carriers, and return them to be awaited. Only abandoned handlers are left."""
         carriers: list[asyncio.Task[None]] = []
         for carrier in (*self.staying, *filter(None, [self.carrier])):
-            carrier.dropped = True
+            carrier.aborted = True
             carrier.cancel()
             carriers.append(carrier)
         return carriers

@@ -6,10 +6,9 @@ from typing import Any
 
 from regrow.actors.cell import Cell
 from regrow.actors.errors import ActorStopped
-from regrow.actors.latch import Latch, passed
 from regrow.actors.log import LET_THROUGH, safely
 from regrow.actors.mailbox import Message, Notice, arguments_of
-from regrow.actors.node import RUNNING, Node, Parent, failed_start
+from regrow.actors.node import RUNNING, Latch, Node, Parent, failed_start, passed
 from regrow.actors.ref import is_within, wait_until
 from regrow.actors.system import System
 from regrow.supervision.policy import UNLIMITED
@@ -98,7 +97,7 @@ class PoolNode(SupervisorNode):
         """Pass on the mail of a worker that cannot restart, or that is gone."""
 
         def movable(message: Message) -> bool:
-            return not isinstance(message[3], Notice) and worker.keeper is None
+            return not isinstance(message[3], Notice) and worker.durability is None
 
         waits = {id(wait.message): wait for wait in worker.awaited or ()}
         for message in worker.take_out(movable):

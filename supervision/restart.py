@@ -3,8 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from regrow.actors.latch import passed
-from regrow.actors.node import DOWN, ENDED, Node
+from regrow.actors.node import DOWN, ENDED, Node, passed
 from regrow.actors.policies import next_delay
 from regrow.supervision.policy import backoff_for, to_restart
 
@@ -64,7 +63,7 @@ class Restart:
         for child in group:
             child.hold(outer or self)
         for child in reversed(group):
-            await passed(child.halt(False))
+            await passed(child.stop_by_parent(False))
             if (
                 child.stop_requested
                 and child.phase is DOWN

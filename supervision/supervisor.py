@@ -9,7 +9,6 @@ from regrow.actors.actor import Actor
 from regrow.actors.cell import Cell
 from regrow.actors.directory import walk
 from regrow.actors.errors import ActorCrashed, ActorStopped, Conflict
-from regrow.actors.latch import Latch, Outcome, passed
 from regrow.actors.log import safely
 from regrow.actors.node import (
     DOWN,
@@ -17,10 +16,13 @@ from regrow.actors.node import (
     RUNNING,
     STARTING,
     STOPPING,
+    Latch,
     Node,
+    Outcome,
     Parent,
     SpawnParent,
     failed_start,
+    passed,
 )
 from regrow.actors.settings import Options, check_name
 from regrow.actors.system import System
@@ -246,7 +248,7 @@ class SupervisorNode(SpawnParent):
             child.end(error)
 
     def dismiss(self, child: Node, *, forget: bool = False) -> Latch | None:
-        down = child.halt(True)
+        down = child.stop_by_parent(True)
         if down is None:
             self.retire(child, None, forget=forget)
         else:
@@ -282,7 +284,7 @@ class SupervisorNode(SpawnParent):
             return None
         self.stop_requested = True
         if self.phase is not DOWN:
-            return self._wind_down(True)
+            return self._begin_stop(True)
         assert self.parent is not None
         self.parent.exited(self, self.error)
         return None
@@ -295,14 +297,14 @@ class SupervisorNode(SpawnParent):
             for child in reversed(list(self.children())):
                 child.kill()
 
-    def rush(self) -> None:
+    def kill_overdue(self) -> None:
         if self.phase is not DOWN and self.phase is not ENDED:
             self.overdue = True
             self._go_down(None, final=False)
             for child in reversed(list(self.children())):
-                child.rush()
+                child.kill_overdue()
 
-    def _wind_down(self, drain: bool) -> Latch | None:
+    def _begin_stop(self, drain: bool) -> Latch | None:
         self._go_down(None, final=drain)
         return self.until_down()
 
@@ -321,7 +323,7 @@ class SupervisorNode(SpawnParent):
             self.hold(None if final else self)
         if self.starting is not None:
             self._fail_waits_for_later_ones()
-        self.system.shutdown_task(self._stop_all(error), self.rush)
+        self.system.shutdown_task(self._stop_all(error), self.kill_overdue)
         self.until_down()
 
     async def _stop_all(self, error: BaseException | None) -> None:
@@ -346,7 +348,7 @@ class SupervisorNode(SpawnParent):
             return self.dismiss(child, forget=True)
         if self._final and not (self.stop_requested and self.options.restart == "permanent"):
             return self.dismiss(child)
-        return child.halt(self._final)
+        return child.stop_by_parent(self._final)
 
     def end(self, error: BaseException | None) -> None:
         for child in reversed(list(self.children())):

@@ -223,7 +223,7 @@ class Run(Generic[_P, _R_co]):
             signature = self._workflow.signature(self._codecs()) if message == "start" else None
             await sending.send(router, self._id, message, payload, signature)
         else:
-            transaction.post(router.compose(RUN, self._id, message, pack(payload)))
+            transaction.send(router.compose(RUN, self._id, message, pack(payload)))
 
     def _request(self, body: Body, verb: str) -> Request:
         return body.request("op", f"{verb} run {self._id}", user_site(sys._getframe(1)))

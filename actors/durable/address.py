@@ -1,19 +1,19 @@
 """The address of a durable actor, whether or not it is in memory, or in this process."""
 
-import asyncio
 import inspect
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
-from regrow.actors.actor import Exit, is_message, lacking, message_name
+from regrow.actors.actor import Exit
 from regrow.actors.ambient import current, current_transaction, recorder
+from regrow.actors.calls import is_message, lacking, message_name
+from regrow.actors.compat import running_loop
 from regrow.actors.directory import Directory, find
-from regrow.actors.durable.porter import STOP
 from regrow.actors.durable.transaction import Transaction
 from regrow.actors.errors import MailboxFull
-from regrow.actors.latch import Latch
-from regrow.actors.mail.delivery import REDELIVERY, Delivery
+from regrow.actors.mail.delivery import REDELIVERY, STOP, Delivery
 from regrow.actors.mail.router import path_of
 from regrow.actors.mailbox import Message, arguments_of
+from regrow.actors.node import Latch
 from regrow.actors.origin import TOLD, acts_unprompted, is_within, note_letter
 from regrow.actors.ref import Handler, Ref, wait_for
 from regrow.actors.settings import check_key
@@ -78,15 +78,15 @@ class DurableRef(Ref[_A_co]):
         services = self._services()
         router, letter = services.router, self._letter(message, args, kwargs)
         if (transaction := current_transaction()) is not None:
-            return transaction.post(letter)
+            return transaction.send(letter)
         if router.writer.crowded and router.writer.failure is not None:
             raise MailboxFull(f"No more mail can wait for the store. {router.writer.failure}")
         if (cell := services.cell_for(letter)) is None:
             return router.send(letter)
         delivery = Delivery(router, letter)
         envelope = (letter.message, (), None, delivery)
-        assert cell.keeper is not None
-        if cell.has_room() or cell.keeper.overflow(envelope):
+        assert cell.durability is not None
+        if cell.has_room() or cell.durability.overflow(envelope):
             router.store(delivery)
             cell.accept(envelope)
 
@@ -98,7 +98,7 @@ class DurableRef(Ref[_A_co]):
         services = self._services()
         router, letter = services.router, self._letter(message, args, kwargs)
         if (transaction := current_transaction()) is not None:
-            return transaction.post(letter)
+            return transaction.send(letter)
         while router.writer.crowded:
             await router.writer.committed()
         delivery = Delivery(router, letter)
@@ -143,13 +143,13 @@ class DurableRef(Ref[_A_co]):
             cell.stand_in_line(delivery.future, envelope)
         return await wait_for(cell, delivery.future, envelope)
 
-    async def _order(self, order: str) -> None:
+    async def _command(self, command: str) -> None:
         """Have the keeper stop or delete it, after the messages already queued."""
         services = self._services()
-        letter = services.router.compose(self._kind, self._key, order, pack(None))
+        letter = services.router.compose(self._kind, self._key, command, pack(None))
         cell = services.entities.cells.get((self._kind, self._key))
         if (transaction := current_transaction()) is not None:
-            transaction.post(letter)
+            transaction.send(letter)
         elif cell is not None and is_within(cell):
             services.router.send(letter)
         else:
@@ -158,7 +158,7 @@ class DurableRef(Ref[_A_co]):
     async def stop(self) -> None:
         if (body := recorder.get()) is not None:
             return await body.stop(self)
-        await (self._in_tree().stop() if self._kind == "/" else self._order(STOP))
+        await (self._in_tree().stop() if self._kind == "/" else self._command(STOP))
 
     def kill(self) -> None:
         if (body := recorder.get()) is not None:
@@ -195,7 +195,7 @@ class DurableRef(Ref[_A_co]):
 
     def _services(self) -> "DurableServices":
         services = self._home._services(self._kind)
-        if asyncio._get_running_loop() is not services.system.loop and recorder.get() is None:
+        if running_loop() is not services.system.loop and recorder.get() is None:
             services.system.check_loop(repr(self))
         if (sender := current.get()) is not None and sender._guarded:
             sender._check_not_abandoned()
@@ -220,7 +220,9 @@ class DurableRef(Ref[_A_co]):
         what = f"The call of {name} on {self.path}"
         blob = self._signature(name, message).encode(args, kwargs, what)
         letter = router.compose(self._kind, self._key, name, blob, once=self._once, **envelope)
-        if (sender := current.get()) is not None and (keeper := sender._cell.keeper) is not None:
+        if (sender := current.get()) is not None and (
+            keeper := sender._cell.durability
+        ) is not None:
             to_itself = keeper.key == self._key and keeper.kind == self._kind
             if to_itself and acts_unprompted(sender._cell):
                 note_letter(sender._cell, letter.id)
@@ -249,7 +251,7 @@ class DurableRef(Ref[_A_co]):
         router = self._services().router
         due = router.system.clock.wall() + delay
         letter = self._letter(message, args, kwargs, due=due, period=period)
-        (router.send if transaction is None else transaction.post)(letter)
+        (router.send if transaction is None else transaction.send)(letter)
         return StoredTimer(self, letter.id)
 
     async def _forward(self, message: Message) -> None:

@@ -16,10 +16,10 @@ from regrow.storage.table import Condition, Query
 from regrow.storage.tables.actors import MAIL
 
 if TYPE_CHECKING:
-    from regrow.actors.durable.keeper import Keeper
+    from regrow.actors.durable.cell import DurableCell
 
 # Each page costs a commit and a read, for which the actor stands still.
-PAGE_LETTERS = 1_000
+PAGE_MESSAGES = 1_000
 PAGE_BYTES = 8 << 20
 _FIRST_PAGE = 16  # nothing is known of their size yet
 
@@ -35,7 +35,7 @@ def _position(message: Message) -> int:
 class Backlog:
     __slots__ = ("_keeper", "_start", "_left", "_page", "_dropped", "skipped", "put_off")
 
-    def __init__(self, keeper: "Keeper") -> None:
+    def __init__(self, keeper: "DurableCell") -> None:
         self._keeper = keeper
         self._start = math.inf  # every letter before this position is in the mailbox
         self._left = math.inf  # the oldest that was left in the store since the read began
@@ -90,6 +90,6 @@ class Backlog:
         if len(letters) == self._page:
             self._start = min(self._left, letters[-1].position)
             fit = len(letters) * PAGE_BYTES // sum(len(each.arguments) + 1 for each in letters)
-            self._page = max(2, min(PAGE_LETTERS, self._page * 8, fit))
+            self._page = max(2, min(PAGE_MESSAGES, self._page * 8, fit))
         if self._start == math.inf:
             keeper.backlog = None

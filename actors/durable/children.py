@@ -7,11 +7,10 @@ has no state, runs no hook, and its mail goes to the owner.
 from typing import TYPE_CHECKING
 
 from regrow.actors.cell import Cell
-from regrow.actors.durable.keeper import Keeper
+from regrow.actors.durable.cell import DurableCell
 from regrow.actors.errors import ActorStopped
-from regrow.actors.latch import Latch, Outcome, passed
 from regrow.actors.mail.delivery import Delivery
-from regrow.actors.node import DOWN, RUNNING, STARTING, Node
+from regrow.actors.node import DOWN, RUNNING, STARTING, Latch, Node, Outcome, passed
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import check_text
 
@@ -25,7 +24,7 @@ class DurableChildren:
     def __init__(self, services: "DurableServices") -> None:
         self.services = services
         self.router = services.router
-        self.keepers: dict[str, Keeper] = {}
+        self.keepers: dict[str, DurableCell] = {}
         # Asks and timers, for paths with no actor yet.
         self._unclaimed: dict[str, list[Delivery]] = {}
 
@@ -37,9 +36,9 @@ class DurableChildren:
                 f"A durable actor is stored under its path, and {path} has a part with no name."
                 " Spawn it, and each actor above it, with a name."
             )
-        Keeper(cell, self.services, "/", path).on_end = self._ended
+        DurableCell(cell, self.services, "/", path).on_end = self._ended
 
-    def claim(self, keeper: Keeper) -> None:
+    def claim(self, keeper: DurableCell) -> None:
         """Its actor is starting, and takes the mail for its path from now on."""
         if self.keepers.get(keeper.key) is not keeper:
             self.keepers[keeper.key] = keeper
@@ -47,11 +46,11 @@ class DurableChildren:
         for delivery in self._unclaimed.pop(keeper.key, ()):
             keeper.deliver(delivery)
 
-    def _ended(self, keeper: Keeper) -> None:
+    def _ended(self, keeper: DurableCell) -> None:
         """Its stored mail is kept for the next actor at that path."""
         if self.keepers.get(keeper.key) is keeper:
             del self.keepers[keeper.key]
-        keeper.memory.forget()
+        keeper.state_store.forget()
         for delivery in keeper.evict_mail():
             if delivery.row.due:
                 self._unclaimed.setdefault(keeper.key, []).append(delivery)
@@ -96,7 +95,7 @@ class DurableChildren:
         leaving = [keeper for keeper in self.keepers.values() if keeper.shard in shards]
         for keeper, down in [(keeper, self._start_afresh(keeper)) for keeper in leaving]:
             await passed(down)
-            keeper.memory.forget()
+            keeper.state_store.forget()
             for delivery in keeper.evict_mail():
                 self.router.hand_back(delivery)
         for path, deliveries in list(self._unclaimed.items()):
@@ -108,12 +107,12 @@ class DurableChildren:
         self._unclaimed.clear()
         for keeper in list(self.keepers.values()):
             keeper.loaded = False
-            keeper.memory.forget()
+            keeper.state_store.forget()
             keeper.evict_mail()
             if self._start_afresh(keeper) is not None:
-                keeper.cell.rush()
+                keeper.cell.kill_overdue()
 
-    def _start_afresh(self, keeper: Keeper) -> Latch | None:
+    def _start_afresh(self, keeper: DurableCell) -> Latch | None:
         """Restart it, unknown to its supervisor, to wake it or to make it dormant."""
         cell, parent = keeper.cell, keeper.cell.parent
         if cell.phase is not RUNNING and cell.phase is not STARTING:
@@ -132,6 +131,6 @@ class DurableChildren:
                 cell.attempt -= 1
                 (cell.start() or Latch.opened(None)).then(started)
 
-        down = cell.halt(False)
+        down = cell.stop_by_parent(False)
         (down or Latch.opened(None)).then(start)
         return down

@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Any
 from regrow.actors.actor import DurableActor
 from regrow.actors.cell import Cell
 from regrow.actors.clock import Cancellable
-from regrow.actors.durable.keeper import Keeper
-from regrow.actors.durable.porter import DELETE
+from regrow.actors.durable.cell import DurableCell
 from regrow.actors.durable.scanner import MailScanner
-from regrow.actors.latch import Latch, Outcome, passed
-from regrow.actors.mail.delivery import Delivery
+from regrow.actors.mail.delivery import DELETE, Delivery
 from regrow.actors.mailbox import Message, reply_of
-from regrow.actors.node import DOWN, RUNNING, Node, failed_start
+from regrow.actors.node import DOWN, RUNNING, Latch, Node, Outcome, failed_start, passed
 from regrow.actors.policies import Backoff, next_delay
 from regrow.actors.settings import Options
 from regrow.storage.tables.actors import MailRow
@@ -35,7 +33,7 @@ def _needs_it_started(message: Message) -> bool:
 class EntityCell(Cell):
     __slots__ = ()
     role = "entity"
-    keeper: Keeper
+    durability: DurableCell
     parent: "EntityGroup"
     failures = 0  # starts that have failed in a row
     own_crashes = 0  # in a row, that no outside message caused
@@ -89,7 +87,7 @@ class Entities:
         self.services = services
         self.system = services.system
         self.router = services.router
-        self.families = {name: EntityGroup(self, each) for name, each in classes.items()}
+        self.groups = {name: EntityGroup(self, each) for name, each in classes.items()}
         self.cells: dict[tuple[str, str], EntityCell] = {}
         self.closed = False
         self.scanner = MailScanner(self)
@@ -103,15 +101,15 @@ class Entities:
         if (cell := self.cells.get((kind, key))) is not None:
             cell.parent.resting.pop(cell, None)
             return cell
-        family = self.families[kind]
-        cell = EntityCell(self.system, family, key, family.actor_class, _OPTIONS)
-        Keeper(cell, self.services, kind, key).on_rest = family.rest
+        group = self.groups[kind]
+        cell = EntityCell(self.system, group, key, group.actor_class, _OPTIONS)
+        DurableCell(cell, self.services, kind, key).on_rest = group.rest
         if self.closed:
             cell.close()
         else:
             self.cells[kind, key] = cell
             if self.scanner.behind:
-                cell.keeper.leave_unread()
+                cell.durability.leave_unread()
             self._start(cell)
         return cell
 
@@ -120,7 +118,7 @@ class Entities:
         if self.closed:
             self.router.hand_back(delivery)
         elif not delivery.stored or letter.due or self.has_room_for(letter):
-            self.cell(letter.kind, letter.key).keeper.deliver(delivery)
+            self.cell(letter.kind, letter.key).durability.deliver(delivery)
         else:
             self.scanner.start()
 
@@ -129,7 +127,7 @@ class Entities:
         loaded = len(self.cells)
         if loaded < self._most_busy or (letter.kind, letter.key) in self.cells:
             return True
-        return loaded - sum(len(each.resting) for each in self.families.values()) < self._most_busy
+        return loaded - sum(len(each.resting) for each in self.groups.values()) < self._most_busy
 
     def ended(self, kind: str, key: str) -> Latch:
         """Opens when the entity is stopped or deleted, or the runtime closes."""
@@ -158,7 +156,7 @@ class Entities:
         if cell.failures == cell.attempt:  # it has never run: tell those who woke it
             for message in cell.take_out(_needs_it_started):
                 cell.dismiss(message, failed_start(cell, error))
-        if not cell.keeper.has_mail() or self.closed:
+        if not cell.durability.has_mail() or self.closed:
             self._forget(cell)
             return
         self._start_later(cell, error, cell.failures)
@@ -179,7 +177,7 @@ class Entities:
             else:
                 self._start(cell)
             return
-        if (ended := self._endings.pop((cell.keeper.kind, cell.name), None)) is not None:
+        if (ended := self._endings.pop((cell.durability.kind, cell.name), None)) is not None:
             ended.open(error)
         self._unloaded(cell)
 
@@ -187,34 +185,34 @@ class Entities:
         cell.parent.resting.pop(cell, None)
         if cell.phase is not RUNNING:
             return
-        if (down := cell.halt(False)) is None:
+        if (down := cell.stop_by_parent(False)) is None:
             self._unloaded(cell)
         else:
             down.then(lambda _: self._unloaded(cell))
 
     def _unloaded(self, cell: EntityCell) -> None:
         # Mail may have raced the unloading.
-        if cell.keeper.has_mail() and not self.closed and self._is_listed(cell):
+        if cell.durability.has_mail() and not self.closed and self._is_listed(cell):
             cell.attempt, cell.stop_requested = 0, False
             self._start(cell)
         else:
             self._forget(cell)
 
     def _is_listed(self, cell: EntityCell) -> bool:
-        return self.cells.get((cell.keeper.kind, cell.name)) is cell
+        return self.cells.get((cell.durability.kind, cell.name)) is cell
 
     def _unlist(self, cell: EntityCell) -> None:
         cell.parent.resting.pop(cell, None)
-        cell.keeper.on_rest = None
+        cell.durability.on_rest = None
         if self._is_listed(cell):
-            del self.cells[cell.keeper.kind, cell.name]
+            del self.cells[cell.durability.kind, cell.name]
             self.scanner.room.set()
 
     def _forget(self, cell: EntityCell) -> None:
         self._unlist(cell)
-        if cell.keeper.backlog is not None and self.system.closing:
-            self.services.kinds_with_unread.add(cell.keeper.kind)
-        for delivery in cell.keeper.evict_mail():
+        if cell.durability.backlog is not None and self.system.closing:
+            self.services.kinds_with_unread.add(cell.durability.kind)
+        for delivery in cell.durability.evict_mail():
             self.router.hand_back(delivery)
         if cell.phase is DOWN:
             cell.end(None)
@@ -228,7 +226,7 @@ class Entities:
         """Busy entities are never unloaded: they may wait for the very one that needs the room."""
         self._trimming = False
         for _ in range(len(self.cells) - self._most):
-            resting = [family.resting for family in self.families.values() if family.resting]
+            resting = [group.resting for group in self.groups.values() if group.resting]
             if not resting:
                 return
             self.unload(next(iter(min(resting, key=lambda each: next(iter(each.values()))))))
@@ -237,7 +235,7 @@ class Entities:
         pass  # their mail and timers wake those that have any
 
     async def release(self, shards: frozenset[int]) -> None:
-        leaving = [cell for cell in self.cells.values() if cell.keeper.shard in shards]
+        leaving = [cell for cell in self.cells.values() if cell.durability.shard in shards]
         for cell in leaving:
             self._unlist(cell)
         await self._stop(leaving, drain=False)
@@ -246,17 +244,17 @@ class Entities:
         self.scanner.stop()
         for cell in list(self.cells.values()):
             self._unlist(cell)
-            cell.keeper.loaded = False
-            cell.keeper.evict_mail()
-            cell.halt(False)
-            cell.rush()
+            cell.durability.loaded = False
+            cell.durability.evict_mail()
+            cell.stop_by_parent(False)
+            cell.kill_overdue()
 
-    def rush(self) -> None:
+    def kill_overdue(self) -> None:
         """The shutdown time is over: kill those that cannot stop at once, and restart none."""
         self.closed = True
         for cell in list(self.cells.values()):
-            if cell.halt(False) is not None:
-                cell.rush()
+            if cell.stop_by_parent(False) is not None:
+                cell.kill_overdue()
 
     def busy(self) -> bool:
         return any(
@@ -269,13 +267,13 @@ class Entities:
         for cell in self.cells.values():
             cell.options = _DRAINING
         await self._stop(list(self.cells.values()), drain=True)
-        for family in self.families.values():
-            if family.timer is not None:
-                family.timer.cancel()
+        for group in self.groups.values():
+            if group.timer is not None:
+                group.timer.cancel()
         for ended in self._endings.values():
             ended.open()
 
     async def _stop(self, cells: Iterable[EntityCell], *, drain: bool) -> None:
-        for cell, down in [(cell, cell.halt(drain)) for cell in cells]:
+        for cell, down in [(cell, cell.stop_by_parent(drain)) for cell in cells]:
             await passed(down)
             self._forget(cell)

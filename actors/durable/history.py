@@ -22,16 +22,16 @@ def specialise(kind: type, base: type, message: str, annotations: Mapping[str, A
         setattr(kind, message, copy)
 
 
-async def page(memory: StateStore, table: Table[Row], after: int, limit: int) -> list[Row]:
+async def page(state_store: StateStore, table: Table[Row], after: int, limit: int) -> list[Row]:
     """Some of an actor's own history. A caller's mistake is refused, and crashes nothing."""
     try:
         after, limit = min(whole(after, "`after`", 0), 2**63 - 1), check_page(limit)
     except DefinitionError as error:
         raise Rejected(*error.args) from None
-    query = history_query(memory, table, after, limit)
-    return await memory.router.writer.select(query, retry=THROUGH_OUTAGES)
+    query = history_query(state_store, table, after, limit)
+    return await state_store.router.writer.select(query, retry=THROUGH_OUTAGES)
 
 
-def history_query(memory: StateStore, table: Table[Row], after: int, limit: int) -> Query[Row]:
-    where: list[Condition] = [("kind", "=", memory.kind), ("key", "=", memory.key)]
+def history_query(state_store: StateStore, table: Table[Row], after: int, limit: int) -> Query[Row]:
+    where: list[Condition] = [("kind", "=", state_store.kind), ("key", "=", state_store.key)]
     return Query(table, [*where, ("number", ">", after)], ("number",), limit=limit)

@@ -8,11 +8,11 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from regrow.actors.actor import is_message
+from regrow.actors.calls import is_message
 from regrow.actors.durable.backlog import mail_of
 from regrow.actors.errors import ActorCrashed, Conflict
 from regrow.actors.log import LET_THROUGH
-from regrow.actors.mail.delivery import Answer, Delivery
+from regrow.actors.mail.delivery import DELETE, STOP, Answer, Delivery
 from regrow.actors.mailbox import Message
 from regrow.storage.codec import decode_error, unpack
 from regrow.storage.codec.attributes import text_of
@@ -22,9 +22,8 @@ from regrow.storage.table import Condition, Query
 from regrow.storage.tables.actors import MAIL, ONCE, MailRow
 
 if TYPE_CHECKING:
-    from regrow.actors.durable.keeper import Keeper
+    from regrow.actors.durable.cell import DurableCell
 
-STOP, DELETE = "!stop", "!delete"  # letters to the keeper, and not to a handler
 MOST_DEATHS = 5
 _LEASE_POLL = 0.05
 _BURIED_AT_ONCE = 100
@@ -36,8 +35,8 @@ def _is_one_of(message: Message, ids: set[str]) -> bool:
 
 
 class Porter:
-    def __init__(self, keeper: "Keeper", message: Message | None) -> None:
-        self.keeper = keeper
+    def __init__(self, keeper: "DurableCell", message: Message | None) -> None:
+        self.durability = keeper
         self.cell = keeper.cell
         self.router = keeper.router
         self.message = message or _NO_MESSAGE  # without one, it has a backlog to read
@@ -45,13 +44,13 @@ class Porter:
 
     def attend(self) -> None:
         """Deal with the first thing that is in the way. The cell then asks its keeper again."""
-        keeper, router, delivery = self.keeper, self.router, self.message[3]
+        keeper, router, delivery = self.durability, self.router, self.message[3]
         writer = router.writer
         if not isinstance(delivery, Delivery):
             delivery = None
         if self.must_read:
             self._wait(self._read_backlog)
-        elif not keeper.loaded and keeper.unfit is None:
+        elif not keeper.loaded and keeper.parked is None:
             self._pass_on(delivery)
         elif not router.active() or keeper.shard in router.handover.held:
             self._wait(self.cell.system.clock.sleep, _LEASE_POLL)
@@ -59,8 +58,8 @@ class Porter:
             writer.after(self.cell.poke, delivery.needs)
         elif delivery is not None and delivery.row.message in (STOP, DELETE):
             self._wait(self._obey, delivery)
-        elif keeper.unfit is not None:
-            self._refuse(delivery, keeper.unfit)
+        elif keeper.parked is not None:
+            self._refuse(delivery, keeper.parked)
         elif writer.crowded or delivery is None:
             writer.after(self.cell.poke)
         elif delivery.void:
@@ -70,7 +69,7 @@ class Porter:
             router.hand_back(delivery)
             if keeper.backlog is not None:
                 keeper.backlog.skipped.add(delivery.row.message)
-            what = f"{keeper.memory.actor_class.__name__}.{delivery.row.message}"
+            what = f"{keeper.state_store.actor_class.__name__}.{delivery.row.message}"
             router.warn_once(f"Mail for {what} waits, as this process has no code for it.")
         elif delivery.call is None:  # else the poison guard keeps it out, and pokes the cell
             self._wait(self._check, delivery)
@@ -78,10 +77,12 @@ class Porter:
     def _is_for_other_code(self, delivery: Delivery) -> bool:
         """In a rolling deploy, the shard's next owner may have the handler that we lack."""
         among_others = delivery.stored and not self.router.ownership.sole
-        return among_others and not is_message(self.keeper.memory.actor_class, delivery.row.message)
+        return among_others and not is_message(
+            self.durability.state_store.actor_class, delivery.row.message
+        )
 
     def _wait(self, work: Callable[..., Awaitable[None]], *args: object) -> None:
-        keeper = self.keeper
+        keeper = self.durability
 
         async def attempt() -> None:
             try:
@@ -106,7 +107,7 @@ class Porter:
         keeper.waiting.add_done_callback(resume)
 
     async def _read_backlog(self) -> None:
-        keeper = self.keeper
+        keeper = self.durability
         if keeper.shard not in self.router.local:  # its rows may be on their way here in memory
             await self.cell.system.clock.sleep(_LEASE_POLL)
         elif keeper.backlog is not None:
@@ -120,27 +121,27 @@ class Porter:
 
     def _pass_on(self, delivery: Delivery | None) -> None:
         """This actor runs in another process, or is about to be loaded here."""
-        if self.router.owns(self.keeper.shard):
+        if self.router.owns(self.durability.shard):
             return
         self._take()
         if delivery is None:
-            self.cell.system.task(self.keeper.ref._forward(self.message))
+            self.cell.system.task(self.durability.ref._forward(self.message))
         else:
             self.router.hand_back(delivery)
 
-    def _refuse(self, delivery: Delivery | None, unfit: EncodingError) -> None:
+    def _refuse(self, delivery: Delivery | None, parked: EncodingError) -> None:
         """Askers are told why it is parked. Other mail stays in the store for the mended code."""
         self._take()
         if delivery is None:
-            self.cell.dismiss(self.message, EncodingError(*unfit.args))
+            self.cell.dismiss(self.message, EncodingError(*parked.args))
         elif delivery.awaited or not delivery.stored:
-            delivery.set_exception(EncodingError(*unfit.args))
+            delivery.set_exception(EncodingError(*parked.args))
         else:
             self.router.hand_back(delivery)
 
     async def _obey(self, delivery: Delivery) -> None:
         """Carry out a `STOP` or a `DELETE`."""
-        keeper, router = self.keeper, self.router
+        keeper, router = self.durability, self.router
         address: list[Condition] = [("kind", "=", keeper.kind), ("key", "=", keeper.key)]
         deleting, timers = delivery.row.message == DELETE, []
         if deleting:
@@ -154,14 +155,14 @@ class Porter:
             for timer in timers:
                 router.cancel(keeper.kind, keeper.key, timer.id)
             router.writer.delete(ONCE, keeper.kind, keeper.key)
-            keeper.memory.delete()
-            keeper.loaded, keeper.unfit = False, None  # so that on_stop cannot write it back
+            keeper.state_store.delete()
+            keeper.loaded, keeper.parked = False, None  # so that on_stop cannot write it back
         self.cell.leave()
         self.cell.until_down().then(lambda _: router.settle(delivery))
 
     async def _bury_mail_before(self, order: Delivery) -> None:
         """It was kept for a parked actor, and must not reach the new one under that key."""
-        keeper, router = self.keeper, self.router
+        keeper, router = self.durability, self.router
         where = [*mail_of(keeper.kind, keeper.key), ("position", "<", order.row.position)]
         query = Query(MAIL, where, ("position",), limit=_BURIED_AT_ONCE)
         while letters := await router.writer.select(query, retry=THROUGH_OUTAGES):
@@ -197,7 +198,7 @@ class Porter:
 
     def _decode(self, letter: MailRow) -> tuple[tuple[Any, ...], dict[str, Any]]:
         try:
-            return self.keeper.ref._decode(letter)
+            return self.durability.ref._decode(letter)
         except (Exception, *LET_THROUGH):
             raise
         except BaseException as error:
@@ -206,7 +207,7 @@ class Porter:
 
     async def _answer_again(self, delivery: Delivery, once: str) -> bool:
         """Repeat the reply that is remembered under `once`. False if there is none."""
-        keeper = self.keeper
+        keeper = self.durability
         row = await self.router.writer.fetch(ONCE, keeper.kind, keeper.key, once)
         if row is None:
             return False

@@ -46,7 +46,7 @@ class MailScanner:
         router = self._entities.router
         while self._again:
             self._again = False
-            for kind in self._entities.families:
+            for kind in self._entities.groups:
                 await self._wake(kind)
             if router.sealed:
                 return  # and stay `behind`

@@ -9,11 +9,11 @@ from regrow.actors.clock import Cancellable
 from regrow.actors.durable.address import DurableRef, StoredTimer
 from regrow.actors.durable.children import DurableChildren
 from regrow.actors.durable.entities import Entities
+from regrow.actors.durable.event_log import EventLog
 from regrow.actors.mail.router import MailRouter
 from regrow.actors.node import STARTING, STOPPING
 from regrow.actors.ref import Ref
 from regrow.actors.system import System
-from regrow.actors.topics.log import EventLog
 from regrow.storage.codec import Codecs, Custom
 from regrow.storage.errors import EncodingError
 from regrow.storage.tables.actors import MailRow
@@ -40,13 +40,13 @@ class DurableServices:
             }
         )
         self.entities = Entities(self, classes, most_entities)
-        self.named = DurableChildren(self)
+        self.children = DurableChildren(self)
         self.log = EventLog(self.router)
         self.redelivering: set[str] = set()
         self.kinds_with_unread: set[str] = set()  # each of these looks for stored mail as it loads
-        self.router.recipients = {"/": self.named, **dict.fromkeys(classes, self.entities)}
+        self.router.recipients = {"/": self.children, **dict.fromkeys(classes, self.entities)}
         self.router.on_mail_found = {
-            "/": self.named.mail_found,
+            "/": self.children.mail_found,
             **dict.fromkeys(classes, lambda _: self.entities.scanner.start()),
         }
         self.router.on_left_unread = self._note_unread
@@ -56,39 +56,39 @@ class DurableServices:
         """`letter` is left for the next start, unless later mail would overtake it."""
         cell = self.entities.cells.get((letter.kind, letter.key))
         if cell is not None:
-            cell.keeper.leave_unread(letter.position)
-        elif letter.kind == "/" and letter.key in self.named.keepers:
-            self.named.keepers[letter.key].leave_unread(letter.position)
+            cell.durability.leave_unread(letter.position)
+        elif letter.kind == "/" and letter.key in self.children.keepers:
+            self.children.keepers[letter.key].leave_unread(letter.position)
         else:
             self.kinds_with_unread.add(letter.kind)
 
     def _busy_shards(self) -> Iterator[int]:
-        entities = (cell.keeper for cell in self.entities.cells.values())
-        for keeper in (*entities, *self.named.keepers.values()):
+        entities = (cell.durability for cell in self.entities.cells.values())
+        for keeper in (*entities, *self.children.keepers.values()):
             if keeper.cell.message is not None or keeper.cell.phase in (STARTING, STOPPING):
                 yield keeper.shard
 
     def adopt(self, cell: Cell) -> None:
         """`cell` is about to start, as a durable actor."""
-        if cell.keeper is None:
-            self.named.adopt(cell)
-        if cell.keeper is not None and cell.keeper.kind == "/":
-            self.named.claim(cell.keeper)
+        if cell.durability is None:
+            self.children.adopt(cell)
+        if cell.durability is not None and cell.durability.kind == "/":
+            self.children.claim(cell.durability)
 
     def cell_for(self, letter: MailRow, *, asked: bool = False) -> Cell | None:
         """The cell whose mailbox `letter` can go straight into."""
-        if letter.kind == "/" and (keeper := self.named.keepers.get(letter.key)) is not None:
+        if letter.kind == "/" and (keeper := self.children.keepers.get(letter.key)) is not None:
             return keeper.cell if letter.shard in self.router.local else None
-        if letter.shard in self.router.local and letter.kind in self.entities.families:
+        if letter.shard in self.router.local and letter.kind in self.entities.groups:
             if asked or self.entities.has_room_for(letter):
                 return self.entities.cell(letter.kind, letter.key)
         return None
 
     def _unpack_ref(self, data: Any) -> DurableRef[Any]:
         kind, key = data
-        family = self.entities.families.get(kind)
-        keeper = self.named.keepers.get(key) if kind == "/" else None
-        actor_class = family.actor_class if family else keeper.ref._class if keeper else None
+        group = self.entities.groups.get(kind)
+        keeper = self.children.keepers.get(key) if kind == "/" else None
+        actor_class = group.actor_class if group else keeper.ref._class if keeper else None
         return DurableRef(self.system.directory, kind, key, actor_class)
 
     def _unpack_timer(self, data: Any) -> StoredTimer:

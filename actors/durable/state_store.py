@@ -55,7 +55,7 @@ def state_type(kind: type[DurableActor[Any]]) -> Any:
 class StateStore:
     """Holds the last state that was handed to the writer, which is what a restart begins from.
 
-    A class whose state is kept in another way names a subclass in `_regrow_memory`.
+    A class whose state is kept in another way names a subclass in `_regrow_state_store`.
     """
 
     __slots__ = (

@@ -31,7 +31,7 @@ class Transaction:
             )
         self._effects.append(effect)
 
-    def post(self, letter: MailRow) -> None:
+    def send(self, letter: MailRow) -> None:
         self.write(partial(self._router.send, letter))
 
     def after_commit(self, effect: Callable[[], object]) -> None:

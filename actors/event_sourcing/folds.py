@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from regrow.actors.actor import DurableActor
+from regrow.actors.durable.event_log import EventLog
 from regrow.actors.durable.history import history_query
 from regrow.actors.durable.state_store import StateStore
 from regrow.actors.durable.transaction import MOST_EFFECTS
 from regrow.actors.errors import ResourceExhausted
 from regrow.actors.log import LET_THROUGH
 from regrow.actors.topics.catalog import Catalog
-from regrow.actors.topics.log import EventLog
 from regrow.actors.topics.topic import Topic
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import DefinitionError, EncodingError

@@ -28,7 +28,7 @@ class EventSourcedActor(DurableActor[_S], Generic[_S, _E]):
     anew from the events, so there is nothing to migrate.
     """
 
-    _regrow_memory = Folds
+    _regrow_state_store = Folds
     _regrow_sourcing: ClassVar[Sourcing] = Sourcing(Catalog(Any, ""), None, 100)
 
     def __init_subclass__(
@@ -99,9 +99,9 @@ class EventSourcedActor(DurableActor[_S], Generic[_S, _E]):
         return cast(_S, await folds.state_at(position))
 
     def _folds(self) -> Folds:
-        keeper = self.ctx._cell.keeper
+        keeper = self.ctx._cell.durability
         assert keeper is not None
-        return cast(Folds, keeper.memory)
+        return cast(Folds, keeper.state_store)
 
 
 def _check(kind: Any, catalog: Catalog, topic: Topic[Any] | None) -> None:

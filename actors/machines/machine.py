@@ -58,7 +58,7 @@ class Machine(DurableActor[_S], Generic[_S, _E]):
     final: Collection[_S | type[_S]]
     transitions: Sequence[Transition]
 
-    _regrow_memory = Moves
+    _regrow_state_store = Moves
     _regrow_chart: ClassVar[Chart]
     _regrow_state: ClassVar[Any]
     _regrow_events: ClassVar[Any]
@@ -146,9 +146,9 @@ class Machine(DurableActor[_S], Generic[_S, _E]):
         self._moves().note(row, payload)
 
     def _moves(self) -> Moves:
-        keeper = self.ctx._cell.keeper
+        keeper = self.ctx._cell.durability
         assert keeper is not None
-        return cast(Moves, keeper.memory)
+        return cast(Moves, keeper.state_store)
 
 
 # Stored mail needs a name that counts as a message, and users are not to send this one.

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 REPLY = "reply"  # the message of a letter whose arguments are an `Answer`
 CANCEL = "!cancel"  # that of one which drops a timer in another process, and has the timer's id
+STOP, DELETE = "!stop", "!delete"  # commands to a durable actor, which no handler sees
 REDELIVERY = "!redelivery "  # begins the `once` key that a dead letter gets if it had none
 
 

@@ -1,17 +1,16 @@
 """A handle on one topic, for use anywhere: outside, in an actor, in a step, or in a body."""
 
-import asyncio
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from regrow.actors.ambient import current_transaction, recorder
+from regrow.actors.compat import running_loop
 from regrow.actors.context import cooperate
 from regrow.actors.directory import Directory
 from regrow.actors.durable.archive import check_page
 from regrow.actors.errors import Conflict, NotFound
-from regrow.actors.topics.listeners import broadcast
-from regrow.actors.topics.log import Start, check_start
-from regrow.actors.topics.topic import Event, Topic, check_topic
+from regrow.actors.owned import broadcast
+from regrow.actors.topics.topic import Event, Start, Topic, check_start, check_topic
 from regrow.actors.units import suggestion, whole
 from regrow.storage.codec import pack
 from regrow.storage.errors import DefinitionError
@@ -53,7 +52,7 @@ class TopicRef(Generic[_T]):
             return await body.publish(self._topic, payload)
         topic, transaction = self._topic, current_transaction()
         system = self._home._open_system()
-        if asyncio._get_running_loop() is not system.loop:
+        if running_loop() is not system.loop:
             system.check_loop(repr(self))
         if not topic._durable:
             tell = partial(broadcast, system, topic.name, topic._catalog.name_of(payload), payload)
@@ -92,7 +91,7 @@ class TopicRef(Generic[_T]):
         One that no process runs keeps this waiting.
         """
         services = self._stored("drain()")
-        end, pause = await services.log.place_of(self._topic.name, "end"), _FIRST_PAUSE
+        end, pause = await services.log.position_of(self._topic.name, "end"), _FIRST_PAUSE
         while any(place.position < end for place in await self._places()):
             await services.system.clock.sleep(pause)
             pause = min(pause * 1.5, _LONGEST_PAUSE)
@@ -107,11 +106,11 @@ class TopicRef(Generic[_T]):
         services, topic = self._stored("seek()"), self._topic.name
         await self._check_known(subscription)
         router, address = services.router, address_of(topic, subscription)
-        position = await services.log.place_of(topic, start)
+        position = await services.log.position_of(topic, start)
         letter = router.compose("/", address, "seek", pack({"position": position}))
         if (transaction := current_transaction()) is not None:
-            transaction.post(letter)
-        elif address in services.named.keepers:
+            transaction.send(letter)
+        elif address in services.children.keepers:
             await router.request(letter)
         else:
             router.send(letter)
@@ -121,7 +120,7 @@ class TopicRef(Generic[_T]):
         """Forget the place of a subscription that no longer runs, so that it holds no events."""
         services, topic = self._stored("unsubscribe()"), self._topic.name
         await self._check_known(subscription)
-        if address_of(topic, subscription) in services.named.keepers:
+        if address_of(topic, subscription) in services.children.keepers:
             raise Conflict(
                 f"The subscription {subscription!r} is running. Remove it from the tree first."
             )

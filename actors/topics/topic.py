@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, Generic, TypedDict, TypeVar, Unpack, get_args
+from typing import Any, Generic, Literal, TypeAlias, TypedDict, TypeVar, Unpack, get_args
 
 from regrow.actors.settings import check_name
 from regrow.actors.topics.catalog import Catalog
@@ -13,6 +13,8 @@ from regrow.storage.codec import Codecs
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import check_text
 from regrow.storage.tables.topics import EventRow, TopicRow
+
+Start: TypeAlias = Literal["beginning", "end"] | int | datetime
 
 _T = TypeVar("_T")
 _T_co = TypeVar("_T_co", covariant=True)
@@ -97,4 +99,14 @@ def check_topic(topic: object, user: str, *, durable: bool | None = None) -> Non
         raise DefinitionError(
             f"{user} needs a Topic(..., durable=False), and {topic.name!r} is durable."
             " Read that one with a Subscription."
+        )
+
+
+def check_start(start: object, what: str) -> None:
+    if isinstance(start, datetime):
+        if start.utcoffset() is None:
+            raise DefinitionError(f"{what} is {start}, which has no time zone. Give it one.")
+    elif start not in ("beginning", "end") and not (type(start) is int and 0 <= start < 2**63):
+        raise DefinitionError(
+            f"{what} is {start!r}. Give 'beginning', 'end', an event's position or a datetime."
         )

@@ -40,8 +40,8 @@ class TreeSummary:
     async def entities(self, cells: Iterable[Cell]) -> None:
         kinds: defaultdict[str, list[Node]] = defaultdict(list)
         for cell in cells:
-            if cell.keeper is not None:
-                kinds[cell.keeper.kind].append(cell)
+            if cell.durability is not None:
+                kinds[cell.durability.kind].append(cell)
         for kind, members in sorted(kinds.items()):
             await self._heading(kind, "entities", members)
 

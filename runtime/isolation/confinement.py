@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from regrow.actors.errors import Limit
+from regrow.actors.errors import BudgetPart
 from regrow.actors.policies import Limits
 
 
@@ -109,7 +109,7 @@ def _descriptor_limit(files: int) -> int:
     return limit
 
 
-def limit_behind(error: BaseException, limits: Limits) -> Limit | None:
+def limit_behind(error: BaseException, limits: Limits) -> BudgetPart | None:
     """The limit whose refusal led to `error`, however the step wrapped it."""
     pending: list[BaseException | None] = [error]
     seen = set()

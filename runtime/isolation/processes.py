@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from regrow.actors.errors import Limit
+from regrow.actors.errors import BudgetPart
 from regrow.actors.policies import Limits
 from regrow.runtime.isolation import carried, functions, wire
 from regrow.runtime.isolation.functions import FunctionAddress
@@ -128,7 +128,7 @@ class Processes:
         limits, usage = job.limits, job.usage
         base = None if limits.memory is None else resident(child.pid)
 
-        def inspect() -> Limit | None:
+        def inspect() -> BudgetPart | None:
             if not child.alive():  # its socket stays open if it forked
                 settle(reply, None)
             elif base is not None and limits.memory is not None:

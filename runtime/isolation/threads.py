@@ -11,9 +11,8 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from regrow.actors.cleanup import GRACE
-from regrow.actors.errors import Limit, ResourceExhausted
-from regrow.actors.interrupt import Interrupt, enter
+from regrow.actors.errors import BudgetPart, ResourceExhausted
+from regrow.actors.interrupt import GRACE, Interrupt, enter
 from regrow.runtime.fuel import Fuel
 from regrow.runtime.isolation.waiting import settle_from_thread, supervise, wait
 from regrow.runtime.watchdog.clocks import thread_cpu_clock
@@ -153,10 +152,10 @@ class Threads:
             raise attempt.error
         return attempt.value
 
-    async def _watch(self, attempt: _Attempt, thread: _Thread) -> Limit | None:
+    async def _watch(self, attempt: _Attempt, thread: _Thread) -> BudgetPart | None:
         limits = attempt.job.limits
 
-        def over() -> Limit | None:
+        def over() -> BudgetPart | None:
             if attempt.fuel is not None and attempt.fuel.empty:
                 return "fuel"
             return "cpu" if limits.cpu is not None and thread.cpu_of(attempt) > limits.cpu else None

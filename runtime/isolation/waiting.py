@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from regrow.actors.errors import Limit
+from regrow.actors.errors import BudgetPart
 
 _T = TypeVar("_T")
 
@@ -44,10 +44,10 @@ async def wait(done: "asyncio.Future[Any]", seconds: float) -> None:
 async def supervise(
     done: "asyncio.Future[Any]",
     allowed: float | None,
-    inspect: Callable[[], Limit | None] = lambda: None,
+    inspect: Callable[[], BudgetPart | None] = lambda: None,
     every: float = 0.1,
     paused: Callable[[], bool] = bool,
-) -> Limit | None:
+) -> BudgetPart | None:
     """Wait for `done`, or return the limit that ran out first: "time", or what `inspect` finds.
 
     Time is added up in short ticks, and a tick that comes very late counts for little, so a process

@@ -10,7 +10,7 @@ import traceback
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from regrow.actors.errors import Limit
+from regrow.actors.errors import BudgetPart
 from regrow.actors.interrupt import enter
 from regrow.runtime.isolation.functions import MAIN_NAMES, Script, import_main
 from regrow.storage.errors import EncodingError
@@ -33,7 +33,7 @@ class Failure(NamedTuple):
 class WorkerAnswer(NamedTuple):
     value: bytes | None
     failure: Failure | None
-    limit: Limit | None
+    limit: BudgetPart | None
     cpu: float  # of the worker's whole life
     fuel: int | None
     peak_memory: int | None

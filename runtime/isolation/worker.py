@@ -19,7 +19,7 @@ from contextvars import Context
 from typing import Any
 
 from regrow.actors.ambient import current
-from regrow.actors.errors import Limit
+from regrow.actors.errors import BudgetPart
 from regrow.actors.interrupt import enter
 from regrow.actors.policies import Limits
 from regrow.runtime.fuel import Fuel
@@ -112,7 +112,7 @@ class _Worker:
         interrupts = 0
 
         def answer(value: bytes | None, error: BaseException | None) -> wire.WorkerAnswer:
-            limit: Limit | None = None
+            limit: BudgetPart | None = None
             if fuel is not None and fuel.empty:
                 limit = "fuel"
             elif error is not None and not isinstance(error, Rejected):

@@ -27,7 +27,7 @@ class Notifier:
         self._calling: asyncio.Task[None] | None = None
         self._quiet = asyncio.Event()
         self._quiet.set()
-        self._rushed = False
+        self._overdue = False
 
     def fire(self, rule: Rule, subject: str, detail: str) -> None:
         """Past a limit nothing is noted, so the rule fires later if it still holds."""
@@ -50,7 +50,7 @@ class Notifier:
             self._calling = None
         if self._calling is not None:
             return
-        if not self._waiting or self._rushed or self._system.closed:
+        if not self._waiting or self._overdue or self._system.closed:
             self._quiet.set()
             return
         self._quiet.clear()
@@ -76,8 +76,8 @@ class Notifier:
     async def stop(self) -> None:
         await self._quiet.wait()
 
-    def rush(self) -> None:
-        self._rushed = True
+    def kill_overdue(self) -> None:
+        self._overdue = True
         self._quiet.set()
         if self._calling is not None:
             self._calling.cancel()

@@ -110,5 +110,5 @@ class Tap:
         for variable, value in cell.context.items():
             if variable not in strays:
                 fresh.run(variable.set, value)
-        cell.context, cell.attention = fresh, True
+        cell.move_to(fresh)
         current.set(None)

@@ -8,9 +8,8 @@ from contextvars import Context
 from typing import Any, NamedTuple
 
 from regrow.actors.ambient import current
-from regrow.actors.cell import Cell
+from regrow.actors.cell import Cell, SuspendedHandler
 from regrow.actors.mailbox import Message
-from regrow.actors.suspended import SuspendedHandler
 from regrow.actors.system import System
 from regrow.runtime.scheduler import Scheduler
 

@@ -11,7 +11,7 @@ from itertools import pairwise
 from types import CodeType
 from typing import Literal
 
-from regrow.actors.cleanup import disassemble, once_per_code
+from regrow.actors.interrupt import disassemble, once_per_code
 
 # A "turn" starts the body of a loop. Where the body starts with `try:`, the turn is inside it, and
 # the "jump" back to it is the loop's only place outside.

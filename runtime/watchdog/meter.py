@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from regrow.actors.cell import Cell
-from regrow.actors.errors import Limit
+from regrow.actors.errors import BudgetPart
 from regrow.actors.mailbox import Message
 from regrow.runtime.fuel import Fuel
 from regrow.runtime.watchdog.safety import exceeded
@@ -59,7 +59,7 @@ class Meters:
             except StopIteration as stop:
                 return stop.value
             finally:
-                over: Limit | None = None
+                over: BudgetPart | None = None
                 if (cpu_over := self.cpu_over()) is not None:
                     cpu_left, self._runs_out = -cpu_over, None
                     over = "cpu" if cpu_over > 0 else None

@@ -14,9 +14,8 @@ from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
 from types import FrameType
 from typing import Literal
 
-from regrow.actors.cleanup import GRACE, is_cleaning, is_managing
-from regrow.actors.errors import BudgetExceeded, Limit
-from regrow.actors.interrupt import Interrupt, enter
+from regrow.actors.errors import BudgetExceeded, BudgetPart
+from regrow.actors.interrupt import GRACE, Interrupt, enter, is_cleaning, is_managing
 from regrow.actors.policies import Limits
 from regrow.runtime.watchdog import debuggers
 from regrow.runtime.watchdog.debuggers import frames, package
@@ -41,7 +40,7 @@ ENTRY = enter.__code__
 ASYNC = CO_COROUTINE | CO_ASYNC_GENERATOR
 
 
-def exceeded(who: str, limit: Limit, limits: Limits) -> BudgetExceeded:
+def exceeded(who: str, limit: BudgetPart, limits: Limits) -> BudgetExceeded:
     allowed = getattr(limits, limit)
     if limit == "block":
         return BudgetExceeded(

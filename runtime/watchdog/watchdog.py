@@ -15,9 +15,8 @@ from itertools import takewhile
 from types import FrameType
 from typing import Any, cast
 
-from regrow.actors.cleanup import AfterCleanup
-from regrow.actors.errors import BudgetExceeded, Limit
-from regrow.actors.interrupt import Interrupt
+from regrow.actors.errors import BudgetExceeded, BudgetPart
+from regrow.actors.interrupt import AfterCleanup, Interrupt
 from regrow.actors.log import printable
 from regrow.actors.system import System
 from regrow.runtime.bodies import BodyWatch
@@ -189,10 +188,10 @@ class Hold:
     def _goes_on(self) -> bool:
         return self._holder.same(self._watchdog.holders.find())
 
-    def _spent(self) -> Limit | None:
+    def _spent(self) -> BudgetPart | None:
         holder, watchdog = self._holder, self._watchdog
         limits = holder.cell.settings.limits
-        over: dict[Limit, float] = {}  # by how much
+        over: dict[BudgetPart, float] = {}  # by how much
         if limits.block is not None:
             over["block"] = self._held - limits.block
         if holder.message is not None:
@@ -211,7 +210,6 @@ class Hold:
     def _convict(self, overrun: BudgetExceeded) -> None:
         """Make the overrun the actor's crash, even if the interrupt never lands or is swallowed."""
         cell, stretch, message, suspension, instance = self._holder
-        scheduler = self._watchdog.scheduler
 
         def cancel_the_rest() -> None:
             if suspension is not None and cell.suspension is suspension:
@@ -224,11 +222,8 @@ class Hold:
         if instance is not None:
             task, _ = cast("tuple[asyncio.Task[Any], int]", stretch)
             self._watchdog.post(lambda: AfterCleanup(task, cell.system.clock, crash).start())
-        elif message is not None:
-            # There is no call between the test and the stores, so the GIL cannot change hands.
-            if scheduler.began is stretch and cell.message is message and cell.fault is None:
-                cell.fault, cell.attention = overrun, True
-                self._watchdog.post(cancel_the_rest)
+        elif message is not None and cell.mark_overrun(message, stretch, overrun):
+            self._watchdog.post(cancel_the_rest)
 
     def _claim(self) -> Interrupt | None:
         """On the loop's thread, so the answer holds until the interrupt is raised."""

@@ -43,10 +43,10 @@ from regrow.workflows.store.reading import Progress, RunInfo, StepRecord
 from regrow.workflows.store.records import ResourceUsage, RunStatus
 
 if TYPE_CHECKING:
-    from regrow.actors.breaker import CircuitBreaker, CircuitOpen
     from regrow.actors.event_sourcing.sourced import EventSourcedActor
     from regrow.actors.machines.chart import Transition
     from regrow.actors.machines.machine import InvalidTransition, Machine, TransitionRecord
+    from regrow.supervision.breaker import CircuitBreaker, CircuitOpen
     from regrow.workflows.graphs.graph import Graph
     from regrow.workflows.graphs.layout import Node
     from regrow.workflows.pipelines.pipeline import Pipeline
@@ -56,8 +56,8 @@ if TYPE_CHECKING:
 else:
     # Many programs use none of these, so each is imported when it is first named.
     _ON_DEMAND = {
-        "CircuitBreaker": "actors.breaker",
-        "CircuitOpen": "actors.breaker",
+        "CircuitBreaker": "supervision.breaker",
+        "CircuitOpen": "supervision.breaker",
         "Transition": "actors.machines.chart",
         "InvalidTransition": "actors.machines.machine",
         "Machine": "actors.machines.machine",

@@ -172,7 +172,7 @@ async def test_clean_up_may_await_and_the_handler_is_cancelled_after_it(limit, i
 
 
 async def test_clean_up_that_awaits_for_ever_is_cancelled(monkeypatch):
-    monkeypatch.setattr("regrow.actors.cleanup.GRACE", 0.01)
+    monkeypatch.setattr("regrow.actors.interrupt.GRACE", 0.01)
 
     async def handle():
         try:

@@ -22,7 +22,7 @@ import uvloop
 
 import regrow.storage.sqlite.threaded  # noqa: F401  (else each life would import it)
 from regrow import DurableActor, Rejected, Runtime
-from regrow.actors.durable.keeper import Keeper
+from regrow.actors.durable.cell import DurableCell
 from regrow.storage.sqlite.database import Database
 from regrow.storage.table import SHARDS, Query
 from regrow.storage.tables.actors import INBOX, MAIL
@@ -36,7 +36,7 @@ TELLERS = 12
 
 # Where a life may end: before or after some call of one of these.
 POINTS = {
-    "handed to the writer": (Keeper, "finish", "after"),
+    "handed to the writer": (DurableCell, "finish", "after"),
     "before the transaction": (Database, "begin", "before"),
     "before the commit": (Database, "finish", "before"),
     "after the commit": (Database, "finish", "after"),

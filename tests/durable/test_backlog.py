@@ -6,7 +6,7 @@ import random
 import pytest
 
 from regrow import Child, Deadlock, Mailbox, Runtime
-from regrow.actors.durable import backlog, entities, keeper, scanner
+from regrow.actors.durable import backlog, cell, entities, scanner
 from regrow.actors.mail import inbox, timers
 from regrow.testing import Process, simulate
 from tests.durable.support import STORE, Notes, World, loaded, runtime
@@ -18,8 +18,8 @@ WOKEN = 8
 
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
-    monkeypatch.setattr(backlog, "PAGE_LETTERS", PAGE)
-    monkeypatch.setattr(keeper, "PAGE_LETTERS", PAGE)
+    monkeypatch.setattr(backlog, "PAGE_MESSAGES", PAGE)
+    monkeypatch.setattr(cell, "PAGE_MESSAGES", PAGE)
     monkeypatch.setattr(inbox, "_PAGE", PAGE)
     monkeypatch.setattr(scanner, "_PAGE", PAGE)
     monkeypatch.setattr(entities, "_FEWEST_WOKEN", WOKEN)
@@ -84,7 +84,7 @@ async def test_a_flood_from_a_durable_sender_is_read_in_as_the_mailbox_drains(
 
 @simulated
 async def test_large_letters_come_in_smaller_pages(world, monkeypatch):
-    monkeypatch.setattr(keeper, "PAGE_BYTES", 4_000)
+    monkeypatch.setattr(cell, "PAGE_BYTES", 4_000)
     async with gauged(world) as rt:
         await rt.entity(Gauge, "sink").send(Notes.hold)
         lines = [f"{number:1000}" for number in range(12)]

@@ -111,7 +111,7 @@ class Host:
         services.writer.on_fenced = services.writer.abort
         services.writer.fence(StoreError("The process has died."))
         services.router.inbox.lose()
-        self.runtime._assembly.rush()
+        self.runtime._assembly.kill_overdue()
         with suppress(StoreError):
             await self.close()
         return await self.open(*workflows, **options)

@@ -74,7 +74,7 @@ async def test_a_shard_is_not_given_up_while_a_run_of_it_is_being_loaded(host):
     await host.open(single)
     engine, loading = host.runtime._engine(), asyncio.Event()
     engine.loaded.visit("r", lambda run: None, first=loading.wait)
-    engine.rush()  # the shutdown time ends in the middle of a hand-over
+    engine.kill_overdue()  # the shutdown time ends in the middle of a hand-over
     releasing = asyncio.create_task(engine.release(frozenset([shard_of(RUN, "r")])))
     await asyncio.sleep(0)
     assert not releasing.done()

@@ -11,9 +11,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from regrow.actors.ambient import current
-from regrow.actors.deadlock import _blocks
 from regrow.actors.errors import Deadlock
 from regrow.actors.mail.delivery import REPLY, Answer
+from regrow.actors.waits import blocks
 from regrow.storage.codec import encode_error
 from regrow.storage.errors import EncodingError, StoreError
 from regrow.storage.tables.runs import RUNS, RunRow
@@ -187,7 +187,7 @@ class RunDeadlocks:
         return [
             _Edge(wait.target, f"waits, in step {call.name}, for the result of", wait.fail)
             for wait in self._step_waits.get(run.id, ())
-            if wait.sender.owner.call is call and _blocks(cast(Any, wait))
+            if wait.sender.owner.call is call and blocks(cast(Any, wait))
         ]
 
     def _answer(self, id: str, token: str, error: Deadlock) -> None:

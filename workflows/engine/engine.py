@@ -81,7 +81,7 @@ class Engine:
             workflow.check()
             workflow.signature(self.codecs)
         self.router.recipients[RUN] = self
-        self.router.handover.steps = self._busy_shards
+        self.router.handover.steps = self.busy_shards
 
     def log(self, **fields: object) -> "FilteringBoundLogger":
         return logger("regrow.workflows", **fields)
@@ -184,7 +184,7 @@ class Engine:
             self._resume()
         self.outcomes.rouse()
 
-    def _busy_shards(self) -> Iterator[int]:
+    def busy_shards(self) -> Iterator[int]:
         for run in self.loaded.runs.values():
             yield from (run.shard for attempt in run.attempts.values() if attempt.under_way)
             for number in run.operations:
@@ -217,7 +217,7 @@ class Engine:
         self.durations.save(now=True)
         self.writer.after(partial(self.outcomes.rouse, closing=True))
 
-    def rush(self) -> None:
+    def kill_overdue(self) -> None:
         self._rushed = True
         self._cut_short()
         self._changed.set()

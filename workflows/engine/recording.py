@@ -5,9 +5,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from regrow.actors.actor import Exit, message_name
+from regrow.actors.actor import Exit
+from regrow.actors.calls import message_name
+from regrow.actors.owned import broadcast
 from regrow.actors.ref import Ref
-from regrow.actors.topics.listeners import broadcast
 from regrow.actors.topics.topic import Topic
 from regrow.storage.codec import Signature, decode_error, encode_error, pack, unpack
 from regrow.storage.errors import RegrowError

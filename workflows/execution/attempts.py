@@ -323,8 +323,7 @@ class Attempt:
         cell = self.cell
         self._leave()
         if cell is not None:
-            cell.overdue = True
-            cell.interrupt(Halted(f"Step {self.call.name} lost its runtime."))
+            cell.kill_at_once(Halted(f"Step {self.call.name} lost its runtime."))
 
     def _leave(self) -> None:
         self._over = True
@@ -343,8 +342,7 @@ class Attempt:
         cell = self.cell
         assert cell is not None
         if cell.phase is not ENDED:
-            cell.first = cell.queue = None
-            cell.end(None)
+            cell.abort()
         if self._over:
             return
         if cell.answered:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from regrow.actors.actor import Actor
 from regrow.actors.cell import Cell
-from regrow.actors.durable.keeper import Keeper
+from regrow.actors.durable.cell import DurableCell
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import enter
 from regrow.actors.mailbox import Message
@@ -64,8 +64,7 @@ class RunCell(Cell):
     def retire(self) -> None:
         """End at once, even from inside its own message. It owns nothing that needs stopping."""
         self.parent = None
-        self.first = self.queue = None
-        self.end(None)
+        self.abort()
 
     def children(self) -> Iterable[Node]:
         return [attempt.cell for attempt in self.run.attempts.values() if attempt.cell is not None]
@@ -100,7 +99,7 @@ class StepCell(Cell):
         self.special = True
         if self.settings.durable:
             run = attempt.run
-            StepKeeper(self, run.engine.services, step_states(run.id), attempt.state_key)
+            DurableStepCell(self, run.engine.services, step_states(run.id), attempt.state_key)
 
     @property
     def key(self) -> str:
@@ -125,7 +124,7 @@ class StepCell(Cell):
             super().answer(message, result, error)
             return
         self.answered, self.result, self.failure = True, result, error
-        self.leaving = True
+        self.stop_after_message()
 
     def _report(self, error: BaseException, during: str | None) -> None:
         if isinstance(error, BudgetExceeded) and error.__traceback__ and not self.owner.on_loop:
@@ -160,14 +159,14 @@ class StepCell(Cell):
             del error
 
 
-class StepKeeper(Keeper):
+class DurableStepCell(DurableCell):
     """Keeps the state of a step that is a `DurableActor`. It lives wherever its run does."""
 
     __slots__ = ()
 
     async def _load(self) -> None:
         try:
-            await self.memory.load(self.cell.actor)
+            await self.state_store.load(self.cell.actor)
         except Exception as error:
             self.waiting = None
             self.cell.interrupt(error)

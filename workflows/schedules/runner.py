@@ -91,7 +91,7 @@ class ScheduleRunner:
         while self._tasks:
             self._tasks.popitem()[1].cancel()
 
-    rush = abort
+    kill_overdue = abort
 
     async def stop(self) -> None:
         self.abort()

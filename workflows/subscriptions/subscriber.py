@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any, cast
 
 from regrow.actors.actor import DurableActor
-from regrow.actors.breaker import CircuitOpen
 from regrow.actors.context import context
+from regrow.actors.durable.event_log import LogCursor
 from regrow.actors.durable.state_store import StateStore
 from regrow.actors.errors import ActorCrashed, ActorStopped, Conflict
 from regrow.actors.log import LET_THROUGH
@@ -22,13 +22,13 @@ from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mailbox import Notice
 from regrow.actors.node import Killed
 from regrow.actors.policies import next_delay
-from regrow.actors.topics.log import Reader, Start
 from regrow.actors.topics.ref import address_of
-from regrow.actors.topics.topic import Event, Topic
+from regrow.actors.topics.topic import Event, Start, Topic
 from regrow.storage.codec import pack, unpack
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import EncodingError, Rejected, StoreError
 from regrow.storage.tables.topics import SUBSCRIPTIONS, EventRow, SubscriptionRow
+from regrow.supervision.breaker import CircuitOpen
 from regrow.workflows.steps import Retry
 
 _FIRST_PAGE, _LARGEST_PAGE = 8, 512
@@ -74,7 +74,7 @@ class PositionStore(StateStore):
             row = await writer.fetch(SUBSCRIPTIONS, topic, terms.name)
             if row is None:
                 assert services is not None
-                position = await services.log.place_of(topic, terms.start)
+                position = await services.log.position_of(topic, terms.start)
                 writer.put(SUBSCRIPTIONS, row := SubscriptionRow(topic, terms.name, position, 0))
             self.row = row
         self.roll_back(actor)
@@ -121,23 +121,26 @@ class _Outcome(Notice):
 
 
 class Subscriber(DurableActor[Place], name="@subscription"):
-    _regrow_memory = PositionStore
+    _regrow_state_store = PositionStore
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self._cell = cell = context()._cell
         self._services = services = cell.system.directory._services(cell.path)
         address = address_of(terms.topic.name, terms.name)
-        if cell.keeper is None:
-            if (other := services.named.keepers.get(address)) is not None:
+        if cell.durability is None:
+            if (other := services.children.keepers.get(address)) is not None:
                 raise Conflict(
                     f"Topic {terms.topic.name!r} has the subscription {terms.name!r} already, at"
                     f" {other.cell.path}. Give {cell.path} another name."
                 )
-            services.named.adopt(cell, address)
-        assert cell.keeper is not None
-        self._keeper, self._bookmark = cell.keeper, cast(PositionStore, cell.keeper.memory)
-        self._reader = Reader()
+            services.children.adopt(cell, address)
+        assert cell.durability is not None
+        self._keeper, self._bookmark = (
+            cell.durability,
+            cast(PositionStore, cell.durability.state_store),
+        )
+        self._reader = LogCursor()
         self._sought = False  # what the task has read is out of date
         self._caught_up = False  # until then, an event may be one that the process died under
 

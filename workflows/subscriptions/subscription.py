@@ -7,8 +7,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from regrow.actors.policies import Budget
 from regrow.actors.topics.catalog import annotation_of, written
-from regrow.actors.topics.log import Start, check_start
-from regrow.actors.topics.topic import Event, Topic, check_topic
+from regrow.actors.topics.topic import Event, Start, Topic, check_start, check_topic
 from regrow.actors.units import Duration, check_type
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import check_text

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
-from regrow.actors.actor import Actor, is_message, message_name
+from regrow.actors.actor import Actor
+from regrow.actors.calls import is_message, message_name
 from regrow.actors.units import Duration, check_type, seconds
 from regrow.runtime.runtime import Runtime
 from regrow.storage.codec import signature_of

@@ -7,24 +7,20 @@ and shows them in that order, so a reader that remembers one number misses nothi
 import asyncio
 from datetime import datetime
 from functools import partial
-from typing import Literal, TypeAlias
 
 from regrow.actors.mail.router import MailRouter
-from regrow.storage.errors import DefinitionError
 from regrow.storage.paging import pages
 from regrow.storage.retry import FOREVER
 from regrow.storage.table import Condition, Query, shard_of
 from regrow.storage.tables.topics import EVENTS, SUBSCRIPTIONS, TOPICS, EventRow, TopicRow
 from regrow.storage.writer import Writer
 
-Start: TypeAlias = Literal["beginning", "end"] | int | datetime
-
 _BLOBS = ("payload", "baggage")
 _GLANCE = 256  # new events that one look tells apart; with more, every reader wakes
 _PRUNED_AT_ONCE = 1_000
 
 
-class Reader:
+class LogCursor:
     """How far one subscription has read, and the event that tells it of more."""
 
     def __init__(self) -> None:
@@ -46,7 +42,7 @@ class EventLog:
     def __init__(self, router: MailRouter) -> None:
         self._system = router.system
         self._writer = router.writer
-        self.readers: dict[str, dict[Reader, None]] = {}  # by topic
+        self.readers: dict[str, dict[LogCursor, None]] = {}  # by topic
         self._announced: dict[str, int] = {}  # the last batch that will wake a topic's readers
         self._seen = 0
         self._looking = self._look_again = False
@@ -78,7 +74,7 @@ class EventLog:
         query = Query(EVENTS, later, ("position",), limit=limit)
         return await self._writer.select(query)
 
-    async def place_of(self, topic: str, start: Start) -> int:
+    async def position_of(self, topic: str, start: str | int | datetime) -> int:
         """The position after which a reader that begins at `start` reads."""
         if isinstance(start, int):
             return max(start - 1, 0)
@@ -154,13 +150,3 @@ async def _prune_topic(writer: Writer, topic: TopicRow, before: float) -> int:
         writer.delete(EVENTS, row.position)
         pruned += 1
     return pruned
-
-
-def check_start(start: object, what: str) -> None:
-    if isinstance(start, datetime):
-        if start.utcoffset() is None:
-            raise DefinitionError(f"{what} is {start}, which has no time zone. Give it one.")
-    elif start not in ("beginning", "end") and not (type(start) is int and 0 <= start < 2**63):
-        raise DefinitionError(
-            f"{what} is {start!r}. Give 'beginning', 'end', an event's position or a datetime."
-        )

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from regrow.actors.ambient import beside, current_transaction
 from regrow.actors.durable.address import DurableRef
-from regrow.actors.durable.backlog import PAGE_BYTES, PAGE_LETTERS, Backlog
-from regrow.actors.durable.porter import DELETE, MOST_DEATHS, Porter
+from regrow.actors.durable.backlog import PAGE_BYTES, PAGE_MESSAGES, Backlog
+from regrow.actors.durable.porter import MOST_DEATHS, Porter
 from regrow.actors.durable.state_store import StateStore
 from regrow.actors.durable.transaction import Transaction
 from regrow.actors.errors import ActorStopped, BudgetExceeded
 from regrow.actors.log import LET_THROUGH, logger
-from regrow.actors.mail.delivery import REDELIVERY, Answer, Delivery
+from regrow.actors.mail.delivery import DELETE, REDELIVERY, Answer, Delivery
 from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mail.router import PROCESS
 from regrow.actors.mailbox import Message, arguments_of
@@ -31,12 +31,12 @@ if TYPE_CHECKING:
 _MOST_CUTS = 5  # after that many interruptions a letter counts as their cause, and is buried
 
 
-class Keeper:
+class DurableCell:
     """Its cell calls `load`, then for each message `may_run`, `begin` and `finish`."""
 
     __slots__ = (
-        *("cell", "services", "router", "kind", "key", "shard", "ref", "memory"),
-        *("loaded", "unfit", "transaction", "on_rest", "on_end", "waiting", "backlog", "guarded"),
+        *("cell", "services", "router", "kind", "key", "shard", "ref", "state_store"),
+        *("loaded", "parked", "transaction", "on_rest", "on_end", "waiting", "backlog", "guarded"),
     )
 
     def __init__(self, cell: "Cell", services: "DurableServices", kind: str, key: str) -> None:
@@ -48,17 +48,17 @@ class Keeper:
         self.key = key
         self.shard = shard_of(kind, key)
         self.ref: DurableRef[Any] = DurableRef(cell.system.directory, kind, key, actor_class)
-        memory: type[StateStore] = getattr(actor_class, "_regrow_memory", StateStore)
-        self.memory = memory(self.router, services.codecs, actor_class, kind, key)
-        self.loaded = False  # else its shard is elsewhere, or its state is `unfit`
-        self.unfit: EncodingError | None = None
+        memory: type[StateStore] = getattr(actor_class, "_regrow_state_store", StateStore)
+        self.state_store = memory(self.router, services.codecs, actor_class, kind, key)
+        self.loaded = False  # else its shard is elsewhere, or its state is `parked`
+        self.parked: EncodingError | None = None
         self.transaction: Transaction | None = None
         self.on_rest: Callable[[Cell], None] | None = None  # its mailbox has run empty
-        self.on_end: Callable[[Keeper], None] | None = None
+        self.on_end: Callable[[DurableCell], None] | None = None
         self.waiting: asyncio.Task[None] | None = None  # for the store, outside any budget
         self.backlog: Backlog | None = None
         self.guarded: tuple[Delivery, GuardedWork] | None = None  # its next or running message
-        cell.keeper, cell.special = self, True
+        cell.durability, cell.special = self, True
 
     def address(self) -> DurableRef[Any]:
         """For a `Ref` into the tree. A durable sender's mail is kept for the next actor there."""
@@ -71,7 +71,7 @@ class Keeper:
 
     async def _load(self) -> None:
         cell = self.cell
-        self.unfit = None
+        self.parked = None
         if self.kind in self.services.kinds_with_unread:
             self.leave_unread()
         try:
@@ -79,9 +79,9 @@ class Keeper:
                 await self.router.ownership.stop_being_a_client()
                 self.router.client = False
             if cell.restart_error is not None and any(each[0] == DELETE for each in cell.mail()):
-                self.unfit = EncodingError(f"{cell.path} cannot start, and is being deleted.")
+                self.parked = EncodingError(f"{cell.path} cannot start, and is being deleted.")
             elif self.router.owns(self.shard):
-                load = partial(self.memory.load, cell.actor)
+                load = partial(self.state_store.load, cell.actor)
                 await self.router.writer.retry.repeating(load, briefly=True)
                 self.loaded = True
         except EncodingError as error:
@@ -116,7 +116,7 @@ class Keeper:
     def deliver(self, delivery: Delivery) -> None:
         cell, letter = self.cell, delivery.row
         queued = cell.queued
-        full = queued >= PAGE_LETTERS or queued * len(letter.arguments) > PAGE_BYTES
+        full = queued >= PAGE_MESSAGES or queued * len(letter.arguments) > PAGE_BYTES
         if (full or cell.closed) and delivery.stored and not letter.due:
             self.leave_unread(letter.position)
         else:
@@ -133,7 +133,7 @@ class Keeper:
         return self.backlog is not None and self.loaded and self.backlog.precedes(message)
 
     def has_mail(self) -> bool:
-        in_store = self.backlog is not None and self.backlog.is_due and self.unfit is None
+        in_store = self.backlog is not None and self.backlog.is_due and self.parked is None
         return in_store or bool(self.cell.queued)
 
     def overflow(self, message: Message) -> bool:
@@ -307,25 +307,25 @@ class Keeper:
 
     def _write(self) -> None:
         try:
-            self.memory.write(self.cell.actor)
+            self.state_store.write(self.cell.actor)
         except (EncodingError, *LET_THROUGH):
             raise
         except BaseException as error:
-            text = f"{self.memory.what} cannot be stored: {text_of(error)}."
+            text = f"{self.state_store.what} cannot be stored: {text_of(error)}."
             raise EncodingError(text) from error
 
     def _roll_back(self) -> None:
         try:
-            self.memory.roll_back(self.cell.actor)
+            self.state_store.roll_back(self.cell.actor)
         except LET_THROUGH:
             raise
         except BaseException as error:
-            text = f"{self.memory.what} could not be rolled back: {text_of(error, str)}"
+            text = f"{self.state_store.what} could not be rolled back: {text_of(error, str)}"
             self._park(EncodingError(text))
 
     def _park(self, reason: EncodingError) -> None:
         """Its state does not fit its class, so it handles nothing until the code is mended."""
-        self.loaded, self.unfit = False, reason
+        self.loaded, self.parked = False, reason
         self.services.kinds_with_unread.add(self.kind)
         logger("regrow.actors", actor=self.cell.path).error("parked", reason=str(reason))
 

@@ -1,6 +1,5 @@
 """A circuit breaker: stop calling something that keeps failing, and try it again after a while."""
 
-import asyncio
 import threading
 import time
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import Literal
 from weakref import WeakKeyDictionary
 
 from regrow.actors.ambient import current, recorder
+from regrow.actors.compat import running_loop
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.errors import CircuitOpen as CircuitOpen
 from regrow.actors.interrupt import Interrupt
@@ -87,7 +87,7 @@ class CircuitBreaker:
 
     def _here(self) -> tuple[_Circuit, float]:
         """A simulation has its own time, and must not see what an earlier one left behind."""
-        loop = asyncio._get_running_loop()
+        loop = running_loop()
         if loop is None or not hasattr(loop, "regrow_environment"):
             return self._real, time.monotonic()
         return self._simulated.setdefault(loop, _Circuit()), loop.time()
