@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from regrow.storage.errors import Fenced, StoreError
 from regrow.storage.retry import THROUGH_OUTAGES, UNTIL_TIMEOUT, Persistence, log
-from regrow.storage.store import Member, Notice, Store
+from regrow.storage.store import Member, Store, StoreNotice
 from regrow.storage.table import SHARDS
 from regrow.storage.tables.members import MEMBERS
 from regrow.storage.writer import Writer
@@ -23,7 +23,7 @@ LEAVE_SECONDS = 2.0  # after that the others find out as they would after a cras
 RETRY_SECONDS = 1.0
 
 
-class Listener(Protocol):
+class ShardListener(Protocol):
     """`acquire` and `release` run one at a time. `poll` runs beside them, but not beside itself."""
 
     async def acquire(self, shards: frozenset[int]) -> None:
@@ -56,7 +56,9 @@ def plan(members: Sequence[Member], epoch: int) -> tuple[list[int], list[int]]:
 
 
 class Ownership:
-    def __init__(self, store: Store, writer: Writer, listener: Listener, *, client: bool) -> None:
+    def __init__(
+        self, store: Store, writer: Writer, listener: ShardListener, *, client: bool
+    ) -> None:
         self.epoch = 0
         self.shards: set[int] = set()
         self.alone = True  # no other member, not even a client
@@ -170,7 +172,7 @@ class Ownership:
         members = await self._writer.retrying(self._store.members)
         return [member for member in members if member.liveness != "dead"]
 
-    def _heard(self, notice: Notice) -> None:
+    def _heard(self, notice: StoreNotice) -> None:
         (self._poll_now if notice == "mail" else self._look_now).set()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

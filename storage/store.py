@@ -8,7 +8,7 @@ from regrow.storage.batch import Batch
 from regrow.storage.table import Key, Query, Row, Table
 
 Sync: TypeAlias = Literal["full", "normal"]
-Notice: TypeAlias = Literal["mail", "members"]
+StoreNotice: TypeAlias = Literal["mail", "members"]
 Liveness: TypeAlias = Literal["alive", "unsure", "dead"]
 
 
@@ -23,7 +23,7 @@ class Member(NamedTuple):
     liveness: Liveness  # "unsure" while it is given a moment to reconnect
 
 
-class Snapshot(Protocol):
+class StoreSnapshot(Protocol):
     """The whole store as it was at one instant."""
 
     async def select(self, query: Query[Row]) -> list[Row]: ...
@@ -32,7 +32,7 @@ class Snapshot(Protocol):
         """The highest number that each serial table has ever given out."""
 
 
-class Loader(Protocol):
+class StoreLoader(Protocol):
     """One long transaction that fills an empty store."""
 
     async def add(self, table: Table[Row], rows: Sequence[Row]) -> None: ...
@@ -90,7 +90,7 @@ class Store(Protocol):
     def valid(self) -> bool:
         """Whether the other members are sure to take this one for alive."""
 
-    def listen(self, callback: Callable[[Notice], None] | None) -> None:
+    def listen(self, callback: Callable[[StoreNotice], None] | None) -> None:
         """While a member, call back soon after anyone adds to the inbox or changes the members."""
 
     async def members(self) -> list[Member]:
@@ -104,10 +104,10 @@ class Store(Protocol):
 
     async def free(self, shards: Collection[int]) -> None: ...
 
-    def snapshot(self) -> AbstractAsyncContextManager[Snapshot]:
+    def snapshot(self) -> AbstractAsyncContextManager[StoreSnapshot]:
         """A view that later commits do not change, and that does not hold them up."""
 
-    def load(self) -> AbstractAsyncContextManager[Loader]:
+    def load(self) -> AbstractAsyncContextManager[StoreLoader]:
         """Commits on leaving, or leaves nothing behind on an error."""
 
     async def check(self) -> list[str]:
@@ -115,3 +115,8 @@ class Store(Protocol):
 
     async def compact(self) -> bool:
         """Give a little free space back to the file system. True if there is more to give."""
+
+
+Notice: TypeAlias = StoreNotice
+Loader: TypeAlias = StoreLoader
+Snapshot: TypeAlias = StoreSnapshot

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from urllib.parse import quote, unquote, unquote_plus
 
 from regrow.storage.errors import StoreError
-from regrow.storage.postgres.options import KEYWORDS, Options, understand
+from regrow.storage.postgres.options import KEYWORDS, ConnectionOptions, understand
 
 DEFAULT_SCHEMA = "regrow"
 # Long enough to ride out a stalled event loop. Only behind a pooler is a kill noticed by it.
@@ -25,7 +25,7 @@ class Address:
     password: str | None = field(repr=False)
     schema: str
     lease: float
-    options: Options = field(repr=False)
+    options: ConnectionOptions = field(repr=False)
 
     @property
     def key(self) -> int:

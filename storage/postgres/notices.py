@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from regrow.storage.store import Notice
+from regrow.storage.store import StoreNotice
 
 # Mail is usually answered soon. The pause doubles until a member's own polling is as quick.
 FIRST_PAUSE_SECONDS = 0.004
@@ -13,11 +13,11 @@ LAST_PAUSE_SECONDS = 0.15
 
 class Notices:
     def __init__(self) -> None:
-        self.callback: Callable[[Notice], None] | None = None
+        self.callback: Callable[[StoreNotice], None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._pause = FIRST_PAUSE_SECONDS
 
-    def tell(self, notice: Notice) -> None:
+    def tell(self, notice: StoreNotice) -> None:
         if self.callback is not None:
             self.callback(notice)
 

@@ -92,7 +92,7 @@ class Host(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Options:
+class ConnectionOptions:
     hosts: list[Host]
     password: str | None  # from a service file
     connect_seconds: float | None  # for each host
@@ -104,7 +104,7 @@ class Options:
     settings: dict[str, str]  # all that is left, for the server to take or refuse
 
 
-def understand(given: dict[str, str], name: str) -> Options:
+def understand(given: dict[str, str], name: str) -> ConnectionOptions:
     """Sort out the options of the store `name`, with those of its service and the environment."""
     given = {option: value for option, value in given.items() if value}
     given = _service(given.pop("service", None), name) | given
@@ -133,7 +133,7 @@ def understand(given: dict[str, str], name: str) -> Options:
         given.pop(option, None)
     seconds = _number(given.pop("connect_timeout", str(CONNECT_SECONDS)), "connect_timeout", name)
     behind_pgbouncer = given.pop("pgbouncer", "false") == "true"
-    return Options(
+    return ConnectionOptions(
         hosts=_hosts(given, name),
         password=given.pop("password", None),
         connect_seconds=seconds if seconds > 0 else None,

@@ -16,7 +16,7 @@ from regrow.storage.postgres.membership import Membership
 from regrow.storage.postgres.server import Server
 from regrow.storage.postgres.session import Purpose, Session
 from regrow.storage.sql import POSTGRES, quoted
-from regrow.storage.store import Loader, Member, Notice, Snapshot, Sync
+from regrow.storage.store import Member, StoreLoader, StoreNotice, StoreSnapshot, Sync
 from regrow.storage.table import Key, Query, Row, Table
 from regrow.storage.tables.actors import INBOX
 from regrow.storage.tables.members import MEMBERS
@@ -181,7 +181,7 @@ class PostgresStore:
     def valid(self) -> bool:
         return self._membership.valid()
 
-    def listen(self, callback: Callable[[Notice], None] | None) -> None:
+    def listen(self, callback: Callable[[StoreNotice], None] | None) -> None:
         self._membership.notices.callback = callback
 
     async def members(self) -> list[Member]:
@@ -207,12 +207,12 @@ class PostgresStore:
             await link.close()
 
     @asynccontextmanager
-    async def snapshot(self) -> AsyncIterator[Snapshot]:
+    async def snapshot(self) -> AsyncIterator[StoreSnapshot]:
         async with self._aside() as session, session.transaction("REPEATABLE READ"):
             yield _Transaction(session)
 
     @asynccontextmanager
-    async def load(self) -> AsyncIterator[Loader]:
+    async def load(self) -> AsyncIterator[StoreLoader]:
         async with self._aside() as session, session.transaction():
             yield _Transaction(session)
 
