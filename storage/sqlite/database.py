@@ -11,9 +11,10 @@ from regrow.storage.batch import Batch, Changes, escape
 from regrow.storage.errors import BatchRefused, Fenced, StoreUnavailable
 from regrow.storage.migrations import current_format
 from regrow.storage.sql import SQLITE, SWEEP, enlisting
-from regrow.storage.sqlite import locks, statements
+from regrow.storage.sqlite import statements
 from regrow.storage.sqlite.errors import busy, code_of
 from regrow.storage.sqlite.files import StoreFiles
+from regrow.storage.sqlite.locks import WriteLock
 from regrow.storage.store import Member
 from regrow.storage.table import Key, Query, Row, Table
 
@@ -52,7 +53,7 @@ class Database:
         self._displaced = self._rescued = False
 
     @property
-    def write_lock(self) -> locks.WriteLock | None:
+    def write_lock(self) -> WriteLock | None:
         return None if self.files is None else self.files.write_lock
 
     def close(self) -> None:
@@ -76,14 +77,17 @@ class Database:
 
         It returns only if the next process to open the store will find what `job` wrote.
         """
-        lock = self.write_lock
+        if (files := self.files) is None:
+            return job(self)
+        lock = files.write_lock
         if lock and not lock.acquire() and not any(lock.acquire() for _ in _pauses()):
             raise busy()
         try:
-            if self._displaced or not locks.HAS_RANGE_LOCKS:  # else the look afterwards will do
+            if self._displaced or not files.holding:  # else the look afterwards will do
                 self.require_in_place()
             result = job(self)
-            self.require_in_place()
+            if not files.surely_in_place():
+                self.require_in_place()
             return result
         finally:
             if lock and not self.connection.in_transaction:

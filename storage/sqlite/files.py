@@ -52,9 +52,9 @@ class StoreFiles:
         self.write_lock: WriteLock | None = None
         self._name = name
         self._ranges = RangeLocks(path)
-        self._holding = False
+        self.holding = False
         self._opened: dict[str, Identity] = {}
-        self._quick_tests: dict[str, Callable[[], bool]] = {}
+        self._quick_tests: list[Callable[[], bool]] = []
 
     def refuse_mismatched(self) -> None:
         """Raise, before SQLite touches them, if the files do not belong together."""
@@ -117,16 +117,18 @@ class StoreFiles:
             return
         self._ranges.hold(self.database, DATABASE_IN_USE)
         self._ranges.hold(self.index, INDEX_IN_USE)
-        self._holding = self._ranges.hold(self.index, REGROW_IN_USE)
-        if self._holding:
-            self._ranges.hold(self.database, REGROW_IN_USE)
+        self.holding = self._ranges.hold(self.index, REGROW_IN_USE)
         if writing and locks.HAS_WRITE_LOCK:
             self.write_lock = WriteLock(self.log)
         if sys.platform != "win32":  # where an open file cannot be removed
             self._share_with_group()
             self._opened = {path: _identity(path) for path in (self.database, self.log, self.index)}
-        for path, identity in self._opened.items():
-            self._quick_tests[path] = system_calls.identity_test(path, *identity or (0, 0))
+        if self.holding:
+            self._ranges.hold(self.database, REGROW_IN_USE)
+            self._quick_tests = [
+                system_calls.identity_test(path, *self._opened[path] or (0, 0))
+                for path in (self.database, self.log)
+            ]
 
     def _share_with_group(self) -> None:
         """SQLite gives its files the database's mode, but its group only when it runs as root."""
@@ -137,15 +139,21 @@ class StoreFiles:
 
     def bar_checkpoints(self) -> bool:
         """Until `close`. False if one is under way."""
-        return not self._holding or self._ranges.hold(self.index, NO_CHECKPOINT)
+        return not self.holding or self._ranges.hold(self.index, NO_CHECKPOINT)
+
+    def surely_in_place(self) -> bool:
+        """A quick look, for each commit.
+
+        It leaves out the index, which holds no data: our locks let nobody join with another one.
+        """
+        return self.holding and self._quick_tests[0]() and self._quick_tests[1]()
 
     def displaced(self) -> str | None:
         """The first of the files that is not the one that was opened."""
-        for path, is_in_place in self._quick_tests.items():
-            if not is_in_place():
-                with suppress(PermissionError):  # the host has given up its privileges
-                    if _identity(path) != self._opened[path]:
-                        return path
+        for path, identity in self._opened.items():
+            with suppress(PermissionError):  # the host has given up its privileges
+                if _identity(path) != identity:
+                    return path
         return None
 
     def close(self, connection: sqlite3.Connection | None) -> None:

@@ -44,7 +44,7 @@ class FileStore(SQLiteStore):
     async def _connect(self) -> None:
         if self._read_only:
             connect = partial(open_for_reading, self.path, self.name, read_only=True)
-            self._writing = self._reading = await ConnectionThread.start(connect)
+            self._writing = self._reading = await ConnectionThread(connect).start()
         else:
             self._writing = await self._connect_writer()
             self._reading = await self._connect_aside()
@@ -79,14 +79,14 @@ class FileStore(SQLiteStore):
         deadline = time.monotonic() + TIMEOUT_SECONDS
         while True:
             try:
-                return await ConnectionThread.start(connect, cancelled.set)
+                return await ConnectionThread(connect).start(cancelled.set)
             except sqlite3.OperationalError as error:  # another process may be upgrading it
                 if code_of(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
 
     async def _connect_aside(self) -> Runner:
         connect = partial(open_for_reading, self.path, self.name, read_only=self._read_only)
-        return await ConnectionThread.start(connect)
+        return await ConnectionThread(connect).start()
 
     async def members(self) -> list[Member]:
         # Members poll, so an idle one too finds that its files are gone, and saves what it can.
@@ -122,7 +122,7 @@ class BackupStore(SQLiteStore):
         self._open = partial(open_backup, path.absolute(), name, number)
 
     async def _connect(self) -> None:
-        self._writing = self._reading = await ConnectionThread.start(self._open)
+        self._writing = self._reading = await ConnectionThread(self._open).start()
 
     async def _connect_aside(self) -> Runner:
         raise StoreError(f"The backup {self.name} cannot be read while it is written.")
@@ -136,8 +136,8 @@ class MemoryStore(SQLiteStore):
 
     async def _connect(self) -> None:
         connect = partial(open_in_memory, self.name)
-        self._writing = self._reading = await ConnectionThread.start(connect)
+        self._writing = self._reading = await ConnectionThread(connect).start()
 
     async def _connect_aside(self) -> Runner:
         copy = await self._run(self._writing, lambda original: open_in_memory(self.name, original))
-        return await ConnectionThread.start(lambda: copy)
+        return await ConnectionThread(lambda: copy).start()
