@@ -15,7 +15,7 @@ from regrow.storage.errors import EncodingError, StoreError, StoreUnavailable
 from regrow.storage.formats import tables_of
 from regrow.storage.migrations import current_format
 from regrow.storage.sqlite.threaded import BackupStore, FileStore
-from regrow.storage.store import Loader, Snapshot, Store
+from regrow.storage.store import Store, StoreLoader, StoreSnapshot
 from regrow.storage.table import Key, Query, Row, Table
 from regrow.storage.tables.members import MEMBERS
 
@@ -31,7 +31,7 @@ class Problem(NamedTuple):
     text: str
 
 
-async def _pages(snapshot: Snapshot, table: Table[Row]) -> AsyncIterator[list[Row]]:
+async def _pages(snapshot: StoreSnapshot, table: Table[Row]) -> AsyncIterator[list[Row]]:
     """Every row in the order of its key, in pages that shrink where rows are large."""
     order, after, limit = table.names[: table.key], None, 8
     while rows := await snapshot.select(Query(table, order=order, after=after, limit=limit)):
@@ -41,7 +41,7 @@ async def _pages(snapshot: Snapshot, table: Table[Row]) -> AsyncIterator[list[Ro
         after = rows[-1][: table.key]
 
 
-async def _transfer(snapshot: Snapshot, loader: Loader, number: int) -> dict[str, int]:
+async def _transfer(snapshot: StoreSnapshot, loader: StoreLoader, number: int) -> dict[str, int]:
     counts = dict.fromkeys((table.name for table in tables_of(number)), 0)
     for table in tables_of(number):
         async for rows in _pages(snapshot, table):

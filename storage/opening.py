@@ -87,7 +87,9 @@ def _existing_file(text: str) -> str | None:
 
 def _postgres_url(text: str) -> str | None:
     if (url := _URL.match(text)) and url[1].lower() in ("postgres", "postgresql"):
-        return f"postgresql://{url[3].strip()}"
+        # The prefix is kept, for JDBC means something else by ssl=true.
+        jdbc = "jdbc:" if text.lstrip().lower().startswith("jdbc:") else ""
+        return f"{jdbc}postgresql://{url[3].strip()}"
     if not (keyword := re.match(r"\s*(\w+)\s*=", text)) or not is_connection_string(text):
         return None
 

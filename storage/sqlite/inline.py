@@ -8,7 +8,7 @@ from regrow.storage.sqlite.connecting import open_in_memory
 from regrow.storage.sqlite.database import Database
 from regrow.storage.sqlite.presence import SharedPresence
 from regrow.storage.sqlite.store import Runner, SQLiteStore
-from regrow.storage.store import Notice
+from regrow.storage.store import StoreNotice
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ class Disk:
 
     def __init__(self) -> None:
         self.database = open_in_memory("(simulated)")
-        self.present: dict[int, Callable[[Notice], None] | None] = {}
+        self.present: dict[int, Callable[[StoreNotice], None] | None] = {}
         weakref.finalize(self, self.database.close)
 
 

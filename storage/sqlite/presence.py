@@ -14,25 +14,25 @@ from pathlib import Path
 from typing import Protocol
 
 from regrow.storage.errors import StoreError
-from regrow.storage.store import Notice
+from regrow.storage.store import StoreNotice
 
-_BYTES: dict[Notice, bytes] = {"mail": b"i", "members": b"m"}
+_BYTES: dict[StoreNotice, bytes] = {"mail": b"i", "members": b"m"}
 _NO_LINK = getattr(os, "O_NOFOLLOW", 0)  # root must not give away what a link points to
 
 
 class Presence(Protocol):
     def appear(self, epoch: int) -> None: ...
-    def listen(self, callback: Callable[[Notice], None]) -> None: ...
+    def listen(self, callback: Callable[[StoreNotice], None]) -> None: ...
     def vanish(self) -> None: ...
     def alive(self, epoch: int) -> bool: ...
     def forget(self, epoch: int) -> None: ...
-    def ring(self, notice: Notice) -> None: ...
+    def ring(self, notice: StoreNotice) -> None: ...
 
 
 class SharedPresence:
     """For members on one event loop, which need only share a dictionary."""
 
-    def __init__(self, present: dict[int, Callable[[Notice], None] | None]) -> None:
+    def __init__(self, present: dict[int, Callable[[StoreNotice], None] | None]) -> None:
         self._present = present
         self._epoch = 0
 
@@ -40,7 +40,7 @@ class SharedPresence:
         self._epoch = epoch
         self._present[epoch] = None
 
-    def listen(self, callback: Callable[[Notice], None]) -> None:
+    def listen(self, callback: Callable[[StoreNotice], None]) -> None:
         self._present[self._epoch] = callback
 
     def vanish(self) -> None:
@@ -52,7 +52,7 @@ class SharedPresence:
     def forget(self, epoch: int) -> None:
         self._present.pop(epoch, None)
 
-    def ring(self, notice: Notice) -> None:
+    def ring(self, notice: StoreNotice) -> None:
         for callback in list(self._present.values()):
             if callback:
                 callback(notice)
@@ -170,7 +170,7 @@ class FilePresence:
         if self._pipe is not None:
             _match_store(self._pipe, self._store)
 
-    def listen(self, callback: Callable[[Notice], None]) -> None:
+    def listen(self, callback: Callable[[StoreNotice], None]) -> None:
         def heard(pipe: int) -> None:
             with suppress(BlockingIOError):
                 received = os.read(pipe, 65536)
@@ -209,7 +209,7 @@ class FilePresence:
             (self._folder / f"{epoch}.lock").unlink(missing_ok=True)
             self._folder.rmdir()
 
-    def ring(self, notice: Notice) -> None:
+    def ring(self, notice: StoreNotice) -> None:
         """Wake every member. A ring that is lost only leaves the news to the next poll."""
         with suppress(OSError):
             for name in os.listdir(self._folder):

@@ -11,7 +11,7 @@ from regrow.storage.errors import StoreError
 from regrow.storage.sqlite.database import Database
 from regrow.storage.sqlite.errors import FAILURES, explain
 from regrow.storage.sqlite.presence import Presence
-from regrow.storage.store import Loader, Member, Notice, Snapshot
+from regrow.storage.store import Member, StoreLoader, StoreNotice, StoreSnapshot
 from regrow.storage.table import Key, Query, Row, Table, storable
 from regrow.storage.tables.actors import INBOX
 from regrow.storage.tables.topics import EVENTS
@@ -35,7 +35,7 @@ class SQLiteStore(ABC):
         self._writing: Runner | None = None
         self._reading: Runner | None = None
         self._epoch = 0  # kept after leaving, so that a late commit is fenced
-        self._callback: Callable[[Notice], None] | None = None
+        self._callback: Callable[[StoreNotice], None] | None = None
 
     @abstractmethod
     async def _connect(self) -> None:
@@ -135,10 +135,10 @@ class SQLiteStore(ABC):
     def valid(self) -> bool:
         return True
 
-    def listen(self, callback: Callable[[Notice], None] | None) -> None:
+    def listen(self, callback: Callable[[StoreNotice], None] | None) -> None:
         self._callback = callback
 
-    def _heard(self, notice: Notice) -> None:
+    def _heard(self, notice: StoreNotice) -> None:
         if self._callback is not None:
             self._callback(notice)
 
@@ -174,13 +174,13 @@ class SQLiteStore(ABC):
             await runner.end()
 
     @asynccontextmanager
-    async def snapshot(self) -> AsyncIterator[Snapshot]:
+    async def snapshot(self) -> AsyncIterator[StoreSnapshot]:
         async with self._aside() as runner:
             await self._run(runner, Database.begin_reading)
             yield _Transaction(self, runner)
 
     @asynccontextmanager
-    async def load(self) -> AsyncIterator[Loader]:
+    async def load(self) -> AsyncIterator[StoreLoader]:
         try:
             await self._write(Database.begin)
             yield _Transaction(self, self._writing)
