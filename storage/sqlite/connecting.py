@@ -104,7 +104,7 @@ def open_for_writing(
             schema.create(database, current_format())
         schema.check_columns(connection, name)
         if create or found == current_format():
-            database.insist("PRAGMA journal_mode = WAL")
+            database.execute_waiting("PRAGMA journal_mode = WAL")
         # This opens the log, while SQLite still waits for locks itself.
         found = schema.read_format(connection, name)
         files.attach(connection, writing=True)

@@ -50,7 +50,7 @@ class Database:
         self._wal = None if files is None else files.log
         self._unchecked_bytes = 0
         self._padded_bytes = 0
-        self._displaced = self._rescued = False
+        self._displaced = self._checkpointed = False
 
     @property
     def write_lock(self) -> WriteLock | None:
@@ -62,7 +62,7 @@ class Database:
         else:
             self.files.close(self.connection)
 
-    def insist(self, sql: str, values: Sequence[Any] = ()) -> int:
+    def execute_waiting(self, sql: str, values: Sequence[Any] = ()) -> int:
         """Run a statement that needs a lock, and return how many rows it changed."""
         pauses = _pauses()
         while True:
@@ -95,14 +95,14 @@ class Database:
 
     def require_in_place(self) -> None:
         if (files := self.files) is None or (gone := files.displaced()) is None:
-            self._displaced = self._rescued = False
+            self._displaced = self._checkpointed = False
             return
         self._displaced = True
-        if files.write_lock and gone != files.index and not self._rescued:
+        if files.write_lock and gone != files.index and not self._checkpointed:
             # Through the open descriptors, what was confirmed can still reach the database. And
             # an empty log cannot damage whatever has taken the database's place.
             with suppress(sqlite3.Error):
-                self._rescued = self._empty_wal()
+                self._checkpointed = self._empty_wal()
         raise StoreUnavailable(
             f"The store {self.name} cannot be used: {gone} was deleted, renamed or replaced while "
             "it was open. Stop every process on the store, see that the right database is at that "
@@ -110,10 +110,10 @@ class Database:
         )
 
     def begin(self) -> None:
-        self.insist("BEGIN IMMEDIATE")
+        self.execute_waiting("BEGIN IMMEDIATE")
 
     def finish(self) -> None:
-        self.insist("COMMIT")
+        self.execute_waiting("COMMIT")
 
     def roll_back(self) -> None:
         if self.connection.in_transaction:  # some errors have rolled it back already
@@ -167,7 +167,7 @@ class Database:
         # Most commits put rows in one table. A lone statement is a transaction by itself, and has
         # to win back the GIL once, not four times.
         if epoch and not pad and (lone := statements.as_one(changed, epoch, most)):
-            if not self.insist(*lone):
+            if not self.execute_waiting(*lone):
                 raise self._fenced(epoch)
             return
         self.begin()
@@ -256,7 +256,7 @@ class Database:
         rows = self.connection.execute(*SQLITE.count(query, by)).fetchall()
         return {row[:-1]: row[-1] for row in rows}
 
-    def join(self, host: str, client: bool, former: int, appear: Callable[[int], None]) -> int:
+    def join(self, host: str, client: bool, former: int, register: Callable[[int], None]) -> int:
         with self.transaction() as connection:
             self.delete_members([former])
             epoch = connection.execute(
@@ -264,7 +264,7 @@ class Database:
                 (os.getpid(), host, client, current_format()),
             ).lastrowid
             assert epoch is not None
-            appear(epoch)  # before anyone can see the row and take its owner for dead
+            register(epoch)  # before anyone can see the row and take its owner for dead
         return epoch
 
     def enlist(self, epoch: int, if_needed: bool) -> None:
@@ -321,8 +321,8 @@ class Database:
 
         SQLite's own lock keeps the view only until this process closes a descriptor of the index.
         """
-        if (files := self.files) is not None and not files.bar_checkpoints():
-            any(files.bar_checkpoints() for _ in _pauses())
+        if (files := self.files) is not None and not files.block_checkpoints():
+            any(files.block_checkpoints() for _ in _pauses())
         self.connection.execute("BEGIN")
         self.serials()  # the first read fixes the view
 

@@ -30,13 +30,13 @@ MOUNTS = Path("/proc/self/mounts")
 
 _NETWORK = re.compile(r"nfs4?|cifs|smb3|9p|ceph|lustre|afs|fuse\.(sshfs|glusterfs|s3fs|gcsfuse)")
 
-Identity: TypeAlias = tuple[int, int] | None
+FileId: TypeAlias = tuple[int, int] | None
 
 _attached: dict["StoreFiles", sqlite3.Connection] = {}
-_inherited: dict[Identity, Identity] = {}  # after a fork: the index that SQLite has for a database
+_inherited: dict[FileId, FileId] = {}  # after a fork: the index that SQLite has for a database
 
 
-def _identity(path: str) -> Identity:
+def _identity(path: str) -> FileId:
     try:
         found = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -53,7 +53,7 @@ class StoreFiles:
         self._name = name
         self._ranges = RangeLocks(path)
         self.holding = False
-        self._opened: dict[str, Identity] = {}
+        self._opened: dict[str, FileId] = {}
         self._quick_tests: list[Callable[[], bool]] = []
 
     def refuse_mismatched(self) -> None:
@@ -137,7 +137,7 @@ class StoreFiles:
                 if os.lstat(path).st_gid != (group := os.stat(self.database).st_gid):
                     os.lchown(path, -1, group)
 
-    def bar_checkpoints(self) -> bool:
+    def block_checkpoints(self) -> bool:
         """Until `close`. False if one is under way."""
         return not self.holding or self._ranges.hold(self.index, NO_CHECKPOINT)
 

@@ -45,11 +45,11 @@ class InlineStore(SQLiteStore):
     def crash(self) -> None:
         """Die without leaving: every later call fails, and other members find this one dead."""
         self._writing = self._reading = None
-        self._presence.vanish()
-        self._presence.ring("members")
+        self._presence.unregister()
+        self._presence.notify("members")
 
     async def _connect(self) -> None:
         self._writing = self._reading = _Inline(self.disk.database, owned=False)
 
-    async def _connect_aside(self) -> Runner:
+    async def _connect_reader(self) -> Runner:
         return _Inline(open_in_memory(self.name, self.disk.database), owned=True)

@@ -21,12 +21,12 @@ _NO_LINK = getattr(os, "O_NOFOLLOW", 0)  # root must not give away what a link p
 
 
 class Presence(Protocol):
-    def appear(self, epoch: int) -> None: ...
+    def register(self, epoch: int) -> None: ...
     def listen(self, callback: Callable[[StoreNotice], None]) -> None: ...
-    def vanish(self) -> None: ...
+    def unregister(self) -> None: ...
     def alive(self, epoch: int) -> bool: ...
     def forget(self, epoch: int) -> None: ...
-    def ring(self, notice: StoreNotice) -> None: ...
+    def notify(self, notice: StoreNotice) -> None: ...
 
 
 class SharedPresence:
@@ -36,14 +36,14 @@ class SharedPresence:
         self._present = present
         self._epoch = 0
 
-    def appear(self, epoch: int) -> None:
+    def register(self, epoch: int) -> None:
         self._epoch = epoch
         self._present[epoch] = None
 
     def listen(self, callback: Callable[[StoreNotice], None]) -> None:
         self._present[self._epoch] = callback
 
-    def vanish(self) -> None:
+    def unregister(self) -> None:
         self.forget(self._epoch)
 
     def alive(self, epoch: int) -> bool:
@@ -52,7 +52,7 @@ class SharedPresence:
     def forget(self, epoch: int) -> None:
         self._present.pop(epoch, None)
 
-    def ring(self, notice: StoreNotice) -> None:
+    def notify(self, notice: StoreNotice) -> None:
         for callback in list(self._present.values()):
             if callback:
                 callback(notice)
@@ -145,7 +145,7 @@ class FilePresence:
                 "open: it holds no data."
             ) from None
 
-    def appear(self, epoch: int) -> None:
+    def register(self, epoch: int) -> None:
         path = self._folder / f"{epoch}.lock"
         while self._lock is None:
             if not self._folder.is_dir():
@@ -182,7 +182,7 @@ class FilePresence:
             self._loop = asyncio.get_running_loop()
             self._loop.add_reader(self._pipe, heard, self._pipe)
 
-    def vanish(self) -> None:
+    def unregister(self) -> None:
         if self._pipe is not None:
             if self._loop is not None:
                 self._loop.remove_reader(self._pipe)
@@ -209,8 +209,8 @@ class FilePresence:
             (self._folder / f"{epoch}.lock").unlink(missing_ok=True)
             self._folder.rmdir()
 
-    def ring(self, notice: StoreNotice) -> None:
-        """Wake every member. A ring that is lost only leaves the news to the next poll."""
+    def notify(self, notice: StoreNotice) -> None:
+        """Wake every member. A notice that is lost only leaves the news to the next poll."""
         with suppress(OSError):
             for name in os.listdir(self._folder):
                 if name.endswith(".pipe"):

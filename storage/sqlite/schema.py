@@ -44,7 +44,7 @@ def check_columns(connection: sqlite3.Connection, name: str) -> None:
 
 
 def create(database: Database, number: int) -> None:
-    database.insist("PRAGMA auto_vacuum = INCREMENTAL")
+    database.execute_waiting("PRAGMA auto_vacuum = INCREMENTAL")
     with database.transaction() as connection:
         # Read under the lock, since another process may have just done the same.
         if read_format(connection, database.name) == 0:

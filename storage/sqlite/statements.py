@@ -17,7 +17,7 @@ from regrow.storage.table import Key, Row, Table
 
 MOST_ROWS = 512  # beyond this, a statement's memory grows and its speed does not
 
-Shape: TypeAlias = Callable[[Table[Any], Any, str], str]
+Template: TypeAlias = Callable[[Table[Any], Any, str], str]
 
 
 def _put(table: Table[Any], _: None, rows: str) -> str:
@@ -65,20 +65,22 @@ def _update_one(table: Table[Any], names: tuple[str, ...]) -> str:
 
 
 @lru_cache(maxsize=512)
-def _sql(shape: Shape, table: Table[Any], detail: Any, width: int, count: int, pad: bool) -> str:
+def _sql(
+    template: Template, table: Table[Any], detail: Any, width: int, count: int, pad: bool
+) -> str:
     rows = "VALUES " + ",".join([f"({','.join('?' * width)})"] * count)
-    return shape(table, detail, f"SELECT * FROM ({rows}) WHERE true LIMIT ?" if pad else rows)
+    return template(table, detail, f"SELECT * FROM ({rows}) WHERE true LIMIT ?" if pad else rows)
 
 
 def _statements(
-    shape: Shape, table: Table[Any], detail: Any, rows: Sequence[Key], most: int
+    template: Template, table: Table[Any], detail: Any, rows: Sequence[Key], most: int
 ) -> Iterator[tuple[str, Sequence[Any]]]:
     width = len(rows[0])
-    if len(rows) == 1 and shape is _update:
+    if len(rows) == 1 and template is _update:
         yield _update_one(table, detail), (*rows[0][table.key :], *rows[0][: table.key])
         return
     if len(rows) == 1:
-        yield _sql(shape, table, detail, width, 1, False), rows[0]
+        yield _sql(template, table, detail, width, 1, False), rows[0]
         return
     while most * width >= 32766:  # the limit on variables in a default build
         most //= 2
@@ -90,13 +92,13 @@ def _statements(
         if padding:
             values += [0] * (padding * width)
             values.append(len(part))
-        yield _sql(shape, table, detail, width, len(part) + padding, padding > 0), values
+        yield _sql(template, table, detail, width, len(part) + padding, padding > 0), values
 
 
 def write(connection: sqlite3.Connection, changed: Iterable[Changes], most: int) -> None:
     """Apply changes inside a transaction, at `most` rows to a statement."""
     for changes in changed:
-        work: list[tuple[Shape, Any, Sequence[Key]]] = []
+        work: list[tuple[Template, Any, Sequence[Key]]] = []
         if changes.rows or changes.ranges:
             work += [(_delete, len(keys[0]), keys) for keys in changes.deletions()]
             work.append((_put, None, changes.puts()))
@@ -104,9 +106,9 @@ def write(connection: sqlite3.Connection, changed: Iterable[Changes], most: int)
             work += [(_update, names, rows) for names, rows in changes.updates().items()]
         if changes.appended:
             work.append((_append, None, [row[1:] for row in changes.appended]))
-        for shape, detail, rows in work:
+        for template, detail, rows in work:
             if rows:
-                for sql, values in _statements(shape, changes.table, detail, rows, most):
+                for sql, values in _statements(template, changes.table, detail, rows, most):
                     connection.execute(sql, values)
 
 

@@ -42,7 +42,7 @@ class SQLiteStore(ABC):
         """Set `_writing` and `_reading`, which may be the same."""
 
     @abstractmethod
-    async def _connect_aside(self) -> Runner:
+    async def _connect_reader(self) -> Runner:
         """One more connection, for a long read."""
 
     async def open(self) -> None:
@@ -68,9 +68,9 @@ class SQLiteStore(ABC):
                 if writing is not None:
                     await writing.end()
         finally:
-            self._presence.vanish()
+            self._presence.unregister()
             if self._epoch:
-                self._presence.ring("members")
+                self._presence.notify("members")
 
     async def _run(self, runner: Runner | None, job: Callable[[Database], T]) -> T:
         if runner is None:
@@ -90,7 +90,7 @@ class SQLiteStore(ABC):
         epoch = self._epoch
         await self._write(lambda database: database.commit(batch, epoch))
         if batch.appends_to(INBOX) or batch.appends_to(EVENTS):
-            self._presence.ring("mail")
+            self._presence.notify("mail")
 
     async def get(self, table: Table[Row], keys: Sequence[Key]) -> list[Row | None]:
         return await self._run(self._reading, lambda database: database.get(table, keys))
@@ -103,22 +103,22 @@ class SQLiteStore(ABC):
 
     async def join(self, *, client: bool) -> int:
         host, former, presence = storable(socket.gethostname()), self._epoch, self._presence
-        presence.vanish()
+        presence.unregister()
         try:
             self._epoch = await self._write(
-                lambda database: database.join(host, client, former, presence.appear)
+                lambda database: database.join(host, client, former, presence.register)
             )
         except StoreError:
-            presence.vanish()
+            presence.unregister()
             raise
-        presence.ring("members")
+        presence.notify("members")
         presence.listen(self._heard)
         return self._epoch
 
     async def enlist(self, *, if_needed: bool) -> None:
         epoch = self._epoch
         await self._write(lambda database: database.enlist(epoch, if_needed))
-        self._presence.ring("members")
+        self._presence.notify("members")
 
     async def resign(self) -> None:
         epoch = self._epoch
@@ -129,8 +129,8 @@ class SQLiteStore(ABC):
         try:
             await self._write(lambda database: database.remove([epoch]))
         finally:
-            self._presence.vanish()
-            self._presence.ring("members")
+            self._presence.unregister()
+            self._presence.notify("members")
 
     def valid(self) -> bool:
         return True
@@ -149,7 +149,7 @@ class SQLiteStore(ABC):
 
     async def evict(self, epochs: Collection[int]) -> None:
         await self._write(lambda database: database.remove(epochs))
-        self._presence.ring("members")
+        self._presence.notify("members")
         for epoch in epochs:
             self._presence.forget(epoch)
 
@@ -160,12 +160,12 @@ class SQLiteStore(ABC):
     async def free(self, shards: Collection[int]) -> None:
         epoch = self._epoch
         await self._write(lambda database: database.free(shards, epoch))
-        self._presence.ring("members")
+        self._presence.notify("members")
 
     @asynccontextmanager
-    async def _aside(self) -> AsyncIterator[Runner]:
+    async def _long_read(self) -> AsyncIterator[Runner]:
         try:
-            runner = await self._connect_aside()
+            runner = await self._connect_reader()
         except FAILURES as error:
             raise explain(self.name, error) from error
         try:
@@ -175,28 +175,28 @@ class SQLiteStore(ABC):
 
     @asynccontextmanager
     async def snapshot(self) -> AsyncIterator[StoreSnapshot]:
-        async with self._aside() as runner:
+        async with self._long_read() as runner:
             await self._run(runner, Database.begin_reading)
-            yield _Transaction(self, runner)
+            yield _SQLiteTransaction(self, runner)
 
     @asynccontextmanager
     async def load(self) -> AsyncIterator[StoreLoader]:
         try:
             await self._write(Database.begin)
-            yield _Transaction(self, self._writing)
+            yield _SQLiteTransaction(self, self._writing)
             await self._write(Database.finish)
         finally:
             await self._run(self._writing, Database.abandon)
 
     async def check(self) -> list[str]:
-        async with self._aside() as runner:
+        async with self._long_read() as runner:
             return await self._run(runner, Database.check)
 
     async def compact(self) -> bool:
         return await self._write(Database.compact)
 
 
-class _Transaction:
+class _SQLiteTransaction:
     def __init__(self, store: SQLiteStore, runner: Runner | None) -> None:
         self._run = store._run
         self._runner = runner

@@ -47,7 +47,7 @@ class FileStore(SQLiteStore):
             self._writing = self._reading = await ConnectionThread(connect).start()
         else:
             self._writing = await self._connect_writer()
-            self._reading = await self._connect_aside()
+            self._reading = await self._connect_reader()
         if self._create:
             self._warn_of_risks()
 
@@ -84,7 +84,7 @@ class FileStore(SQLiteStore):
                 if code_of(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
 
-    async def _connect_aside(self) -> Runner:
+    async def _connect_reader(self) -> Runner:
         connect = partial(open_for_reading, self.path, self.name, read_only=self._read_only)
         return await ConnectionThread(connect).start()
 
@@ -124,7 +124,7 @@ class BackupStore(SQLiteStore):
     async def _connect(self) -> None:
         self._writing = self._reading = await ConnectionThread(self._open).start()
 
-    async def _connect_aside(self) -> Runner:
+    async def _connect_reader(self) -> Runner:
         raise StoreError(f"The backup {self.name} cannot be read while it is written.")
 
 
@@ -138,6 +138,6 @@ class MemoryStore(SQLiteStore):
         connect = partial(open_in_memory, self.name)
         self._writing = self._reading = await ConnectionThread(connect).start()
 
-    async def _connect_aside(self) -> Runner:
+    async def _connect_reader(self) -> Runner:
         copy = await self._run(self._writing, lambda original: open_in_memory(self.name, original))
         return await ConnectionThread(lambda: copy).start()

@@ -119,7 +119,7 @@ async def test_what_an_old_store_lacks_reads_as_empty_until_it_is_upgraded(old):
         assert await db.get(HOLDS, [("a", "b")]) == [None]
         async with opened(old) as upgraded:
             sql = "INSERT INTO run_holds VALUES ('a', 'b', 0)"
-            await upgraded._writing.run(lambda db: db.insist(sql))
+            await upgraded._writing.run(lambda db: db.execute_waiting(sql))
         assert await db.get(HOLDS, [("a", "b")]) == [("a", "b", 0)]
 
 
