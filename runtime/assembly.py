@@ -71,8 +71,8 @@ class Assembly(Components):
         if (error := await passed(self.root.start())) is not None:
             cause = error.__cause__
             raise cause if isinstance(cause, DefinitionError) else error
-        if system.services is not None:
-            system.services.children.tree_started()
+        if self.services is not None:
+            self.services.children.tree_started()
         if self.engine is not None:
             self.engine.begin()
             await self.engine.router.ownership.become_ready()
@@ -91,7 +91,7 @@ class Assembly(Components):
         services = DurableServices(
             system, writer, plan.entities, most_entities=plan.max_entities, client=plan.client
         )
-        system.services = services
+        self.services = system.services = services
         self.cleanup.push_async_callback(self._leave_store, services)
         services.router.on_request = self.inspector.asked
         engine = self._add_workflows(services)
@@ -153,7 +153,7 @@ class Assembly(Components):
         for part in self.parts:
             part.kill_overdue()
         self.root.kill_overdue()
-        if (services := self.system.services) is not None:
+        if (services := self.services) is not None:
             services.entities.kill_overdue()
 
     async def close(self) -> None:
@@ -161,7 +161,7 @@ class Assembly(Components):
         system.closing = True
         self._closes_by = system.clock.monotonic() + self.plan.shutdown
         timer = system.clock.call_later(self.plan.shutdown, self.kill_overdue)
-        if system.services is not None and system.services.writer.halted:
+        if self.services is not None and self.services.writer.halted:
             system.clock.call_soon(self.kill_overdue)  # nothing that is waited for could commit
         try:
             await self._stop_actors()
@@ -174,7 +174,7 @@ class Assembly(Components):
                 await self.cleanup.aclose()
 
     async def _stop_actors(self) -> None:
-        services = self.system.services
+        services = self.services
         with ExitStack() as stack:
             if services is not None:
                 ownership = services.router.ownership

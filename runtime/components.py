@@ -4,6 +4,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from regrow.actors.durable.services import DurableServices
 from regrow.actors.node import Node
 from regrow.actors.system import System
 from regrow.runtime.plan import Plan
@@ -29,6 +30,7 @@ class Components:
     plan: Plan
     system: System
     scheduler: Scheduler
-    engine: Engine | None = None  # if there is a store
+    services: DurableServices | None = None  # if there is a store
+    engine: Engine | None = None  # likewise
     parts: list[Subsystem] = field(default_factory=list)  # they stop in reverse order
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # after the last actor

@@ -39,7 +39,7 @@ def examine(assembly: "Assembly | None") -> Health:
     if system.closing:
         return Health("stopping", True, False)
     problems = system.lost_tasks.problems()
-    if (services := system.services) is not None:
+    if (services := assembly.services) is not None:
         writer = services.writer
         problems += writer.lost_tasks.problems()
         if (failure := writer.failure or writer.retry.refusal) is not None:

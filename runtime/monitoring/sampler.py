@@ -30,6 +30,7 @@ class Sampler(MonitorListener):
     ) -> None:
         """`within` is how long the listeners remember, and `deep` the mailboxes they care for."""
         self._components = components
+        self._components = components
         self._system = components.system
         self._clock = components.system.clock
         self._listeners = listeners
@@ -109,8 +110,8 @@ class Sampler(MonitorListener):
         system, census, ticks = self._system, Census(), self._clock.ticks
         spent, began = 0.0, ticks()
         waiting: list[Node] = list(system.root.children())
-        if system.services is not None:
-            waiting += system.services.entities.cells.values()
+        if (services := self._components.services) is not None:
+            waiting += services.entities.cells.values()
         while waiting:
             batch = waiting[-_BATCH:]
             del waiting[-_BATCH:]

@@ -52,7 +52,7 @@ async def _let_others_run(loop: asyncio.AbstractEventLoop) -> None:
 
 def _busy(assembly: Assembly) -> Iterator[str]:
     nodes: list[Node] = walk(assembly.root)
-    if (services := assembly.system.services) is not None:
+    if (services := assembly.services) is not None:
         for cell in services.entities.cells.values():
             nodes += [cell, *walk(cell)]
     for part in assembly.parts:
