@@ -13,9 +13,11 @@ DEFAULT_SCHEMA = "regrow"
 # Long enough to ride out a stalled event loop. Only behind a pooler is a kill noticed by it.
 DEFAULT_LEASE_SECONDS = 15.0
 
+_NEVER_QUOTED = ("password", "sslpassword", "options")
 _HOST = r"(?:\[[\w:.%-]+\]|[\w.%-]*)(?::\d{1,5})?"
 _PLACE = re.compile(rf"({_HOST}(?:,{_HOST})*)(?:/([^/]*))?")
 _OPTION = re.compile(r"([\w.]+)=(.*)", re.S)
+_PASSWORD = re.compile(r"\b(ssl)?(password|pwd)\s*=", re.I)
 _KEYWORD = re.compile(r"\s*(\w+)\s*=\s*(?:'((?:\\.|[^\\'])*)'|(?!')((?:\\.|[^\\\s])*))\s*", re.S)
 
 
@@ -56,6 +58,13 @@ def parse(url: str) -> Address:
             "?option=value. Percent-encode any special characters in it."
         )
     user, _, password = credentials.partition(":")
+    # After a wrong separator or an empty variable, it is part of a name that messages quote.
+    quoted = (value for option, value in raw.items() if option not in _NEVER_QUOTED)
+    if any(map(_PASSWORD.search, (password, *map(unquote, (user, place, *quoted))))):
+        raise StoreError(
+            "The store's URL has password= inside another of its parts. Put ? before the first "
+            "option and & between options, leave none empty, and percent-encode special characters."
+        )
     password = unquote(raw.pop("password", password))
     schema = unquote(raw.pop("schema", DEFAULT_SCHEMA))
     base = f"postgresql://{quote(user, safe='%') + '@' if user else ''}{place}"
@@ -65,6 +74,8 @@ def parse(url: str) -> Address:
     given = {option: unquote_plus(value) for option, value in raw.items()}
     if "database" in given:
         given.setdefault("dbname", given.pop("database"))
+    if url.startswith("jdbc:") and given.get("ssl") == "true":  # libpq verifies nothing for it
+        given.setdefault("sslmode", "verify-full")
     main = {"user": user, "dbname": parts[2], "host": parts[1]}
     given |= {option: unquote(value) for option, value in main.items() if value}
     name = base if schema == DEFAULT_SCHEMA else f"{base}?schema={schema}"

@@ -25,7 +25,9 @@ _HARMLESS = (*_BAD_VALUE, "40", "42")  # to the connection
 # PgBouncer gives all its errors one SQLSTATE. Waiting does not mend these.
 _POOLER_REFUSALS = re.compile(
     "unsupported startup parameter|no such (database|user)|authentication failed|SSL required"
+    '|login rejected|" does not exist'
 )
+_CUT_OFF = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 
 
 class ConnectionLost(StoreUnavailable):
@@ -67,6 +69,11 @@ def explain(name: str, error: Exception) -> StoreError:
     if _class_of(error) in _PASSING:
         kind = ConnectionLost if error.sqlstate.startswith("57P") else StoreUnavailable
         return kind(f"The store {name} is unavailable: {_cause(error)}.")
+    if isinstance(error, asyncpg.InsufficientPrivilegeError):
+        return StoreError(
+            f"The store {name} failed: {_cause(error)}. Connect as the owner of its schema, or "
+            "have one made for this role: CREATE SCHEMA name AUTHORIZATION role."
+        )
     return StoreError(f"The store {name} failed: {_cause(error)}.")
 
 
@@ -86,10 +93,12 @@ def explain_connecting(address: Address, error: Exception) -> tuple[str, bool]:
     cause = _cause(error)
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted ({error.verify_message}). Check sslrootcert", False
+    if isinstance(error, ssl.SSLError) and not isinstance(error, _CUT_OFF):
+        return f"TLS failed ({cause}). Check sslrootcert, sslcert, sslkey and sslpassword", False
     if "rejected SSL upgrade" in cause:
         return "the server offers no TLS, which sslmode demands", False
     if isinstance(error, asyncpg.InterfaceError | asyncpg.InternalClientError):
-        if not isinstance(error, ValueError):
+        if not isinstance(error, ValueError) and not re.search("authentication|gssapi|sspi", cause):
             return "it closed the connection, as a server does when it restarts", True
     elif isinstance(error, OSError) or (
         _class_of(error) in _PASSING and not _POOLER_REFUSALS.search(cause)

@@ -10,10 +10,12 @@ from contextlib import suppress
 from regrow.storage.errors import Fenced, StoreError
 from regrow.storage.migrations import current_format
 from regrow.storage.postgres.link import Link
+from regrow.storage.postgres.literals import inline
 from regrow.storage.postgres.liveness import NOW, Judge, holder
 from regrow.storage.postgres.notices import Notices
 from regrow.storage.postgres.server import Server
 from regrow.storage.postgres.session import Purpose, Session
+from regrow.storage.postgres.statements import OWN_ROW
 from regrow.storage.sql import SWEEP, enlisting
 from regrow.storage.store import Member
 from regrow.storage.tasks import LostTasks
@@ -24,6 +26,7 @@ RECONNECT_SECONDS = 0.05
 class Membership:
     def __init__(self, server: Server, reading: Link) -> None:
         self.epoch = 0  # kept after leaving, so that a late commit is fenced
+        self._process = os.getpid(), socket.gethostname()
         self.notices = Notices()
         self.standbys = False  # whether the server had synchronous ones at the last look
         self._address = address = server.address
@@ -35,6 +38,11 @@ class Membership:
         self._valid_until = 0.0
         self._locking = True  # the others judge this member by its lock as well as its lease
         self._notify = f"NOTIFY {address.channel}, 'members'"
+
+    @property
+    def identity(self) -> tuple[int, int, str]:
+        """The values for `OWN_ROW`."""
+        return self.epoch, *self._process
 
     def valid(self) -> bool:
         # Not the loop's clock, which may not have been read since the process was paused.
@@ -63,8 +71,7 @@ class Membership:
                     f"{_renewed(session)}, {NOW} + $4, {current_format()}) RETURNING epoch) "
                     f"SELECT epoch, {lock}::text, "
                     f"pg_notify('{self._address.channel}', 'members')::text FROM joined",
-                    os.getpid(),
-                    socket.gethostname(),
+                    *self._process,
                     int(client),
                     self._address.lease,
                 )
@@ -81,7 +88,7 @@ class Membership:
 
     async def resign(self) -> None:
         async with self._link.use(self._address.lease) as session:
-            await session.write("UPDATE members SET client = 1 WHERE epoch = $1", self.epoch)
+            await session.write(f"UPDATE members SET client = 1 WHERE {OWN_ROW}", *self.identity)
 
     async def leave(self) -> None:
         await self._stop_keeping()
@@ -91,7 +98,7 @@ class Membership:
         # On a borrowed session, any such lock is another client's.
         unlock = "" if session.pooled else "SELECT pg_advisory_unlock_all();"
         await session.write(
-            f"DELETE FROM members WHERE epoch = {self.epoch:d}; {';'.join(SWEEP)};"
+            f"DELETE FROM members WHERE {inline(OWN_ROW, self.identity)}; {';'.join(SWEEP)};"
             "DELETE FROM receipts WHERE created < now() - interval '7 days';"
             f"{unlock} {self._notify}"
         )
@@ -101,7 +108,9 @@ class Membership:
         if self._keeper is not None and 0 < self._valid_until < time.monotonic():
             self._judge.note_outage()  # such as a standby that holds up every renewal
         self.standbys = any(row["standbys"] for row in rows)
-        return self._judge.members(rows)
+        members = self._judge.members(rows)
+        # Finding itself missing is how a process learns that its epoch has gone to another.
+        return [m for m in members if m.epoch != self.epoch or (m.pid, m.host) == self._process]
 
     async def evict(self, epochs: Collection[int]) -> None:
         # Judged again under the row's lock, in case it has just come back.
@@ -115,10 +124,10 @@ class Membership:
         # The lock on our own row keeps an eviction from missing the shards claimed beside it.
         async with self._link.use(self._address.lease) as session:
             listed = await session.write(
-                "WITH me AS (SELECT epoch FROM members WHERE epoch = $1 FOR KEY SHARE), "
-                "claimed AS (INSERT INTO owners SELECT unnest($2::bigint[]), epoch FROM me "
+                f"WITH me AS (SELECT epoch FROM members WHERE {OWN_ROW} FOR KEY SHARE), "
+                "claimed AS (INSERT INTO owners SELECT unnest($4::bigint[]), epoch FROM me "
                 "ON CONFLICT DO NOTHING) SELECT epoch FROM me",
-                self.epoch,
+                *self.identity,
                 sorted(shards),
             )
         if not listed:
@@ -148,10 +157,11 @@ class Membership:
         if not session.pooled:
             if self._keeper is not None:
                 # The server may not have noticed that our last connection is dead.
+                listed = f"EXISTS (SELECT FROM members WHERE {inline(OWN_ROW, self.identity)})"
                 await session.write(
                     "SELECT pg_terminate_backend(pid) "
-                    f"FROM ({holder(self._address, str(self.epoch))}) AS former;"
-                    f"SELECT pg_advisory_lock({self._address.key}, {self.epoch:d})"
+                    f"FROM ({holder(self._address, str(self.epoch))}) AS former WHERE {listed};"
+                    f"SELECT pg_advisory_lock({self._address.key}, {self.epoch:d}) WHERE {listed}"
                 )
             self._locking = True
             await session.connection.add_listener(self._address.channel, self.notices.heard)
@@ -170,9 +180,9 @@ class Membership:
                 async with self._link.use(lease) as session:
                     asked = time.monotonic()
                     listed = await session.write(
-                        f"UPDATE members SET renewed = {_renewed(session)}, expires = {NOW} + $2 "
-                        "WHERE epoch = $1",
-                        self.epoch,
+                        f"UPDATE members SET renewed = {_renewed(session)}, expires = {NOW} + $4 "
+                        f"WHERE {OWN_ROW}",
+                        *self.identity,
                         lease,
                     )
             except StoreError:  # the writer reports an outage

@@ -8,6 +8,7 @@ import configparser
 import os
 import random
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -104,27 +105,31 @@ class ConnectionOptions:
     settings: dict[str, str]  # all that is left, for the server to take or refuse
 
 
-def understand(given: dict[str, str], name: str) -> ConnectionOptions:
+def understand(asked: dict[str, str], name: str) -> ConnectionOptions:
     """Sort out the options of the store `name`, with those of its service and the environment."""
-    given = {option: value for option, value in given.items() if value}
+    given = {option: value for option, value in asked.items() if value}
     given = _service(given.pop("service", None), name) | given
     _choose_ssl_mode(given, name)
+    if "service" not in asked:
+        # asyncpg overlooks it, so its host and database would lead away from an existing store.
+        with suppress(StoreError):
+            usual = _service(os.environ.get("PGSERVICE"), name)
+            given = {k: v for k, v in usual.items() if "ssl" in k or k in _UNSUPPORTED} | given
     inherited = {
         option: value
         for option, variable in _VARIABLES.items()
         if option not in given and (value := os.environ.get(variable))
     }
     given |= inherited
+    _choose_ssl_mode(given, name)
     for option, (harmless, way_out) in _UNSUPPORTED.items():
         if option in given and given.pop(option) not in harmless:
             source = f"The variable {_VARIABLES[option]}" if option in inherited else "Its URL"
+            source = source if option in asked or option in inherited else "Its service"
             raise StoreError(
                 f"The store {name} cannot be opened. {source} asks for {option}, which the driver "
                 f"asyncpg does not support. Remove it. {way_out}"
             )
-    _check_choices(given, name)
-    if given.pop("requiressl", "0") == "1":
-        given.setdefault("sslmode", "require")
     if given.get("sslrootcert") == "system":
         # Anyone can get a certificate from those authorities, so only its name proves anything.
         if given.setdefault("sslmode", "verify-full") != "verify-full":
@@ -155,6 +160,8 @@ def _service(service: str | None, name: str) -> dict[str, str]:
     services = configparser.ConfigParser(interpolation=None, strict=False)
     try:
         services.read(path, encoding="utf-8")
+        if service not in services and (folder := os.environ.get("PGSYSCONFDIR")):
+            services.read(os.path.join(folder, "pg_service.conf"), encoding="utf-8")
         found = dict(services[service])
     except (configparser.Error, UnicodeError, KeyError):  # they may quote a line with a password
         raise StoreError(
@@ -176,9 +183,9 @@ def _choose_ssl_mode(given: dict[str, str], name: str) -> None:
     """Turn `ssl`, which is how SQLAlchemy and JDBC ask for it, into `sslmode`."""
     for option in {"ssl", "sslmode"} & given.keys():
         given[option] = given[option].lower().replace("_", "-")
-    if given.get("requiressl") == "1":
-        given.setdefault("ssl", "require")
     _check_choices(given, name)
+    if given.pop("requiressl", "0") == "1":
+        given.setdefault("ssl", "require")
     if (asked := given.pop("ssl", None)) is not None:
         mode = _SWITCH.get(asked, asked)
         if _SSL_MODES.index(given.setdefault("sslmode", mode)) < _SSL_MODES.index(mode):

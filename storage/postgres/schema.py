@@ -79,7 +79,9 @@ async def _create(session: Session, address: Address) -> None:
     # IF NOT EXISTS would ask for a privilege that the owner of a ready-made schema may lack.
     if not await session.value("SELECT 1 FROM pg_namespace WHERE nspname = $1", address.schema):
         await session.write(f"CREATE SCHEMA {quoted(address.schema)}")
-    await session.write(";".join(_OWN_TABLES))
+    # The search path leaves out a schema that the role may not use, and they would be temporary.
+    usable = f"SELECT FROM {quoted(address.schema)}.regrow_format"
+    await session.write(";".join((*_OWN_TABLES, usable)))
 
 
 async def _require_unused(session: Session, address: Address, judge: Judge) -> None:

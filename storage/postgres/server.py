@@ -103,13 +103,14 @@ class Server:
                 host=host.name,
                 port=host.port,
                 password=self.address.password,
-                server_settings=options.settings,
+                # Last, so that it wins. In some encodings a character can swallow a backslash.
+                server_settings={**options.settings, "client_encoding": "UTF8"},
                 target_session_attrs=cast(Any, "any"),  # the stubs ask for a private enum
                 timeout=options.connect_seconds or 1e9,
                 # A cached statement has a name, and lives in the session.
                 statement_cache_size=0 if expected else CACHED_STATEMENTS,
                 max_cached_statement_lifetime=0,
-                **await _security(options.asyncpg),
+                **await _security(options.asyncpg, host),
             )
             try:
                 sockets.adopt(connection, options.sockets)
@@ -136,10 +137,12 @@ async def _holds(connection: Connection, condition: str) -> bool:
     return await connection.execute(sql) == "SELECT 1"
 
 
-async def _security(given: dict[str, str]) -> dict[str, Any]:
+async def _security(given: dict[str, str], host: Host) -> dict[str, Any]:
     """The arguments that tell asyncpg how to log in and to encrypt."""
-    if given.get("sslmode") in ("require", "verify-ca", "verify-full"):
-        for option in ("sslrootcert", "sslcert", "sslkey", "sslcrl"):
+    mode = given.get("sslmode", "disable" if str(host).startswith("/") else "prefer")
+    if mode != "disable":
+        verifying = () if mode in ("allow", "prefer") else ("sslrootcert", "sslcrl")
+        for option in (*verifying, *(("sslcert", "sslkey") if "sslcert" in given else ())):
             path = given.get(option, "system")
             if path != "system" and not os.access(path, os.R_OK):
                 raise ValueError(f"the file {path}, its {option}, cannot be read")

@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
+import asyncpg
+
 from regrow.storage.errors import StoreUnavailable
 from regrow.storage.postgres.literals import inline
 from regrow.storage.postgres.server import Server
@@ -48,7 +50,9 @@ class Session:
             "statement_timeout = 0",
             f"lock_timeout = '{0 if purpose.lengthy else LOCK_SECONDS}s'",
             f"idle_in_transaction_session_timeout = '{0 if purpose.lengthy else IDLE_SECONDS}s'",
-            f"search_path = {quoted(self._server.address.schema)}",
+            # Unless listed, temporary tables come first, and a borrowed session may have some.
+            f"search_path = {quoted(self._server.address.schema)}, pg_temp",
+            "array_nulls = on",
             "jit = off",
             "client_min_messages = warning",
             *purpose.planner,
@@ -87,10 +91,19 @@ class Session:
 
         Outside `transaction()` it commits, so no lock is held while the server waits for us.
         """
-        if self.pooled:
-            sql, values = inline(sql, values) if values else sql, ()
-            if not self.connection.is_in_transaction():
-                sql = f"SET TRANSACTION {self._mode()}; {self._settings} {sql}"
+        if not self.pooled:
+            return await self._execute(sql, *values)
+        sql = inline(sql, values) if values else sql
+        if self.connection.is_in_transaction():
+            return await self._execute(sql)
+        try:
+            return await self._execute(f"SET TRANSACTION {self._mode()}; {self._settings} {sql}")
+        except asyncpg.QueryCanceledError:
+            # The server reads all of the text under its own time limit, before it runs our SET.
+            async with self.transaction():
+                return await self._execute(sql)
+
+    async def _execute(self, sql: str, *values: Any) -> int:
         self._unreplicated = False
         count = (await self.connection.execute(sql, *values)).rpartition(" ")[2]
         if self._unreplicated:

@@ -21,9 +21,12 @@ BY_KEY = (
     *(f"enable_{way} = off" for way in ("seqscan", "bitmapscan", "hashjoin", "mergejoin")),
 )
 
+# A server that has gone back in time can give an epoch out again, so the process must match too.
+OWN_ROW = "(epoch, pid, host) = ($1, $2, $3)"
+
 # Each takes the writer, this batch's receipt, and the last receipt confirmed. A server that has
 # lost a confirmed batch, in a crash or a failover, fails the test on the last.
-MEMBER_FENCE = "UPDATE members SET batch = $2 WHERE epoch = $1 AND batch < $2 AND batch >= $3"
+MEMBER_FENCE = f"UPDATE members SET batch = $4 WHERE {OWN_ROW} AND batch < $4 AND batch >= $5"
 GUEST_FENCE = (
     "INSERT INTO receipts AS r (writer, batch) VALUES ($1, $2) ON CONFLICT (writer) "
     "DO UPDATE SET batch = $2 WHERE r.batch < $2 AND r.batch >= $3"
@@ -31,7 +34,7 @@ GUEST_FENCE = (
 
 # For a batch that was applied before. Its receipt shows only that the primary has it, so these
 # write again, and their commits wait for the standbys. Each takes the writer and the receipt.
-MEMBER_REPEAT = "UPDATE members SET batch = batch WHERE epoch = $1 AND batch >= $2"
+MEMBER_REPEAT = f"UPDATE members SET batch = batch WHERE {OWN_ROW} AND batch >= $4"
 GUEST_REPEAT = "UPDATE receipts SET batch = batch WHERE writer = $1 AND batch >= $2"
 
 _PASSED = "EXISTS (SELECT FROM fence)"

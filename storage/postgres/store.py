@@ -32,6 +32,7 @@ QUERY_CONNECTIONS = 2  # so that one slow listing does not hold up the inbox
 # Replies, results and events reach a member from other processes through these. A commit whose wait
 # for the standbys was cut short can be read at once, and must not be passed on until they have it.
 _SHARED = (INBOX.name, RUNS.name, EVENTS.name)
+_LISTED = f"SELECT FROM members WHERE {statements.OWN_ROW}"
 
 
 class PostgresStore:
@@ -111,14 +112,16 @@ class PostgresStore:
         epoch = self._membership.epoch
         self._was_guest |= not epoch
         fence = statements.MEMBER_FENCE if epoch else statements.GUEST_FENCE
-        values = [epoch or self._guest, batch.receipt, self._confirmed]
+        writer = self._membership.identity if epoch else (self._guest,)
+        receipt = (*writer, batch.receipt)
+        values = [*receipt, self._confirmed]
         sql = statements.commit(self._address, fence, changed, values)
         repeat = statements.MEMBER_REPEAT if epoch else statements.GUEST_REPEAT
 
         async def apply(session: Session) -> None:
-            if await session.write(sql, *values) or await session.write(repeat, *values[:2]):
+            if await session.write(sql, *values) or await session.write(repeat, *receipt):
                 return
-            if epoch and not await session.read("SELECT FROM members WHERE epoch = $1", epoch):
+            if epoch and not await session.read(_LISTED, *writer):
                 raise self._membership.fenced()
             raise Fenced(f"The server of {self.name} has lost commits that it had confirmed.")
 
