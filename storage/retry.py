@@ -22,14 +22,22 @@ FIRST_DELAY_SECONDS = 0.01
 LONGEST_DELAY_SECONDS = 0.5
 BRIEF_TRIES = 6  # which take a third of a second
 # Repeated work may go on for days. Once it has lasted this long, it counts as no longer refused.
-_RECOVERED_SECONDS = 1.0
+_RECOVERED_SECONDS = LONGEST_DELAY_SECONDS + 1.0
 
 T = TypeVar("T")
 log = logging.getLogger("regrow.store")
 
 
-def _delay(failures: int) -> float:
-    return min(FIRST_DELAY_SECONDS * 2.0 ** min(failures - 1, 16), LONGEST_DELAY_SECONDS)
+async def _repeat(call: Callable[[], Awaitable[T]], failed: Callable[[StoreError, int], None]) -> T:
+    """Call until it works, at growing intervals, or until `failed` raises."""
+    failures, delay = 0, FIRST_DELAY_SECONDS
+    while True:
+        try:
+            return await call()
+        except StoreError as error:
+            failed(error, failures := failures + 1)
+        await asyncio.sleep(delay)
+        delay = min(delay * 2, LONGEST_DELAY_SECONDS)
 
 
 class StoreRetry:
@@ -40,7 +48,9 @@ class StoreRetry:
         self._name = name
         self._watched: dict[asyncio.Future[Any], float] = {}  # oldest first
         self._failures: dict[object, StoreError] = {}  # of the calls that are failing now
-        self._refusals: dict[object, StoreError] = {}  # of the work that is being repeated
+        # Of the work that is being repeated, each with the time at which it lapses.
+        self._refusals: dict[object, tuple[StoreError, float]] = {}
+        self._time = asyncio.get_running_loop().time
 
     @property
     def failure(self) -> StoreError | None:
@@ -48,7 +58,8 @@ class StoreRetry:
 
     @property
     def refusal(self) -> StoreError | None:
-        return next(iter(self._refusals.copy().values()), None)  # any thread may ask
+        refusals = self._refusals.copy().values()  # any thread may ask
+        return next((error for error, until in refusals if self._time() < until), None)
 
     def watch(self, future: asyncio.Future[Any]) -> None:
         if not future.done() and future not in self._watched:
@@ -59,8 +70,13 @@ class StoreRetry:
         self, call: Callable[[], Awaitable[T]], through: type[StoreError] = StoreUnavailable
     ) -> T:
         """Repeat one call on the store for as long as it raises `through`."""
-        loop, token, failures = asyncio.get_running_loop(), object(), 0
+        loop, token = asyncio.get_running_loop(), object()
         timer: asyncio.TimerHandle
+
+        def failed(error: StoreError, failures: int) -> None:
+            if isinstance(error, Fenced | BatchRefused) or not isinstance(error, through):
+                raise error
+            self._note(token, error)
 
         def overdue() -> None:
             nonlocal timer
@@ -70,18 +86,10 @@ class StoreRetry:
 
         timer = loop.call_later(TIMEOUT_SECONDS, overdue)
         try:
-            while True:
-                try:
-                    result = await call()
-                except (Fenced, BatchRefused):
-                    raise
-                except through as error:
-                    self._note(token, error)
-                else:
-                    if token in self._failures and len(self._failures) == 1:
-                        log.info("The store %s works again.", self._name)
-                    return result
-                await asyncio.sleep(_delay(failures := failures + 1))
+            result = await _repeat(call, failed)
+            if token in self._failures and len(self._failures) == 1:
+                log.info("The store %s works again.", self._name)
+            return result
         finally:
             timer.cancel()
             self._failures.pop(token, None)
@@ -91,26 +99,18 @@ class StoreRetry:
 
         With `briefly`, and while the store is being opened, somebody waits to be told in the end.
         """
-        loop, token, failures = asyncio.get_running_loop(), object(), 0
-        timer: asyncio.TimerHandle | None = None
+
+        def failed(error: StoreError, failures: int) -> None:
+            if self.closed or ((briefly or self.opening) and failures >= BRIEF_TRIES):
+                raise error
+            if self.refusal is None and not self._failures:
+                log.warning("Background work waits, and regrow keeps trying. %s", error)
+            self._refusals[failed] = error, self._time() + _RECOVERED_SECONDS
+
         try:
-            while True:
-                try:
-                    return await work()
-                except StoreError as error:
-                    failures += 1
-                    if self.closed or ((briefly or self.opening) and failures >= BRIEF_TRIES):
-                        raise
-                    if not self._refusals and not self._failures:
-                        log.warning("Background work waits, and regrow keeps trying. %s", error)
-                    self._refusals[token] = error
-                finally:
-                    if timer is not None:
-                        timer.cancel()
-                await asyncio.sleep(_delay(failures))
-                timer = loop.call_later(_RECOVERED_SECONDS, self._refusals.pop, token, None)
+            return await _repeat(work, failed)
         finally:
-            self._refusals.pop(token, None)
+            self._refusals.pop(failed, None)
 
     def _note(self, token: object, error: StoreError) -> None:
         if not self._failures:

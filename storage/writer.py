@@ -10,14 +10,7 @@ from typing import Any, TypeVar
 from regrow.storage.batch import Batch
 from regrow.storage.errors import BatchRefused, Fenced, StoreError
 from regrow.storage.fetcher import Fetcher, fail
-from regrow.storage.retry import (
-    FOREVER,
-    THROUGH_OUTAGES,
-    UNTIL_TIMEOUT,
-    Persistence,
-    StoreRetry,
-    log,
-)
+from regrow.storage.retry import FOREVER, UNTIL_TIMEOUT, Persistence, StoreRetry, log
 from regrow.storage.store import Store
 from regrow.storage.table import Key, Query, Row, Table
 from regrow.storage.tasks import LostTasks
@@ -53,7 +46,7 @@ class Writer:
         self._fetcher = Fetcher(store, self.retry, lambda: self._oldest)
         self._wake = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._reads: dict[asyncio.Future[Any], None] = {}  # a set would have no fixed order
+        self._reads: dict[asyncio.Future[Any], asyncio.Task[None]] = {}
         self._committing: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -176,12 +169,7 @@ class Writer:
     async def get(
         self, table: Table[Row], *key: Any, retry: Persistence = UNTIL_TIMEOUT
     ) -> Row | None:
-        if retry == FOREVER:
-            return await self.retry.repeating(partial(self.fetch, table, *key))
-        future = self.fetch(table, *key)
-        if retry == UNTIL_TIMEOUT:
-            self.watch(future)
-        return await future
+        return await self._wait(partial(self.fetch, table, *key), retry)
 
     async def select(self, query: Query[Row], *, retry: Persistence = UNTIL_TIMEOUT) -> list[Row]:
         """Read, after what has been handed over is confirmed."""
@@ -199,17 +187,24 @@ class Writer:
                     await self._waiter()
             return await self.retry.retrying(call)
 
-        return await self._perform(read, retry)
+        return await self._wait(partial(self._begin, read), retry)
 
     async def retrying(
         self, call: Callable[[], Awaitable[T]], *, retry: Persistence = UNTIL_TIMEOUT
     ) -> T:
         """Make another call on the store, repeating it while the store is unavailable."""
-        return await self._perform(partial(self.retry.retrying, call), retry)
+        return await self._wait(partial(self._begin, partial(self.retry.retrying, call)), retry)
 
-    async def _perform(self, work: Callable[[], Awaitable[T]], retry: Persistence) -> T:
+    async def _wait(self, begin: Callable[[], asyncio.Future[T]], retry: Persistence) -> T:
         if retry == FOREVER:
-            return await self.retry.repeating(partial(self._perform, work, THROUGH_OUTAGES))
+            return await self.retry.repeating(begin)
+        answer = begin()
+        if retry == UNTIL_TIMEOUT:
+            self.watch(answer)
+        return await answer
+
+    def _begin(self, work: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
+        """Do `work` in a Task of the writer's, for as long as its answer is wanted."""
         if self._ended is not None:
             raise StoreError(*self._ended.args)
         answer: asyncio.Future[T] = self._loop.create_future()
@@ -224,15 +219,9 @@ class Writer:
                 if not answer.done():
                     answer.set_result(result)
 
-        task = self._spawn(perform())
-        self._reads[answer] = None
-        if retry == UNTIL_TIMEOUT:
-            self.watch(answer)
-        try:
-            return await answer
-        finally:
-            del self._reads[answer]
-            task.cancel()
+        self._reads[answer] = self._spawn(perform())
+        answer.add_done_callback(lambda _: self._reads.pop(answer).cancel())
+        return answer
 
     def fence(self, error: StoreError) -> None:
         """Drop all that is not confirmed, because memory no longer agrees with the store."""
