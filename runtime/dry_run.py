@@ -29,13 +29,13 @@ def closed_codecs(plan: Plan, directory: Directory) -> Codecs:
 async def dry_run_closed(plan: Plan, directory: Directory) -> list[StuckRun]:
     for workflow in plan.workflows.values():
         workflow.check()
-    setting = EngineBodyHost(plan.workflows, closed_codecs(plan, directory), directory, _no_engine)
+    host = EngineBodyHost(plan.workflows, closed_codecs(plan, directory), directory, _no_engine)
     if plan.store is None or plan.store == ":memory:":
-        return unusable(setting)
+        return unusable(host)
     store = make_store(plan.store, read_only=True)
     try:
         await store.open()
         with bodies_watched():
-            return await dry_run(store, setting)
+            return await dry_run(store, host)
     finally:
         await store.close()

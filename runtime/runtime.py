@@ -285,7 +285,7 @@ class Runtime(Directory):
         if self._assembly is None or self._assembly.system.closed:
             return await dry_run_closed(self._plan, self)
         engine = self._engine()
-        return await dry_run(engine.writer, engine.setting)
+        return await dry_run(engine.writer, engine.body_host)
 
     def _engine(self) -> "Engine":
         self._stored()

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
+from random import Random
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 from uuid import UUID
 
@@ -13,7 +14,7 @@ from regrow.actors.directory import Directory
 from regrow.actors.log import logger
 from regrow.actors.ref import Ref
 from regrow.actors.units import Duration, seconds, whole
-from regrow.storage.codec import unpack
+from regrow.storage.codec import pack, unpack
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.path_ref import PathRef
 from regrow.workflows.replay.body import Body
@@ -83,41 +84,42 @@ class Flow(Directory):
 
     def sleep(self, delay: Duration | datetime) -> Pending[None]:
         """Wait for a length of time, or until a moment. The timer outlives restarts."""
-        request = self._body.request("sleep", "sleep", user_site(sys._getframe(1)))
+        length = until = None
         if not isinstance(delay, datetime):
-            request.delay = _length(delay, "The delay of flow.sleep")
+            length = _length(delay, "The delay of flow.sleep")
         elif delay.utcoffset() is None:
             raise ValueError(f"flow.sleep was given {delay}, which has no time zone. Give it one.")
         else:
-            request.until = delay.timestamp()
-        return self._submit(request)
+            until = delay.timestamp()
+        return self._call("sleep", "sleep", delay=length, until=until)
 
     def wait(self, signal: Signal[_T], timeout: Duration | None = None) -> Pending[_T]:
         """Take the next `signal` sent to this run. Raises `TimeoutError` after `timeout`."""
         if not isinstance(signal, Signal):
             raise TypeError(f"flow.wait was given {signal!r}. Give a Signal[...]('name').")
-        request = self._body.request("wait", signal.name, user_site(sys._getframe(1)))
-        request.target = codec = signal._codec(self._body.codecs)
-        request.decode = codec.decode
-        if timeout is not None:
-            request.delay = _length(timeout, "The timeout of flow.wait")
-        return self._submit(request)
-
-    async def _submit(self, request: Request) -> Any:
-        return await self._body.submit(request)
+        codec = signal._codec(self._body.codecs)
+        delay = None if timeout is None else _length(timeout, "The timeout of flow.wait")
+        return self._call("wait", signal.name, codec, decode=codec.decode, delay=delay)
 
     async def now(self) -> datetime:
         """The time in UTC. On replay it is the time that it was."""
-        return as_datetime(await self._value("now"))
+        return as_datetime(await self._value("now", lambda now, _: now))
 
     async def uuid(self) -> UUID:
         """A random UUID, which is the same on replay."""
-        return UUID(bytes=await self._value("uuid"), version=4)
+        value = await self._value("uuid", lambda _, random: random.randbytes(16))
+        return UUID(bytes=value, version=4)
 
-    def _value(self, name: str) -> Request:
-        request = self._body.request("value", name, user_site(sys._getframe(1)))
-        request.decode = unpack
-        return self._body.submit(request)
+    def _value(self, name: str, make: Callable[[float, Random], object]) -> Pending[Any]:
+        return self._call("value", name, lambda now, random: pack(make(now, random)), decode=unpack)
+
+    def _call(self, kind: str, name: str, target: object = None, **more: Any) -> Pending[Any]:
+        """A recorded call, which is made when it is awaited."""
+        site = user_site(sys._getframe(1))
+        return self._submit(Request(self._body, kind, name, site, target, **more))
+
+    async def _submit(self, request: Request) -> Any:
+        return await self._body.submit(request)
 
     async def race(self, *branches: Awaitable[_T]) -> _T:
         """The result, or the error, of the first branch to end. The others are cancelled.

@@ -4,6 +4,7 @@ import sys
 import uuid
 from collections.abc import Awaitable, Callable
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, cast
 
 from regrow.actors.ambient import current_transaction
@@ -26,7 +27,7 @@ from regrow.workflows.store.records import (
     ResourceUsage,
     RunStatus,
     Signalled,
-    Start,
+    StartCommand,
     Watcher,
 )
 
@@ -79,13 +80,11 @@ class Run(Generic[_P, _R_co]):
             raise DefinitionError(f"Ids that end as {self._id!r} does are kept for child runs.")
         signature = workflow.signature(self._codecs())
         input = signature.encode(args, kwargs, f"The input of {workflow.name}")
-        start = workflow.start_letter(input)
+        start = workflow.start_command(input)
         if (body := BODY.get()) is None:
             await self._send("start", start)
         else:
-            request = self._letter(body, "start", start)
-            request.arguments, request.signature = input, signature
-            await body.submit(request)
+            await self._record(body, "start", "start", start, arguments=input, signature=signature)
         return self
 
     async def execute(self, *args: _P.args, **kwargs: _P.kwargs) -> _R_co:
@@ -103,25 +102,23 @@ class Run(Generic[_P, _R_co]):
         name = self._workflow.name
         decode = self._workflow.signature(self._codecs()).result.decode
         if (body := BODY.get()) is not None:
-            request = self._request(body, RESULT_OF)
-            request.decode = decode
-            request.target = Operation(post=lambda token: self._watch(body, token), watches=True)
-            return cast(_R_co, await body.submit(request))
+            watch = Operation(post=partial(self._watch, body), watches=True)
+            return cast(_R_co, await self._submit(body, RESULT_OF, watch, decode=decode))
         self._refuse_in_a_transaction()
         engine = self._open()
         with engine.router.poison.awaiting_run(self._id):
-            outcome = await engine.outcomes.wait(self._id)
-        if outcome.workflow != name:
-            raise Conflict(f"Run {self._id!r} is a run of {outcome.workflow}, not of {name}.")
-        if outcome.status != "completed":
-            raise decode_error(outcome.blob or b"")
-        return cast(_R_co, decode(outcome.blob or b"", f"The result of run {self._id!r}"))
+            result = await engine.results.wait(self._id)
+        if result.workflow != name:
+            raise Conflict(f"Run {self._id!r} is a run of {result.workflow}, not of {name}.")
+        if result.status != "completed":
+            raise decode_error(result.blob or b"")
+        return cast(_R_co, decode(result.blob or b"", f"The result of run {self._id!r}"))
 
     async def status(self) -> RunStatus:
         """Where it stands. Raises `NotFound` if it was never started, as all that follow do."""
 
         async def read() -> RunStatus:
-            row = await self._open().outcomes.row(self._id)
+            row = await self._open().results.row(self._id)
             return "pending" if row is None else cast(RunStatus, row.status)
 
         return await self._recorded("the status of", read, RunStatus)
@@ -167,25 +164,25 @@ class Run(Generic[_P, _R_co]):
         if (body := BODY.get()) is None:
             await self._send("signal", payload)
             return
-        request = self._letter(body, "signal", payload, f"signal {signal.name} to")
-        request.signature = signal._signature(codecs)
-        request.arguments = request.signature.encode((value, key), {}, f"Signal {signal.name!r}")
-        await body.submit(request)
+        signature = signal._signature(codecs)
+        blob = signature.encode((value, key), {}, f"Signal {signal.name!r}")
+        verb = f"signal {signal.name} to"
+        await self._record(body, verb, "signal", payload, arguments=blob, signature=signature)
 
     async def pause(self) -> None:
         """Let its running steps finish, and start no more, in its child runs too."""
-        await self._order("pause")
+        await self._command("pause")
 
     async def resume(self) -> None:
         """Go on after `pause`."""
-        await self._order("resume")
+        await self._command("resume")
 
     async def cancel(self) -> None:
         """End its pending calls with `CancelledError`, then undo. It returns once that is stored.
 
         A run that has ended stays as it is.
         """
-        await self._order("cancel")
+        await self._command("cancel")
 
     async def retry(self, *, accept_changes: bool = False) -> None:
         """Give a failed or stuck run's failed steps fresh attempts, and keep the completed ones.
@@ -193,11 +190,11 @@ class Run(Generic[_P, _R_co]):
         With `accept_changes` it goes on even where its code no longer matches its journal. Once
         an undo action has run on a failed run, this is a `Conflict`.
         """
-        await self._order("retry", accept_changes)
+        await self._command("retry", accept_changes)
 
     async def abandon(self) -> None:
         """End it as cancelled, running no code and no undo."""
-        await self._order("abandon")
+        await self._command("abandon")
 
     def _codecs(self) -> Codecs:
         body = BODY.get()
@@ -210,37 +207,36 @@ class Run(Generic[_P, _R_co]):
                 "commit first. Start the run here, and have its body tell the actor the result."
             )
 
-    async def _order(self, message: str, accept_changes: bool = False) -> None:
+    async def _command(self, command: str, accept_changes: bool = False) -> None:
         if (body := BODY.get()) is None:
-            await self._send(message, CommandOptions(accept_changes))
+            await self._send(command, CommandOptions(accept_changes))
         else:
             by = f"run {body.header.id}"
-            await body.submit(self._letter(body, message, CommandOptions(accept_changes, by)))
+            await self._record(body, command, command, CommandOptions(accept_changes, by))
 
-    async def _send(self, message: str, payload: Start | Signalled | CommandOptions) -> None:
+    async def _send(self, command: str, payload: StartCommand | Signalled | CommandOptions) -> None:
         router = self._open().router
         if (transaction := current_transaction()) is None:
-            signature = self._workflow.signature(self._codecs()) if message == "start" else None
-            await sending.send(router, self._id, message, payload, signature)
+            signature = self._workflow.signature(self._codecs()) if command == "start" else None
+            await sending.send(router, self._id, command, payload, signature)
         else:
-            transaction.send(router.compose(RUN, self._id, message, pack(payload)))
+            transaction.send(router.compose(RUN, self._id, command, pack(payload)))
 
-    def _request(self, body: Body, verb: str) -> Request:
-        return body.request("op", f"{verb} run {self._id}", user_site(sys._getframe(1)))
+    def _submit(self, body: Body, verb: str, operation: Operation, **more: Any) -> Request:
+        name, site = f"{verb} run {self._id}", user_site(sys._getframe(1))
+        return body.submit(Request(body, "op", name, site, operation, **more))
 
-    def _letter(self, body: Body, message: str, payload: object, verb: str = "") -> Request:
-        request = self._request(body, verb or message)
-        request.target = Operation(lambda token: self._post(body, message, payload, token))
-        return request
+    def _record(self, body: Body, verb: str, command: str, payload: object, **more: Any) -> Request:
+        def post(token: str) -> None:
+            self._hold(body)
+            router, back = self._open().router, (RUN, body.header.id, token)
+            router.send(router.compose(RUN, self._id, command, pack(payload), reply_to=back))
+
+        return self._submit(body, verb, Operation(post), **more)
 
     def _watch(self, body: Body, token: str) -> None:
         self._hold(body)
         self._open().send(self._id, "watch", Watcher(body.header.id, token))
-
-    def _post(self, body: Body, message: str, payload: object, token: str) -> None:
-        self._hold(body)
-        router, back = self._open().router, (RUN, body.header.id, token)
-        router.send(router.compose(RUN, self._id, message, pack(payload), reply_to=back))
 
     def _hold(self, body: Body) -> None:
         self._open().writer.put(HOLDS, HoldRow(self._id, body.header.id, body.header.generation))
@@ -250,7 +246,7 @@ class Run(Generic[_P, _R_co]):
     ) -> _T:
         async def caught_up() -> _T:
             engine = self._open()
-            started = await engine.outcomes.row(self._id) is not None
+            started = await engine.results.row(self._id) is not None
             return await read(engine.writer, self._id) if started else unstarted
 
         return await self._recorded(what, caught_up, kind)
@@ -264,6 +260,5 @@ class Run(Generic[_P, _R_co]):
             self._hold(body)
             return codec.encode(await read(), what)
 
-        request = self._request(body, what)
-        request.target, request.decode = Operation(perform=perform, watches=True), codec.decode
-        return cast(_T, await body.submit(request))
+        operation = Operation(perform=perform, watches=True)
+        return cast(_T, await self._submit(body, what, operation, decode=codec.decode))

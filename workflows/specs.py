@@ -27,7 +27,7 @@ from regrow.storage.errors import DefinitionError, Rejected
 from regrow.workflows.admission.accounts import Demand
 from regrow.workflows.decorated import is_async, is_decorated, layers, signature_for
 from regrow.workflows.store.names import check_name
-from regrow.workflows.store.records import Start
+from regrow.workflows.store.records import StartCommand
 
 _DEFINED = itertools.count()
 
@@ -282,10 +282,10 @@ class WorkflowSpec:
     def check(self) -> None:
         """Raise `DefinitionError` if it can never run. Called as the runtime starts."""
 
-    def start_letter(self, input: bytes, deadline: float | None = None) -> Start:
+    def start_command(self, input: bytes, deadline: float | None = None) -> StartCommand:
         """What starts a run of it. A child run may be given fewer seconds than its own."""
         seconds = self.deadline if deadline is None else deadline
-        return Start(self.name, self.version, seconds, input, self.structure())
+        return StartCommand(self.name, self.version, seconds, input, self.structure())
 
     def structure(self) -> bytes | None:
         """A packed record to store with each run, for tools that do not have the code."""

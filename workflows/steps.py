@@ -54,7 +54,8 @@ class Step(Declared, Generic[_P, _R_co]):
 
     async def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], site: str | None) -> _R_co:
         if (body := BODY.get()) is not None:
-            return cast(_R_co, await body.call_step(self._spec, args, kwargs, site))
+            recorded: _R_co = await body.call_step(self._spec, args, kwargs, site)
+            return recorded
         _refuse_if_collected()
         result = self._plain(args, kwargs)
         return cast(_R_co, await result if inspect.isawaitable(result) else result)

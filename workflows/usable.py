@@ -6,7 +6,7 @@ from contextlib import suppress
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from regrow.storage.codec import Codec, Codecs, Signature
+from regrow.storage.codec import Codecs, Signature
 from regrow.storage.codec.compiler import Deferred
 from regrow.storage.codec.records import DictRecord, Record
 from regrow.storage.codec.shape import Shape, Unstorable
@@ -69,12 +69,13 @@ def _objection(shape: Shape, what: str) -> str | None:
     return f"{what} can never be stored: {subject} {flaw.problem.rstrip('.')}."
 
 
-def unusable_result(result: Codec, owner: str) -> str | None:
-    return _objection(result._shape, f"the result of {owner}")
+def unusable_result(codecs: Codecs, step: StepSpec) -> str | None:
+    """Why `step` must not start: its effect would be had, and its result lost."""
+    return _objection(step.signature(codecs).result._shape, f"the result of step {step.name}")
 
 
 def _unusable(signature: Signature, function: object, owner: str) -> Iterator[str | None]:
-    yield unusable_result(signature.result, owner)
+    yield _objection(signature.result._shape, f"the result of {owner}")
     if not is_decorated(function):  # else any argument may be the wrapper's to supply
         for name in sorted(signature._arguments.required):
             yield _objection(signature._arguments._shapes[name], f"the argument {name} of {owner}")

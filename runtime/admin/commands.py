@@ -22,6 +22,7 @@ from regrow.storage.tables.operations import AUDIT, AuditRow, CommandStatus
 from regrow.storage.tables.runs import CALLS
 from regrow.storage.writer import Writer
 from regrow.workflows.store.journal import OPEN
+from regrow.workflows.store.kinds import of_kind
 from regrow.workflows.store.names import RUN, check_name
 from regrow.workflows.store.records import CommandOptions, Signalled
 from regrow.workflows.store.sending import foresee, json_signal
@@ -171,7 +172,8 @@ async def _follow(
 
 
 async def _awaited(store: Store, id: str) -> list[str]:
-    waits: list[Condition] = [("run", "=", id), ("kind", "=", "wait"), ("status", "in", OPEN)]
+    signals = of_kind(lambda kind: kind.takes_signal)
+    waits: list[Condition] = [("run", "=", id), signals, ("status", "in", OPEN)]
     return sorted(name for (name,) in await store.count(Query(CALLS, waits), ["name"]))
 
 

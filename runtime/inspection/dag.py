@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from regrow.workflows.graphs.layout import FALLBACK, UNDO, StoredNode
 from regrow.workflows.store.journal import Call
+from regrow.workflows.store.kinds import STOP
 
 
 class DrawnNode(Struct):
@@ -23,7 +24,7 @@ class DrawnNode(Struct):
 
 def draw(structure: Sequence[StoredNode], calls: Iterable[tuple[Call, str]]) -> list[DrawnNode]:
     """The nodes, parents first. Each call comes with its status."""
-    named = {call.name: (call, status) for call, status in calls if call.kind != "stop"}
+    named = {call.name: (call, status) for call, status in calls if call.kind.launch is not STOP}
     nodes = {each.name: DrawnNode(each.name, each.parents, each.when) for each in structure}
     spans: dict[str, tuple[float, float]] = {}
     for name, node in nodes.items():

@@ -18,6 +18,7 @@ from regrow.storage.table import Condition, Query
 from regrow.storage.tables.runs import CALLS, RunRow
 from regrow.workflows.graphs.layout import StoredNode
 from regrow.workflows.store.journal import OPEN, Call
+from regrow.workflows.store.kinds import ATTEMPT, STOP
 from regrow.workflows.store.reading import error_text
 from regrow.workflows.store.wording import as_datetime
 
@@ -95,13 +96,13 @@ def without_our_frames(traceback: str) -> str:
 def status_of(call: Call) -> str:
     if call.status not in OPEN:
         return call.status
-    if call.kind == "step":
+    if call.kind.launch is ATTEMPT:
         return "retrying" if call.due is not None else call.status
     return (call.detail and call.detail.child_status) or "waiting"
 
 
 def _attempts(call: Call) -> list[AttemptReport]:
-    setbacks = call.detail.setbacks if call.detail else []
+    setbacks = call.failures
     statuses = {"error": "failed", "cancel": "cancelled"}
     attempts = [
         AttemptReport(
@@ -112,7 +113,11 @@ def _attempts(call: Call) -> list[AttemptReport]:
         for each in setbacks
     ]
     began = (call.detail and call.detail.began) or call.started
-    if call.kind == "step" and began and call.attempts > (setbacks[-1].attempt if setbacks else 0):
+    if (
+        call.kind.launch is ATTEMPT
+        and began
+        and call.attempts > (setbacks[-1].attempt if setbacks else 0)
+    ):
         attempts.append(
             AttemptReport(call.attempts, call.status, as_datetime(began), _when(call.ended))
         )
@@ -125,7 +130,7 @@ def _describe(call: Call) -> CallReport:
     if error is None and call.status == "failed" and call.outcome is not None:
         error = error_text(call.outcome)
     return CallReport(
-        *(call.number, call.kind, call.name, status_of(call), call.site),
+        *(call.number, call.kind.name, call.name, status_of(call), call.site),
         *(_when(call.started), _when(call.ended), _when(call.due), attempts, error),
         note=None if detail is None else "cached" if detail.cached else detail.note,
         child=None if detail is None else detail.child,
@@ -137,7 +142,7 @@ def _with_values(call: Call, largest: int | None) -> CallReport:
     report.arguments = shown(call.arguments, largest)
     if call.status == "failed" and call.outcome is not None:
         report.traceback = without_our_frames(describe_error(call.outcome)[2])
-    elif call.status == "completed" and call.kind != "stop":
+    elif call.status == "completed" and call.kind.launch is not STOP:
         report.result = shown(call.outcome, largest)
     return report
 

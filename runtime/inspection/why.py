@@ -10,6 +10,7 @@ from regrow.storage.table import Condition, Query
 from regrow.storage.tables.runs import CALLS, RunRow
 from regrow.workflows.store.explain import explain
 from regrow.workflows.store.journal import OPEN, Call
+from regrow.workflows.store.kinds import CHILDREN
 from regrow.workflows.store.records import FINAL
 from regrow.workflows.store.wording import moment
 
@@ -55,7 +56,7 @@ async def _story(store: Store, id: str, depth: int) -> list[str]:
 
 async def _children(store: Store, id: str) -> list[str]:
     """A few of those that it waits for, the stuck ones first."""
-    open: list[Condition] = [("run", "=", id), ("kind", "=", "child"), ("status", "in", OPEN)]
+    open: list[Condition] = [("run", "=", id), CHILDREN, ("status", "in", OPEN)]
     query = Query(CALLS, open, ("number",), limit=_COMPARED, without=("arguments",))
     try:
         details = [Call.of(row).ensure_detail() for row in await store.select(query)]

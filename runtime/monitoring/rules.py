@@ -94,7 +94,7 @@ class StuckRunRule(_Rule):
         query = Query(RUNS, where, ("created", "id"), limit=MOST_FIRING, without=_UNREAD)
         for row in await engine.writer.select(query):
             run = loaded.runs.get(row.id)
-            if not unsettled(row.id) and (run is None or run.status == "stuck"):
+            if not unsettled(row.id) and (run is None or run.state.status == "stuck"):
                 reason = without_values(describe_error(row.outcome or b"")[1])
                 notifier.fire("stuck_run", row.id, reason)
 

@@ -20,7 +20,6 @@ from regrow.runtime.monitoring.listener import label_of, outcome_of
 from regrow.runtime.monitoring.options import Tracing
 from regrow.storage.codec import pack, unpack
 from regrow.storage.table import storable
-from regrow.storage.tables.runs import RUNS
 from regrow.workflows.engine.engine import Engine
 from regrow.workflows.execution.cells import Halted, StepCell
 from regrow.workflows.execution.observing import RunEvent
@@ -142,9 +141,8 @@ class Spans:
             return
         span.end(self._now())
         if (anchor := span.get_span_context()).is_valid:
-            run = engine.loaded.runs[event.run]
-            run.baggage = baggage.amend(run.baggage, self.parent, anchor)
-            engine.writer.update(RUNS, (run.id,), baggage=run.baggage)
+            state = engine.loaded.runs[event.run].state
+            state.set_baggage(baggage.amend(state.baggage, self.parent, anchor))
 
 
 def _nanoseconds(seconds: float) -> int:

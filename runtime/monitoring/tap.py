@@ -62,8 +62,8 @@ class Tap:
         if isinstance(message[3], Delivery):
             return baggage.decode(message[3].row.baggage)
         if isinstance(cell, StepCell):
-            return baggage.decode(cell.owner.run.baggage)
-        return baggage.decode(cell.run.baggage) if isinstance(cell, RunCell) else ()
+            return baggage.decode(cell.owner.run.state.baggage)
+        return baggage.decode(cell.run.state.baggage) if isinstance(cell, RunCell) else ()
 
     def _land(
         self,

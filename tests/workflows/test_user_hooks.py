@@ -235,7 +235,7 @@ async def test_a_runtime_closes_though_a_run_cannot_even_be_put_to_rest(host, mo
     runtime = await host.open(calling(do, "a"))
     monkeypatch.setattr(runtime._assembly.engine.deadlocks, "review", lambda run: 1 / 0)
     await host.run().start()
-    await until(lambda: "taken out of memory" in caplog.text)
+    await until(lambda: "is evicted" in caplog.text)
     assert await host.run().status() == "stuck"
     await asyncio.wait_for(host.restart(), 20)
     await host.run().result()

@@ -35,10 +35,6 @@ class Demand:
     rate: tuple[int, float] | None = None
     pool: tuple[str, int] | None = None
 
-    @property
-    def free(self) -> bool:
-        return not (self.needs or self.concurrency or self.rate or self.pool)
-
 
 @functools.lru_cache(maxsize=1024)
 def _parts(amount: float) -> int:
@@ -62,7 +58,7 @@ class _Resource(Gate):
 
 
 class _Rate(Gate):
-    """Each start holds a place for the length of the period, whenever its step ends."""
+    """Each start holds a slot for the length of the period, whenever its step ends."""
 
     __slots__ = ("period", "starts", "timer")
 
@@ -74,7 +70,7 @@ class _Rate(Gate):
 
 
 class Ticket(Claim):
-    """A step's place in the queue, and then its hold on what it needs."""
+    """A step's turn in the queue, and then its hold on what it needs."""
 
     __slots__ = ("granted", "_account", "_needs", "_start", "_released")
 
@@ -100,7 +96,7 @@ class Ticket(Claim):
             return "nothing"
         reasons = []
         for gate, amount in self.amounts.items():
-            if gate.admits(amount, self.line.places[self.run].turn):
+            if gate.admits(amount, self.line.by_run[self.run].turn):
                 continue
             if not isinstance(gate, _Resource):
                 reasons.append(gate.label)
@@ -287,10 +283,10 @@ class Admission:
 
     def _set_timer(self, rate: _Rate) -> None:
         """A timer runs only while a step waits for it."""
-        if rate.parked and rate.timer is None and rate.starts:
+        if rate.blocked and rate.timer is None and rate.starts:
             delay = max(rate.starts[0][0] - self._now(), 0)
             rate.timer = self._call_later(delay, lambda: self._on_timer(rate))
-        elif not rate.parked and rate.timer is not None:
+        elif not rate.blocked and rate.timer is not None:
             rate.timer.cancel()
             rate.timer = None
 

@@ -3,7 +3,7 @@
 Every limit is a `Gate`: a resource of the runtime or of a run, a step's concurrency, or its rate.
 Claims on the same gates for about the same amounts share a `Line`, so that the work of a decision
 grows with the kinds of step that wait, and not with their number. In a line the runs take turns. A
-line is parked at one gate that stops it, and is looked at again only when that gate opens.
+line is blocked at one gate that stops it, and is looked at again only when that gate opens.
 
 Filling gaps without starving anyone needs no estimate of durations. A line that is overtaken at a
 gate becomes its guard. Others may go on filling gaps while the claims that were there first are
@@ -26,11 +26,11 @@ _turn_of = attrgetter("turn")
 
 
 class Gate:
-    __slots__ = ("label", "limit", "held", "parked", "guard", "guarded_at", "held_before")
+    __slots__ = ("label", "limit", "held", "blocked", "guard", "guarded_at", "held_before")
 
     def __init__(self, label: str, limit: int) -> None:
         self.label, self.limit, self.held = label, limit, 0
-        self.parked: list[Line] = []  # by turn
+        self.blocked: list[Line] = []  # by turn
         self.guard: Line | None = None
         self.guarded_at = 0
         self.held_before = 0  # by claims that are older than the guard
@@ -53,7 +53,7 @@ class Claim:
         self.taken_at = 0
 
 
-class _Place:
+class _RunClaims:
     """One run's claims in one line. Withdrawn ones stay in the heap, but never on top."""
 
     __slots__ = ("turn", "heap", "waiting")
@@ -64,11 +64,11 @@ class _Place:
 
 
 class Line:
-    __slots__ = ("key", "places", "turn", "head", "gate")
+    __slots__ = ("key", "by_run", "turn", "head", "gate")
 
     def __init__(self, key: Hashable, head: Claim, turn: int) -> None:
         self.key, self.head, self.turn = key, head, turn
-        self.places: OrderedDict[Hashable, _Place] = OrderedDict()
+        self.by_run: OrderedDict[Hashable, _RunClaims] = OrderedDict()
         self.gate: Gate | None = None
 
 
@@ -108,26 +108,26 @@ class Queue:
         key = frozenset([(each, _size_class(amount)) for each, amount in claim.amounts.items()])
         if (line := self._lines.get(key)) is None:
             line = self._lines[key] = Line(key, claim, turn)
-            self._park(line, gate)
-        if (place := line.places.get(claim.run)) is None:
-            place = line.places[claim.run] = _Place(turn)
+            self._block(line, gate)
+        if (claims := line.by_run.get(claim.run)) is None:
+            claims = line.by_run[claim.run] = _RunClaims(turn)
             self._lines_of.setdefault(claim.run, {})[line] = None
         claim.line, claim.rank = line, (claim.rank[0], turn)
-        place.waiting += 1
-        heapq.heappush(place.heap, (claim.rank, claim))
+        claims.waiting += 1
+        heapq.heappush(claims.heap, (claim.rank, claim))
         self._refresh(line)
 
     def withdraw(self, claim: Claim) -> None:
         line, claim.line = claim.line, None
         assert line is not None
-        place = line.places[claim.run]
-        place.waiting -= 1
-        if len(place.heap) > 2 * place.waiting + 16:
-            place.heap = sorted(entry for entry in place.heap if entry[1].line is line)
-        while place.heap and place.heap[0][1].line is None:
-            heapq.heappop(place.heap)
-        if not place.heap:
-            del line.places[claim.run], self._lines_of[claim.run][line]
+        claims = line.by_run[claim.run]
+        claims.waiting -= 1
+        if len(claims.heap) > 2 * claims.waiting + 16:
+            claims.heap = sorted(entry for entry in claims.heap if entry[1].line is line)
+        while claims.heap and claims.heap[0][1].line is None:
+            heapq.heappop(claims.heap)
+        if not claims.heap:
+            del line.by_run[claim.run], self._lines_of[claim.run][line]
             if not self._lines_of[claim.run]:
                 del self._lines_of[claim.run]
         self._refresh(line)
@@ -136,7 +136,7 @@ class Queue:
         gate.held -= amount
         if taken_at < gate.guarded_at:
             gate.held_before -= amount
-        if gate.parked:
+        if gate.blocked:
             self._opened[gate] = None
 
     def settle(self) -> None:
@@ -153,15 +153,15 @@ class Queue:
 
     def _first_that_fits(self, gate: Gate) -> Line | None:
         at = 0
-        while at < len(gate.parked) and at < _WINDOW and gate.held < gate.limit:
-            line = gate.parked[at]
+        while at < len(gate.blocked) and at < _WINDOW and gate.held < gate.limit:
+            line = gate.blocked[at]
             if not gate.admits(line.head.amounts[gate], line.turn):
                 at += 1
             elif (other := blocker(line.head, line.turn)) is None:
                 return line
             else:
-                self._unpark(line)
-                self._park(line, other)
+                self._unblock(line)
+                self._block(line, other)
         return None
 
     def _serve(self, line: Line) -> None:
@@ -170,28 +170,28 @@ class Queue:
         rivals = {line: line.head}
         if not any(gate.guard is line for gate in gates):
             for other in itertools.islice(self._lines_of[run], _WINDOW):
-                claim = other.places[run].heap[0][1]
+                claim = other.by_run[run].heap[0][1]
                 if not gates.isdisjoint(claim.amounts) and blocker(claim, turn) is None:
                     rivals[other] = claim
         best = min(rivals.values(), key=attrgetter("rank"))
         self.withdraw(best)
         for rival in rivals:
-            if run in rival.places:
-                rival.places[run].turn = self._tick()
-                rival.places.move_to_end(run)
+            if run in rival.by_run:
+                rival.by_run[run].turn = self._tick()
+                rival.by_run.move_to_end(run)
                 self._refresh(rival)
         self._take(best, turn)
 
     def _take(self, claim: Claim, turn: int) -> None:
         claim.taken_at = self._tick()
         for gate, amount in claim.amounts.items():
-            if gate.parked:
+            if gate.blocked:
                 self._guard_overtaken(gate, claim, turn)
             gate.held += amount
         self.granted.append(claim)
 
     def _guard_overtaken(self, gate: Gate, claim: Claim, turn: int) -> None:
-        for line in itertools.islice(gate.parked, _WINDOW):
+        for line in itertools.islice(gate.blocked, _WINDOW):
             if line.turn >= turn or (gate.guard is not None and gate.guard.turn <= line.turn):
                 return
             if line.head.run is not claim.run or line.head.rank[0] <= claim.rank[0]:
@@ -201,7 +201,7 @@ class Queue:
 
     def _refresh(self, line: Line) -> None:
         """Bring `head` and `turn` up to date, and all that hangs on them."""
-        first = next(iter(line.places.values()), None)
+        first = next(iter(line.by_run.values()), None)
         if first is not None and first.turn == line.turn and first.heap[0][1] is line.head:
             return
         moved = first is None or first.turn != line.turn
@@ -209,22 +209,22 @@ class Queue:
             if gate.guard is line:
                 self._opened[gate] = None
                 gate.guard = None if moved else line
-        parked_at = self._unpark(line)
-        self._opened[parked_at] = None
+        blocked_at = self._unblock(line)
+        self._opened[blocked_at] = None
         if first is None:
             del self._lines[line.key]
         else:
             line.turn, line.head = first.turn, first.heap[0][1]
-            self._park(line, parked_at)
+            self._block(line, blocked_at)
 
-    def _park(self, line: Line, gate: Gate) -> None:
+    def _block(self, line: Line, gate: Gate) -> None:
         line.gate = gate
-        bisect.insort(gate.parked, line, key=_turn_of)
+        bisect.insort(gate.blocked, line, key=_turn_of)
         self._watch(gate)
 
-    def _unpark(self, line: Line) -> Gate:
+    def _unblock(self, line: Line) -> Gate:
         gate = line.gate
         assert gate is not None
-        del gate.parked[bisect.bisect_left(gate.parked, line.turn, key=_turn_of)]
+        del gate.blocked[bisect.bisect_left(gate.blocked, line.turn, key=_turn_of)]
         self._watch(gate)
         return gate

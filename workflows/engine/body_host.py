@@ -14,7 +14,6 @@ from regrow.workflows.identity import check_same, is_reloaded
 from regrow.workflows.replay.body import Body
 from regrow.workflows.replay.request import BODY
 from regrow.workflows.specs import StepSpec, WorkflowSpec, spec_of
-from regrow.workflows.usable import unusable_result
 
 if TYPE_CHECKING:
     from regrow.workflows.engine.engine import Engine
@@ -59,10 +58,6 @@ class EngineBodyHost:
                 raise
             body.loop.refuse("calls a workflow that is not registered", str(error))
         return True
-
-    def objection(self, step: StepSpec) -> str | None:
-        """Why `step` must not start: its effect would be had, and its result lost."""
-        return unusable_result(step.signature(self.codecs).result, f"step {step.name}")
 
     def check_fit(self, step: StepSpec, within: Iterable[WorkflowSpec]) -> None:
         account = None

@@ -18,7 +18,9 @@ from regrow.storage.codec import encode_error
 from regrow.storage.errors import EncodingError, StoreError
 from regrow.storage.tables.runs import RUNS, RunRow
 from regrow.workflows.execution.cells import StepCell
+from regrow.workflows.execution.state import RunState
 from regrow.workflows.store.journal import OPEN, Call
+from regrow.workflows.store.kinds import CHILD, OPERATION
 from regrow.workflows.store.names import RESULT_OF, reply_token
 from regrow.workflows.store.reading import read_calls
 
@@ -59,12 +61,13 @@ class RunDeadlocks:
 
     def review(self, run: "Execution") -> None:
         """`run` has come to rest, which may have closed a cycle."""
-        if run.status == "waiting":
+        if run.state.status == "waiting":
             if all(
-                call.kind in ("op", "child") or call.loose for call in run.journal.open.values()
+                call.kind.launch in (OPERATION, CHILD) or call.loose
+                for call in run.journal.open.values()
             ):
                 self.consider([run.id])
-        elif self._step_waits and (run.pins or run.id in self._step_waits):
+        elif self._step_waits and (run.residency.pins or run.id in self._step_waits):
             self.consider([run.id])
 
     @contextmanager
@@ -144,11 +147,11 @@ class RunDeadlocks:
     async def _waits_of(self, id: str) -> list[_Edge] | None:
         engine = self._engine
         if (run := engine.loaded.runs.get(id)) is not None:
-            if run.status == "pending":
+            if run.state.status == "pending":
                 return self._holders(id, run.name)
-            if run.final or run.busy or run.owes or run.halted:
+            if run.state.final or run.busy or run.has_pending_work or run.held:
                 return None
-            return self._edges(run, run.journal.open.values())
+            return self._edges(run.state, run.journal.open.values())
         for name, gate in engine.gates.items():
             if id in gate.line:
                 return self._holders(id, name)
@@ -162,12 +165,12 @@ class RunDeadlocks:
 
     def _holders(self, id: str, workflow: str) -> list[_Edge] | None:
         gate = self._engine.gates.get(workflow)
-        if gate is None or id not in gate.line or len(gate.holders) < gate.places:
+        if gate is None or id not in gate.line or len(gate.holders) < gate.slots:
             return None
-        words = f"waits, under the concurrency of {workflow}, for the place of"
+        words = f"waits, under the concurrency of {workflow}, for the slot of"
         return [_Edge(holder, words) for holder in gate.holders]
 
-    def _edges(self, run: "Execution | RunRow", calls: Iterable[Call]) -> list[_Edge] | None:
+    def _edges(self, run: RunState | RunRow, calls: Iterable[Call]) -> list[_Edge] | None:
         edges: list[_Edge] = []
         for call in calls:
             if call.loose:
@@ -177,10 +180,10 @@ class RunDeadlocks:
             edges += found
         return edges or None
 
-    def _edges_of(self, run: "Execution | RunRow", call: Call) -> list[_Edge]:
-        if call.kind == "child" and call.detail is not None and call.detail.child is not None:
+    def _edges_of(self, run: RunState | RunRow, call: Call) -> list[_Edge]:
+        if call.detail is not None and call.detail.child is not None:
             return [_Edge(call.detail.child, "waits for its child")]
-        if call.kind == "op" and call.name.startswith(prefix := f"{RESULT_OF} run "):
+        if call.kind.launch is OPERATION and call.name.startswith(prefix := f"{RESULT_OF} run "):
             token = reply_token(run.nonce, run.generation, call.number, call.attempts)
             fail = partial(self._answer, run.id, token)
             return [_Edge(call.name.removeprefix(prefix), "waits for the result of", fail)]
@@ -199,6 +202,6 @@ def _deadlock(cycle: list[tuple[str, _Edge]]) -> Deadlock:
     more = ", and so on" if len(cycle) > _MOST_NAMED else ""
     return Deadlock(
         f"These runs wait for each other: {cycle[0][0]!r} {', which '.join(links)}{more}. "
-        "Call the workflow as a child, which needs no place of its own, or start it and do not "
+        "Call the workflow as a child, which needs no slot of its own, or start it and do not "
         "wait for its result."
     )

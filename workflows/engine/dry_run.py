@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from functools import partial
 
 from regrow.storage.errors import EncodingError
 from regrow.storage.paging import pages
@@ -11,7 +12,7 @@ from regrow.workflows.engine.body_host import EngineBodyHost
 from regrow.workflows.replay.body import Body, Header
 from regrow.workflows.replay.endings import refused_step
 from regrow.workflows.store.reading import Reader, detail_of, read_calls
-from regrow.workflows.usable import unusable_annotations
+from regrow.workflows.usable import unusable_annotations, unusable_result
 
 _LIVE = ("pending", "running", "waiting", "paused", "undoing", "stuck")
 _PAGE = 200
@@ -30,29 +31,29 @@ class StuckRun:
     reason: str
 
 
-def unusable(setting: EngineBodyHost) -> list[StuckRun]:
+def unusable(host: EngineBodyHost) -> list[StuckRun]:
     return [
         StuckRun("", name, reason)
-        for name, workflow in setting.workflows.items()
-        for reason in unusable_annotations(workflow, setting.codecs)
+        for name, workflow in host.workflows.items()
+        for reason in unusable_annotations(workflow, host.codecs)
     ]
 
 
-async def dry_run(reader: Reader, setting: EngineBodyHost) -> list[StuckRun]:
+async def dry_run(reader: Reader, host: EngineBodyHost) -> list[StuckRun]:
     found: dict[str, StuckRun] = {}
     for status in _LIVE:
         query = Query(RUNS, [("status", "=", status)], ("created", "id"), limit=_PAGE)
         async for rows in pages(reader.select, query):
             for row in rows:
-                if (reason := await _objection(reader, setting, row)) is not None:
+                if (reason := await _objection(reader, host, row)) is not None:
                     found[row.id] = StuckRun(row.id, row.workflow, reason)
     said = {(run.workflow, run.reason) for run in found.values()}
-    others = [each for each in unusable(setting) if (each.workflow, each.reason) not in said]
+    others = [each for each in unusable(host) if (each.workflow, each.reason) not in said]
     return [*found.values(), *others]
 
 
-async def _objection(reader: Reader, setting: EngineBodyHost, row: RunRow) -> str | None:
-    if (workflow := setting.workflows.get(row.workflow)) is None:
+async def _objection(reader: Reader, host: EngineBodyHost, row: RunRow) -> str | None:
+    if (workflow := host.workflows.get(row.workflow)) is None:
         return f"no workflow named {row.workflow!r} is registered."
     if workflow.version < row.version:
         return f"it began at version {row.version}, and this code is at {workflow.version}."
@@ -62,14 +63,14 @@ async def _objection(reader: Reader, setting: EngineBodyHost, row: RunRow) -> st
     except EncodingError as error:
         return str(error)
     header = Header(row.id, row.version, row.generation, row.created, row.input, row.nonce, undone)
-    body = Body(setting, workflow, header, calls, quiet=True)
+    body = Body(host, workflow, header, calls, quiet=True)
     try:
         body.start()
         delivered = 0
         while body.deliver():
             if (delivered := delivered + 1) % _EVENTS_A_TURN == 0:
                 await asyncio.sleep(0)
-        stuck = body.stuck() or refused_step(body.fresh, setting.objection)
+        stuck = body.stuck() or refused_step(body.fresh, partial(unusable_result, host.codecs))
     finally:
         overrun = body.drop()
     stuck = stuck or overrun

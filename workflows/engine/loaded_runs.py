@@ -1,27 +1,22 @@
 """Which runs are in memory, and how the others get there."""
 
 import asyncio
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from regrow.storage.codec import pack, unpack
 from regrow.storage.errors import EncodingError
-from regrow.storage.table import shard_of
-from regrow.storage.tables.runs import CALLS, RUNS, RunRow
-from regrow.workflows.engine import residency
-from regrow.workflows.engine.loading import Loader
-from regrow.workflows.execution import children, state
+from regrow.storage.tables.runs import CALLS
+from regrow.workflows.engine.loading import RunLoader
 from regrow.workflows.execution.execution import Execution
+from regrow.workflows.execution.state import RunState
 from regrow.workflows.replay.endings import Ending
 from regrow.workflows.store.journal import Call
-from regrow.workflows.store.names import RUN
-from regrow.workflows.store.records import FINAL, RunDetail, Start
+from regrow.workflows.store.reading import detail_of
+from regrow.workflows.store.records import FINAL, RunDetail, StartCommand
 
 if TYPE_CHECKING:
     from regrow.workflows.engine.engine import Engine
-
-_NO_DETAIL = pack(RunDetail())
 
 
 class _Visit(NamedTuple):
@@ -35,14 +30,13 @@ class LoadedRuns:
 
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
-        self.loader = Loader(engine.writer, engine.system)
+        self.loader = RunLoader(engine.writer, engine.system)
         self.runs: dict[str, Execution] = {}
-        self.idle: OrderedDict[str, Execution] = OrderedDict()  # the longest idle first
         self.recovering: dict[str, None] = {}  # awake in the store, and not loaded yet
         self.visits: dict[str, deque[_Visit]] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._settling: dict[str, list[asyncio.Future[None]]] = {}
-        self.on_change: Callable[[], object] | None = None
+        self._change: asyncio.Event | None = None
 
     def visit(
         self,
@@ -61,7 +55,7 @@ class LoadedRuns:
         queue = self.visits.get(id)
         if queue is None and first is None and (run := self.runs.get(id)) is not None:
             action(run)
-            run.guarded(residency.review, run)
+            run.guarded(run.residency.review)
             return
         if queue is None:
             queue = self.visits[id] = deque()
@@ -86,67 +80,48 @@ class LoadedRuns:
         del self.visits[id], self._tasks[id]
         self.recovering.pop(id, None)
         if (run := self.runs.get(id)) is not None:
-            run.guarded(residency.review, run)
+            run.guarded(run.residency.review)
         else:
             self._settle(id)
-            self._changed()
 
     def create(
-        self, id: str, start: Start, baggage: bytes | None, parent: Execution | None
+        self, id: str, start: StartCommand, baggage: bytes | None, parent: Execution | None
     ) -> None:
         engine = self._engine
-        now = engine.wall()
-        free = engine.code_for(start.workflow, start.version) is not None and (
-            parent is not None or start.workflow not in engine.gates
-        )
-        row = RunRow(
-            id=id,
-            shard=shard_of(RUN, id),
-            workflow=start.workflow,
-            version=start.version,
-            status="running" if free else "pending",
-            awake=1,
-            generation=1,
-            parent=None if parent is None else parent.id,
-            created=now,
-            started=now if free else None,
-            updated=now,
-            ended=None,
-            deadline=now + start.deadline,
-            input=start.input,
-            outcome=None,
-            detail=_NO_DETAIL,
-            structure=start.structure,
-            baggage=baggage,
-            nonce=f"{engine.random.getrandbits(64):016x}",
-        )
+        gated = parent is None and start.workflow in engine.gates
+        pending = gated or engine.code_for(start.workflow, start.version) is None
         if parent is not None:  # an earlier parent of this id may have been pruned before its child
             engine.writer.delete(CALLS, id)
-        engine.writer.put(RUNS, row)
-        run = Execution(engine, row, RunDetail())
-        self._move_in(run, parent)
-        if not free:
-            state.seek_place(run)
+        state = RunState.create(
+            *(engine.writer, engine.wall, id, start),
+            nonce=f"{engine.random.getrandbits(64):016x}",
+            parent=None if parent is None else parent.id,
+            baggage=baggage,
+            pending=pending,
+        )
+        run = Execution(engine, state)
+        self._move_in(run, parent, from_store=False)
+        if pending:
+            run.lifecycle.seek_slot()
         run.poke()
-        if not free:
-            state.publish(run)
+        if pending:
+            run.lifecycle.publish()
         if engine.observers:
             run.observe("run_started")
 
-    def _move_in(self, run: Execution, parent: Execution | None) -> None:
+    def _move_in(self, run: Execution, parent: Execution | None, *, from_store: bool) -> None:
         self.runs[run.id] = run
-        run.leaving = not self._engine.serves(run.shard)
+        leaving = not self._engine.serves(run.state.shard)
+        run.residency.move_in(leaving=leaving, from_store=from_store)
         if parent is not None:
-            children.adopt(parent, run)
+            parent.children.adopt(run)
         waits_for = None
         if run.workflow is None:
             waits_for = f"a process that registers the workflow {run.name!r}"
             if run.name in self._engine.workflows:
-                waits_for += f" at version {run.version} or later"
+                waits_for += f" at version {run.state.version} or later"
             run.log().warning("a run waits for a process that registers its workflow")
-        if waits_for != run.detail.waits_for and not run.final:
-            run.detail.waits_for = waits_for
-            run.save()
+        run.state.set_waits_for(waits_for)
 
     async def _load(self, id: str, deep: bool) -> Execution | None:
         engine = self._engine
@@ -156,98 +131,95 @@ class LoadedRuns:
         ended = row.status in FINAL and not (deep and row.status != "completed")
         calls, signals = ([], []) if ended else await self.loader.journal(id)
         try:
-            detail = unpack(row.detail, f"The record of run {id!r}", RunDetail)
-            run = Execution(engine, row, detail, map(Call.of, calls), signals)
+            state = RunState(engine.writer, engine.wall, row, detail_of(row))
+            run = Execution(engine, state, map(Call.of, calls), signals)
         except EncodingError as error:
-            run = Execution(engine, row, RunDetail())
-            run.damage = error
+            state = RunState(engine.writer, engine.wall, row, RunDetail(), error)
+            run = Execution(engine, state)
         if ended:
-            run.gone = True
             return run
         parent = None if row.parent is None else await self._pin(row.parent)
-        run.has_timer = True
-        self._move_in(run, parent)
+        self._move_in(run, parent, from_store=True)
         if parent is not None:
-            parent.pins -= 1
-            residency.review(parent)
-        if run.damage is not None and not run.final:
-            stuck = Ending("stuck", error=run.damage, reason=str(run.damage), stuck_on="store")
-            run.get_stuck(stuck)
-        elif not run.final:
-            run.recover()
+            parent.residency.unpin()
+            parent.residency.review()
+        if state.final:
+            return run
+        if (damage := state.damage) is not None:
+            run.lifecycle.get_stuck(Ending("stuck", None, damage, str(damage), "store"))
+        else:
+            run.journal.recover(engine.wall())
+            state.recover()
             if row.awake:
                 run.poke()
         return run
 
     async def _pin(self, id: str) -> Execution | None:
-        """The run, which stays in memory until its `pins` has been counted down."""
+        """The run, which stays in memory until it is unpinned."""
         pinned: asyncio.Future[Execution | None] = self._engine.system.loop.create_future()
 
         def pin(run: Execution | None) -> None:
-            if run is not None and not run.gone:
-                run.pins += 1
-            pinned.set_result(None if run is None or run.gone else run)
+            if run is not None and not run.residency.evicted:
+                run.residency.pin()
+                pinned.set_result(run)
+            else:
+                pinned.set_result(None)
 
         self.visit(id, pin)
         return await pinned
 
-    def evict(self, run: Execution) -> None:
-        if run.gone:
-            return
-        run.gone = True
-        del self.runs[run.id]
-        self.idle.pop(run.id, None)
-        if run.timer is not None:
-            run.timer.cancel()
-            run.timer = None
-        run.drop_body()
-        run.drop_cell()
-        if (parent := run.parent) is not None:
-            parent.pins -= 1
-            residency.review(parent)
-        self._changed()
-
-    def _changed(self) -> None:
-        if self.on_change is not None:
-            self.on_change()
+    def remove(self, id: str) -> None:
+        """The run is being evicted."""
+        del self.runs[id]
+        self._settle(id)
 
     def abort(self) -> None:
         """Forget everything, and write nothing."""
         runs = list(self.runs.values())
         for run in runs:
-            run.gone = True
+            run.residency.abort()
+            for attempt in run.attempts.values():
+                attempt.prepare_abort()
         for task in self._tasks.values():
             task.cancel()
         self.loader.abort()
-        attempts = [attempt for run in runs for attempt in run.attempts.values()]
-        for attempt in attempts:
-            attempt.silence()
-        for attempt in attempts:
-            attempt.drop()
         for run in runs:
-            for task in run.operations.values():
-                task.cancel()
-            if run.timer is not None:
-                run.timer.cancel()
+            run.launcher.abort()
             run.drop_body()
             run.drop_cell()
-        for held in (self.runs, self.idle, self.recovering, self.visits, self._tasks):
+        for held in (self.runs, self._engine.idle, self.recovering, self.visits, self._tasks):
             held.clear()
         for id in list(self._settling):
             self._settle(id)
-        self._changed()
+        self.changed()
 
-    # Waiting until a run's row is up to date
+    # Waiting for runs
 
-    def settled(self, run: Execution) -> None:
-        self._changed()
-        if self._settling and run.id not in self.visits:
+    def announce(self, state: RunState) -> None:
+        """The run has ended or is stuck."""
+        self._engine.results.announce(state)
+
+    def came_to_rest(self, run: Execution) -> None:
+        """Its row is up to date."""
+        if self._settling or self._change is not None:
             self._settle(run.id)
+        self._engine.deadlocks.review(run)
 
     def _settle(self, id: str) -> None:
-        for future in self._settling.pop(id, ()):
+        self.changed()
+        for future in () if id in self.visits else self._settling.pop(id, ()):
             if not future.done():
                 future.set_result(None)
+
+    async def next_change(self) -> None:
+        """Wait until some run comes to rest, or is evicted."""
+        self._change = self._change or asyncio.Event()
+        await self._change.wait()
+
+    def changed(self) -> None:
+        if self._change is not None:
+            self._change.set()
+            self._change = None
 
     def catch_up(self, id: str) -> asyncio.Future[None] | None:
         """What to await, if anything, before the run's row says where it stands under this code."""

@@ -18,7 +18,7 @@ _RUNS_A_TRIP = 128
 Rows: TypeAlias = tuple[list[CallRow], list[SignalRow]]
 
 
-class Loader:
+class RunLoader:
     """It never gives up: a run that could not be read would wait for the next restart."""
 
     def __init__(self, writer: Writer, system: System) -> None:

@@ -1,9 +1,10 @@
 """Puts the operations that a body makes on a `Ref` in its journal."""
 
+from regrow.actors.durable.address import DurableRef
 import sys
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from regrow.actors.actor import Exit
 from regrow.actors.calls import message_name
@@ -17,15 +18,28 @@ from regrow.workflows.replay.body import Body
 from regrow.workflows.replay.loop import user_site
 from regrow.workflows.replay.request import Operation, Request
 from regrow.workflows.signals import sending
-from regrow.workflows.store.journal import Kind
 from regrow.workflows.store.names import RUN
 
 if TYPE_CHECKING:
     from regrow.workflows.engine.engine import Engine
 
 
+_Args = tuple[Any, ...]
+_Keywords = Mapping[str, Any]
+
+
 def _live(ref: Ref[Any]) -> Ref[Any]:
     return ref.found() if isinstance(ref, PathRef) else ref
+
+
+class _Message(NamedTuple):
+    """A message that a body sends, as it is recorded."""
+
+    name: str
+    arguments: bytes
+    signature: Signature
+    post: Callable[[str | None], None] | None  # stores it, if its receiver is durable
+    call: Callable[[], Any]  # sends it, if not
 
 
 class Recording:
@@ -35,52 +49,49 @@ class Recording:
         self._body = body
         self._engine = engine
 
-    def _request(self, kind: Kind, name: str) -> Request:
-        return self._body.request(kind, name, user_site(sys._getframe(1)))
+    def _submit(self, kind: str, name: str, target: object, **more: Any) -> Request:
+        site = user_site(sys._getframe(1))
+        return self._body.submit(Request(self._body, kind, name, site, target, **more))
+
+    def _send(self, kind: str, sent: _Message, target: object, **more: Any) -> Request:
+        more |= {"arguments": sent.arguments, "signature": sent.signature}
+        return self._submit(kind, sent.name, target, **more)
 
     def _message(
-        self,
-        kind: Kind,
-        verb: str,
-        ref: Ref[Any],
-        message: Any,
-        args: tuple[Any, ...],
-        kwargs: Mapping[str, Any],
-    ) -> tuple[Request, Signature, Callable[[str | None], None] | None]:
-        """Also returns what posts the message, if its receiver is durable."""
+        self, verb: str, ref: Ref[Any], message: Any, args: _Args, kwargs: _Keywords
+    ) -> _Message:
         receiver = getattr(ref, "_class", None)
         name = message_name(message, receiver if hasattr(receiver, "_regrow_stored") else None)
         handler = getattr(receiver, name, message)
         signature = self._body.codecs.signature(getattr(handler, "__func__", handler), 1)
-        request = self._request(kind, f"{verb} {name} of {ref.path}")
         blob = signature.encode(args, kwargs, f"The call of {name} on {ref.path}")
-        request.arguments, request.signature = blob, signature
-        if (durable := ref._durable()) is None:
-            return request, signature, None
+        recorded, durable = f"{verb} {name} of {ref.path}", ref._durable()
 
         def post(token: str | None) -> None:
-            office = self._engine().router
+            assert isinstance(durable, DurableRef)
+            router = self._engine().router
             back = None if token is None else (RUN, self._body.header.id, token)
             address = durable._kind, durable._key
-            office.send(office.compose(*address, name, blob, once=durable._once, reply_to=back))
+            router.send(router.compose(*address, name, blob, once=durable._once, reply_to=back))
 
-        return request, signature, post
+        def call() -> Any:
+            """The receiver gets its own copy of the arguments, as they were recorded."""
+            args, kwargs = signature.decode(blob, f"The call of {recorded}")
+            return getattr(_live(ref), verb)(message, *args, **kwargs)
 
-    def tell(
-        self, ref: Ref[Any], message: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> None:
-        request, signature, post = self._message("tell", "tell", ref, message, args, kwargs)
-        if post is not None:
-            request.target = partial(post, None)
+        stored = isinstance(durable, DurableRef)
+        return _Message(recorded, blob, signature, post if stored else None, call)
+
+    def tell(self, ref: Ref[Any], message: Any, args: _Args, kwargs: _Keywords) -> None:
+        sent = self._message("tell", ref, message, args, kwargs)
+        if (post := sent.post) is not None:
+            self._send("tell", sent, lambda *_: post(None))
         else:
-            told = partial(_call, ref, "tell", message, signature, request)
-            request.target = partial(self._after_commit, request.name, told)
-        self._body.submit(request)
+            self._send("tell", sent, lambda *_: self._after_commit(sent.name, sent.call))
 
     def kill(self, ref: Ref[Any]) -> None:
-        request = self._request("tell", f"kill {ref.path}")
-        request.target = partial(self._after_commit, request.name, lambda: _live(ref).kill())
-        self._body.submit(request)
+        name = f"kill {ref.path}"
+        self._submit("tell", name, lambda *_: self._after_commit(name, lambda: _live(ref).kill()))
 
     def _after_commit(self, name: str, effect: Callable[[], object]) -> None:
         engine = self._engine()
@@ -93,36 +104,29 @@ class Recording:
 
         engine.writer.after(partial(engine.system.carrying().run, act))
 
-    async def send(
-        self, ref: Ref[Any], message: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> None:
-        request, signature, post = self._message("op", "send", ref, message, args, kwargs)
-        if post is not None:
-            request.target = Operation(post=lambda _: post(None), answered=False)
+    async def send(self, ref: Ref[Any], message: Any, args: _Args, kwargs: _Keywords) -> None:
+        sent = self._message("send", ref, message, args, kwargs)
+        if (post := sent.post) is not None:
+            await self._send("op", sent, Operation(post=lambda _: post(None), answered=False))
         else:
-            sent = partial(_call, ref, "send", message, signature, request)
-            request.target = Operation(perform=sent)
-        await self._body.submit(request)
+            await self._send("op", sent, Operation(perform=sent.call))
 
-    async def ask(
-        self, ref: Ref[Any], message: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> Any:
-        request, signature, post = self._message("op", "ask", ref, message, args, kwargs)
+    async def ask(self, ref: Ref[Any], message: Any, args: _Args, kwargs: _Keywords) -> Any:
+        sent = self._message("ask", ref, message, args, kwargs)
+        result = sent.signature.result
 
         async def perform() -> bytes:
-            reply = await _call(ref, "ask", message, signature, request)
-            return signature.result.encode(reply, f"The reply of {ref.path}")
+            return result.encode(await sent.call(), f"The reply of {ref.path}")
 
-        request.target = Operation(perform=perform) if post is None else Operation(post=post)
-        request.decode = signature.result.decode
-        return await self._body.submit(request)
+        operation = Operation(perform=perform) if sent.post is None else Operation(post=sent.post)
+        return await self._send("op", sent, operation, decode=result.decode)
 
     async def publish(self, topic: Topic[Any], payload: object) -> None:
         catalog, codecs = topic._catalog, self._body.codecs
         type, blob = catalog.encode(codecs, payload)
-        request = self._request("op", f"publish {type} to {topic.name}")
-        request.signature = codecs.signature(sending(catalog.members.get(type, Any)))
-        request.arguments = request.signature.encode((payload, None), {}, request.name)
+        name = f"publish {type} to {topic.name}"
+        signature = codecs.signature(sending(catalog.members.get(type, Any)))
+        arguments = signature.encode((payload, None), {}, name)
 
         def post(_: str) -> None:
             services = self._engine().services
@@ -131,32 +135,19 @@ class Recording:
             else:
                 copy = catalog.decode(codecs, type, blob, 0)
                 tell = partial(broadcast, services.system, topic.name, type, copy)
-                self._after_commit(request.name, tell)
+                self._after_commit(name, tell)
 
-        request.target = Operation(post=post, answered=False)
-        await self._body.submit(request)
-
-    def _perform(
-        self, name: str, perform: Callable[[], Awaitable[bytes | None]], watches: bool
-    ) -> Request:
-        request = self._request("op", name)
-        request.target = Operation(perform=perform, watches=watches)
-        request.decode = unpack
-        return self._body.submit(request)
+        operation = Operation(post=post, answered=False)
+        await self._submit("op", name, operation, arguments=arguments, signature=signature)
 
     async def stop(self, ref: Ref[Any]) -> None:
-        await self._perform(f"stop {ref.path}", lambda: _live(ref).stop(), False)
+        await self._submit("op", f"stop {ref.path}", Operation(perform=lambda: _live(ref).stop()))
 
     async def wait(self, ref: Ref[Any]) -> Exit:
         async def perform() -> bytes:
             error = (await _live(ref).wait()).error
             return pack(None if error is None else encode_error(error))
 
-        blob = await self._perform(f"the end of {ref.path}", perform, True)
+        operation = Operation(perform=perform, watches=True)
+        blob = await self._submit("op", f"the end of {ref.path}", operation, decode=unpack)
         return ref._exit(None if blob is None else decode_error(blob))
-
-
-def _call(ref: Ref[Any], verb: str, message: Any, signature: Signature, request: Request) -> Any:
-    """The receiver gets its own copy of the arguments, as they were recorded."""
-    args, kwargs = signature.decode(request.arguments or b"", f"The call of {request.name}")
-    return getattr(_live(ref), verb)(message, *args, **kwargs)

@@ -24,7 +24,7 @@ class Recovery:
         self._task: asyncio.Task[None] | None = None
 
     async def survey(self, shards: frozenset[int]) -> None:
-        """Find the runs that have work to do, and those that hold or await a place at a gate."""
+        """Find the runs that have work to do, and those that hold or await a slot at a gate."""
         engine = self._engine
         loaded = engine.loaded
         mine: list[Condition] = [] if len(shards) == SHARDS else [("shard", "in", sorted(shards))]
@@ -43,7 +43,7 @@ class Recovery:
         if engine.workflows:
             await engine.durations.load()
         # No await from here until the shards are served. A run that was woken before that would
-        # leave memory again at once, and nothing would come back for it.
+        # be evicted again at once, and nothing would come back for it.
         for row in sorted(awake, key=lambda row: row.created):
             loaded.recovering[row.id] = None
         for row in under_way:
@@ -68,19 +68,19 @@ class Recovery:
             await asyncio.gather(*filter(None, batch))
         self._task = None
 
-    def give_place(self, id: str) -> None:
-        self._engine.loaded.visit(id, partial(self._placed, id))
+    def give_slot(self, id: str) -> None:
+        self._engine.loaded.visit(id, partial(self._has_slot, id))
 
-    def _placed(self, id: str, run: Execution | None) -> None:
-        if run is not None and not run.final and run.workflow is not None:
+    def _has_slot(self, id: str, run: Execution | None) -> None:
+        if run is not None and not run.state.final and run.workflow is not None:
             run.poke()
             return
         for gate in self._engine.gates.values():
             gate.leave(id)
 
-    def forget(self, gone: Callable[[str], bool]) -> None:
+    def forget(self, evicted: Callable[[str], bool]) -> None:
         recovering = self._engine.loaded.recovering
-        for id in [id for id in recovering if gone(id)]:
+        for id in [id for id in recovering if evicted(id)]:
             del recovering[id]
 
     def abort(self) -> None:

@@ -1,5 +1,6 @@
 """One attempt of a step: its admission, its committed start, its actor, and what came of it."""
 
+from regrow.actors.node import ENDED
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import enter
 from regrow.actors.mail.poison import GuardedWork
-from regrow.actors.node import ENDED, Killed, Node
+from regrow.actors.node import Killed, Node
 from regrow.actors.policies import Budget, Limits, next_delay
 from regrow.actors.settings import Options
 from regrow.storage.codec import ForeignError, Signature, encode_error
@@ -19,73 +20,41 @@ from regrow.workflows.errors import StepFailed
 from regrow.workflows.execution.cells import Halted, StepActor, StepCell
 from regrow.workflows.execution.isolation import Job, Usage
 from regrow.workflows.replay.endings import Ending, summary
+from regrow.workflows.replay.request import Request
 from regrow.workflows.specs import StepSpec
 from regrow.workflows.store.journal import Call
 from regrow.workflows.store.names import call_key, step_states
-from regrow.workflows.store.records import Cause, FailedAttempt, ResourceUsage, add_usage
+from regrow.workflows.store.records import Cause, ResourceUsage
 
 if TYPE_CHECKING:
     from regrow.workflows.execution.execution import Execution
 
-KEPT_SETBACKS = 20  # for each call: its first, and its latest
-_ERROR_TEXT = 1_000
 _LEASE_POLL = 0.1
 # The isolator enforces the step's limits. The actor only waits for it, and stores its values.
 _WAITING = Options("temporary", overrides={"limits": Limits.of(Budget(time=None))})
-
-
-def note_setback(call: Call, cause: Cause, error: str, now: float) -> None:
-    detail = call.ensure_detail()
-    began = detail.began or call.started or now
-    detail.setbacks.append(FailedAttempt(call.attempts, began, now, cause, error[:_ERROR_TEXT]))
-    if len(detail.setbacks) > KEPT_SETBACKS:
-        del detail.setbacks[1]
-
-
-def note_death(call: Call, now: float) -> None:
-    """`call` was found running, with nobody running it."""
-    note_setback(call, "death", "cut off by the death of its process", now)
-    call.ensure_detail().interruptions += 1
-    call.status = "pending"
-
-
-def was_cut_off(call: Call) -> bool:
-    """Its last attempt began, and may have had its effect, but never came to an end of its own."""
-    setbacks = call.detail.setbacks if call.detail is not None else []
-    return bool(setbacks) and setbacks[-1].cause in ("death", "shutdown", "kill")
-
-
-def _resumes(call: Call) -> bool:
-    """Its process ended under its last attempt, so the next one goes by the same number."""
-    detail = call.detail
-    if detail is None or not detail.setbacks or call.attempts <= detail.spared:
-        return False
-    return detail.setbacks[-1].cause in ("death", "shutdown")
 
 
 class Attempt:
     """The parent of the step's actor, and the receipt of its one message."""
 
     __slots__ = (
-        "run", "engine", "call", "step", "priority", "signature", "usage", "cell", "cut_by",
-        "withdrawn", "on_loop", "_ticket", "_suspect", "_over", "_began",
+        "run", "host", "call", "step", "priority", "signature", "usage", "cell", "killed_by",
+        "withdrawn", "on_loop", "_ticket", "_poison", "_over", "_began",
         "_job", "_work", "_misfit",
     )  # fmt: skip
 
-    def __init__(self, run: "Execution", call: Call, step: StepSpec, priority: float) -> None:
-        self.run = run
-        self.engine = run.engine
-        self.call = call
-        self.step = step
-        self.priority = priority
-        self.signature: Signature = step.signature(run.engine.codecs)
+    def __init__(self, run: "Execution", call: Call, request: Request) -> None:
+        self.run, self.host, self.call = run, run.host, call
+        self.step: StepSpec = request.target
+        self.priority = request.priority
+        self.signature: Signature = request.signature or self.step.signature(run.host.codecs)
         self.usage = Usage()
         self.cell: StepCell | None = None
-        self.cut_by: Cause | None = None
-        self.withdrawn = False
+        self.killed_by: Cause | None = None
+        self.withdrawn = request.withdrawn
         self.on_loop = True
         self._ticket: Ticket | None = None
-        self._suspect: GuardedWork | None = None
+        self._poison: GuardedWork | None = None
         self._over = False
         self._began = 0.0
         self._job: Limits | None = None  # the limits that the isolator is to enforce
@@ -94,12 +63,13 @@ class Attempt:
 
     @property
     def key(self) -> str:
-        return call_key(self.run.id, self.run.nonce, self.run.generation, self.call.number)
+        state = self.run.state
+        return call_key(state.id, state.nonce, state.generation, self.call.number)
 
     @property
     def state_key(self) -> str:
-        run = self.run
-        return f"{run.generation}.{self.call.number}" + (f".{run.nonce}" if run.nonce else "")
+        state = self.run.state
+        return f"{state.generation}.{self.call.number}" + (f".{state.nonce}" if state.nonce else "")
 
     @property
     def path(self) -> str:
@@ -117,10 +87,10 @@ class Attempt:
         except BaseException as error:
             run, call = self.run, self.call
             try:
-                self.drop()
-                if self.under_way and not run.gone:
-                    note_setback(call, "kill", summary(error), self.engine.wall())
-                    call.ensure_detail().interruptions += self.step.at_most_once
+                self.abort()
+                if self.under_way and not run.residency.evicted:
+                    call.record_failure("kill", summary(error), self.host.wall())
+                    call.count(interruptions=self.step.at_most_once)
                     run.postpone(call, None)
             finally:
                 run.break_down(error)
@@ -129,26 +99,27 @@ class Attempt:
 
     def begin(self) -> None:
         run, call = self.run, self.call
-        cuts = call.detail.interruptions if call.detail is not None else 0
-        if cuts >= self.step.retry.interruptions:
+        interruptions = call.detail.interruptions if call.detail is not None else 0
+        if interruptions >= self.step.retry.interruptions:
             cause = "an outage of the store"
-            if was_cut_off(call):
+            if call.was_cut_off:
                 cause = "the end of its process, and may be the cause"
+            times = f"{interruptions} time{'s' * (interruptions > 1)}"
             reason = (
-                f"step {call.name} was cut off {cuts} time{'s' * (cuts > 1)} by {cause}. "
+                f"step {call.name} was cut off {times} by {cause}. "
                 "Check what it did, then retry or cancel the run."
             )
-            run.get_stuck(Ending("stuck", reason=reason, stuck_on="poison"))
+            run.lifecycle.get_stuck(Ending("stuck", reason=reason, stuck_on="poison"))
             return
         run.attempts[call.number] = self
         if self.step.cache is not None and not call.attempts:
             run.journal.write(call)
             looked_up = partial(self._guarded, self._looked_up)
-            self.engine.cache.look_up(self.step, self.signature, call, looked_up)
-        elif cuts:
-            last_try = cuts == self.step.retry.interruptions - 1
-            time, ask = run.limits_for(self.step).time, partial(self._guarded, self._ask)
-            self._suspect = GuardedWork(last_try, time, lambda: self.cell, ask, self._count, run.id)
+            self.host.cache.look_up(self.step, self.signature, call, looked_up)
+        elif interruptions:
+            last_try = interruptions == self.step.retry.interruptions - 1
+            time, ask = run.limits.for_step(self.step).time, partial(self._guarded, self._ask)
+            self._poison = GuardedWork(last_try, time, lambda: self.cell, ask, self._count, run.id)
             self._ask()
         else:
             self._ask()
@@ -159,77 +130,70 @@ class Attempt:
         if row is None:
             self._ask()
             return
-        self.call.ensure_detail().cached = True
-        self.call.started = self.engine.wall()
-        self._leave()
+        self.call.set_cached(self.host.wall())
+        self._release()
         self.run.close(self.call, "completed", row.result)
 
     def _ask(self) -> None:
         if self._over:
             return
-        if (demand := self.engine.demand_of(self.step)).free:
+        step = self.step
+        demand = step.demand if step.isolation == "loop" else self.host.isolated_demand(step)
+        if not (demand.needs or demand.concurrency or demand.rate or demand.pool):
             self._admitted()
             return
         admitted = partial(self._guarded, self._admitted)
-        ticket = self.run.account().request(demand, admitted, self.priority)
+        ticket = self.run.limits.account().request(demand, admitted, self.priority)
         self._ticket = ticket
         if not ticket.granted:
-            if self._suspect is not None:  # it must keep nobody out while it waits for a slot
-                self.engine.router.poison.leave(self._suspect)
+            if self._poison is not None:  # it must keep nobody out while it waits for a slot
+                self.host.router.poison.leave(self._poison)
             self._waits(ticket.waits_for())
         elif self.call.status != "running":
             self._admitted()
 
-    def _count(self, deaths: int) -> None:
+    def _count(self, change: int) -> None:
         if not self._over:
-            self.call.ensure_detail().interruptions += deaths
+            self.call.count(interruptions=change)
             self.run.journal.write(self.call)
 
     def _waits(self, what: str | None) -> None:
-        self.call.ensure_detail().note = what
+        self.call.note(what)
         self.run.journal.write(self.call)
 
     def _admitted(self) -> None:
-        call, now = self.call, self.engine.wall()
+        call, now = self.call, self.host.wall()
         if self._over or call.status == "running":
             return
-        if self._suspect is not None and not self.engine.router.poison.enter(self._suspect):
+        if self._poison is not None and not self.host.router.poison.enter(self._poison):
             if (ticket := self._ticket) is not None:  # the work that runs may need the slot
                 self._ticket = None
-                self.engine.clock.call_soon(ticket.release)
+                self.host.clock.call_soon(ticket.release)
             self._waits("its turn among the work that was running when the process died")
             return
-        call.status, call.due = "running", None
-        resumed = False
-        if (detail := call.detail) is not None:
-            detail.note = None
-            if detail.setbacks or detail.spared:
-                detail.began, resumed = now, _resumes(call)
-        call.attempts += not resumed
-        if call.started is None:
-            call.started = now
+        call.start_attempt(now)
         self.run.journal.write(call)
-        self.engine.writer.after(partial(self._guarded, self._start))
+        self.host.writer.after(partial(self._guarded, self._start))
 
     def _start(self) -> None:
         """All that led to it is committed, and so is the fact that it starts."""
-        engine, step = self.engine, self.step
+        host, step = self.host, self.step
         if self._over:
             return
-        if not engine.router.active():
-            engine.clock.call_later(_LEASE_POLL, partial(self._guarded, self._start))
+        if not host.router.active():
+            host.clock.call_later(_LEASE_POLL, partial(self._guarded, self._start))
             return
-        self._began = engine.clock.monotonic()
-        if engine.observers:
+        self._began = host.clock.monotonic()
+        if host.observers:
             self.run.observe("step_started", self, "running")
             if self._over:
                 return
-        work = engine.substitutes.get(step.name) if engine.substitutes else None
-        limits = self.run.limits_for(step)
+        work = host.substitutes.get(step.name) if host.substitutes else None
+        limits = self.run.limits.for_step(step) if self.run.limits.metered else step.limits
         factory: Any = StepActor
         if work is None and step.is_class:
             factory = step.work
-        elif work is None and step.isolation != "loop" and not engine.runs_inline(step):
+        elif work is None and step.isolation != "loop" and not host.runs_inline(step):
             self.on_loop, self._job = False, limits
         else:
             self._work = step.work if work is None else work
@@ -255,7 +219,7 @@ class Attempt:
                 *(step.isolation, step.name, step.work, args, kwargs, self._job),
                 *(self.key, call.attempts, self.labels(), self.usage),
             )
-            return (self.engine.isolator.run, (job,), {}), {}
+            return (self.host.isolator.run, (job,), {}), {}
         return (args, kwargs) if self._work is None else ((self._work, args, kwargs), {})
 
     def encode_result(self, result: object) -> bytes | None:
@@ -289,49 +253,49 @@ class Attempt:
     def under_way(self) -> bool:
         return self.call.status == "running"
 
-    def hold(self) -> None:
-        """Give up its place if it has not started. The call stays open."""
+    def give_up_waiting(self) -> None:
+        """Give up its slot if it has not started. The call stays open."""
         if not self.under_way:
-            self._leave()
+            self._release()
 
     def withdraw(self) -> None:
         """The body no longer wants it."""
         self.withdrawn = True
-        if not self.under_way and (self.step.interruptible or not was_cut_off(self.call)):
-            self._leave()
+        if not self.under_way and (self.step.interruptible or not self.call.was_cut_off):
+            self._release()
             self.run.close(self.call, "cancelled", None)
         elif self.step.interruptible:
-            self.cut("cancel")
+            self.kill("cancel")
 
-    def cut(self, cause: Cause) -> None:
-        if self.cut_by is None:
-            self.cut_by = cause
+    def kill(self, cause: Cause) -> None:
+        if self.killed_by is None:
+            self.killed_by = cause
             halted = Halted(f"Step {self.call.name} was stopped by a {cause}.")
             if self.cell is not None:
                 self.cell.interrupt(halted)
             elif self.under_way:
                 self._guarded(self._ended, None, halted)
             else:
-                self._leave()
+                self._release()
 
-    def silence(self) -> None:
-        """Do nothing more, even if the place that it waits for comes free."""
+    def prepare_abort(self) -> None:
+        """Do nothing more, even if the slot that it waits for comes free."""
         self._over = True
 
-    def drop(self) -> None:
-        """Stop it, and record nothing."""
+    def abort(self) -> None:
+        """End it, and record nothing."""
         cell = self.cell
-        self._leave()
+        self._release()
         if cell is not None:
             cell.kill_at_once(Halted(f"Step {self.call.name} lost its runtime."))
 
-    def _leave(self) -> None:
+    def _release(self) -> None:
         self._over = True
         self.run.attempts.pop(self.call.number, None)
         if self._ticket is not None:
             self._ticket.release()
-        if self._suspect is not None:
-            self.engine.router.poison.leave(self._suspect)
+        if self._poison is not None:
+            self.host.router.poison.leave(self._poison)
 
     # Ending
 
@@ -351,100 +315,93 @@ class Attempt:
             self._ended(None, Killed(f"{cell.path} was stopped.") if error is None else error)
 
     def _ended(self, outcome: bytes | None, error: BaseException | None) -> None:
-        run, call, engine, usage = self.run, self.call, self.engine, self.usage
+        run, call, host, usage = self.run, self.call, self.host, self.usage
         if self.cell is not None:
-            usage.wall = engine.clock.monotonic() - self._began
+            usage.wall = host.clock.monotonic() - self._began
         # Away from the loop, a result that cannot be stored may not even get this far.
         hopeless = error is self._misfit or (not self.on_loop and isinstance(error, EncodingError))
         if error is not None:
             outcome = None
-        if engine.observers:
-            status = "completed" if error is None else "cancelled" if self.cut_by else "failed"
+        if host.observers:
+            status = "completed" if error is None else "cancelled" if self.killed_by else "failed"
             run.observe("step_ended", self, status, error)
             if self._over:
                 return
-        self._account(len(outcome or b""))
-        # Its place is given up last, so that whatever starts next commits after this outcome.
+        self._account(len(outcome or b""), error is None)
+        # Its slot is given up last, so that whatever starts next commits after this outcome.
         run.attempts.pop(call.number, None)
         if error is not None:
             self._failed(error, hopeless)
         else:
-            engine.durations.add(self.step.name, usage.wall)
+            host.durations.add(self.step.name, usage.wall)
             if self.step.cache is not None and outcome is not None:
-                engine.cache.keep(self.step, self.signature, call, outcome)
+                host.cache.keep(self.step, self.signature, call, outcome)
             if self.step.is_class:
-                engine.writer.delete(STATES, step_states(run.id), self.state_key)
-            call.site = None
+                host.writer.delete(STATES, step_states(run.id), self.state_key)
             run.close(call, "completed", outcome, charged=True)
         if self._ticket and run.busy and (self.priority or error is not None or run.journal.stops):
-            # What follows from a node may be more urgent than any that waits for its place. And a
+            # What follows from a node may be more urgent than any that waits for its slot. And a
             # failure or a quota may mean that those who wait are not to start at all.
-            run.places += (self._ticket,)
+            run.keep_slot(self._ticket)
             self._ticket = None
-        self._leave()
+        self._release()
         self.cell = None
 
-    def _account(self, size: int) -> None:
+    def _account(self, size: int, succeeded: bool) -> None:
         call, usage = self.call, self.usage
-        call.wall += usage.wall
-        if usage.cpu is not None:
-            call.cpu = (call.cpu or 0.0) + usage.cpu
+        call.end_attempt(usage.wall, usage.cpu, succeeded)
         rare = usage.spent or usage.fuel is not None or usage.peak_memory is not None
-        if not rare and not self.run.metered:
+        if not rare and not self.run.limits.metered:
             return
         used = ResourceUsage(fuel=usage.fuel, peak_memory=usage.peak_memory, spent=usage.spent)
         if rare:
-            detail = call.ensure_detail()
-            detail.usage = detail.usage or ResourceUsage()
-            add_usage(detail.usage, used)
+            call.add_usage(used)
         used.wall, used.cpu, used.storage = usage.wall, usage.cpu, size
-        self.run.charge(used)
+        self.run.limits.charge(used)
 
     def _failed(self, error: BaseException, hopeless: bool) -> None:
-        run, call, engine, retry = self.run, self.call, self.engine, self.step.retry
-        detail, now = call.ensure_detail(), engine.wall()
-        if isinstance(error, Halted) and self.cut_by is not None:
-            note_setback(call, self.cut_by, f"stopped by a {self.cut_by}", now)
-            if self.cut_by == "cancel":
+        run, call, host, retry = self.run, self.call, self.host, self.step.retry
+        now = host.wall()
+        if isinstance(error, Halted) and self.killed_by is not None:
+            call.record_failure(self.killed_by, f"stopped by a {self.killed_by}", now)
+            if self.killed_by == "cancel":
                 run.close(call, "cancelled", None)
                 return
-            detail.interruptions += self.step.at_most_once and self.cell is not None
+            call.count(interruptions=self.step.at_most_once and self.cell is not None)
             run.postpone(call, None)
             return
-        outage = engine.writer.failure is not None
+        outage = host.writer.failure is not None
         if outage and isinstance(error, StoreError):
             self._wait_out_outage()
             return
         killed = isinstance(error, Killed)
-        note_setback(call, "kill" if killed else "error", summary(error), now)
+        call.record_failure("kill" if killed else "error", summary(error), now)
         if isinstance(error, Rejected):
             run.close(call, "failed", encode_error(error))
             return
         # Neither a chaos test nor an outage of the store is the step's own failure.
         held_up = outage and isinstance(error, BudgetExceeded)
         spared = (killed or held_up) and not self.step.at_most_once
-        detail.spared += spared
-        used = call.attempts - detail.spared
+        used = call.attempts - call.count(spared=spared).spared
         if not spared and (hopeless or used >= retry.attempts or not retry._covers(error)):
             run.close(call, "failed", encode_error(step_failed(call, error)))
         elif self.withdrawn and not killed:  # a killed attempt has yet to finish, for its undo
             run.close(call, "cancelled", None)
         else:
-            delay = 0.0 if killed else next_delay(retry.backoff, max(used, 1), engine.random)
+            delay = 0.0 if killed else next_delay(retry.backoff, max(used, 1), host.random)
             run.postpone(call, now + delay)
 
     def _wait_out_outage(self) -> None:
         """The store failed under it. That costs no attempt, and is none of the step's errors."""
-        call, engine = self.call, self.engine
-        detail = call.ensure_detail()
+        call, host = self.call, self.host
         if self.withdrawn:
             self.run.close(call, "cancelled", None)
             return
-        detail.interruptions += self.step.at_most_once  # what it wrote may have landed
-        detail.spared += not _resumes(call)
+        # An at-most-once step counts as interrupted, since what it wrote may have landed.
+        detail = call.count(interruptions=self.step.at_most_once, spared=not call.resumes)
         used = max(call.attempts - detail.spared, 1)
-        delay = next_delay(self.step.retry.backoff, used, engine.random)
-        self.run.postpone(call, engine.wall() + delay)
+        delay = next_delay(self.step.retry.backoff, used, host.random)
+        self.run.postpone(call, host.wall() + delay)
 
 
 def step_failed(call: Call, error: BaseException) -> StepFailed:

@@ -5,7 +5,7 @@ import time
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from regrow.actors.actor import Actor
 from regrow.actors.cell import Cell
@@ -13,7 +13,7 @@ from regrow.actors.durable.cell import DurableCell
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import enter
 from regrow.actors.mailbox import Message
-from regrow.actors.node import Node
+from regrow.actors.node import ENDED, Node
 from regrow.actors.policies import Budget
 from regrow.actors.settings import Options
 from regrow.storage.errors import RegrowError
@@ -50,7 +50,7 @@ class RunCell(Cell):
     role = "run"
 
     def __init__(self, run: "Execution") -> None:
-        super().__init__(run.engine.system, run, run.id, RunActor, _TEMPORARY)
+        super().__init__(run.host.system, run, run.id, RunActor, _TEMPORARY)
         self.run = run
         self.labels = {"run": run.id, "workflow": run.name}
 
@@ -90,7 +90,7 @@ class StepCell(Cell):
     def __init__(self, attempt: "Attempt", factory: Callable[[], Actor], options: Options) -> None:
         call = attempt.call
         name = f"{call.name}#{call.number}"
-        super().__init__(attempt.run.engine.system, attempt, name, factory, options)
+        super().__init__(attempt.run.host.system, attempt, name, factory, options)
         self.owner = attempt
         self.answered = False
         self.result: Any = None  # encoded
@@ -99,7 +99,7 @@ class StepCell(Cell):
         self.special = True
         if self.settings.durable:
             run = attempt.run
-            DurableStepCell(self, run.engine.services, step_states(run.id), attempt.state_key)
+            DurableStepCell(self, run.host.services, step_states(run.id), attempt.state_key)
 
     @property
     def key(self) -> str:
@@ -143,8 +143,9 @@ class StepCell(Cell):
         """Reading and storing the step's values runs the user's code, so it is in the message."""
         attempt = self.owner
         args, kwargs = attempt.arguments()
-        cast(Any, message[1]).extend(args)
-        cast(Any, message[2]).update(kwargs)
+        unread: Any = message
+        unread[1].extend(args)
+        unread[2].update(kwargs)
         try:
             result = await (self._handle(message) if attempt.on_loop else super().call(message))
         except Exception as raised:

@@ -8,115 +8,123 @@ from typing import TYPE_CHECKING
 
 from regrow.actors.errors import ResourceExhausted
 from regrow.storage.codec import encode_error
-from regrow.workflows.execution import limits
-from regrow.workflows.replay.request import Request
+from regrow.workflows.specs import WorkflowSpec
 from regrow.workflows.store.journal import Call
+from regrow.workflows.store.kinds import CHILD
 from regrow.workflows.store.names import call_of_child, child_id
-from regrow.workflows.store.records import CommandOptions, ResourceUsage, add_usage
+from regrow.workflows.store.records import CommandOptions, ResourceUsage, add_usage, sum_usage
 
 if TYPE_CHECKING:
     from regrow.workflows.execution.execution import Execution
 
 MOST_NESTED = 50
-PARENT = "its parent"  # who an order is by
+PARENT = "its parent"  # who a command is by
 
 
-def launch(run: "Execution", request: Request, call: Call) -> None:
-    if call.status == "running":
-        return
-    depth, above = 0, run.parent
-    while above is not None:
-        depth, above = depth + 1, above.parent
-    if depth >= MOST_NESTED:
-        error = ResourceExhausted(
-            f"Child runs nest {MOST_NESTED} deep at most, and {call.name} would be one more. "
-            "Use a loop, or flow.continue_as_new."
-        )
-        run.close(call, "failed", encode_error(error))
-    elif (earlier := call.ensure_detail().child) is None:
-        _start(run, request, call)
-    else:  # its parent has been retried
-        run.pins += 1
-        run.engine.loaded.visit(earlier, partial(_revisit, run, request, call), deep=True)
+class Children:
+    """A parent's side of its child runs."""
 
+    __slots__ = ("_run",)
 
-def _revisit(run: "Execution", request: Request, call: Call, child: "Execution | None") -> None:
-    run.pins -= 1
-    if call.status != "pending" or call.number not in run.journal.open or run.gone:
-        run.poke()  # this visit may be all that has kept it in memory
-        return
-    if child is None or child.parent is None or not child.resumable:
-        _start(run, request, call)
-    else:
-        call.status = "running"
+    def __init__(self, run: "Execution") -> None:
+        self._run = run
+
+    def launch(self, workflow: WorkflowSpec, call: Call) -> None:
+        run = self._run
+        if call.status == "running":
+            return
+        depth, above = 0, run.parent
+        while above is not None:
+            depth, above = depth + 1, above.parent
+        if depth >= MOST_NESTED:
+            error = ResourceExhausted(
+                f"Child runs nest {MOST_NESTED} deep at most, and {call.name} would be one more. "
+                "Use a loop, or flow.continue_as_new."
+            )
+            run.close(call, "failed", encode_error(error))
+        elif (earlier := call.ensure_detail().child) is None:
+            self._start(workflow, call)
+        else:  # its parent has been retried
+            run.residency.pin()
+            run.host.loaded.visit(earlier, partial(self._revisit, workflow, call), deep=True)
+
+    def _revisit(self, workflow: WorkflowSpec, call: Call, child: "Execution | None") -> None:
+        run = self._run
+        run.residency.unpin()
+        if (
+            call.status == "pending"
+            and call.number in run.journal.open
+            and not run.residency.evicted
+        ):
+            if child is None or child.parent is None or not child.lifecycle.resumable:
+                self._start(workflow, call)
+            else:
+                call.start(counted=False)
+                run.journal.write(call)
+                child.lifecycle.retry(CommandOptions(by=PARENT))
+        run.poke()  # in any case, since this visit may be all that has kept it in memory
+
+    def _start(self, workflow: WorkflowSpec, call: Call) -> None:
+        run, state, now = self._run, self._run.state, self._run.host.wall()
+        call.launch(now)
+        call.start()
+        id = child_id(run.id, state.generation, call.number, call.attempts)
+        call.set_child(id, "running")
+        if call.name != workflow.name:
+            call.set_work(workflow.name)
         run.journal.write(call)
-        run.engine.control.take_up(child, CommandOptions(by=PARENT))
-    run.poke()
+        left = workflow.deadline if run.undoing else min(workflow.deadline, state.deadline - now)
+        start = workflow.start_command(call.arguments or b"", left)
+        run.host.loaded.create(id, start, state.baggage, run)
 
+    def adopt(self, child: "Execution") -> None:
+        """Link `child` to the call that waits for it, if one does."""
+        run = self._run
+        call = run.journal.open.get(call_of_child(child.id) or 0)
+        if call is None or call.detail is None or call.detail.child != child.id:
+            return
+        child.set_parent(run, call)
+        run.residency.pin()
+        # The parent's copy of the child's totals is only as new as its last write.
+        behind = sum_usage(child.limits.usage)
+        add_usage(behind, call.detail.usage or ResourceUsage(), -1)
+        if behind.steps > 0 or behind.storage > 0:
+            call.add_usage(behind)
+            run.limits.share(behind)
 
-def _start(run: "Execution", request: Request, call: Call) -> None:
-    workflow, now = request.target, run.engine.wall()
-    call.attempts += 1
-    call.status, call.started = "running", call.started or now
-    detail = call.ensure_detail()
-    detail.child = id = child_id(run.id, run.generation, call.number, call.attempts)
-    detail.child_status = "running"
-    if call.name != workflow.name:
-        detail.step = workflow.name
-    run.journal.write(call)
-    left = workflow.deadline if limits.undoing(run) else min(workflow.deadline, run.deadline - now)
-    start = workflow.start_letter(call.arguments or b"", left)
-    run.engine.loaded.create(id, start, run.baggage, run)
+    def running(self) -> list[Call]:
+        calls = self._run.journal.open.values()
+        return [call for call in calls if call.kind.launch is CHILD and call.status == "running"]
 
+    def command(self, call: Call, command: str, accept_changes: bool = False) -> None:
+        if call.detail is not None and call.detail.child is not None:
+            self._run.host.send(call.detail.child, command, CommandOptions(accept_changes, PARENT))
 
-def adopt(parent: "Execution", child: "Execution") -> bool:
-    """Link `child` to the call that waits for it. False if none does."""
-    call = parent.journal.open.get(call_of_child(child.id) or 0)
-    if call is None or call.detail is None or call.detail.child != child.id:
-        return False
-    child.parent, child.parent_call = parent, call
-    parent.pins += 1
-    # The parent's copy of the child's totals is only as new as its last write.
-    behind = ResourceUsage()
-    add_usage(behind, child.usage)
-    add_usage(behind, call.detail.usage or ResourceUsage(), -1)
-    if behind.steps > 0 or behind.storage > 0:
-        call.detail.usage = call.detail.usage or ResourceUsage()
-        add_usage(call.detail.usage, behind)
-        limits.share(parent, behind)
-    return True
+    def call_for(self, child: "Execution") -> Call | None:
+        """The call that still waits for `child`."""
+        run, call = self._run, child.parent_call
+        waits = call is not None and call.number in run.journal.open and not run.residency.evicted
+        return call if waits else None
 
+    def changed(self, child: "Execution", reason: str | None) -> None:
+        """`child` has a new status."""
+        run, state = self._run, child.state
+        if (call := self.call_for(child)) is None:
+            return
+        call.set_child(child.id, state.status)
+        call.note(reason)
+        if not state.final:
+            run.journal.write(call)
+            run.poke()
+            return
+        run.limits.check_deadline()
+        run.limits.check_quotas()
+        if state.status == "cancelled" and self._withdrawn(call):
+            run.close(call, "cancelled", None)
+        else:
+            run.close(call, "completed" if state.status == "completed" else "failed", state.outcome)
 
-def tell(run: "Execution", call: Call, order: str, accept_changes: bool = False) -> None:
-    if call.detail is not None and call.detail.child is not None:
-        run.engine.send(call.detail.child, order, CommandOptions(accept_changes, PARENT))
-
-
-def running(run: "Execution") -> list[Call]:
-    return [c for c in run.journal.open.values() if c.kind == "child" and c.status == "running"]
-
-
-def report(child: "Execution", reason: str | None = None) -> None:
-    """Let its parent know where it stands."""
-    parent, call = child.parent, child.parent_call
-    if parent is None or call is None or parent.gone or call.number not in parent.journal.open:
-        return
-    detail = call.ensure_detail()
-    detail.child_status, detail.note = child.status, reason
-    if not child.final:
-        parent.journal.write(call)
-        parent.poke()
-        return
-    limits.check_deadline(parent)
-    limits.check_quotas(parent)
-    if child.status == "completed":
-        parent.close(call, "completed", child.outcome)
-    elif child.status == "cancelled" and _withdrawn(parent, call):
-        parent.close(call, "cancelled", None)
-    else:
-        parent.close(call, "failed", child.outcome)
-
-
-def _withdrawn(parent: "Execution", call: Call) -> bool:
-    request = parent.body.waiting.get(call.number) if parent.body is not None else None
-    return bool(parent.journal.stops) if request is None else request.withdrawn
+    def _withdrawn(self, call: Call) -> bool:
+        run = self._run
+        request = run.body.waiting.get(call.number) if run.body is not None else None
+        return bool(run.journal.stops) if request is None else request.withdrawn

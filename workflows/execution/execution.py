@@ -6,43 +6,34 @@ a decision, and can be dropped at any moment: on a pause, a kill, or when the ru
 
 import asyncio
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from regrow.actors.clock import Cancellable
 from regrow.actors.log import logger
 from regrow.actors.node import ENDED, Killed, Node
-from regrow.actors.policies import Limits
-from regrow.storage.codec import encode_error, pack
-from regrow.storage.errors import EncodingError
-from regrow.storage.tables.runs import RUNS, RunRow, SignalRow
-from regrow.workflows.admission.accounts import Account, Ticket
-from regrow.workflows.engine import residency
-from regrow.workflows.execution import launching, limits, state
-from regrow.workflows.execution.attempts import Attempt, note_death
+from regrow.storage.tables.runs import SignalRow
+from regrow.workflows.admission.accounts import Ticket
+from regrow.workflows.execution.attempts import Attempt
 from regrow.workflows.execution.cells import ADVANCE, RunCell
+from regrow.workflows.execution.children import Children
+from regrow.workflows.execution.host import RunHost
+from regrow.workflows.execution.launching import BATCH, Launcher
+from regrow.workflows.execution.lifecycle import Lifecycle
+from regrow.workflows.execution.limits import RunLimits
 from regrow.workflows.execution.observing import RunEvent, RunEventKind
+from regrow.workflows.execution.residency import Residency
+from regrow.workflows.execution.state import RunState
 from regrow.workflows.execution.waits import Waits
 from regrow.workflows.replay.body import Body, Header
 from regrow.workflows.replay.endings import Ending, refused_step, summary
-from regrow.workflows.specs import StepSpec
-from regrow.workflows.store.journal import Call, Journal, Status, StopReason
+from regrow.workflows.store.journal import Call, Journal, Status
 from regrow.workflows.store.records import (
-    FINAL,
-    Note,
     ResourceUsage,
-    RunDetail,
-    RunStatus,
-    add_usage,
 )
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
-    from regrow.workflows.engine.engine import Engine
-
-KEPT_NOTES = 100
 # How often a body may still ask for something after its deadline or a limit: its `finally` blocks
 # need a few rounds, and one that swallows every cancel must not go on for ever.
 OVERTIME_ROUNDS = 100
@@ -50,120 +41,73 @@ _MOST_BREAKDOWNS = 3  # in a row, after which even being stuck in memory seems t
 
 
 class Execution:
+    """It drives the body. Each of its parts owns its own fields, and the others only read them."""
+
     path = "/$runs"  # as the parent of its actor
 
     # Each step reads these a hundred times, and slots are the quickest to read.
     __slots__ = (
-        "engine", "id", "name", "shard", "workflow", "version", "generation", "input", "created",
-        "started", "deadline", "status", "awake", "outcome", "baggage", "parent_id", "detail",
-        "journal", "waits", "attempts", "operations", "metered", "usage", "body", "cell", "parent",
-        "parent_call", "damage", "pins", "busy", "owes", "leaving", "gone", "accepting",
-        "has_timer", "timer", "timer_due", "idle_since", "places", "_account", "_rounds",
-        "nonce", "_breakdowns",
+        "host", "id", "name", "workflow", "state", "journal", "residency", "lifecycle", "limits",
+        "launcher", "children", "waits", "attempts", "operations", "body", "cell", "parent",
+        "parent_call", "busy", "has_pending_work", "_slots", "_rounds", "_breakdowns",
     )  # fmt: skip
 
     def __init__(
         self,
-        engine: "Engine",
-        row: RunRow,
-        detail: RunDetail,
+        host: RunHost,
+        state: RunState,
         calls: Iterable[Call] = (),
         signals: Iterable[SignalRow] = (),
     ) -> None:
-        self.engine = engine
-        self.id, self.name, self.shard = row.id, row.workflow, row.shard
-        self.nonce = row.nonce
-        self.workflow = engine.code_for(row.workflow, row.version)
-        self.version, self.generation, self.input = row.version, row.generation, row.input
-        self.created, self.started, self.deadline = row.created, row.started, row.deadline
-        self.status = cast(RunStatus, row.status)
-        self.awake = bool(row.awake)
-        self.outcome, self.baggage, self.parent_id = row.outcome, row.baggage, row.parent
-        self.detail = detail
-        self.journal = Journal(row.id, engine.writer, calls)
+        self.host, self.state = host, state
+        self.id, self.name = state.id, state.workflow
+        self.workflow = host.code_for(state.workflow, state.version)
+        self.journal = Journal(state.id, host.writer, calls)
+        self.residency = Residency(self)
+        self.lifecycle = Lifecycle(self)
+        self.limits = RunLimits(self)
+        self.launcher = Launcher(self)
+        self.children = Children(self)
         self.waits = Waits(self, signals)
+        # What is under way, by the number of its call.
         self.attempts: dict[int, Attempt] = {}
         self.operations: dict[int, asyncio.Task[None]] = {}
-        self.metered = row.parent is not None or bool(self.workflow and self.workflow.quota)
-        self.usage = self.journal.usage()
-        if detail.carried is not None:
-            add_usage(self.usage, detail.carried)
         self.body: Body | None = None
         self.cell: RunCell | None = None
         self.parent: Execution | None = None
         self.parent_call: Call | None = None
-        self.damage: EncodingError | None = None  # its rows cannot be read
-        self.pins = 0  # its child runs that are in memory or on their way there, and need it here
         self.busy = False  # its actor has a message to come, or is in it
-        self.owes = False  # there is work that nothing but a start-up would take up again
-        self.leaving = False  # it starts nothing more in this process
-        self.gone = False  # it has left memory, so this object must write nothing more
-        self.accepting = False  # the next replay may differ from the journal
-        self.has_timer = False  # there may be a stored timer for it
-        self.timer: Cancellable | None = None
-        self.timer_due = 0.0
-        self.idle_since: float | None = None
-        self.places: tuple[Ticket, ...] = ()  # of ended attempts, until the body has heard
-        self._account: Account | None = None
+        self.has_pending_work = False  # which nothing but a start-up would take up again
+        self._slots: tuple[Ticket, ...] = ()  # of ended attempts, until the body has heard
         self._rounds = 0
         self._breakdowns = 0
 
-    def recover(self) -> None:
-        """It has been read from the store, so no attempt that it calls running is."""
-        for call in self.journal.open.values():
-            if call.kind == "step" and call.status == "running":
-                note_death(call, self.engine.wall())
-                self.journal.write(call)
-        if self.damage is None and self.detail.stuck_on in ("code", "store"):
-            self.detail.stuck_on = None
-            self.save()
-
-    @property
-    def final(self) -> bool:
-        return self.status in FINAL
-
-    @property
-    def resumable(self) -> bool:
-        """It has ended, but what it completed still holds, so a retry goes on from there.
-
-        That includes a child that was cancelled because another branch of its parent failed.
-        """
-        cancelled = self.parent_id is not None and self.journal.stopped_by("cancel")
-        ended = self.status == "failed" or (self.status == "cancelled" and cancelled)
-        return ended and not self.detail.undone
+    def set_parent(self, parent: "Execution", call: Call) -> None:
+        self.parent, self.parent_call = parent, call
 
     @property
     def paused(self) -> bool:
-        return self.detail.paused or (self.parent is not None and self.parent.paused)
+        return self.state.detail.paused or (self.parent is not None and self.parent.paused)
 
     @property
-    def overdue(self) -> bool:
-        return any(stop.name != "cancel" for stop in self.journal.stops)
-
-    @property
-    def halted(self) -> bool:
+    def held(self) -> bool:
         """Whether its body must stand still."""
         return (
-            self.detail.stuck_on is not None
-            or self.started is None
+            self.state.held
             or self.workflow is None
-            or self.detail.paused
             or (self.parent is not None and not self.journal.stops and self.parent.paused)
         )
 
+    @property
+    def undoing(self) -> bool:
+        return self.state.detail.undone if self.body is None else self.body.phase == "undo"
+
+    @property
+    def _overdue(self) -> bool:
+        return any(stop.name != "cancel" for stop in self.journal.stops)
+
     def log(self) -> "FilteringBoundLogger":
         return logger("regrow.workflows", run=self.id, workflow=self.name)
-
-    def save(self, **columns: object) -> None:
-        """Write its detail, and these columns."""
-        if self.damage is None:
-            columns["detail"] = pack(self.detail)
-        self.engine.writer.update(RUNS, (self.id,), updated=self.engine.wall(), **columns)
-
-    def note(self, action: str, text: str = "") -> None:
-        self.detail.notes.append(Note(self.engine.wall(), action, text))
-        del self.detail.notes[:-KEPT_NOTES]
-        self.save()
 
     def observe(
         self,
@@ -172,17 +116,17 @@ class Execution:
         status: str | None = None,
         error: BaseException | None = None,
     ) -> None:
-        now = self.engine.wall()
+        now, state = self.host.wall(), self.state
         event = RunEvent(
-            *(kind, self.id, self.name, self.parent_id, self.baggage),
-            *(now, self.created, status or self.status),
+            *(kind, self.id, self.name, state.parent, state.baggage),
+            *(now, state.created, status or state.status),
             error=error,
         )
         if attempt is not None:
             event.step, event.key = attempt.call.name, attempt.key
             event.attempt, event.usage = attempt.call.attempts, attempt.usage
             event.started = now - attempt.usage.wall
-        for observer in self.engine.observers:
+        for observer in self.host.observers:
             try:
                 observer(event)
             except Exception:
@@ -192,13 +136,12 @@ class Execution:
 
     def poke(self) -> None:
         """Something has changed that the body may act on."""
-        if self.gone:
+        if self.residency.evicted:
             return
-        if not self.final:
-            self.owes = True
-            if not self.awake:
-                self.awake = True
-                self.engine.writer.update(RUNS, (self.id,), awake=1)
+        if not self.state.final:
+            self.has_pending_work = True
+            if not self.state.awake:
+                self.state.set_awake(True)
         if not self.busy:
             self.busy = True
             if self.cell is None:
@@ -207,27 +150,27 @@ class Execution:
             self.cell.accept(ADVANCE)
 
     async def advance(self) -> None:
-        scheduler, ticks = self.engine.system.scheduler, self.engine.clock.ticks
-        while not self.gone and self._turn():
+        scheduler, ticks = self.host.system.scheduler, self.host.clock.ticks
+        while not self.residency.evicted and self._turn():
             if ticks() > scheduler.deadline:
                 await scheduler.pause()
-        if self.places:
-            self._give_up_places()
+        if self._slots:
+            self._release_slots()
         if self.cell is not None and self.cell.fault is None:
             self.busy = False
-            residency.review(self)
+            self.residency.review()
             self._breakdowns = 0
 
-    def _give_up_places(self) -> None:
-        places, self.places = self.places, ()
-        for ticket in places:
+    def _release_slots(self) -> None:
+        slots, self._slots = self._slots, ()
+        for ticket in slots:
             ticket.release()
 
     def exited(self, child: Node, error: BaseException | None) -> None:
         """Its actor went down. A new one replays the journal, unless the body is to blame."""
         self.drop_cell()
         self.drop_body()
-        if self.gone:
+        if self.residency.evicted:
             return
         if error is None or isinstance(error, Killed):
             self.poke()
@@ -246,29 +189,28 @@ class Execution:
     def break_down(self, error: BaseException, what: str = "regrow's own work on it met") -> None:
         """Leave it stuck for an error that nothing was ready for."""
         self._breakdowns += 1
-        if self.gone or self.final:
+        if self.residency.evicted or self.state.final:
             self.log().error("the work on a run failed", exc_info=error)
-        if self.gone:
+        if self.residency.evicted:
             return
         try:
-            if not self.final and self.detail.stuck_on is None:
-                self.get_stuck(Ending("stuck", error=error, reason=f"{what} {summary(error)}"))
+            if not self.state.final and self.state.detail.stuck_on is None:
+                self.lifecycle.get_stuck(
+                    Ending("stuck", error=error, reason=f"{what} {summary(error)}")
+                )
         finally:
             if self._breakdowns < _MOST_BREAKDOWNS:
                 self.poke()
             else:
-                self.log().error("a run is taken out of memory until the next start", error=error)
-                for attempt in list(self.attempts.values()):
-                    attempt.drop()
-                launching.stop_watching(self, every=True)
-                self.engine.loaded.settled(self)
-                self.engine.loaded.evict(self)
+                self.log().error("a run is evicted until the next start", error=error)
+                self.launcher.abort()
+                self.residency.evict()
 
     def drop_cell(self) -> None:
         cell, self.cell, self.busy = self.cell, None, False
         if cell is not None and cell.phase is not ENDED:
             cell.retire()
-        self._give_up_places()
+        self._release_slots()
 
     def drop_body(self, *, ended: bool = False) -> None:
         """Unless it has `ended`, a body whose `finally` blocks overrun leaves the run stuck."""
@@ -276,184 +218,152 @@ class Execution:
         if body is not None:
             self.waits.forget_body()
             overrun = body.drop()
-            if overrun is not None and not (
-                ended or self.gone or self.final or self.detail.stuck_on
-            ):
-                self.get_stuck(overrun)
+            over = ended or self.residency.evicted or self.state.final
+            if overrun is not None and not over and self.state.detail.stuck_on is None:
+                self.lifecycle.get_stuck(overrun)
 
-    def step_back(self) -> None:
+    def stop_launching(self) -> None:
         """Let what has started finish, and give up the rest until the next replay."""
         before = len(self.attempts) + len(self.operations)
         for attempt in reversed(list(self.attempts.values())):
-            attempt.hold()
-        launching.stop_watching(self)
-        self.owes = self.owes or len(self.attempts) + len(self.operations) < before
+            attempt.give_up_waiting()
+        self.launcher.cancel_operations(only_watching=True)
+        self.has_pending_work |= len(self.attempts) + len(self.operations) < before
 
-    def halt(self) -> None:
-        self.step_back()
+    def hold(self) -> None:
+        self.stop_launching()
         self.drop_body()
 
     # Driving the body
 
     def _turn(self) -> bool:
         """Do the next small thing. False if there is none."""
-        if self.status in FINAL:
+        state = self.state
+        if state.final:
             return False
-        limits.check_deadline(self)
-        if self.started is None:
-            state.seek_place(self)
-        if self.halted or self.status in FINAL:
-            self.halt()
+        # The usual turn has none of these reasons to look further.
+        unusual = state.held or self.parent is not None or self.workflow is None
+        if (unusual or state.deadline <= self.host.wall()) and not self._may_go_on():
             return False
         body = self.body
         if body is None:
-            if self.leaving:
+            if self.residency.leaving:
                 return False
-            self._replay()
-        elif body.deliver():
+            assert self.workflow is not None
+            header = Header(
+                *(self.id, state.version, state.generation, state.created, state.input),
+                *(state.nonce, state.detail.undone),
+            )
+            self.body = Body(
+                self.host.body_host, self.workflow, header, self.journal.calls.values()
+            )
+            self.body.start()
+        elif body.outcomes and body.deliver():
             pass
         elif self.cell is not None and self.cell.fault is not None:
             return False  # it was killed, or its body is over budget: `exited` follows
         elif (stuck := body.stuck()) is not None:
             self._differs(body, stuck)
         elif body.withdrawn:
-            launching.withdraw_all(self, body)
+            self.launcher.withdraw_all(body)
         elif body.fresh:
             return self._launch(body)
-        elif not self._end_a_wait(body):
-            self.accepting = False
-            if body.phase == "done" and not self.attempts:
-                state.conclude(self, body)
-                return True
-            self.owes = self.leaving and self.owes
+        else:
+            return self._at_rest(body)
+        return True
+
+    def _may_go_on(self) -> bool:
+        self.limits.check_deadline()
+        if self.state.started is None:
+            self.lifecycle.seek_slot()
+        if self.held or self.state.final:
+            self.hold()
             return False
         return True
 
-    def _replay(self) -> None:
-        assert self.workflow is not None
-        header = Header(
-            *(self.id, self.version, self.generation, self.created, self.input),
-            *(self.nonce, self.detail.undone),
-        )
-        self.body = Body(self.engine.setting, self.workflow, header, self.journal.calls.values())
-        self.body.start()
-
     def _differs(self, body: Body, stuck: Ending) -> None:
-        if self.accepting and (missing := body.missing()):
+        if self.state.accept_changes and (missing := body.missing()):
             for call in missing:
                 self.journal.loosen(call)
             self.drop_body()
         else:
-            self.get_stuck(stuck)
+            self.lifecycle.get_stuck(stuck)
 
     def _launch(self, body: Body) -> bool:
-        writer = self.engine.writer
-        if self.leaving:
+        writer = self.host.writer
+        if self.residency.leaving:
             return False
-        if self.shard in (handover := self.engine.router.handover).draining:
-            handover.when_open(self.shard, self.poke)
+        if self.state.shard in (handover := self.host.router.handover).draining:
+            handover.when_open(self.state.shard, self.poke)
             return False
         if writer.crowded:
             writer.after(self.poke)
             return False
-        if stuck := refused_step(islice(body.fresh, launching.BATCH), self.engine.objection):
-            self.get_stuck(stuck)
+        if stuck := refused_step(islice(body.fresh, BATCH), self.host.objection):
+            self.lifecycle.get_stuck(stuck)
             return True
         if body.phase == "undo":
-            if not self.detail.undone:
-                self.detail.undone = True
-                self.save()
-        elif self.journal.stops and self.overdue:
+            self.state.begin_undo()
+        elif self.journal.stops and self._overdue:
             self._rounds += 1
-            if self._rounds > OVERTIME_ROUNDS + len(body.fresh) // launching.BATCH:
+            if self._rounds > OVERTIME_ROUNDS + len(body.fresh) // BATCH:
                 if any(request.launched for request in body.waiting.values()):
                     return self.waits.cancel_all()
-                self.stop("force", None)
+                self.lifecycle.stop("force", None)
                 return True
         if body.filled and any(request.call is None for request in body.fresh):
             self._store_filled(body)
-        launching.launch_some(self, body)
+        self.launcher.launch_some(body)
         return True
 
     def _store_filled(self, body: Body) -> None:
         """A new call may use a field that a default factory filled in, so that must stay."""
         for call, blob in body.filled:
             if call is None:
-                self.detail.first_input = self.detail.first_input or self.input
-                self.input = blob
-                self.save(input=blob)
+                self.state.replace_input(blob)
             else:
-                call.outcome = blob
-                self.journal.write(call)
+                self.journal.replace_result(call, blob)
         body.filled.clear()
 
-    def _end_a_wait(self, body: Body) -> bool:
-        waits = self.waits
-        if self.journal.stops and body.phase in ("body", "drain") and self.overdue:
-            if waits.cancel_all():
+    def _at_rest(self, body: Body) -> bool:
+        """It asks for nothing more. End one of its waits, or the run. False if neither is due."""
+        if self.journal.stops and body.phase in ("body", "drain") and self._overdue:
+            if self.waits.cancel_all():
                 return True
-        return waits.take_signal() or waits.fire_timer()
+        if self.waits.end_one():
+            return True
+        if self.state.accept_changes:
+            self.state.end_retry()
+        if body.phase != "done" or self.attempts:
+            self.has_pending_work = self.residency.leaving and self.has_pending_work
+            return False
+        assert body.ending is not None
+        if body.ending.kind == "continued":
+            self.lifecycle.continue_as_new(body.ending.value or b"")
+        else:
+            self.lifecycle.finish(body.ending)
+        return True
 
     # What becomes of its calls
 
     def close(
         self, call: Call, status: Status, outcome: bytes | None, *, charged: bool = False
     ) -> None:
-        if self.metered and outcome is not None and not charged:
-            self.charge(ResourceUsage(storage=len(outcome)))
-        self.journal.close(call, status, outcome, self.engine.wall())
+        if self.limits.metered and outcome is not None and not charged:
+            self.limits.charge(ResourceUsage(storage=len(outcome)))
+        self.journal.close(call, status, outcome, self.host.wall())
         if self.body is not None:
             self.body.post(call)
         self.poke()
 
     def postpone(self, call: Call, due: float | None) -> None:
         """A step gets another attempt: at `due`, or with none in the next process."""
-        call.status, call.due = "pending", due
+        call.postpone(due)
         self.journal.write(call)
         if self.body is not None:
             self.waits.arm(call)
         self.poke()
 
-    def try_again(self, call: Call) -> None:
-        call.due = None
-        if self.body is not None and (request := self.body.waiting.get(call.number)) is not None:
-            request.launched = False
-            self.body.fresh.append(request)
-
-    def charge(self, used: ResourceUsage) -> None:
-        limits.charge(self, used)
-
-    def account(self) -> Account:
-        if self._account is None:
-            above = None if self.parent is None else self.parent.account()
-            capacity = self.workflow.capacity if self.workflow is not None else {}
-            self._account = self.engine.admission.account(capacity, above)
-        return self._account
-
-    def limits_for(self, step: StepSpec) -> Limits:
-        """Fuel is counted only under a limit, so a quota of it becomes the step's."""
-        if self.metered and step.limits.fuel is None and self.engine.counts_fuel(step):
-            if (left := limits.fuel_left(self)) is not None:
-                return replace(step.limits, fuel=left)
-        return step.limits
-
-    def stop(self, reason: StopReason, error: BaseException | None) -> None:
-        """Put a cancel, the deadline or a limit next among the outcomes that the body sees."""
-        if self.damage is not None or self.final or self.journal.stopped_by(reason):
-            return
-        blob = None if error is None else encode_error(error)
-        if not self.journal.calls and self.body is None and self.generation == 1:
-            state.finish(self, Ending("cancelled") if error is None else Ending("failed", blob))
-            return
-        call = self.journal.stop(reason, blob, self.engine.wall())
-        if self.body is not None:
-            self.body.post(call)
-        # Undoing is work too, and must wait neither for a resume nor for a place.
-        if self.detail.paused or self.detail.stuck_on is not None or self.started is None:
-            self.detail.paused, self.detail.stuck_on = False, None
-            self.started = self.started or self.engine.wall()
-            self.save(started=self.started)
-        self.poke()
-
-    def get_stuck(self, ending: Ending) -> None:
-        state.get_stuck(self, ending)
+    def keep_slot(self, ticket: Ticket) -> None:
+        """Release an ended attempt's slot only when the body has heard of its outcome."""
+        self._slots += (ticket,)

@@ -1,10 +1,14 @@
-"""A run's deadline, `max_steps` and quotas, which its child runs share."""
+"""A run's usage, and its deadline, `max_steps`, quotas and capacity, which its child runs share."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from regrow.actors.errors import ResourceExhausted
-from regrow.workflows.store.records import ResourceUsage, add_usage, used
+from regrow.actors.policies import Limits
+from regrow.workflows.admission.accounts import Account
+from regrow.workflows.specs import StepSpec
+from regrow.workflows.store.records import ResourceUsage, add_usage, sum_usage, used
 from regrow.workflows.store.wording import moment, quantity
 
 if TYPE_CHECKING:
@@ -13,85 +17,115 @@ if TYPE_CHECKING:
 # Calls that are not steps (asks, sleeps, waits) fill the journal too, so they have a bound.
 CALLS_PER_STEP = 10
 LEAST_CALLS = 1_000
+_COUNT_FUEL = ("loop", "thread", "process", "wasm")
+_MORE_STEPS = "Raise max_steps, or start afresh now and then with flow.continue_as_new."
 
 
-def undoing(run: "Execution") -> bool:
-    return run.detail.undone if run.body is None else run.body.phase == "undo"
+class RunLimits:
+    __slots__ = ("usage", "metered", "_run", "_account")
 
+    def __init__(self, run: "Execution") -> None:
+        self._run = run
+        self._account: Account | None = None
+        # Whether a quota may need more than its count of steps.
+        self.metered = run.state.parent is not None or bool(run.workflow and run.workflow.quota)
+        self.recount()
 
-def _bound(run: "Execution") -> Iterator["Execution"]:
-    """`run` and the ancestors whose limits hold for it. None holds for an undo action."""
-    one: Execution | None = run
-    while one is not None and not undoing(one):
-        yield one
-        one = one.parent
+    def recount(self) -> None:
+        self.usage = sum_usage(self._run.journal.usage(), self._run.state.detail.carried)
 
+    def account(self) -> Account:
+        if self._account is None:
+            run = self._run
+            above = None if run.parent is None else run.parent.limits.account()
+            capacity = run.workflow.capacity if run.workflow is not None else {}
+            self._account = run.host.admission.account(capacity, above)
+        return self._account
 
-def check_deadline(run: "Execution") -> None:
-    if run.deadline <= run.engine.wall() and not run.journal.stopped_by("deadline"):
-        if run.parent is not None:
-            check_deadline(run.parent)  # so that it fails for that, and not for its child
-        error = TimeoutError(f"Run {run.id!r} passed its deadline of {moment(run.deadline)}.")
-        run.stop("deadline", error)
+    def _bound_by(self) -> Iterator["Execution"]:
+        """The run and the ancestors whose limits hold for it. None holds for an undo action."""
+        one: Execution | None = self._run
+        while one is not None and not one.undoing:
+            yield one
+            one = one.parent
 
+    def check_deadline(self) -> None:
+        run, deadline = self._run, self._run.state.deadline
+        if deadline <= run.host.wall() and not run.journal.stopped_by("deadline"):
+            if run.parent is not None:
+                run.parent.limits.check_deadline()  # so that it fails for that, and not its child
+            error = TimeoutError(f"Run {run.id!r} passed its deadline of {moment(deadline)}.")
+            run.lifecycle.stop("deadline", error)
 
-def charge(run: "Execution", usage: ResourceUsage) -> None:
-    share(run, usage)
-    check_quotas(run)
+    def charge(self, usage: ResourceUsage) -> None:
+        self.share(usage)
+        self.check_quotas()
 
+    def share(self, usage: ResourceUsage) -> None:
+        """Add to the totals of the run and of its ancestors."""
+        add_usage(self.usage, usage)
+        run = self._run
+        if run.parent is not None and run.parent_call is not None:
+            run.parent_call.add_usage(usage)
+            run.parent.limits.share(usage)
 
-def share(run: "Execution", usage: ResourceUsage) -> None:
-    """Add to the totals of `run` and of its ancestors."""
-    add_usage(run.usage, usage)
-    if run.parent is not None and run.parent_call is not None:
-        detail = run.parent_call.ensure_detail()
-        detail.usage = detail.usage or ResourceUsage()
-        add_usage(detail.usage, usage)
-        share(run.parent, usage)
+    def check_quotas(self) -> None:
+        for one in self._bound_by():
+            for resource, quota in one.workflow.quota.items() if one.workflow else ():
+                if (total := used(one.limits.usage, resource)) > quota:
+                    self._exhaust(
+                        one,
+                        f"has used {quantity(total)} of {resource!r}, which is past its quota of "
+                        f"{quantity(quota)}. Raise the workflow's quota if it needs more.",
+                    )
+                    return
 
+    def count_call(self, arguments: bytes | None, is_work: bool) -> bytes | None:
+        """If it is work that may not start, returns the stored error that says why."""
+        run = self._run
+        if self.metered and arguments is not None:
+            self.charge(ResourceUsage(storage=len(arguments)))
+        # No limit is near for a run on its own that has made fewer calls than it may make steps.
+        most = run.workflow.max_steps if run.workflow is not None else 0
+        if run.parent is not None or max(len(run.journal.calls), self.usage.steps) >= most:
+            self._check_counts(is_work)
+        if not is_work:
+            return None
+        if run.journal.stops and not run.undoing:
+            for stop in run.journal.stops:
+                if stop.name == "limit":
+                    return stop.outcome
+        if run.parent is None:
+            self.usage.steps += 1
+        else:
+            self.share(ResourceUsage(steps=1))
+        return None
 
-def check_quotas(run: "Execution") -> None:
-    for one in _bound(run):
-        for resource, quota in one.workflow.quota.items() if one.workflow else ():
-            if (total := used(one.usage, resource)) > quota:
-                _exhaust(
-                    run,
-                    one,
-                    f"has used {quantity(total)} of {resource!r}, which is past its quota of "
-                    f"{quantity(quota)}. Raise the workflow's quota if it needs more.",
-                )
+    def _check_counts(self, is_work: bool) -> None:
+        calls = len(self._run.journal.calls)
+        for one in self._bound_by():
+            if one.workflow is None:
+                continue
+            most, carried = one.workflow.max_steps, one.state.detail.carried
+            if is_work and one.limits.usage.steps - (carried.steps if carried else 0) >= most:
+                self._exhaust(one, f"has reached its max_steps of {most:,}. {_MORE_STEPS}")
+            elif one is self._run and calls >= max(most * CALLS_PER_STEP, LEAST_CALLS):
+                text = f"has made {calls:,} calls, the most for its max_steps. {_MORE_STEPS}"
+                self._exhaust(one, text)
+
+    def _exhaust(self, owner: "Execution", text: str) -> None:
+        for one in self._bound_by():
+            one.lifecycle.stop("limit", ResourceExhausted(f"Run {owner.id!r} {text}"))
+            if one is owner:
                 return
 
-
-def refusal(run: "Execution", is_work: bool) -> bytes | None:
-    """Count one more call. If it is work that may not start, the stored error that says why."""
-    for one in _bound(run):
-        if one.workflow is None:
-            continue
-        most = one.workflow.max_steps
-        earlier = one.detail.carried.steps if one.detail.carried is not None else 0
-        advice = "Raise max_steps, or start afresh now and then with flow.continue_as_new."
-        if is_work and one.usage.steps - earlier >= most:
-            _exhaust(run, one, f"has reached its max_steps of {most:,}. {advice}")
-        elif one is run and len(run.journal.calls) >= max(most * CALLS_PER_STEP, LEAST_CALLS):
-            calls = len(run.journal.calls)
-            _exhaust(run, one, f"has made {calls:,} calls, the most for its max_steps. {advice}")
-    if is_work and run.journal.stops and not undoing(run):
-        return next((stop.outcome for stop in run.journal.stops if stop.name == "limit"), None)
-    return None
-
-
-def _exhaust(run: "Execution", owner: "Execution", text: str) -> None:
-    for one in _bound(run):
-        one.stop("limit", ResourceExhausted(f"Run {owner.id!r} {text}"))
-        if one is owner:
-            return
-
-
-def fuel_left(run: "Execution") -> int | None:
-    left = [
-        one.workflow.quota["fuel"] - used(one.usage, "fuel")
-        for one in _bound(run)
-        if one.workflow is not None and "fuel" in one.workflow.quota
-    ]
-    return max(int(min(left)), 0) + 1 if left else None
+    def for_step(self, step: StepSpec) -> Limits:
+        """Fuel is counted only under a limit, so a quota of it becomes the step's."""
+        if not self.metered or step.limits.fuel is not None or step.isolation not in _COUNT_FUEL:
+            return step.limits
+        left = [
+            one.workflow.quota["fuel"] - used(one.limits.usage, "fuel")
+            for one in self._bound_by()
+            if one.workflow is not None and "fuel" in one.workflow.quota
+        ]
+        return replace(step.limits, fuel=max(int(min(left)), 0) + 1) if left else step.limits

@@ -1,184 +1,224 @@
-"""Where a run stands: its status, and how it gets stuck, continues as new or ends."""
+"""A run's row, in memory and in the store. Each change is a method that changes both together."""
 
-from functools import partial
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import cast
 
-from regrow.storage.codec import decode_error, describe_error, encode_error
-from regrow.storage.errors import Rejected
-from regrow.storage.tables.runs import CALLS, RUNS
-from regrow.workflows.errors import RunCancelled, RunFailed, RunStuck
-from regrow.workflows.execution import children, launching
-from regrow.workflows.replay.body import Body
-from regrow.workflows.replay.endings import Ending, summary
-from regrow.workflows.store.journal import Journal
-from regrow.workflows.store.records import ResourceUsage, RunStatus, add_usage
-from regrow.workflows.store.wording import without_values
+from regrow.storage.codec import pack
+from regrow.storage.errors import EncodingError
+from regrow.storage.table import shard_of
+from regrow.storage.tables.runs import RUNS, RunRow
+from regrow.storage.writer import Writer
+from regrow.workflows.store.commands import RunFacts
+from regrow.workflows.store.names import RUN
+from regrow.workflows.store.records import (
+    FINAL,
+    Note,
+    ResourceUsage,
+    RunDetail,
+    RunStatus,
+    StartCommand,
+    StuckOn,
+    Watcher,
+)
 
-if TYPE_CHECKING:
-    from regrow.workflows.execution.execution import Execution
+KEPT_NOTES = 100
+_NO_DETAIL = pack(RunDetail())
+_ENDS: tuple[RunStatus, ...] = ("completed", "failed", "cancelled")
 
-
-def seek_place(run: "Execution") -> None:
-    """Start it, if its workflow's `concurrency` allows."""
-    if run.workflow is None or run.detail.paused:
-        return
-    gate = run.engine.gates.get(run.name) if run.parent_id is None else None
-    # One that is leaving would keep its place here for ever. It lines up where it is taken up.
-    if gate is None or (not run.leaving and gate.enter(run.id)):
-        run.started = run.engine.wall()
-        run.engine.writer.update(RUNS, (run.id,), started=run.started)
-
-
-def _status(run: "Execution") -> tuple[RunStatus, str | None]:
-    """Also why it is stuck, if that is because of a child."""
-    if run.detail.stuck_on is not None:
-        return "stuck", None
-    if run.detail.paused or (run.paused and not run.journal.stops):
-        return "paused", None
-    if run.started is None:
-        return "pending", None
-    active: RunStatus = "undoing" if run.detail.undone else "running"
-    if run.workflow is None:
-        return ("waiting" if active == "running" else active), None
-    if run.owes or run.attempts:
-        return active, None
-    stuck = None
-    for call in run.journal.open.values():
-        detail = call.detail
-        if call.kind in ("sleep", "wait") or call.loose:
-            continue
-        if detail is None or not (detail.child_status or call.watching):
-            return active, None
-        if detail.child_status == "stuck":
-            stuck = stuck or f"its child is stuck. {detail.note}"
-        elif detail.child_status in ("running", "undoing"):
-            return active, None
-    if stuck is not None:
-        return "stuck", stuck
-    return ("undoing" if run.detail.undone else "waiting"), None
+# Where a run may go from each status. A status is stored only when the run comes to rest, so it
+# may seem to skip one, as from "pending" to "completed".
+TRANSITIONS: Mapping[RunStatus, tuple[RunStatus, ...]] = {
+    "pending": ("running", "waiting", "paused", "undoing", "stuck", *_ENDS),
+    "running": ("waiting", "paused", "undoing", "stuck", *_ENDS),
+    "waiting": ("running", "paused", "undoing", "stuck", *_ENDS),
+    "paused": ("pending", "running", "waiting", "undoing", "stuck", *_ENDS),
+    "undoing": ("paused", "stuck", *_ENDS),
+    "stuck": ("pending", "running", "waiting", "paused", "undoing", *_ENDS),
+    "completed": (),
+    "failed": ("pending",),  # by a retry
+    "cancelled": ("pending",),  # a child, by a retry of its parent
+}
 
 
-def publish(run: "Execution") -> None:
-    """Bring its row up to date."""
-    if run.final:
-        return
-    status, reason = _status(run)
-    if status == run.status:
-        return
-    run.status = status
-    if reason is not None:
-        run.outcome = encode_error(RunStuck(f"Run {run.id!r} is stuck: {reason}"))
-    elif status != "stuck":
-        run.outcome = None
-    now = run.engine.wall()
-    run.engine.writer.update(RUNS, (run.id,), status=status, outcome=run.outcome, updated=now)
-    if status == "stuck":
-        _announce_stuck(run)
-    else:
-        children.report(run)
+class RunState:
+    # Each step reads these many times, and slots are the quickest to read.
+    __slots__ = (
+        "id", "workflow", "shard", "nonce", "version", "generation", "input", "created", "started",
+        "deadline", "status", "awake", "outcome", "baggage", "parent", "detail", "damage",
+        "final", "held", "accept_changes", "_writer", "_wall",
+    )  # fmt: skip
 
+    def __init__(
+        self,
+        writer: Writer,
+        wall: Callable[[], float],
+        row: RunRow,
+        detail: RunDetail,
+        damage: EncodingError | None = None,
+    ) -> None:
+        self._writer, self._wall = writer, wall
+        self.id, self.workflow, self.shard, self.nonce = row.id, row.workflow, row.shard, row.nonce
+        self.version, self.generation, self.input = row.version, row.generation, row.input
+        self.created, self.started, self.deadline = row.created, row.started, row.deadline
+        self.status = cast(RunStatus, row.status)
+        self.awake = bool(row.awake)
+        self.outcome, self.baggage, self.parent = row.outcome, row.baggage, row.parent
+        self.detail = detail
+        self.damage = damage  # its rows cannot be read, so `detail` is not theirs
+        self.accept_changes = False  # the next replay may differ from the journal
+        self._derive()
 
-def _announce_stuck(run: "Execution") -> None:
-    children.report(run, describe_error(run.outcome or b"")[1])
-    run.engine.outcomes.announce(run)
+    def _derive(self) -> None:
+        self.final = self.status in FINAL
+        # Whether its row says that its body must stand still.
+        self.held = self.started is None or self.detail.paused or self.detail.stuck_on is not None
 
+    @classmethod
+    def create(
+        cls,
+        writer: Writer,
+        wall: Callable[[], float],
+        id: str,
+        start: StartCommand,
+        *,
+        nonce: str,
+        parent: str | None,
+        baggage: bytes | None,
+        pending: bool,
+    ) -> "RunState":
+        now = wall()
+        row = RunRow(
+            id=id,
+            shard=shard_of(RUN, id),
+            workflow=start.workflow,
+            version=start.version,
+            status="pending" if pending else "running",
+            awake=1,
+            generation=1,
+            parent=parent,
+            created=now,
+            started=None if pending else now,
+            updated=now,
+            ended=None,
+            deadline=now + start.deadline,
+            input=start.input,
+            outcome=None,
+            detail=_NO_DETAIL,
+            structure=start.structure,
+            baggage=baggage,
+            nonce=nonce,
+        )
+        writer.put(RUNS, row)
+        return cls(writer, wall, row, RunDetail())
 
-def get_stuck(run: "Execution", ending: Ending) -> None:
-    error = RunStuck(f"Run {run.id!r} is stuck: {ending.reason}")
-    error.__cause__ = ending.error
-    run.detail.stuck_on, run.detail.culprits = ending.stuck_on, ending.culprits
-    run.status, run.outcome, run.accepting = "stuck", encode_error(error), False
-    run.save(status="stuck", outcome=run.outcome)
-    run.halt()
-    log = partial(run.log().error, "a run is stuck", reason=without_values(ending.reason))
-    try:
-        log(exc_info=ending.error)
-    except Exception:  # the user's error cannot be formatted
-        log()
-    if run.engine.observers:
-        observed = RunStuck(without_values(str(error)))
-        observed.__cause__ = ending.error
-        run.observe("run_stuck", error=observed)
-    _announce_stuck(run)
+    def facts(self) -> RunFacts:
+        input = self.detail.first_input or self.input
+        return RunFacts(self.id, self.workflow, self.status, self.parent, self.detail.undone, input)
 
+    def _write(self, **columns: object) -> None:
+        self._derive()
+        self._writer.update(RUNS, (self.id,), **columns)
 
-def conclude(run: "Execution", body: Body) -> None:
-    """Its body has ended, and so have its undo actions."""
-    ending = body.ending
-    assert ending is not None and run.workflow is not None
-    if ending.kind != "continued":
-        finish(run, ending)
-        return
-    assert ending.value is not None
-    _close_leftovers(run, "cancel")
-    run.drop_body(ended=True)
-    detail = run.detail
-    carried = run.journal.usage()
-    add_usage(carried, detail.carried or ResourceUsage())
-    detail.carried, detail.first_input = carried, detail.first_input or run.input
-    run.usage = ResourceUsage()
-    add_usage(run.usage, carried)
-    cancelled = run.journal.stopped_by("cancel")  # too late for the body that has just ended
-    run.engine.writer.delete(CALLS, run.id)
-    run.journal = Journal(run.id, run.engine.writer)
-    run.generation, run.input, run.version = run.generation + 1, ending.value, run.workflow.version
-    run.save(generation=run.generation, input=run.input, version=run.version)
-    if cancelled:
-        run.stop("cancel", None)
+    def _save(self, **columns: object) -> None:
+        """Write its detail too."""
+        if self.damage is None:
+            columns["detail"] = pack(self.detail)
+        self._write(updated=self._wall(), **columns)
 
+    def _move(self, status: RunStatus, outcome: bytes | None) -> dict[str, object]:
+        """The one place where the status changes. Returns the columns to write."""
+        if status != self.status and status not in TRANSITIONS.get(self.status, (status,)):
+            raise AssertionError(f"Run {self.id!r} cannot go from {self.status} to {status}.")
+        self.status, self.outcome = status, outcome
+        return {"status": status, "outcome": outcome}
 
-def _close_leftovers(run: "Execution", order: str) -> None:
-    """Calls that no body waits for: those of older code, or of a run that is abandoned."""
-    orphans = children.running(run)
-    launching.stop_watching(run, every=True)
-    for attempt in reversed(list(run.attempts.values())):
-        attempt.drop()
-    for call in list(run.journal.open.values()):
-        run.journal.close(call, "cancelled", None, run.engine.wall())
-    for call in orphans:  # last, since a child in memory reports back at once
-        children.tell(run, call, order)
+    # Changes of status
 
+    def publish(self, status: RunStatus, outcome: bytes | None) -> None:
+        self._write(**self._move(status, outcome), updated=self._wall())
 
-def finish(run: "Execution", ending: Ending, order: str = "cancel") -> None:
-    engine, error = run.engine, None
-    if run.journal.open:
-        _close_leftovers(run, order)
-    run.drop_body(ended=True)
-    if ending.kind == "completed":
-        run.status, run.outcome = "completed", ending.value
-    else:
-        error = _error_of(run, ending)
-        run.outcome = encode_error(error)
-        # Last, since reading the user's error may fail, which must leave the run stuck.
-        run.status = "failed" if ending.kind == "failed" else "cancelled"
-    if not run.resumable:  # else a retry may yet wait for them
-        run.waits.discard_signals()
-    detail, watchers = run.detail, run.detail.watchers
-    detail.culprits, detail.watchers = ending.culprits, []
-    detail.paused, detail.stuck_on, detail.waits_for = False, None, None
-    run.awake = run.owes = False
-    run.save(status=run.status, outcome=run.outcome, ended=engine.wall(), awake=0)
-    if run.has_timer:
-        engine.set_alarm(run, None)
-    for watcher in watchers:
-        engine.answer_watcher(watcher, run)
-    children.report(run)
-    if (gate := engine.gates.get(run.name)) is not None:
-        gate.leave(run.id)
-    engine.outcomes.announce(run)
-    engine.durations.save()
-    if isinstance(error, RunFailed):
-        run.log().warning("a run failed", reason=str(error))
-    if engine.observers:
-        run.observe("run_ended", error=error)
+    def get_stuck(self, error: bytes, on: StuckOn, culprits: list[int]) -> None:
+        columns = self._move("stuck", error)
+        self.detail.stuck_on, self.detail.culprits, self.accept_changes = on, culprits, False
+        self._save(**columns)
 
+    def finish(self, status: RunStatus, outcome: bytes | None, culprits: list[int]) -> None:
+        columns, detail = self._move(status, outcome), self.detail
+        detail.culprits, detail.watchers = culprits, []
+        detail.paused, detail.stuck_on, detail.waits_for = False, None, None
+        self.awake = False
+        self._save(**columns, ended=self._wall(), awake=0)
 
-def _error_of(run: "Execution", ending: Ending) -> BaseException:
-    if ending.kind == "cancelled":
-        return RunCancelled(f"Run {run.id!r} was {ending.reason or 'cancelled'}.")
-    cause = ending.error or decode_error(ending.value or b"")
-    if isinstance(cause, Rejected):
-        return cause
-    error = RunFailed(f"Run {run.id!r} failed: {summary(cause)}")
-    error.__cause__ = cause
-    return error
+    def reopen(self, deadline: float) -> None:
+        columns = self._move("pending", None)
+        self.started, self.deadline = None, deadline
+        self._save(**columns, started=None, ended=None, deadline=deadline)
+
+    # Changes that its status follows when it is next published
+
+    def start(self) -> None:
+        self.started = self._wall()
+        self._write(started=self.started)
+
+    def set_paused(self, paused: bool, by: str) -> None:
+        self.detail.paused = paused
+        self.note("pause" if paused else "resume", by)
+
+    def retry(self, accept_changes: bool, by: str) -> None:
+        self.detail.stuck_on, self.detail.culprits, self.accept_changes = None, [], accept_changes
+        self.note("retry, accepting changes" if accept_changes else "retry", by)
+
+    def end_retry(self) -> None:
+        self.accept_changes = False
+
+    def recover(self) -> None:
+        """A new process may have mended code, or rows that can be read."""
+        if self.damage is None and self.detail.stuck_on in ("code", "store"):
+            self.detail.stuck_on = None
+            self._save()
+
+    def release(self) -> None:
+        """Let its body go on, whatever holds it."""
+        if self.held:
+            self.detail.paused, self.detail.stuck_on = False, None
+            self.started = self.started or self._wall()
+            self._save(started=self.started)
+
+    def begin_undo(self) -> None:
+        if not self.detail.undone:
+            self.detail.undone = True
+            self._save()
+
+    # The rest of its row
+
+    def continue_as_new(self, input: bytes, version: int, carried: ResourceUsage) -> None:
+        self.generation, self.version, self.detail.carried = self.generation + 1, version, carried
+        self.replace_input(input, generation=self.generation, version=version)
+
+    def replace_input(self, input: bytes, **columns: object) -> None:
+        self.detail.first_input, self.input = self.detail.first_input or self.input, input
+        self._save(input=input, **columns)
+
+    def set_awake(self, awake: bool) -> None:
+        if awake != self.awake:
+            self.awake = awake
+            self._write(awake=int(awake))
+
+    def set_baggage(self, baggage: bytes | None) -> None:
+        self.baggage = baggage
+        self._write(baggage=baggage)
+
+    def set_waits_for(self, what: str | None) -> None:
+        if what != self.detail.waits_for and not self.final:
+            self.detail.waits_for = what
+            self._save()
+
+    def add_watcher(self, watcher: Watcher) -> None:
+        if watcher not in self.detail.watchers:
+            self.detail.watchers.append(watcher)
+            self._save()
+
+    def note(self, action: str, text: str = "") -> None:
+        self.detail.notes.append(Note(self._wall(), action, text))
+        del self.detail.notes[:-KEPT_NOTES]
+        self._save()

@@ -18,6 +18,7 @@ from regrow.storage.tables.runs import SIGNALS, SignalRow
 from regrow.workflows.replay.request import Request
 from regrow.workflows.store import audit
 from regrow.workflows.store.journal import Call
+from regrow.workflows.store.kinds import ATTEMPT, WAIT
 from regrow.workflows.store.records import Signalled
 
 if TYPE_CHECKING:
@@ -27,14 +28,14 @@ MOST_SIGNALS = 10_000  # queued for one run
 
 
 class Waits:
-    __slots__ = ("_run", "_queued", "_count", "_number", "_listening", "_timers")
+    __slots__ = ("_run", "_queued", "_count", "_number", "_listening", "timers")
 
     def __init__(self, run: "Execution", signals: Iterable[SignalRow]) -> None:
         self._run = run
         self._queued: dict[str, deque[SignalRow]] = {}
         self._count = self._number = 0
         self._listening: dict[str, deque[Request]] = {}
-        self._timers: list[tuple[float, int]] = []
+        self.timers: list[tuple[float, int]] = []
         for row in signals:
             self._queue(row)
 
@@ -50,19 +51,19 @@ class Waits:
                 f"Run {run.id!r} has {MOST_SIGNALS:,} signals that it has not waited for yet. "
                 "Send this one again once it has taken some."
             )
-        number, now = self._number + 1, run.engine.wall()
+        number, now = self._number + 1, run.host.wall()
         row = SignalRow(
             run.id, number, signal.name, signal.value, int(signal.plain), now, signal.audit
         )
-        run.engine.writer.put(SIGNALS, row)
-        audit.record(run.engine.writer, row.audit, "queued")
+        run.host.writer.put(SIGNALS, row)
+        audit.record(run.host.writer, row.audit, "queued")
         self._queue(row)
         if run.body is not None or any(c.name == row.name for c in run.journal.open.values()):
             run.poke()
 
     def discard_signals(self) -> None:
         if self._count:
-            writer = self._run.engine.writer
+            writer = self._run.host.writer
             writer.delete(SIGNALS, self._run.id)
             for row in chain(*self._queued.values()):
                 audit.record_unwanted(writer, row.audit)
@@ -71,20 +72,38 @@ class Waits:
 
     def forget_body(self) -> None:
         self._listening.clear()
-        self._timers.clear()
+        self.timers.clear()
 
-    def listen(self, request: Request) -> None:
-        listening = self._listening.setdefault(request.name, deque())
+    def begin(self, request: Request, call: Call) -> None:
+        """Set its timer, unless an earlier replay has, and listen for its signal."""
+        journal = self._run.journal
+        timed = request.delay is not None or request.until is not None
+        retried = call.detail is not None and (timed or call.detail.branch is None)
+        if call.started is None or (call.due is None and retried):
+            now = self._run.host.wall()
+            due = request.until if request.delay is None else now + request.delay
+            call.set_timer(now, due, request.site)
+            journal.write(call)
+        elif call.site != request.site:  # a deploy has moved the line
+            call.set_timer(call.started, call.due, request.site)
+            journal.write(call)
+        self.arm(call)
+        if call.kind.takes_signal:
+            self._listening.setdefault(request.name, deque()).append(request)
+            self._first_listening(request.name)
+
+    def _first_listening(self, name: str) -> Request | None:
+        listening = self._listening.get(name)
         while listening and listening[0].done():
             listening.popleft()
-        listening.append(request)
+        return listening[0] if listening else None
 
     def arm(self, call: Call) -> None:
         if call.due is not None:
-            heapq.heappush(self._timers, (call.due, call.number))
+            heapq.heappush(self.timers, (call.due, call.number))
 
     def next_due(self) -> float | None:
-        run, timers = self._run, self._timers
+        run, timers = self._run, self.timers
         calls = run.journal.open
         if run.body is None:
             dues = (c.due for c in calls.values() if c.due is not None and not c.loose)
@@ -96,15 +115,17 @@ class Waits:
             heapq.heappop(timers)
         return None
 
-    def take_signal(self) -> bool:
+    def end_one(self) -> bool:
+        """False if no signal and no timer ends a wait."""
+        return bool((self._queued and self._take_signal()) or (self.timers and self._fire_timer()))
+
+    def _take_signal(self) -> bool:
         """Give the earliest signal that is waited for to the first who waits. False if none is."""
         first: tuple[SignalRow, Request] | None = None
         for name, rows in self._queued.items():
-            listening = self._listening.get(name)
-            while listening and listening[0].done():
-                listening.popleft()
-            if listening and (first is None or rows[0].number < first[0].number):
-                first = rows[0], listening[0]
+            request = self._first_listening(name)
+            if request is not None and (first is None or rows[0].number < first[0].number):
+                first = rows[0], request
         if first is None:
             return False
         run, (row, request) = self._run, first
@@ -117,27 +138,29 @@ class Waits:
         if not self._queued[row.name]:
             del self._queued[row.name]
         self._count -= 1
-        run.engine.writer.delete(SIGNALS, run.id, row.number)
+        run.host.writer.delete(SIGNALS, run.id, row.number)
         if refusal is not None:
-            run.note("signal refused", refusal)
-            audit.record(run.engine.writer, row.audit, "refused", refusal)
+            run.state.note("signal refused", refusal)
+            audit.record(run.host.writer, row.audit, "refused", refusal)
             run.log().warning("a signal was refused", signal=row.name, reason=refusal)
             return True
         self._listening[row.name].popleft()
-        audit.record(run.engine.writer, row.audit, "taken")
+        audit.record(run.host.writer, row.audit, "taken")
         assert request.call is not None
         run.close(request.call, "completed", value)
         return True
 
-    def fire_timer(self) -> bool:
-        """End the earliest sleep, wait or back-off that is due. False if none is."""
+    def _fire_timer(self) -> bool:
+        """End the earliest sleep, wait or retry delay that is due. False if none is."""
         run = self._run
-        if not self._timers or (due := self.next_due()) is None or due > run.engine.wall():
+        if (due := self.next_due()) is None or due > run.host.wall():
             return False
-        call = run.journal.open[heapq.heappop(self._timers)[1]]
-        if call.kind == "step":
-            run.try_again(call)
-        elif call.kind == "sleep":
+        call = run.journal.open[heapq.heappop(self.timers)[1]]
+        if call.kind.launch is ATTEMPT:
+            call.postpone(None)
+            if run.body is not None:
+                run.body.ask_again(call)
+        elif not call.kind.takes_signal:
             run.close(call, "completed", None)
         else:
             error = TimeoutError(f"Run {run.id!r} got no signal {call.name!r} in time.")
@@ -147,7 +170,7 @@ class Waits:
     def cancel_all(self) -> bool:
         """A run that is past its deadline waits for nothing more."""
         run = self._run
-        calls = [call for call in run.journal.open.values() if call.kind in ("sleep", "wait")]
+        calls = [call for call in run.journal.open.values() if call.kind.launch is WAIT]
         for call in calls:
             run.close(call, "cancelled", None)
         return bool(calls)

@@ -125,19 +125,19 @@ class GraphSpec(WorkflowSpec):
                 total += work.longest() if isinstance(work, GraphSpec) else work.deadline
         return total
 
-    def _check_needs(self, setting: BodyHost, within: tuple[WorkflowSpec, ...]) -> None:
+    def _check_needs(self, host: BodyHost, within: tuple[WorkflowSpec, ...]) -> None:
         for step in self.steps():
             if step.demand.needs:
-                setting.check_fit(step, within)
+                host.check_fit(step, within)
         for inner in self.nested():
             if isinstance(inner, GraphSpec):
-                inner._check_needs(setting, (*within, inner))
+                inner._check_needs(host, (*within, inner))
 
     async def _traverse(self, flow: Flow, input: object) -> dict[str, Any]:
         body = flow._body
         if not body.replaying and call_of_child(flow.id) is None:  # a child also has its parent's
-            self._check_needs(body.setting, (self,))
-        priorities = lengths_ahead(self.ordered, body.setting.usual_seconds)
+            self._check_needs(body.host, (self,))
+        priorities = lengths_ahead(self.ordered, body.host.usual_seconds)
         return await Traversal(flow, self.ordered, priorities, self.input, input).run()
 
 

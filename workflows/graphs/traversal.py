@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from regrow.workflows.flow import Flow
 from regrow.workflows.graphs.layout import FALLBACK, UNDO, Node, Vertex, substitute
+from regrow.workflows.replay.request import Request
 from regrow.workflows.specs import StepSpec, WorkflowSpec
 
 
@@ -114,7 +115,9 @@ class Traversal:
     def _skip(self, vertex: Vertex, reason: str) -> None:
         del self._undecided[vertex]
         self._skipped.add(vertex)
-        self._notes.append(self._body.skip(vertex.name, reason))
+        self._notes.append(
+            self._body.submit(Request(self._body, "skip", vertex.name, None, reason))
+        )
 
     def _skip_descendants(self, failed: Vertex) -> None:
         waiting = deque(failed.children)

@@ -11,7 +11,7 @@ import zlib
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from regrow.actors.interrupt import Interrupt
 from regrow.actors.log import logger
@@ -23,14 +23,12 @@ from regrow.workflows.replay.endings import ContinueAsNew, Ending, judge, leaves
 from regrow.workflows.replay.loop import BodyLoop, short_site, suspended_at
 from regrow.workflows.replay.matching import LATER, Matcher
 from regrow.workflows.replay.request import BODY, Request
-from regrow.workflows.store.journal import Call, Kind
+from regrow.workflows.specs import StepSpec, WorkflowSpec
+from regrow.workflows.store.journal import Call
+from regrow.workflows.store.kinds import (
+    STOP,
+)
 from regrow.workflows.store.names import digest
-
-if TYPE_CHECKING:
-    from regrow.workflows.specs import StepSpec, WorkflowSpec
-
-# Calls that have had their effect by the time a cancel could stop them.
-_EFFECTS = ("step", "child", "op")
 
 
 class Header(NamedTuple):
@@ -49,9 +47,9 @@ class BodyHost(Protocol):
     @property
     def codecs(self) -> Codecs: ...
 
-    def knows(self, workflow: "WorkflowSpec") -> bool: ...
+    def knows(self, workflow: WorkflowSpec) -> bool: ...
 
-    def check_fit(self, step: "StepSpec", within: "Iterable[WorkflowSpec]") -> None:
+    def check_fit(self, step: StepSpec, within: Iterable[WorkflowSpec]) -> None:
         """Raise `ResourceExhausted` if the step's needs can never fit in those nested runs."""
 
     def usual_seconds(self, step: str) -> float | None: ...
@@ -65,15 +63,15 @@ class BodyHost(Protocol):
 class Body:
     def __init__(
         self,
-        setting: BodyHost,
-        workflow: "WorkflowSpec",
+        host: BodyHost,
+        workflow: WorkflowSpec,
         header: Header,
         calls: Iterable[Call],
         *,
         quiet: bool = False,
     ) -> None:
-        self.setting = setting
-        self.codecs = setting.codecs
+        self.host = host
+        self.codecs = host.codecs
         self.workflow = workflow
         self.header = header
         self.fresh: deque[Request] = deque()
@@ -93,9 +91,10 @@ class Body:
         self.replaying = quiet or bool(recorded)
         self._recorded_until = max((call.position or 0 for call in recorded), default=0)
         self._matcher = Matcher(recorded)
-        self._events = [(c.position, c) for c in recorded if c.kind == "stop" and c.position]
-        heapq.heapify(self._events)
-        self._seen = 0  # the position of the last outcome delivered
+        # Those that it has yet to see, as a heap by position.
+        self.outcomes = [(c.position, c) for c in recorded if c.kind.launch is STOP and c.position]
+        heapq.heapify(self.outcomes)
+        self.seen = 0  # the position of the last outcome delivered
         self._outstanding = 0
         self._raised: dict[int, tuple[BaseException, int]] = {}
         self._stop: Call | None = None
@@ -106,7 +105,7 @@ class Body:
         self._context = copy_context()
 
     def start(self) -> None:
-        flow = self._context.run(self.setting.enter, self)
+        flow = self._context.run(self.host.enter, self)
         self._run_loop(self._context.run, self._begin, flow)
         self._at_rest()
 
@@ -155,12 +154,9 @@ class Body:
 
     def _report(self, error: BaseException) -> None:
         if not (self.dropped or self.replaying or isinstance(error, Rejected | RegrowError)):
-            self.setting.report(self, error)
+            self.host.report(self, error)
 
     # What the body asks for
-
-    def request(self, kind: Kind, name: str, site: str | None) -> Request:
-        return Request(self, kind, name, site, self._seen)
 
     def submit(self, request: Request) -> Request:
         if self.dropped:
@@ -170,7 +166,7 @@ class Body:
                 f"The flow of run {self.header.id!r} was used outside its body. "
                 "A step finds what it needs through context()."
             )
-        if request.kind != "tell":
+        if request.kind.awaited:
             self._outstanding += 1
             request.branch = self.loop.branch()
         if not self._matcher.unclaimed:
@@ -182,7 +178,7 @@ class Body:
     def _matched(self, request: Request, call: Call | None) -> None:
         if call is None:
             self.fresh.append(request)
-        elif request.kind != "tell":
+        elif request.kind.awaited:
             self.bind(request, call)
             if call.position is None:
                 self.fresh.append(request)
@@ -191,7 +187,7 @@ class Body:
 
     def call_step(
         self,
-        step: "StepSpec",
+        step: StepSpec,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         site: str | None,
@@ -200,44 +196,35 @@ class Body:
     ) -> Request:
         """With `node`, the call goes by that name and is matched by it alone."""
         signature = step.signature(self.codecs)
-        request = self.request("step", node or step.name, site)
-        request.arguments = signature.encode(args, kwargs, f"The call of step {step.name}")
-        request.decode = signature.result.decode
-        request.target = step
-        if node is None:
-            request.signature = signature
-        else:
-            request.priority = priority
+        request = Request(
+            self, "step", node or step.name, site, step,
+            arguments=signature.encode(args, kwargs, f"The call of step {step.name}"),
+            signature=signature if node is None else None,
+            decode=signature.result.decode,
+            priority=priority,
+        )  # fmt: skip
         return self.submit(request)
 
     def call_child(
         self,
-        workflow: "WorkflowSpec",
+        workflow: WorkflowSpec,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         site: str | None,
         node: str | None = None,
     ) -> Request:
-        self.check_known(workflow)
-        signature = workflow.signature(self.codecs)
-        request = self.request("child", node or workflow.name, site)
-        request.arguments = signature.encode(args, kwargs, f"The input of {workflow.name}")
-        request.signature = signature if node is None else None
-        request.decode = signature.result.decode
-        request.target = workflow
-        return self.submit(request)
-
-    def check_known(self, workflow: "WorkflowSpec") -> None:
-        if not self.setting.knows(workflow):
+        if not self.host.knows(workflow):
             self.loop.refuse(
                 f"calls workflow {workflow.name!r}, which is not registered,",
                 "Add it to Runtime(workflows=[...]).",
             )
-
-    def skip(self, node: str, reason: str = "") -> Request:
-        """Record that a graph's node does not run."""
-        request = self.request("skip", node, None)
-        request.target = reason
+        signature = workflow.signature(self.codecs)
+        request = Request(
+            self, "child", node or workflow.name, site, workflow,
+            arguments=signature.encode(args, kwargs, f"The input of {workflow.name}"),
+            signature=signature if node is None else None,
+            decode=signature.result.decode,
+        )  # fmt: skip
         return self.submit(request)
 
     def derive_id(self) -> str:
@@ -249,28 +236,43 @@ class Body:
 
     # What its owner tells it
 
+    def take(self) -> Request | None:
+        """The next fresh request, for its owner to launch. None if that is not needed after all."""
+        request = self.fresh.popleft()
+        if (call := request.call) is not None and (call.position is not None or request.launched):
+            return None  # it ended while the body was catching up
+        request.launched = True
+        return request
+
+    def ask_again(self, call: Call) -> None:
+        if (request := self.waiting.get(call.number)) is not None:
+            request.launched = False
+            self.fresh.append(request)
+
     def bind(self, request: Request, call: Call) -> None:
         request.call = call
         if request.branch is not None and call.position is None:
-            call.ensure_detail().branch = request.branch
+            call.set_branch(request.branch)
         self.waiting[call.number] = request
 
     def post(self, call: Call) -> None:
         """`call` has its outcome. If the body has not made it yet, it will find that out itself."""
-        if call.position is not None and (call.number in self.waiting or call.kind == "stop"):
-            heapq.heappush(self._events, (call.position, call))
+        if call.position is not None and (call.number in self.waiting or call.kind.launch is STOP):
+            heapq.heappush(self.outcomes, (call.position, call))
 
     def deliver(self) -> bool:
         """Hand over the next outcome and run until at rest. False if there is none."""
-        if not self._events or self._fault is not None:
+        if not self.outcomes or self._fault is not None:
             return False
-        position, call = self._events[0]
-        if call.kind == "stop" and any(c.number < call.number for c in self._matcher.missing()):
+        position, call = self.outcomes[0]
+        if call.kind.launch is STOP and any(
+            c.number < call.number for c in self._matcher.missing()
+        ):
             return False  # the undo actions are not all rebuilt
-        heapq.heappop(self._events)
-        self._seen = max(self._seen, position)
+        heapq.heappop(self.outcomes)
+        self.seen = max(self.seen, position)
         self.replaying = position <= self._recorded_until
-        if call.kind == "stop":
+        if call.kind.launch is STOP:
             self._run_loop(self._stopped, call)
         else:
             self._outstanding -= 1
@@ -281,7 +283,7 @@ class Body:
 
     def _resolve(self, request: Request, call: Call) -> None:
         succeeded = call.status in ("completed", "skipped")
-        through = request.withdrawn and succeeded and call.kind in _EFFECTS
+        through = request.withdrawn and succeeded and call.kind.has_effect
         if call.status == "cancelled" or (request.withdrawn and not through):
             self._felt = True
             request.end_cancelled()

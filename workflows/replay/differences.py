@@ -81,14 +81,7 @@ def _arguments(signature: Signature | None, blob: bytes | None) -> dict[str, Any
 
 def _describe(call: Call | Request, values: dict[str, Any] | None) -> str:
     """Such as `step charge(order=17) at shop.py:12`."""
-    text = {
-        "step": f"step {call.name}",
-        "child": f"child workflow {call.name}",
-        "skip": f"skipped node {call.name}",
-        "sleep": "flow.sleep",
-        "wait": f"flow.wait for signal {call.name!r}",
-        "value": f"flow.{call.name}",
-    }.get(call.kind, call.name)
+    text = call.kind.label.format(name=call.name)
     if call.arguments is not None and isinstance(given := readable(call.arguments), dict):
         names = [name for name in given if not name.startswith("_regrow")]
         shown = [f"{name}={_shown((values or {}).get(name, ...))}" for name in names]

@@ -4,15 +4,14 @@ import asyncio
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from regrow.actors.interrupt import enter
 from regrow.storage.errors import DefinitionError, EncodingError, RegrowError, Rejected
+from regrow.workflows.replay.request import Request
+from regrow.workflows.specs import StepSpec
+from regrow.workflows.store.kinds import ATTEMPT
 from regrow.workflows.store.records import StuckOn
-
-if TYPE_CHECKING:
-    from regrow.workflows.replay.request import Request
-    from regrow.workflows.specs import StepSpec
 
 _NOT_USERS = ("regrow.", "asyncio.", "importlib.")
 
@@ -84,11 +83,11 @@ def judge(
 
 
 def refused_step(
-    requests: "Iterable[Request]", objection: "Callable[[StepSpec], str | None]"
+    requests: Iterable[Request], objection: Callable[[StepSpec], str | None]
 ) -> Ending | None:
     """The ending of a body that asks for a step which can never work."""
     for request in requests:
-        if request.kind == "step" and not request.withdrawn:
+        if request.kind.launch is ATTEMPT and not request.withdrawn:
             open = request.call is None or request.call.outcome is None
             if open and (reason := objection(request.target)) is not None:
                 return Ending("stuck", error=DefinitionError(reason), reason=reason)

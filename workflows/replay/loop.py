@@ -88,7 +88,7 @@ class BodyFuture(asyncio.Future[Any]):
         return self._hash
 
 
-class Deferred(asyncio.Future[Any]):
+class Withdrawable(asyncio.Future[Any]):
     """A future that a task cannot cancel by itself, but can ask to have cancelled."""
 
     cancelled_by: "BodyTask | None" = None
@@ -121,7 +121,7 @@ class BodyTask(asyncio.Task[Any]):
         self._cancel_message = msg
         awaited = self._fut_waiter  # type: ignore[attr-defined]
         if not is_from_scope(msg):
-            if isinstance(awaited, BodyTask | Deferred):
+            if isinstance(awaited, BodyTask | Withdrawable):
                 awaited.cancelled_by = self
             return super().cancel(msg)
         if awaited is None:

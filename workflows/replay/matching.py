@@ -15,8 +15,8 @@ from regrow.storage.codec.fingerprint import Fields
 from regrow.workflows.replay.loop import short_site
 from regrow.workflows.replay.request import Request
 from regrow.workflows.store.journal import Call
+from regrow.workflows.store.kinds import STOP, Kind
 
-_PLACED = ("sleep", "wait", "value", "op")  # kinds whose line stays on record
 _DIGITS = 4  # a recorded delay is the difference of two times, and so is not exact
 
 
@@ -48,11 +48,11 @@ def _traits(one: Call | Request, by: _Preference) -> Hashable:
     else:
         branch = None if one.detail is None else one.detail.branch
         delay = None if one.due is None else one.due - (0.0 if by.moment else one.started or 0.0)
-    placed = one.kind in _PLACED
+    by_site = one.kind.by_site
     return (
         branch if by.branch else None,
-        short_site(one.site) if by.site and placed else None,
-        round(delay, _DIGITS) if by.delay and placed and delay is not None else None,
+        short_site(one.site) if by.site and by_site else None,
+        round(delay, _DIGITS) if by.delay and by_site and delay is not None else None,
     )
 
 
@@ -111,11 +111,11 @@ class _Equals:
 
 class Matcher:
     def __init__(self, calls: Iterable[Call]) -> None:
-        self.unclaimed = {call.number: call for call in calls if call.kind != "stop"}
+        self.unclaimed = {call.number: call for call in calls if call.kind.launch is not STOP}
         self.owed = sum(not call.loose for call in self.unclaimed.values())
         self.undecided: list[tuple[Request, _Equals]] = []
-        self.signatures: dict[tuple[str, str], Signature | None] = {}  # as the body has used them
-        self._named: dict[tuple[str, str], deque[Call]] = {}
+        self.signatures: dict[tuple[Kind, str], Signature | None] = {}  # as the body has used them
+        self._named: dict[tuple[Kind, str], deque[Call]] = {}
         for call in self.unclaimed.values():
             self._named.setdefault((call.kind, call.name), deque()).append(call)
         self._equals: dict[object, dict[Fields, dict[Hashable, _Equals]]] = {}
@@ -135,7 +135,7 @@ class Matcher:
                 return self._take(named[0])
         if (equals := self._find(request, named)) is None:
             return None
-        if request.kind == "tell":  # nothing comes of it that could go to the wrong branch
+        if not request.kind.awaited:  # nothing comes of it that could go to the wrong branch
             return self._take(equals.first(request))
         self.undecided.append((request, equals))
         return LATER
@@ -190,7 +190,7 @@ class Matcher:
 
 
 def _agree(request: Request, call: Call) -> bool:
-    if call.kind not in _PLACED:
+    if not call.kind.by_site:
         return call.detail is None or call.detail.branch in (None, request.branch)
     by = _for(request, _ALL)
     return _traits(request, by) == _traits(call, by)

@@ -5,13 +5,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from regrow.workflows.replay.loop import Deferred
+from regrow.workflows.replay.loop import Withdrawable
 from regrow.workflows.replay.scopes import is_from_scope
+from regrow.workflows.store.kinds import KINDS
 
 if TYPE_CHECKING:
     from regrow.storage.codec import Signature
     from regrow.workflows.replay.body import Body
-    from regrow.workflows.store.journal import Call, Kind
+    from regrow.workflows.store.journal import Call
 
 BODY: ContextVar["Body | None"] = ContextVar("regrow_body", default=None)
 
@@ -33,7 +34,7 @@ class Operation:
     watches: bool = False  # it has no effect, so a cancel need not wait for it
 
 
-class Request(Deferred):
+class Request(Withdrawable):
     """Its cancel is only a wish. What comes of it is decided outside the body, and recorded."""
 
     __slots__ = (
@@ -41,20 +42,26 @@ class Request(Deferred):
         "delay", "until", "priority", "call", "launched", "withdrawn", "branch", "message",
     )  # fmt: skip
 
-    def __init__(self, body: "Body", kind: "Kind", name: str, site: str | None, seen: int) -> None:
+    def __init__(
+        self,
+        body: "Body",
+        kind: str,
+        name: str,
+        site: str | None,
+        target: Any = None,  # what its kind's `Launch` needs in order to carry it out
+        *,
+        arguments: bytes | None = None,
+        signature: "Signature | None" = None,  # without one, it is matched by name alone
+        decode: Callable[[bytes, str], Any] | None = None,
+        delay: float | None = None,
+        until: float | None = None,
+        priority: float = 0.0,
+    ) -> None:
         super().__init__(loop=body.loop)
-        self.body = body
-        self.kind = kind
-        self.name = name
-        self.site = site
-        self.made_after = seen
-        self.target: Any = None  # what its kind needs in order to carry it out
-        self.arguments: bytes | None = None
-        self.signature: Signature | None = None  # without one, it is matched by name alone
-        self.decode: Callable[[bytes, str], Any] | None = None
-        self.delay: float | None = None
-        self.until: float | None = None
-        self.priority = 0.0
+        self.body, self.made_after = body, body.seen
+        self.kind, self.name, self.site, self.target = KINDS[kind], name, site, target
+        self.arguments, self.signature, self.decode = arguments, signature, decode
+        self.delay, self.until, self.priority = delay, until, priority
         self.call: Call | None = None
         self.launched = False
         self.withdrawn = False

@@ -116,7 +116,7 @@ class ScheduleRunner:
         await self._engine.writer.committed()  # in an outage, ticks are missed and not piled up
         id = None if schedule._overlap == "allow" else state.run
         try:
-            row = None if id is None else await self._engine.outcomes.row(id)
+            row = None if id is None else await self._engine.results.row(id)
         except NotFound:  # pruned
             return None
         return None if row is not None and row.status in FINAL else id
@@ -146,7 +146,7 @@ class ScheduleRunner:
             id = None if reason else schedule._run_id(tick)
             engine.writer.put(TICKS, TickRow(name, tick, shard, id, reason))
             if id is not None:
-                engine.send(last := id, "start", workflow.start_letter(inputs[tick]))
+                engine.send(last := id, "start", workflow.start_command(inputs[tick]))
         if skipped := [reason for reason in reasons if reason]:
             engine.log(schedule=name).warning("ticks skipped", count=len(skipped), why=skipped[-1])
         engine.writer.put(SCHEDULES, row := row._replace(reached=ticks[-1], run=last))

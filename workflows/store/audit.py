@@ -1,4 +1,4 @@
-"""Brings an order's audit record up to date, in the commit that carries the order out."""
+"""Brings a command's audit record up to date, in the commit that carries the command out."""
 
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.operations import AUDIT, CommandStatus
@@ -11,7 +11,7 @@ _LONGEST_REASON = 2_000
 def record(
     writer: Writer, id: str | None, outcome: CommandStatus, reason: str | None = None
 ) -> None:
-    """An order that came from code has no record, and so no `id`."""
+    """A command that came from code has no record, and so no `id`."""
     if id is not None:
         writer.update(AUDIT, (id,), outcome=outcome, reason=reason and reason[:_LONGEST_REASON])
 
@@ -22,7 +22,7 @@ def record_unwanted(writer: Writer, id: str | None) -> None:
 
 
 async def prune_audit(writer: Writer, before: float) -> int:
-    """Delete a batch of the records from before `before`, but for orders that still wait."""
+    """Delete a batch of the records from before `before`, but for commands that still wait."""
     old: list[Condition] = [("time", "<", before), ("outcome", "in", ["taken", "refused"])]
     rows = await writer.select(Query(AUDIT, old, limit=_PRUNED_AT_ONCE))
     for row in rows:

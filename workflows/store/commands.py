@@ -5,12 +5,12 @@ from typing import NamedTuple
 from regrow.actors.errors import Conflict
 from regrow.storage.codec import Signature
 from regrow.workflows.store.names import digest
-from regrow.workflows.store.records import FINAL, Signalled, Start
+from regrow.workflows.store.records import FINAL, Signalled, StartCommand
 
 _VERBS = {"pause": "be paused", "resume": "be resumed", "abandon": "be abandoned"}
 
 
-class Standing(NamedTuple):
+class RunFacts(NamedTuple):
     """All that decides it, whether from a run in memory or from its row."""
 
     id: str
@@ -21,7 +21,7 @@ class Standing(NamedTuple):
     first_input: bytes
 
 
-def has_effect(run: Standing, command: str, payload: object) -> bool:
+def has_effect(run: RunFacts, command: str, payload: object) -> bool:
     """False if the run has nothing to do about it. Raises `Conflict` if the run refuses it."""
     if command == "retry":
         _check_retry(run)
@@ -35,7 +35,7 @@ def has_effect(run: Standing, command: str, payload: object) -> bool:
     return True
 
 
-def _check_retry(run: Standing) -> None:
+def _check_retry(run: RunFacts) -> None:
     if run.status not in ("failed", "stuck"):
         raise Conflict(
             f"Run {run.id!r} is {run.status}. Only a failed or stuck run can be retried."
@@ -49,7 +49,7 @@ def _check_retry(run: Standing) -> None:
         raise Conflict(f"Run {run.id!r} is a child. Retry its parent, {run.parent!r}.")
 
 
-def check_join(run: Standing, start: Start, signature: Signature | None) -> None:
+def check_join(run: RunFacts, start: StartCommand, signature: Signature | None) -> None:
     """Raise `Conflict` unless `start` repeats the one that began the run."""
     if run.workflow != start.workflow:
         raise Conflict(

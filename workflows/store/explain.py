@@ -7,6 +7,7 @@ from regrow.storage.errors import EncodingError
 from regrow.storage.table import Query
 from regrow.storage.tables.runs import SIGNALS, RunRow
 from regrow.workflows.store.journal import OPEN, Call
+from regrow.workflows.store.kinds import ATTEMPT, STOP, of_kind
 from regrow.workflows.store.reading import Reader, detail_of, error_text, read_calls, read_run
 from regrow.workflows.store.records import FINAL, RunDetail
 from regrow.workflows.store.wording import moment
@@ -21,17 +22,19 @@ _STOPS = {
 
 async def explain(reader: Reader, id: str) -> str:
     row = await read_run(reader, id, ("input", "structure", "baggage"))
-    lines = [f"Run {id!r} of {row.workflow} is {row.status}{_since(row)}."]
+    lines = [
+        f"Run {id!r} of {row.workflow} is {row.status}, since {moment(row.ended or row.updated)}."
+    ]
     if row.outcome is not None and row.status != "completed":
         lines += _cause(row.outcome)
     try:
         detail = detail_of(row)
         calls = await read_calls(reader, id, ("status", "in", [*OPEN, "failed"]))
-        stops = await read_calls(reader, id, ("kind", "=", "stop"))
+        stops = await read_calls(reader, id, of_kind(lambda kind: kind.launch is STOP))
     except EncodingError as error:
         return "\n".join([*lines, str(error)])
     if row.status not in FINAL:
-        lines += _standing(row, detail)
+        lines += _waits_for(row, detail)
         lines += [_STOPS[stop.name] for stop in stops if stop.name in _STOPS]
         lines += _some([c for c in calls if c.status in OPEN and not c.loose], "calls are open")
         queued = await reader.count(Query(SIGNALS, [("run", "=", id)]), ("name",))
@@ -44,10 +47,6 @@ async def explain(reader: Reader, id: str) -> str:
     for note in detail.notes[-_MOST_SHOWN:]:
         lines.append(f"{moment(note.time)}: {note.action}{f' ({note.text})' if note.text else ''}")
     return "\n".join(lines)
-
-
-def _since(row: RunRow) -> str:
-    return f", since {moment(row.ended or row.updated)}"
 
 
 def _cause(outcome: bytes) -> list[str]:
@@ -63,11 +62,11 @@ def _cause(outcome: bytes) -> list[str]:
     return [message]
 
 
-def _standing(row: RunRow, detail: RunDetail) -> Iterator[str]:
+def _waits_for(row: RunRow, detail: RunDetail) -> Iterator[str]:
     if detail.waits_for is not None:
         yield f"It waits for {detail.waits_for}."
     elif row.status == "pending":
-        yield f"It waits for a place under the concurrency of {row.workflow}."
+        yield f"It waits for a slot under the concurrency of {row.workflow}."
     if row.status == "paused":
         yield "It waits for resume()." if detail.paused else "It waits for its parent's resume()."
 
@@ -75,8 +74,8 @@ def _standing(row: RunRow, detail: RunDetail) -> Iterator[str]:
 def _some(calls: list[Call], what: str) -> Iterator[str]:
     for call in calls[:_MOST_SHOWN]:
         yield describe(call)
-        for setback in call.detail.setbacks if call.detail is not None else ():
-            yield f"  Attempt {setback.attempt} at {moment(setback.ended)}: {setback.error}"
+        for failure in call.failures:
+            yield f"  Attempt {failure.attempt} at {moment(failure.ended)}: {failure.error}"
     if len(calls) > _MOST_SHOWN:
         yield f"{len(calls) - _MOST_SHOWN:,} more {what}."
 
@@ -85,19 +84,15 @@ def describe(call: Call) -> str:
     """One sentence on a call that is open or has failed."""
     where = f" at {call.site}" if call.site else ""
     until = f", until {moment(call.due)}" if call.due is not None else ""
-    detail, name = call.detail, call.name
+    detail, name, kind = call.detail, call.name, call.kind
     if call.status == "failed":
-        if call.kind == "step" and detail is not None and detail.setbacks:
+        if kind.launch is ATTEMPT and call.failures:
             return f"Step {name}{where} failed."
-        return f"{'The wait for ' * (call.kind == 'wait')}{name}{where}: {error_text(call.outcome)}"
-    if call.kind == "sleep":
-        return f"It sleeps{where}{until}."
-    if call.kind == "wait":
-        return f"It waits for signal {name!r}{where}{until}."
-    if call.kind == "child" and detail is not None and detail.child is not None:
+        return f"{'The wait for ' * kind.takes_signal}{name}{where}: {error_text(call.outcome)}"
+    if detail is not None and detail.child is not None:
         return f"It waits for child run {detail.child!r} of {name}{where}: {detail.child_status}."
-    if call.kind != "step":
-        return f"It waits for {name}{where}."
+    if kind.launch is not ATTEMPT:
+        return kind.waiting.format(name=name, where=where, until=until)
     if call.status == "running":
         began = (detail and detail.began) or call.started or 0.0
         return f"Step {name}{where} is on attempt {call.attempts}, since {moment(began)}."

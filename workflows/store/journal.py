@@ -1,30 +1,37 @@
 """A run's recorded calls: what was asked, how it ended, and in what order the body saw that."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Literal, TypeAlias, cast
 
 from regrow.storage.codec import pack, unpack
 from regrow.storage.tables.runs import CALLS, CallRow
 from regrow.storage.writer import Writer
-from regrow.workflows.store.records import CallDetail, ResourceUsage, add_usage
+from regrow.workflows.store.kinds import (
+    ATTEMPT,
+    KINDS,
+    SKIP,
+    STOP,
+    Kind,
+    kind_named,
+)
+from regrow.workflows.store.records import (
+    CallDetail,
+    Cause,
+    FailedAttempt,
+    ResourceUsage,
+    add_usage,
+    sum_usage,
+)
 
-Kind: TypeAlias = Literal[
-    "step",
-    "child",
-    "skip",  # a graph node that does not run
-    "op",  # an operation of a Ref or a Run; "running" once it is stored mail
-    "tell",  # anything that is done at once, with nothing to await
-    "sleep",
-    "wait",
-    "value",
-    "stop",  # not a call, but an event among their outcomes
-]
 Status: TypeAlias = Literal["pending", "running", "completed", "failed", "cancelled", "skipped"]
 StopReason: TypeAlias = Literal["cancel", "deadline", "limit", "force"]
 
 OPEN = ("pending", "running")
-WORK = ("step", "child")
-WATCHING = "watching"  # as the `note` of a call
+KEPT_FAILURES = 20  # for each call: its first attempt's, and the latest
+_ERROR_TEXT = 1_000
+_WATCHING = "watching"  # as the `note` of a call
+_COLUMNS = attrgetter("number", "kind.name", *CallRow._fields[3:-1])
 
 
 class Call:
@@ -33,7 +40,13 @@ class Call:
     __slots__ = CallRow._fields[1:]
 
     def __init__(
-        self, number: int, kind: Kind, name: str, arguments: bytes | None, made_after: int
+        self,
+        number: int,
+        kind: Kind,
+        name: str,
+        arguments: bytes | None,
+        made_after: int,
+        site: str | None,
     ) -> None:
         self.number = number
         self.kind = kind
@@ -48,17 +61,19 @@ class Call:
         self.due: float | None = None
         self.wall = 0.0
         self.cpu: float | None = None
-        self.site: str | None = None
+        self.site = site
         self.outcome: bytes | None = None
         self.detail: CallDetail | None = None
 
     @classmethod
     def of(cls, row: CallRow) -> "Call":
-        call = cls(row.number, cast(Kind, row.kind), row.name, row.arguments, row.made_after)
+        call = cls(
+            row.number, kind_named(row.kind), row.name, row.arguments, row.made_after, row.site
+        )
         call.status = cast(Status, row.status)
         call.position, call.attempts = row.position, row.attempts
         call.started, call.ended, call.due = row.started, row.ended, row.due
-        call.wall, call.cpu, call.site, call.outcome = row.wall, row.cpu, row.site, row.outcome
+        call.wall, call.cpu, call.outcome = row.wall, row.cpu, row.outcome
         if row.detail is not None:
             call.detail = unpack(row.detail, f"Call {row.number} of run {row.run!r}", CallDetail)
         return call
@@ -70,7 +85,23 @@ class Call:
     @property
     def watching(self) -> bool:
         """It is an operation that only waits for something, and has no effect."""
-        return self.detail is not None and self.detail.note == WATCHING
+        return self.detail is not None and self.detail.note == _WATCHING
+
+    @property
+    def failures(self) -> list[FailedAttempt]:
+        return [] if self.detail is None else self.detail.setbacks
+
+    @property
+    def was_cut_off(self) -> bool:
+        """Its last attempt began, and may have had its effect, but came to no end of its own."""
+        return bool(self.failures) and self.failures[-1].cause in ("death", "shutdown", "kill")
+
+    @property
+    def resumes(self) -> bool:
+        """Its process ended under its last attempt, so the next one goes by the same number."""
+        if self.detail is None or not self.failures or self.attempts <= self.detail.spared:
+            return False
+        return self.failures[-1].cause in ("death", "shutdown")
 
     def ensure_detail(self) -> CallDetail:
         """Its `detail`, which is made on first use since most calls need none."""
@@ -80,11 +111,82 @@ class Call:
 
     def usage(self) -> ResourceUsage:
         size = len(self.arguments or b"") + len(self.outcome or b"")
-        counted = self.kind in WORK and (self.started is not None or self.status in OPEN)
+        counted = self.kind.is_work and (self.started is not None or self.status in OPEN)
         usage = ResourceUsage(int(counted), self.wall, self.cpu, storage=size)
         if self.detail is not None and self.detail.usage is not None:
             add_usage(usage, self.detail.usage)
         return usage
+
+    # Its changes, which its journal stores with the next `write` or `close`
+
+    def launch(self, now: float, *, watching: bool = False) -> None:
+        self.started = self.started or now
+        if watching:
+            self.note(_WATCHING)
+
+    def start(self, *, counted: bool = True) -> None:
+        """A child run or a stored message is under way for it."""
+        self.status = "running"
+        self.attempts += counted
+
+    def start_attempt(self, now: float) -> None:
+        resumed = False
+        if (detail := self.detail) is not None:
+            detail.note = None
+            if detail.setbacks or detail.spared:
+                detail.began, resumed = now, self.resumes
+        self.status, self.due = "running", None
+        self.attempts += not resumed
+        if self.started is None:
+            self.started = now
+
+    def end_attempt(self, wall: float, cpu: float | None, succeeded: bool) -> None:
+        self.wall += wall
+        if cpu is not None:
+            self.cpu = (self.cpu or 0.0) + cpu
+        if succeeded:
+            self.site = None  # only explains a call that is open or has failed
+
+    def postpone(self, due: float | None) -> None:
+        self.status, self.due = "pending", due
+
+    def set_timer(self, started: float, due: float | None, site: str | None) -> None:
+        self.started, self.due, self.site = started, due, site
+
+    def record_failure(self, cause: Cause, error: str, now: float) -> None:
+        detail = self.ensure_detail()
+        began = detail.began or self.started or now
+        detail.setbacks.append(FailedAttempt(self.attempts, began, now, cause, error[:_ERROR_TEXT]))
+        if len(detail.setbacks) > KEPT_FAILURES:
+            del detail.setbacks[1]
+
+    def count(self, *, interruptions: int = 0, spared: int = 0) -> CallDetail:
+        detail = self.ensure_detail()
+        detail.interruptions += interruptions
+        detail.spared += spared
+        return detail
+
+    def add_usage(self, usage: ResourceUsage) -> None:
+        detail = self.ensure_detail()
+        detail.usage = detail.usage or ResourceUsage()
+        add_usage(detail.usage, usage)
+
+    def note(self, text: str | None) -> None:
+        self.ensure_detail().note = text
+
+    def set_cached(self, now: float) -> None:
+        self.ensure_detail().cached, self.started = True, now
+
+    def set_branch(self, branch: int) -> None:
+        self.ensure_detail().branch = branch
+
+    def set_work(self, name: str) -> None:
+        """Name its step or workflow, for a call that goes by a graph node's name."""
+        self.ensure_detail().step = name
+
+    def set_child(self, id: str, status: str) -> None:
+        detail = self.ensure_detail()
+        detail.child, detail.child_status = id, status
 
     def reopen(self) -> None:
         """Forget its outcome, but not what its attempts so far did."""
@@ -100,57 +202,39 @@ class Journal:
         self._writer = writer
         self.calls = {call.number: call for call in calls}
         self.open = {n: call for n, call in self.calls.items() if call.status in OPEN}
-        self.stops = [call for call in self.calls.values() if call.kind == "stop"]
+        self.stops = [call for call in self.calls.values() if call.kind.launch is STOP]
         self._number = max(self.calls, default=0)
         self._position = max(
             (max(call.position or 0, call.made_after) for call in self.calls.values()), default=0
         )
 
-    def add(self, kind: Kind, name: str, arguments: bytes | None, made_after: int) -> Call:
+    def add(
+        self, kind: Kind, name: str, arguments: bytes | None, made_after: int, site: str | None
+    ) -> Call:
         """A new call, which the caller goes on to `write` or `close`."""
         self._number = number = self._number + 1
-        call = self.calls[number] = self.open[number] = Call(
-            number, kind, name, arguments, made_after
-        )
+        call = Call(number, kind, name, arguments, made_after, site)
+        self.calls[number] = self.open[number] = call
         return call
 
     def write(self, call: Call) -> None:
-        row = CALLS.make(
-            (
-                self._run,
-                call.number,
-                call.kind,
-                call.name,
-                call.arguments,
-                call.status,
-                call.made_after,
-                call.position,
-                call.attempts,
-                call.started,
-                call.ended,
-                call.due,
-                call.wall,
-                call.cpu,
-                call.site,
-                call.outcome,
-                None if call.detail is None else pack(call.detail),
-            )
-        )
-        self._writer.put(CALLS, row)
+        detail = None if call.detail is None else pack(call.detail)
+        # Twice for each step, and quicker than the constructor of a named tuple.
+        self._writer.put(CALLS, tuple.__new__(CallRow, (self._run, *_COLUMNS(call), detail)))
 
     def close(self, call: Call, status: Status, outcome: bytes | None, now: float) -> None:
         call.status, call.outcome, call.ended = status, outcome, now
         self.open.pop(call.number, None)
-        self.place(call)
+        self._append(call)
 
-    def place(self, call: Call) -> None:
+    def _append(self, call: Call) -> None:
         """Put its outcome next in the order in which the body sees them."""
-        if call.kind != "tell":
+        if call.kind.awaited:
             self._position = call.position = self._position + 1
         self.write(call)
 
     def stop(self, reason: StopReason, error: bytes | None, now: float) -> Call:
-        call = self.add("stop", reason, None, self._position)
+        call = self.add(KINDS["stop"], reason, None, self._position, None)
         self.stops.append(call)
         self.close(call, "completed", error, now)
         return call
@@ -163,18 +247,41 @@ class Journal:
         call.position = None
         self.write(call)
 
-    def remove(self, call: Call) -> None:
+    def reclaim(self, call: Call, made_after: int) -> None:
+        """The body has made a loose call again."""
+        call.ensure_detail().loose, call.made_after = False, made_after
+        if call.number in self.open:
+            self.write(call)
+        else:
+            self._append(call)
+
+    def replace_result(self, call: Call, result: bytes) -> None:
+        call.outcome = result
+        self.write(call)
+
+    def recover(self, now: float) -> None:
+        """It has been read from the store, so no attempt that it calls running is."""
+        for call in self.open.values():
+            if call.kind.launch is ATTEMPT and call.status == "running":
+                call.record_failure("death", "cut off by the death of its process", now)
+                call.count(interruptions=1)
+                call.postpone(call.due)
+                self.write(call)
+
+    def clear(self) -> None:
+        self._writer.delete(CALLS, self._run)
+        self.calls, self.open, self.stops = {}, {}, []
+        self._number = self._position = 0
+
+    def _remove(self, call: Call) -> None:
         del self.calls[call.number]
         self.open.pop(call.number, None)
-        if call.kind == "stop":
+        if call.kind.launch is STOP:
             self.stops.remove(call)
         self._writer.delete(CALLS, self._run, call.number)
 
     def usage(self) -> ResourceUsage:
-        total = ResourceUsage()
-        for call in self.calls.values():
-            add_usage(total, call.usage())
-        return total
+        return sum_usage(*(call.usage() for call in self.calls.values()))
 
     def rewind(self, culprits: Iterable[int], *, stops: bool) -> None:
         """Give fresh attempts to the calls that a retry is about.
@@ -184,7 +291,7 @@ class Journal:
         effect. What the body did after seeing them it may not do again, so that is loosened.
         """
         calls = list(self.calls.values())
-        last_work = max((c.made_after for c in calls if c.kind in (*WORK, "op")), default=0)
+        last_work = max((c.made_after for c in calls if c.kind.has_effect), default=0)
         blamed = set(culprits)
         reopened = {
             call.number: call.position
@@ -192,8 +299,8 @@ class Journal:
             if call.position is not None
             and (
                 call.number in blamed
-                or (call.kind == "stop" and stops)
-                or (call.kind in WORK and call.status == "failed" and call.position > last_work)
+                or (call.kind.launch is STOP and stops)
+                or (call.kind.is_work and call.status == "failed" and call.position > last_work)
             )
         }
         if not reopened:
@@ -202,12 +309,12 @@ class Journal:
         for call in calls:
             later = call.made_after >= first
             withdrawn = call.status == "cancelled" and (call.position or 0) > first
-            if call.kind == "stop":
+            if call.kind.launch is STOP:
                 if stops:
-                    self.remove(call)
+                    self._remove(call)
                 continue
-            if call.kind == "skip" and later:  # the node may yet run
-                self.remove(call)
+            if call.kind.launch is SKIP and later:  # the node may yet run
+                self._remove(call)
                 continue
             if call.number in reopened or withdrawn:
                 call.reopen()

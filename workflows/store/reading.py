@@ -1,7 +1,7 @@
 """What the store says about runs. It takes no user code and no open runtime, and writes nothing."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, Protocol, cast, get_args
@@ -13,8 +13,12 @@ from regrow.storage.errors import DefinitionError
 from regrow.storage.paging import read_all
 from regrow.storage.table import Condition, Key, Query, Row
 from regrow.storage.tables.runs import CALLS, RUNS, RunRow
-from regrow.workflows.store.journal import OPEN, WORK, Call
-from regrow.workflows.store.records import ResourceUsage, RunDetail, RunStatus, add_usage
+from regrow.workflows.store.journal import OPEN, Call
+from regrow.workflows.store.kinds import (
+    ATTEMPT,
+    IN_HISTORY,
+)
+from regrow.workflows.store.records import ResourceUsage, RunDetail, RunStatus, add_usage, sum_usage
 from regrow.workflows.store.wording import as_datetime
 
 MOST_LISTED = 10_000
@@ -154,10 +158,10 @@ def error_text(blob: bytes | None) -> str:
 
 
 def record_of(call: Call) -> StepRecord:
-    errors = tuple(each.error for each in call.detail.setbacks) if call.detail else ()
+    errors = tuple(each.error for each in call.failures)
     error = None
     if call.status == "failed":
-        own = call.kind == "step" and errors and call.started is not None
+        own = call.kind.launch is ATTEMPT and errors and call.started is not None
         error = errors[-1] if own else error_text(call.outcome)
     elif call.status != "completed" and errors:
         error = errors[-1]
@@ -168,29 +172,21 @@ def record_of(call: Call) -> StepRecord:
 
 async def history(reader: Reader, id: str) -> list[StepRecord]:
     await read_run(reader, id, LARGE)
-    return list(map(record_of, await read_calls(reader, id, ("kind", "in", [*WORK, "skip"]))))
+    return list(map(record_of, await read_calls(reader, id, IN_HISTORY)))
 
 
 async def progress(reader: Reader, id: str) -> Progress:
     await read_run(reader, id, LARGE)
-    query = Query(CALLS, [("run", "=", id), ("kind", "in", [*WORK, "skip"])])
+    query = Query(CALLS, [("run", "=", id), IN_HISTORY])
     counts: Counter[str] = Counter()
     for (status,), count in (await reader.count(query, ("status",))).items():
         counts["running" if status in OPEN else status] += count
     return Progress(**counts)
 
 
-def _sum(parts: Iterable[ResourceUsage | None]) -> ResourceUsage:
-    total = ResourceUsage()
-    for part in parts:
-        if part is not None:
-            add_usage(total, part)
-    return total
-
-
 async def usage(reader: Reader, id: str) -> ResourceUsage:
     carried = detail_of(await read_run(reader, id)).carried
-    return _sum([carried, *(call.usage() for call in await read_calls(reader, id))])
+    return sum_usage(carried, *(call.usage() for call in await read_calls(reader, id)))
 
 
 async def usage_over_time(
@@ -198,11 +194,11 @@ async def usage_over_time(
 ) -> list[tuple[datetime, ResourceUsage]]:
     """Its totals as its calls ended, thinned to `points` at most. The last is the latest."""
     whole(points, "The number of points")
-    total = _sum([detail_of(await read_run(reader, id)).carried])
+    total = sum_usage(detail_of(await read_run(reader, id)).carried)
     ended = [(c.ended, c.number, c) for c in await read_calls(reader, id) if c.ended is not None]
     series = []
     for index, (moment, _, call) in enumerate(sorted(ended)):
         add_usage(total, call.usage())
         if (index + 1) * points // len(ended) > index * points // len(ended):
-            series.append((as_datetime(moment), _sum([total])))
+            series.append((as_datetime(moment), sum_usage(total)))
     return series

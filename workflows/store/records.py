@@ -53,6 +53,14 @@ def add_usage(total: ResourceUsage, part: ResourceUsage, sign: int = 1) -> None:
         total.spent[name] = total.spent.get(name, 0.0) + sign * amount
 
 
+def sum_usage(*parts: ResourceUsage | None) -> ResourceUsage:
+    total = ResourceUsage()
+    for part in parts:
+        if part is not None:
+            add_usage(total, part)
+    return total
+
+
 def used(total: ResourceUsage, resource: str) -> float:
     metered = {"cpu": total.cpu, "fuel": total.fuel, "storage": total.storage}.get(resource)
     return (metered or 0) + total.spent.get(resource, 0.0)
@@ -112,8 +120,8 @@ class RunDetail(Struct, omit_defaults=True):
     waits_for: str | None = None  # a reason that none of its calls gives
 
 
-class Start(Struct):
-    """The arguments of a "start" letter."""
+class StartCommand(Struct):
+    """The arguments of a "start" command."""
 
     workflow: str
     version: int
@@ -123,7 +131,7 @@ class Start(Struct):
 
 
 class Signalled(Struct):
-    """The arguments of a "signal" letter."""
+    """The arguments of a "signal" command."""
 
     name: str
     value: bytes
@@ -133,7 +141,7 @@ class Signalled(Struct):
 
 
 class CommandOptions(Struct):
-    """The arguments of "pause", "resume", "cancel", "retry" and "abandon" letters."""
+    """The arguments of "pause", "resume", "cancel", "retry" and "abandon" commands."""
 
     accept_changes: bool = False
     by: str = ""  # for the run's notes

@@ -31,7 +31,8 @@ from regrow.workflows.definition import Workflow
 from regrow.workflows.run import Run
 from regrow.workflows.specs import WorkflowSpec
 from regrow.workflows.store.explain import describe
-from regrow.workflows.store.journal import OPEN, WORK
+from regrow.workflows.store.journal import OPEN
+from regrow.workflows.store.kinds import IN_HISTORY, WAIT, of_kind
 from regrow.workflows.store.reading import LARGE, read_calls, read_run
 from regrow.workflows.store.records import FINAL
 
@@ -112,11 +113,10 @@ class _Progress:
             self._generation, self._position, self._ended = row.generation, 0, 0
         store, id = self._store, self._id
         ended = await read_calls(store, id, ("position", ">", self._position))
-        kinds = (*WORK, "skip")
-        total = (await store.count(Query(CALLS, [("run", "=", id), ("kind", "in", kinds)])))[()]
+        total = (await store.count(Query(CALLS, [("run", "=", id), IN_HISTORY])))[()]
         for call in sorted(ended, key=lambda call: call.position or 0):
             self._position = call.position or 0
-            if call.kind in kinds:
+            if call.kind.in_history:
                 self._ended += 1
                 began, end = call.started, call.ended
                 facts = [output.length(end - began)] if began and end else []
@@ -129,7 +129,7 @@ class _Progress:
                 )
                 click.echo(output.table((), [cells]), err=True)
         waits = await read_calls(
-            store, id, ("status", "in", OPEN), ("kind", "in", ["wait", "sleep"])
+            store, id, ("status", "in", OPEN), of_kind(lambda kind: kind.launch is WAIT)
         )
         retries = await read_calls(store, id, ("status", "=", "pending"), ("due", "!=", None))
         lines = [describe(call) for call in (*waits, *retries)]

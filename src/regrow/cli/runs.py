@@ -17,6 +17,7 @@ from regrow.runtime.inspection.listings import tally
 from regrow.runtime.inspection.report import CallReport, RunReport, run_report
 from regrow.storage.store import Store
 from regrow.storage.tables.runs import RUNS
+from regrow.workflows.store.kinds import kind_named
 from regrow.workflows.store.reading import RunInfo, list_runs
 from regrow.workflows.store.records import RunStatus
 
@@ -140,9 +141,8 @@ def _call_rows(call: CallReport, zero: datetime) -> Iterator[Sequence[object]]:
     def times(started: datetime | None, ended: datetime | None) -> tuple[str, str]:
         return f"+{took(zero, started)}" if started else "", took(started, ended)
 
-    name = (
-        call.name if call.kind in ("step", "op", "skip", call.name) else f"{call.kind} {call.name}"
-    )
+    plain = kind_named(call.kind).plain_name or call.kind == call.name
+    name = call.name if plain else f"{call.kind} {call.name}"
     attempts = call.attempts if len(call.attempts) > 1 else []
     remark = output.clipped((not attempts and call.error) or call.child or call.note or "", 200)
     yield str(call.number), name, StatusCell(call.status), *times(call.started, call.ended), remark

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from regrow.actors.errors import ActorStopped, NotFound
 from regrow.storage.errors import EncodingError, Fenced, StoreError
-from regrow.storage.table import Condition, shard_of
+from regrow.storage.table import shard_of
 from regrow.storage.tables.runs import RUNS, RunRow
+from regrow.workflows.execution.state import RunState
 from regrow.workflows.store.journal import Call
+from regrow.workflows.store.kinds import CHILDREN
 from regrow.workflows.store.names import RUN
 from regrow.workflows.store.reading import missing, read_calls
 from regrow.workflows.store.records import FINAL
@@ -17,37 +19,36 @@ from regrow.workflows.store.sending import has_mail
 
 if TYPE_CHECKING:
     from regrow.workflows.engine.engine import Engine
-    from regrow.workflows.execution.execution import Execution
 
 _FIRST_POLL, _LONGEST_POLL = 0.002, 0.1
 _POLLS_A_SECOND = 4_000  # for all who wait together, or their polling would crowd out the work
 
 
-class Outcome(NamedTuple):
+class RunResult(NamedTuple):
     workflow: str
     status: str
     blob: bytes | None
 
 
-_Waiter = asyncio.Future[Outcome | None]  # None: look again
+_Waiter = asyncio.Future[RunResult | None]  # None: look again
 
 
-def _resolve(waiters: list[_Waiter], outcome: Outcome | None) -> None:
+def _resolve(waiters: list[_Waiter], result: RunResult | None) -> None:
     for waiter in waiters:
         if not waiter.done():
-            waiter.set_result(outcome)
+            waiter.set_result(result)
 
 
-class Outcomes:
+class RunResults:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
         self.waiters: dict[str, dict[_Waiter, None]] = {}
         self._closed = False
 
-    def announce(self, run: "Execution") -> None:
-        if waiters := self.waiters.get(run.id):
-            outcome = Outcome(run.name, run.status, run.outcome)
-            self._engine.writer.after(partial(_resolve, list(waiters), outcome))
+    def announce(self, state: RunState) -> None:
+        if waiters := self.waiters.get(state.id):
+            result = RunResult(state.workflow, state.status, state.outcome)
+            self._engine.writer.after(partial(_resolve, list(waiters), result))
 
     def rouse(self, *, closing: bool = False) -> None:
         """Shards have moved, so whoever waits must find out afresh where to look."""
@@ -76,8 +77,7 @@ class Outcomes:
 
     async def _children(self, id: str) -> list[Call]:
         try:
-            running: list[Condition] = [("kind", "=", "child"), ("status", "=", "running")]
-            return await read_calls(self._engine.writer, id, *running)
+            return await read_calls(self._engine.writer, id, CHILDREN, ("status", "=", "running"))
         except EncodingError:
             return []
 
@@ -95,7 +95,7 @@ class Outcomes:
         await engine.writer.committed()
         return row
 
-    async def wait(self, id: str) -> Outcome:
+    async def wait(self, id: str) -> RunResult:
         engine, pause = self._engine, _FIRST_POLL
         while True:
             waiter: _Waiter = engine.system.loop.create_future()
@@ -104,7 +104,7 @@ class Outcomes:
             timer = None
             try:
                 run = engine.loaded.runs.get(id)
-                if run is None or run.final or run.status == "stuck":
+                if run is None or run.state.final or run.state.status == "stuck":
                     try:
                         row = await self.row(id)
                     except StoreError:
@@ -112,7 +112,7 @@ class Outcomes:
                             raise
                         row = None
                     if row is not None and (row.status in FINAL or row.status == "stuck"):
-                        return Outcome(row.workflow, row.status, row.outcome)
+                        return RunResult(row.workflow, row.status, row.outcome)
                 if self._closed:
                     raise ActorStopped(
                         f"The runtime was closed before run {id!r} ended. It goes on at the next "
@@ -124,8 +124,8 @@ class Outcomes:
                     timer = engine.clock.call_later(delay, partial(_resolve, [waiter], None))
                     pause = min(pause * 1.5, _LONGEST_POLL)
                 with engine.deadlocks.waiting(id, waiter):
-                    if (outcome := await waiter) is not None:
-                        return outcome
+                    if (result := await waiter) is not None:
+                        return result
             except Fenced:
                 pass  # this process has lost its shards, which says nothing about the run
             finally:

@@ -1,0 +1,125 @@
+"""What the runs of one process share. The engine is their host."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Container, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Protocol
+from weakref import ref
+
+from regrow.actors.durable.services import DurableServices
+from regrow.actors.mail.delivery import REPLY, Answer
+from regrow.storage.codec import pack
+from regrow.storage.errors import DefinitionError
+from regrow.workflows.admission.accounts import Admission, Demand
+from regrow.workflows.admission.gates import RunGate
+from regrow.workflows.execution.cache import Cache
+from regrow.workflows.execution.durations import Durations
+from regrow.workflows.execution.isolation import Isolator
+from regrow.workflows.execution.observing import Observer
+from regrow.workflows.execution.state import RunState
+from regrow.workflows.replay.body import BodyHost
+from regrow.workflows.specs import StepSpec, WorkflowSpec
+from regrow.workflows.store.names import RUN, digest
+from regrow.workflows.store.records import StartCommand, Watcher
+from regrow.workflows.usable import unusable_result
+
+if TYPE_CHECKING:
+    from regrow.workflows.execution.execution import Execution
+
+
+class Runs(Protocol):
+    """What one run needs of all the runs in memory. `LoadedRuns` says what each method does."""
+
+    @property
+    def visits(self) -> Container[str]: ...
+
+    def visit(
+        self, id: str, action: "Callable[[Execution | None], object]", *, deep: bool = False
+    ) -> None: ...
+
+    def create(
+        self, id: str, start: StartCommand, baggage: bytes | None, parent: "Execution | None"
+    ) -> None: ...
+
+    def came_to_rest(self, run: "Execution") -> None: ...
+
+    def announce(self, state: RunState) -> None: ...
+
+    def remove(self, id: str) -> None: ...
+
+
+class RunHost:
+    # The engine provides these.
+    loaded: Runs
+    body_host: BodyHost
+    gates: Mapping[str, RunGate]
+
+    def __init__(
+        self,
+        services: DurableServices,
+        workflows: Mapping[str, WorkflowSpec],
+        capacity: Mapping[str, float],
+        isolator: Isolator,
+        observers: list[Observer],
+        substitutes: Mapping[str, Callable[..., Any]],
+    ) -> None:
+        self.services = services
+        self.system = system = services.system
+        self.clock = clock = system.clock
+        self.wall, self.random = clock.wall, system.random
+        self.router, self.writer, self.codecs = services.router, services.writer, services.codecs
+        self.workflows = workflows
+        self.isolator = isolator
+        self.observers = observers
+        self.substitutes = substitutes  # by a step's name: what to call, on the loop, in its place
+        self.admission = Admission(capacity, clock.monotonic, clock.call_later)
+        self.cache = Cache(self.writer, clock)
+        self.durations = Durations(self.writer, clock)
+        self.idle: OrderedDict[str, Execution] = OrderedDict()  # the longest idle first
+        self._usable: set[ref[StepSpec]] = set()  # quicker to ask than a `WeakSet`
+
+    def code_for(self, name: str, version: int) -> WorkflowSpec | None:
+        """Older code must leave a run alone, or the journal would fit neither version."""
+        workflow = self.workflows.get(name)
+        return workflow if workflow is not None and workflow.version >= version else None
+
+    # Steps
+
+    def objection(self, step: StepSpec) -> str | None:
+        """Why `step` can never work here."""
+        if ref(step) in self._usable:
+            return None
+        if step.isolation != "loop" and not self.runs_inline(step):
+            try:
+                self.isolator.check(step.isolation, step.name, step.work, step.limits)
+            except DefinitionError as error:
+                return str(error)
+        if (reason := unusable_result(self.codecs, step)) is None:
+            self._usable.add(ref(step, self._usable.discard))
+        return reason
+
+    def isolated_demand(self, step: StepSpec) -> Demand:
+        """A step waits for its thread or worker in admission, in turn, and not as if it ran."""
+        if self.runs_inline(step):
+            return step.demand
+        return replace(step.demand, pool=self.isolator.pool(step.isolation))
+
+    def runs_inline(self, step: StepSpec) -> bool:
+        return (self.system.simulated and step.isolation != "wasm") or step.name in self.substitutes
+
+    # Commands
+
+    def send(self, id: str, command: str, payload: object) -> None:
+        self.router.send(self.router.compose(RUN, id, command, pack(payload)))
+
+    def answer_watcher(self, watcher: Watcher, state: RunState) -> None:
+        outcome = (state.outcome, None) if state.status == "completed" else (None, state.outcome)
+        self.send(watcher.run, REPLY, Answer(watcher.token, *outcome))
+
+    def set_alarm(self, run: str, due: float | None) -> None:
+        """The one stored timer that wakes a run which is not in memory."""
+        id = f"wake-{digest(run)}"
+        if due is None:
+            self.router.cancel(RUN, run, id)
+        else:
+            self.router.send(self.router.compose(RUN, run, "wake", pack(None), due=due, id=id))

@@ -1,0 +1,151 @@
+"""What keeps a run in memory, when it is evicted, and the timers that wake it."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from regrow.actors.clock import Cancellable
+
+if TYPE_CHECKING:
+    from regrow.workflows.execution.execution import Execution
+
+# An idle run stays in memory for a moment, since the next signal is often close behind. The longer
+# its journal, the more a replay costs, and the longer it stays.
+LINGER = 0.2
+LINGER_PER_CALL = 0.001
+MOST_IDLE = 1_000
+
+
+class Residency:
+    __slots__ = ("evicted", "leaving", "pins", "_run", "_alarm", "_timer", "_due", "_idle_since")
+
+    def __init__(self, run: "Execution") -> None:
+        self._run = run
+        self.evicted = True  # it is not among the loaded runs, so it must write nothing
+        self.leaving = False  # it starts nothing more in this process
+        self.pins = 0  # its child runs that are in memory or on their way there, and need it here
+        self._alarm = False  # there may be a stored timer for it
+        self._timer: Cancellable | None = None
+        self._due = 0.0
+        self._idle_since: float | None = None
+
+    def move_in(self, *, leaving: bool, from_store: bool) -> None:
+        self.evicted, self.leaving, self._alarm = False, leaving, from_store
+
+    def begin_leaving(self) -> None:
+        self.leaving = True
+
+    def pin(self) -> None:
+        self.pins += 1
+
+    def unpin(self) -> None:
+        """The caller goes on to `review`, or to poke the run."""
+        self.pins -= 1
+
+    def cancel_alarm(self) -> None:
+        if self._alarm:
+            self._run.host.set_alarm(self._run.id, None)
+
+    def review(self) -> None:
+        """It has done all that it can for now. Publish that, and arrange for what comes next."""
+        run = self._run
+        host, state = run.host, run.state
+        if self.evicted or run.busy:
+            return
+        run.lifecycle.publish()
+        host.loaded.came_to_rest(run)
+        host.idle.pop(run.id, None)
+        if run.attempts or self._in_use():
+            self._idle_since = None
+            # Between two steps, as a rule, only its deadline can be due, and that is timed already.
+            timed = self._timer is not None and self._due <= state.deadline
+            if not state.final and (not timed or run.body is None or run.waits.timers):
+                self._wake_at(self._next_due())
+        elif run.body is None or self.leaving:
+            self._store_and_evict()
+        else:
+            self._idle_since = host.wall()
+            host.idle[run.id] = run
+            self._wake_at(self._next_due(), self._idle_since + self._linger())
+            while len(host.idle) > MOST_IDLE:
+                host.idle.popitem(last=False)[1].residency._evict_if_idle()
+
+    def _in_use(self) -> bool:
+        run = self._run
+        return bool(run.attempts or run.operations or self.pins) or run.id in run.host.loaded.visits
+
+    def _can_go_on(self) -> bool:
+        run = self._run
+        return run.has_pending_work and not run.held and not run.state.final
+
+    def _linger(self) -> float:
+        return LINGER + LINGER_PER_CALL * len(self._run.journal.calls)
+
+    def _next_due(self) -> float | None:
+        run = self._run
+        due = None if run.held else run.waits.next_due()
+        if run.state.damage is not None or run.journal.stopped_by("deadline"):
+            return due
+        return run.state.deadline if due is None else min(due, run.state.deadline)
+
+    def _wake_at(self, due: float | None, at_latest: float | None = None) -> None:
+        if due is None or (at_latest is not None and at_latest < due):
+            due = at_latest
+        # A timer that is too early only costs a look, so it is left alone.
+        if due is not None and (self._timer is None or due < self._due):
+            self._cancel_timer()
+            host, woken = self._run.host, partial(self._run.guarded, self._woken)
+            self._timer, self._due = host.clock.call_later(max(due - host.wall(), 0.0), woken), due
+
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _woken(self) -> None:
+        run, self._timer = self._run, None
+        if self.evicted or run.busy:
+            return
+        now, due = run.host.wall(), self._next_due()
+        if due is not None and due <= now:
+            run.poke()
+        elif self._idle_since is None:
+            self.review()
+        elif (until := self._idle_since + self._linger()) > now:
+            self._wake_at(due, until)
+        else:
+            self._evict_if_idle()
+
+    def _evict_if_idle(self) -> None:
+        self._idle_since = None
+        if not (self.evicted or self._run.busy or self._in_use() or self._can_go_on()):
+            self._store_and_evict()
+
+    def _store_and_evict(self) -> None:
+        """From here on it costs its rows, and one stored timer."""
+        run = self._run
+        run.drop_body()  # first, since its `finally` blocks may leave it stuck
+        if not run.state.final:
+            stuck_on_code = run.state.detail.stuck_on in ("code", "store")
+            run.state.set_awake(stuck_on_code or run.workflow is None or self._can_go_on())
+            run.host.set_alarm(run.id, self._next_due())
+            if run.parent is not None and (call := run.parent.children.call_for(run)) is not None:
+                run.parent.journal.write(call)  # with this run's totals
+        self.evict()
+
+    def abort(self) -> None:
+        """The run is to write nothing more."""
+        self.evicted = True
+        self._cancel_timer()
+
+    def evict(self) -> None:
+        if self.evicted:
+            return
+        run = self._run
+        self.abort()
+        run.host.idle.pop(run.id, None)
+        run.host.loaded.remove(run.id)
+        run.drop_body()
+        run.drop_cell()
+        if run.parent is not None:
+            run.parent.residency.unpin()
+            run.parent.residency.review()
