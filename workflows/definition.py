@@ -23,7 +23,7 @@ from regrow.storage.errors import DefinitionError
 from regrow.workflows.decorated import is_async, is_decorated
 from regrow.workflows.replay.loop import user_site
 from regrow.workflows.replay.request import BODY, Pending
-from regrow.workflows.specs import Declared, WorkflowOptions, WorkflowSpec
+from regrow.workflows.specs import Definition, WorkflowOptions, WorkflowSpec
 
 if TYPE_CHECKING:
     from regrow.workflows.flow import Flow
@@ -34,7 +34,7 @@ _R = TypeVar("_R")
 _R_co = TypeVar("_R_co", covariant=True)
 
 
-class Workflow(Declared, Generic[_P, _R_co]):
+class Workflow(Definition, Generic[_P, _R_co]):
     """In another workflow a call starts a child run and waits for it."""
 
     _spec: WorkflowSpec
@@ -82,7 +82,7 @@ def _may_be_a_flow(first: Parameter) -> bool:
 
 
 def _declare(body: Callable[..., Awaitable[Any]], options: WorkflowOptions) -> Workflow[..., Any]:
-    if isinstance(body, Declared) or not is_async(body) or not _takes_a_flow(body):
+    if isinstance(body, Definition) or not is_async(body) or not _takes_a_flow(body):
         raise DefinitionError(
             f"workflow() was given {body!r}. Give an `async def` whose first parameter is a Flow, "
             "and options by keyword."

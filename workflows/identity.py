@@ -11,7 +11,7 @@ from typing import Any
 from regrow.actors.log import logger
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.decorated import layers
-from regrow.workflows.specs import Declared, StepSpec, WorkflowSpec
+from regrow.workflows.specs import Definition, StepSpec, WorkflowSpec
 
 _DATA = (str, bytes, int, float, type(None))
 
@@ -49,7 +49,7 @@ class _Comparison:
         if one is other or (id(one), id(other)) in self._met:
             return True
         self._met[id(one), id(other)] = one, other  # kept, so that their ids stay theirs
-        if isinstance(one, Declared) and isinstance(other, Declared):
+        if isinstance(one, Definition) and isinstance(other, Definition):
             return self.alike(one._spec, other._spec, reloaded)
         if isinstance(one, WorkflowSpec) and isinstance(other, WorkflowSpec):
             return one.name == other.name and self.alike(one.identity(), other.identity(), True)

@@ -60,11 +60,12 @@ class PathRef(Ref[_A_co]):
         """
         return self._made < serial or hasattr(self._class, "_regrow_stored")
 
-    def _durable(self) -> Ref[Any] | None:
+    def _durable(self) -> DurableRef[Any] | None:
         if getattr(self._class, "_regrow_stored", None) is not None:
             return DurableRef(self._home, "/", self._path, self._class, self._once)
         with suppress(RegrowError):
-            return self.found()._durable()
+            if isinstance(found := self.found()._durable(), DurableRef):
+                return found
         return None
 
 

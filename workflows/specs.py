@@ -36,7 +36,7 @@ async def _any_call(*args: Any, **kwargs: Any) -> Any:
     """Stands for a callable that does not say what it takes."""
 
 
-class Declared:
+class Definition:
     """A `Step` or a `Workflow`, which is the user's handle on a spec."""
 
     _spec: "StepSpec | WorkflowSpec"
@@ -193,7 +193,7 @@ def _function_of(work: object) -> Callable[..., Any]:
                 f"To be a step, {work.__name__} must be an Actor with an `async def run`."
             )
         return run
-    if isinstance(work, Declared):
+    if isinstance(work, Definition):
         name = work._spec.name
         if isinstance(work._spec, StepSpec):
             raise DefinitionError(f"{name} is a step already. Change its options with .using().")
@@ -297,6 +297,6 @@ class WorkflowSpec:
 
 
 def spec_of(workflow: object) -> WorkflowSpec:
-    if not isinstance(workflow, Declared) or not isinstance(workflow._spec, WorkflowSpec):
+    if not isinstance(workflow, Definition) or not isinstance(workflow._spec, WorkflowSpec):
         raise DefinitionError(f"{workflow!r} is not a workflow. Put @workflow above its body.")
     return workflow._spec

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
-from regrow.workflows.specs import Declared, StepSpec
+from regrow.workflows.specs import Definition, StepSpec
 from regrow.workflows.store.spelling import spell
 
 _DEPTH = 8  # of one value; what lies deeper, as a cycle does, counts as an unknown object
@@ -63,7 +63,7 @@ class _Describer:
             self._within.pop()
 
     def _describe(self, value: Any) -> str:
-        if isinstance(value, Declared) and isinstance(value._spec, StepSpec):
+        if isinstance(value, Definition) and isinstance(value._spec, StepSpec):
             return self.value(value._spec.work)
         if inspect.ismodule(value):
             return _module_name(value.__name__)

@@ -21,7 +21,7 @@ from regrow.actors.units import (
 )
 from regrow.workflows.replay.loop import user_site
 from regrow.workflows.replay.request import BODY, Pending
-from regrow.workflows.specs import Declared, StepOptions, StepSpec
+from regrow.workflows.specs import Definition, StepOptions, StepSpec
 from regrow.workflows.specs import Retry as Retry
 
 _P = ParamSpec("_P")
@@ -29,7 +29,7 @@ _R = TypeVar("_R")
 _R_co = TypeVar("_R_co", covariant=True)
 
 
-class Step(Declared, Generic[_P, _R_co]):
+class Step(Definition, Generic[_P, _R_co]):
     """In a workflow a call is recorded and runs as an actor; elsewhere it is a plain call."""
 
     _spec: StepSpec

@@ -12,7 +12,7 @@ from regrow.storage.codec.records import DictRecord, Record
 from regrow.storage.codec.shape import Shape, Unstorable
 from regrow.storage.codec.unions import Union
 from regrow.workflows.decorated import is_decorated, layers
-from regrow.workflows.specs import Declared, StepSpec, WorkflowSpec
+from regrow.workflows.specs import Definition, StepSpec, WorkflowSpec
 
 _MOST_FUNCTIONS = 1_000  # that are searched for steps, for one workflow
 
@@ -107,7 +107,7 @@ def _named_steps(body: object) -> list[StepSpec]:
 
 def _step_of(value: Any) -> StepSpec | None:
     """By its type, since `isinstance` would run the code of a lazy proxy."""
-    declared = issubclass(type(value), Declared)
+    declared = issubclass(type(value), Definition)
     return value._spec if declared and isinstance(value._spec, StepSpec) else None
 
 

@@ -1,6 +1,5 @@
 """Puts the operations that a body makes on a `Ref` in its journal."""
 
-from regrow.actors.durable.address import DurableRef
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from regrow.actors.actor import Exit
 from regrow.actors.calls import message_name
+from regrow.actors.durable.address import DurableRef
 from regrow.actors.owned import broadcast
 from regrow.actors.ref import Ref
 from regrow.actors.topics.topic import Topic

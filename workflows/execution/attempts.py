@@ -1,6 +1,5 @@
 """One attempt of a step: its admission, its committed start, its actor, and what came of it."""
 
-from regrow.actors.node import ENDED
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import enter
 from regrow.actors.mail.poison import GuardedWork
-from regrow.actors.node import Killed, Node
+from regrow.actors.node import ENDED, Killed, Node
 from regrow.actors.policies import Budget, Limits, next_delay
 from regrow.actors.settings import Options
 from regrow.storage.codec import ForeignError, Signature, encode_error

@@ -13,7 +13,7 @@ from regrow.actors.durable.cell import DurableCell
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import enter
 from regrow.actors.mailbox import Message
-from regrow.actors.node import ENDED, Node
+from regrow.actors.node import Node
 from regrow.actors.policies import Budget
 from regrow.actors.settings import Options
 from regrow.storage.errors import RegrowError

@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextvars import copy_context
 from typing import Any, Literal, NamedTuple, Protocol
 
+from regrow.actors.compat import running_loop
 from regrow.actors.interrupt import Interrupt
 from regrow.actors.log import logger
 from regrow.storage.codec import Codec, Codecs, decode_error
@@ -161,7 +162,7 @@ class Body:
     def submit(self, request: Request) -> Request:
         if self.dropped:
             return request  # to wait until it is cancelled
-        if asyncio._get_running_loop() is not self.loop:
+        if running_loop() is not self.loop:
             raise DefinitionError(
                 f"The flow of run {self.header.id!r} was used outside its body. "
                 "A step finds what it needs through context()."

@@ -11,19 +11,29 @@ import os
 import sys
 import threading
 import time
-from asyncio import events, tasks
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextvars import Context, copy_context
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
+from regrow.actors.compat import (
+    awaited_by,
+    enter_task,
+    forget_task,
+    is_delivery,
+    is_from_scope,
+    is_shielded,
+    leave_task,
+    running_loop,
+    set_cancel_message,
+    set_running_loop,
+)
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import Interrupt, enter
 from regrow.actors.policies import Budget, Limits
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.replay.branches import branch_of
-from regrow.workflows.replay.scopes import is_delivery, is_from_scope, is_shielded
 
 BLOCK = Limits.of(Budget()).block or 0.0  # that of a run's actor
 
@@ -118,8 +128,8 @@ class BodyTask(asyncio.Task[Any]):
         if self.done():
             return False
         # If it goes on to return, `gather` takes the message for its own CancelledError from here.
-        self._cancel_message = msg
-        awaited = self._fut_waiter  # type: ignore[attr-defined]
+        set_cancel_message(self, msg)
+        awaited = awaited_by(self)
         if not is_from_scope(msg):
             if isinstance(awaited, BodyTask | Withdrawable):
                 awaited.cancelled_by = self
@@ -206,14 +216,14 @@ class BodyLoop(asyncio.AbstractEventLoop):
 
     def run(self, first: Callable[..., object], *args: object) -> None:
         """Call `first`, then run until the body is at rest or has spent its budget."""
-        host = events._get_running_loop()
+        host = running_loop()
         carrier = asyncio.current_task(host) if _ONE_CURRENT_TASK and host is not None else None
         if host is not None and carrier is not None:
-            tasks._leave_task(host, carrier)
+            leave_task(host, carrier)
         hooks = sys.get_asyncgen_hooks()
         # The host's hooks would run a forgotten generator's `finally` outside the journal.
         sys.set_asyncgen_hooks(None, _forget)
-        events._set_running_loop(self)
+        set_running_loop(self)
         self._running = True
         if not self._in_actor:
             stretches[threading.get_ident()] = Stretch(self, self._seconds)
@@ -225,10 +235,10 @@ class BodyLoop(asyncio.AbstractEventLoop):
                 stretches.pop(threading.get_ident(), None)
             self._running = False
             self._wakes.clear()
-            events._set_running_loop(host)
+            set_running_loop(host)
             sys.set_asyncgen_hooks(*hooks)
             if host is not None and carrier is not None:
-                tasks._enter_task(host, carrier)
+                enter_task(host, carrier)
 
     def _run_callbacks(self) -> None:
         ready, count, began = self._ready, 0, None
@@ -304,7 +314,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
         """Or the collector would, at any moment and under no budget."""
         self._report = _forget  # outside their tasks, most clean-up fails
         for task in list(self.tasks):
-            task._log_destroy_pending = False  # type: ignore[attr-defined]
+            forget_task(task)
             if (coroutine := task.get_coro()) is not None:
                 self._call(task.variables, coroutine.close, ())
         self.tasks.clear()

@@ -5,8 +5,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from regrow.actors.compat import is_from_scope
 from regrow.workflows.replay.loop import Withdrawable
-from regrow.workflows.replay.scopes import is_from_scope
 from regrow.workflows.store.kinds import KINDS
 
 if TYPE_CHECKING:
