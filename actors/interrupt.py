@@ -6,6 +6,7 @@ the exception table shows, and the other copies have the same line numbers.
 
 import asyncio
 import dis
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
@@ -18,6 +19,7 @@ GRACE = 1.0  # seconds that clean-up has to finish in
 
 _T = TypeVar("_T")
 _MOST_CODES = 2048
+_WRAPPERS = frozenset({"async_generator_asend", "anext_awaitable", "coroutine_wrapper"})
 _EXITS = frozenset({"__exit__", "__aexit__", "__del__", "release", "close", "aclose"})
 
 
@@ -89,13 +91,13 @@ def cleanup_lines(code: CodeType) -> Lines:
     return Lines(lines(filter(is_handling, at)), lines(exits))
 
 
-def is_cleaning(frame: FrameType) -> bool:
+def is_cleaning(frame: FrameType, line: int | None = None) -> bool:
     """Whether `frame` is in a `finally` or an `except` block, or in a method such as `close`."""
     code = frame.f_code
     if code.co_name in _EXITS:
         return True
     handling = cleanup_lines(code).handling
-    return bool(handling) and frame.f_lineno in handling
+    return bool(handling) and (line or frame.f_lineno) in handling
 
 
 def is_managing(frame: FrameType) -> bool:
@@ -104,8 +106,13 @@ def is_managing(frame: FrameType) -> bool:
     return bool(managing) and frame.f_lineno in managing
 
 
+def _first(work: object, *names: str) -> Any:
+    return next(filter(None, (getattr(work, name, None) for name in names)), None)
+
+
 def _frame_of(work: object) -> FrameType | None:
-    return getattr(work, "cr_frame", None) or getattr(work, "gi_frame", None)
+    frame: FrameType | None = _first(work, "cr_frame", "gi_frame", "ag_frame")
+    return frame
 
 
 def _awaits_cleanup(task: "asyncio.Task[Any]") -> bool:
@@ -115,10 +122,12 @@ def _awaits_cleanup(task: "asyncio.Task[Any]") -> bool:
         if is_cleaning(frame):
             return True
         seen.add(frame)
-        awaited = getattr(work, "cr_await", None) or getattr(work, "gi_yieldfrom", None)
+        awaited = _first(work, "cr_await", "gi_yieldfrom", "ag_await")
         if awaited is None:  # the scheduler and the meter step a handler by hand, from a variable
             kinds = type(work), type(task.get_coro())
             awaited = next((each for each in frame.f_locals.values() if type(each) in kinds), None)
+        while type(awaited).__name__ in _WRAPPERS:  # only the garbage collector sees into these
+            awaited = gc.get_referents(awaited)[0]
         work = awaited
     return False
 

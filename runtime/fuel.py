@@ -11,11 +11,11 @@ from types import FrameType
 from typing import Any
 
 from regrow.actors.interrupt import Interrupt
+from regrow.runtime.watchdog.compat import AfterTraceError
 from regrow.runtime.watchdog.debuggers import has_client, settrace, will_stop
 from regrow.runtime.watchdog.safety import (
     ASYNC,
     ENTRY,
-    Afterwards,
     is_line,
     is_machinery,
     trace_silent_loops,
@@ -89,7 +89,7 @@ class Fuel:
         else:
             frame.f_trace_opcodes = True
             if event == "opcode" and (interrupt := self._trap.at_instruction(frame)):
-                frame.f_trace = Afterwards(lambda: self._resume(frame))
+                frame.f_trace = AfterTraceError(lambda: self._resume(frame))
                 raise interrupt
 
     def _claim(self) -> Interrupt:

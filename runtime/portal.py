@@ -1,4 +1,4 @@
-"""A door into a runtime for threads and sync code."""
+"""Calling a runtime from threads and sync code."""
 
 import asyncio
 import inspect
@@ -9,6 +9,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
 
+from regrow.actors.compat import running_loop
 from regrow.actors.errors import ActorStopped
 from regrow.actors.ref import Handler, Ref
 from regrow.runtime.watchdog.hosts import UNPATCHED, green_threads
@@ -60,7 +61,7 @@ class Portal:
         """Await any async call on the runtime's loop: `portal.call(run.start, order)`."""
         system = self._runtime._open_system()
         system.check_process("The runtime")
-        if asyncio._get_running_loop() is system.loop:
+        if running_loop() is system.loop:
             raise DefinitionError(
                 "A portal would block the runtime's own event loop here. Await the call instead."
             )

@@ -41,7 +41,7 @@ def cpu_used() -> float:
     return time.process_time() + children.ru_utime + children.ru_stime
 
 
-class Memory:
+class MemoryReader:
     """This process's memory by Linux's account. Elsewhere every reading is `None`."""
 
     def __init__(self) -> None:
@@ -75,7 +75,7 @@ def resident(pid: int) -> int | None:
 
 
 @contextmanager
-def confined(limits: Limits, memory: Memory) -> Iterator[None]:
+def confined(limits: Limits, memory: MemoryReader) -> Iterator[None]:
     """Allow `limits` on top of what the process already has."""
     with ExitStack() as stack:
 

@@ -48,14 +48,14 @@ def check(step: str, function: Callable[..., Any], limits: Limits | None) -> Fun
 
 class Processes:
     def __init__(self, size: int = SIZE) -> None:
-        self._places = asyncio.Semaphore(size)
+        self._slots = asyncio.Semaphore(size)
         self._idle: list[ChildProcess] = []
         self._children: set[ChildProcess] = set()  # all that are not yet reaped
 
     async def run(self, job: Job) -> object:
         address = check(job.step, job.function, job.limits)
         arguments = wire.dump((job.args, job.kwargs), f"The input of step {job.step!r}")
-        async with self._places:
+        async with self._slots:
             child = self._take()
             answer = None
             try:

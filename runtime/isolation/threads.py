@@ -51,15 +51,14 @@ class _Attempt:
             self.fuel = Fuel(job.limits.fuel)
 
     def run(self, cpu_clock: Callable[[], float]) -> None:
-        self.cpu_before = cpu_clock()
-        before = time.thread_time()
+        self.cpu_before = before = cpu_clock()
         try:
             if not self.stopped:
                 self.value = self.context.run(self._call)
         except BaseException as error:
             self.error = error
         self.finished = True
-        self.cpu = time.thread_time() - before
+        self.cpu = cpu_clock() - before
         if self.trap is not None:
             self.trap.disarm()
 
@@ -113,14 +112,14 @@ class Threads:
     """At most `size` jobs run at once. A thread that will not stop no longer counts as one."""
 
     def __init__(self, size: int = SIZE) -> None:
-        self._places = asyncio.Semaphore(size)
+        self._slots = asyncio.Semaphore(size)
         self._idle: list[_Thread] = []
         self._busy: dict[_Attempt, _Thread] = {}
         self._abandoned: dict[_Attempt, _Thread] = {}
         self._closed = False
 
     async def run(self, job: Job) -> object:
-        async with self._places:
+        async with self._slots:
             if len(self._abandoned) >= MOST_ABANDONED:
                 raise ResourceExhausted(
                     f"Step {job.step!r} cannot start: {MOST_ABANDONED:,} abandoned threads are"
@@ -194,16 +193,16 @@ class Threads:
                 attempt.job.step,
             )
             self._abandoned[attempt] = thread
-            self._pursue(attempt, thread)
+            self._keep_interrupting(attempt, thread)
 
-    def _pursue(self, attempt: _Attempt, thread: _Thread) -> None:
+    def _keep_interrupting(self, attempt: _Attempt, thread: _Thread) -> None:
         """Keep a trap set, so that the thread ends when its blocking call returns."""
         if attempt.finished:
             del self._abandoned[attempt]
             return
         attempt.interrupt(thread.ident)
         if not self._closed:
-            attempt.done.get_loop().call_later(0.5, self._pursue, attempt, thread)
+            attempt.done.get_loop().call_later(0.5, self._keep_interrupting, attempt, thread)
 
     async def close(self) -> None:
         self._closed = True

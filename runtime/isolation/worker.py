@@ -51,7 +51,7 @@ class _Worker:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         self._sending = threading.RLock()
-        self._memory = confinement.Memory()
+        self._memory = confinement.MemoryReader()
         self._functions: dict[FunctionAddress, Callable[..., Any]] = {}
         self._script: Script | None = None
         self._levels: dict[str, int] = {}

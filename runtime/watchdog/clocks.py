@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from regrow.runtime.watchdog.trap import Errand
+from regrow.runtime.watchdog.trap import ThreadCall
 
 _SLACK = 0.05  # a thread that wakes no later than this has only met the usual delays
 
@@ -35,22 +35,22 @@ class _ReportedClock:
     """
 
     def __init__(self) -> None:
-        self._errand = Errand(threading.get_ident(), self._report)
+        self._call = ThreadCall(threading.get_ident(), self._report)
         self._report()
 
     def _report(self) -> None:
         self._reported = time.thread_time()
 
     def read(self) -> float:
-        if threading.get_ident() == self._errand.thread:
-            self._errand.unhook()
+        if threading.get_ident() == self._call.thread:
+            self._call.unhook()
             self._report()
         else:
-            self._errand.arm()
+            self._call.arm()
         return self._reported
 
 
-class Standstills:
+class Pauses:
     """When the process stood still: a thread overslept with no CPU used, or it was debugged.
 
     One thread calls `expect` before each sleep. Any thread may call `since`.

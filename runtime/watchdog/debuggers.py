@@ -1,10 +1,11 @@
 """Whether somebody is debugging. A debugger that only listens, or has let go, does not count."""
 
-import gc
 import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
+
+from regrow.runtime.watchdog.compat import top_frames
 
 _LIKE_PDB = frozenset({"bdb", "pdb", "ipdb", "pudb"})
 PACKAGES = _LIKE_PDB | {"debugpy", "pydevd", "_pydevd_bundle", "_pydevd_sys_monitoring"}
@@ -16,16 +17,6 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
-
-
-def top_frames() -> dict[int, FrameType]:
-    if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames()
-    gc.disable()  # Python 3.11 may collect in there, under a lock that a finalizer can need
-    try:
-        return sys._current_frames()
-    finally:
-        gc.enable()
 
 
 def package(frame: FrameType) -> str:

@@ -1,20 +1,14 @@
 """Finding out, from another thread and at no cost to the scheduler, who has the event loop."""
 
 import asyncio
-import gc
-import inspect
-import sys
-from contextvars import Context
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from regrow.actors.ambient import current
 from regrow.actors.cell import Cell, SuspendedHandler
 from regrow.actors.mailbox import Message
 from regrow.actors.system import System
 from regrow.runtime.scheduler import Scheduler
-
-# A free-threaded build locks a Task while it runs, even with the GIL on, and its methods wait.
-_TASKS_ARE_LOCKED = "t" in getattr(sys, "abiflags", "")
+from regrow.runtime.watchdog.compat import context_of, coroutine_of
 
 
 class Holder(NamedTuple):
@@ -50,7 +44,7 @@ class Holders:
             holder = Holder(
                 cell, began, cell.message if cell.suspension is suspension else None, suspension
             )
-        elif carrier is not None and getattr(self._coroutine(carrier), "cr_running", False):
+        elif carrier is not None and getattr(coroutine_of(carrier), "cr_running", False):
             if (serving := scheduler.serving()) is None:
                 return None
             holder = Holder(serving, began, serving.message)
@@ -60,15 +54,9 @@ class Holders:
             return self._task()
         return holder if scheduler.began is began else None
 
-    @staticmethod
-    def _coroutine(task: "asyncio.Task[Any]") -> object:
-        if not _TASKS_ARE_LOCKED:
-            return task.get_coro()
-        return next(filter(inspect.iscoroutine, gc.get_referents(task)), None)
-
     def _task(self) -> Holder | None:
         passes, task = self._passes, asyncio.current_task(self._system.loop)
-        ctx = None if task is None else _variables(task).get(current)
+        ctx = None if task is None else context_of(task).get(current)
         if ctx is None or ctx._cell.system is not self._system:
             return None
         return Holder(ctx._cell, (task, passes), instance=ctx)
@@ -82,11 +70,3 @@ class Holders:
     def _count(self) -> None:
         self._passes += 1
         self._counting = False
-
-
-def _variables(task: "asyncio.Task[Any]") -> Context:
-    if get_context := getattr(task, "get_context", None):
-        found = [get_context()]
-    else:  # Python 3.11 shows a task's context only to the garbage collector
-        found = [getattr(task, "_context", None), *gc.get_referents(task)]
-    return next((each for each in found if isinstance(each, Context)), Context())

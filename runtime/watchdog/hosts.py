@@ -2,6 +2,7 @@
 
 import sys
 
+from regrow.runtime.watchdog.compat import has_gil
 from regrow.storage.errors import DefinitionError
 
 UNPATCHED = "Leave threads and queues unpatched, as in patch_all(thread=False, queue=False)."
@@ -9,7 +10,7 @@ UNPATCHED = "Leave threads and queues unpatched, as in patch_all(thread=False, q
 
 def check_interpreter() -> None:
     # Without the GIL, reading the frames of a thread that runs can crash the interpreter.
-    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+    if not has_gil():
         raise DefinitionError(
             "regrow cannot enforce budgets on free-threaded Python while the GIL is off."
             " Start it with PYTHON_GIL=1 or -X gil=1, or use the standard build."

@@ -25,16 +25,16 @@ class Meters:
     def __init__(self, cpu_clock: Callable[[], float], simulated: bool) -> None:
         # The reading of `_charged` at which the running handler's `cpu` runs out, if it has one.
         self._runs_out: float | None = None
-        self._excused = 0.0
+        self._excluded = 0.0
         self._cpu_clock = cpu_clock
         self._simulated = simulated  # real CPU time would make a simulation unrepeatable
 
-    def excuse(self, cpu: float) -> None:
+    def exclude(self, cpu: float) -> None:
         """Charge nobody for so many seconds of the loop's CPU time."""
-        self._excused += cpu
+        self._excluded += cpu
 
     def _charged(self) -> float:
-        return self._cpu_clock() - self._excused
+        return self._cpu_clock() - self._excluded
 
     def cpu_over(self) -> float | None:
         """By how much the running handler is over its `cpu`, if it has one."""

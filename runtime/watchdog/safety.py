@@ -9,7 +9,6 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from functools import lru_cache
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
 from types import FrameType
 from typing import Literal
@@ -19,13 +18,12 @@ from regrow.actors.interrupt import GRACE, Interrupt, enter, is_cleaning, is_man
 from regrow.actors.policies import Limits
 from regrow.runtime.watchdog import debuggers
 from regrow.runtime.watchdog.debuggers import frames, package
-from regrow.runtime.watchdog.landings import Landing, landings, silent_loops
+from regrow.runtime.watchdog.landings import landings, silent_loops
 
-Place = Literal["loop", "call", "library", "cleanup"]
+PlaceKind = Literal["loop", "call", "library", "cleanup"]
 
 # Seconds that a thread may spend at each kind of place before it is interrupted there.
-WAITS: dict[Place, float] = {"loop": 0.0, "call": 0.03, "library": 0.1, "cleanup": GRACE}
-_BEST: dict[Landing, Place] = {"turn": "loop", "jump": "loop", "entry": "call"}
+WAITS: dict[PlaceKind, float] = {"loop": 0.0, "call": 0.03, "library": 0.1, "cleanup": GRACE}
 _COUNTED = 20e-6  # what one place counts for under `fuel`, which must not depend on the clock
 _SWALLOWED = 3  # interrupts after which one may land between a loop's test and its `try:`
 
@@ -61,12 +59,11 @@ def is_machinery(frame: FrameType) -> bool:
     return package(frame) in _MACHINERY
 
 
-@lru_cache(maxsize=1024)
-def _is_installed(name: str) -> bool:
-    file = str(getattr(sys.modules.get(name), "__file__", ""))
+def _is_installed(frame: FrameType) -> bool:
+    file = str(frame.f_globals.get("__file__"))
     if "site-packages" in file or "dist-packages" in file:
         return True
-    return name in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY)
+    return package(frame) in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY)
 
 
 def _in_greenlet() -> bool:
@@ -74,7 +71,9 @@ def _in_greenlet() -> bool:
     return current is not None and current().parent is not None
 
 
-def place_of(top: FrameType, best: Place = "call", blocked: bool = False) -> Place | None:
+def place_of(
+    top: FrameType, best: PlaceKind = "call", line: int | None = None, blocked: bool = False
+) -> PlaceKind | None:
     """What an exception in `top` would cut short. `None` if that is more than the user's code."""
     cleanup = (blocked and is_managing(top)) or package(top) in _BOOKKEEPING
     outermost, awaited = top, False
@@ -95,7 +94,7 @@ def place_of(top: FrameType, best: Place = "call", blocked: bool = False) -> Pla
         awaited = awaited or bool(code.co_flags & ASYNC)  # whoever awaits expects an exception
         if not cleanup:
             managing = code.co_name in _SETUP or (frame is not top and is_managing(frame))
-            cleanup = managing or is_cleaning(frame)
+            cleanup = managing or is_cleaning(frame, line if frame is top else None)
     else:
         if not awaited:
             # A greenlet, as under SQLAlchemy's asyncio, hides what its parent is in the middle of.
@@ -103,11 +102,10 @@ def place_of(top: FrameType, best: Place = "call", blocked: bool = False) -> Pla
     if cleanup:
         return "cleanup"
     # The user's own package may be installed too.
-    name = package(top)
-    return "library" if name != package(outermost) and _is_installed(name) else best
+    return "library" if package(top) != package(outermost) and _is_installed(top) else best
 
 
-class Patience:
+class InterruptTiming:
     """Decides, at each place that one overrunning thread passes, whether to interrupt it there.
 
     A `counted` one goes by the number of places, so it decides the same way every time.
@@ -123,22 +121,20 @@ class Patience:
         self._interrupts = 0
 
     def at_landing(self, frame: FrameType) -> Interrupt | None:
-        landing = landings(frame.f_code).get(frame.f_lasti)
-        if landing is None or not (place := place_of(frame, _BEST[landing])):
+        if (landing := landings(frame.f_code).get(frame.f_lasti)) is None:
+            return None
+        # A thread is always found just past a jump, so the turn there must give way to the jump.
+        best = "jump" if self._interrupts >= _SWALLOWED else "turn"
+        if not (place := place_of(frame, "loop" if landing.kind == best else "call", landing.line)):
             return None
         self.passed += 1
-        if landing == "jump":
-            if self._interrupts < _SWALLOWED:
-                return None
-            if self._interrupts >= 2 * _SWALLOWED:
-                place = "loop"  # it may stand on the last line of an `except` block that is over
-        return self._at(place)
+        return None if landing.kind == "jump" != best else self._at(place)
 
     def in_call(self, frame: FrameType) -> Interrupt | None:
         place = place_of(frame, blocked=True)
         return None if place is None else self._at(place)
 
-    def _at(self, place: Place) -> Interrupt | None:
+    def _at(self, place: PlaceKind) -> Interrupt | None:
         wait, last, self._last = self._waits[place], self._last, time.monotonic()
         if self._counted:
             self._waited[place] += _COUNTED
@@ -163,20 +159,3 @@ def is_line(frame: FrameType, event: str) -> bool:
 def trace_silent_loops(frame: FrameType) -> None:
     if silent_loops(frame.f_code):
         frame.f_trace_opcodes = True
-
-
-class Afterwards:
-    """Set as `f_trace` just before a trace function raises, to run `action` just after.
-
-    Python answers such an exception by switching tracing off and then dropping `f_trace`, which
-    makes this finalizer the first chance to switch it on again.
-    """
-
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-
-    def __call__(self, frame: FrameType, event: str, arg: object) -> None:
-        return None
-
-    def __del__(self) -> None:
-        self._action()

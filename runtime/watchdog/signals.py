@@ -9,14 +9,17 @@ import logging
 import signal
 import threading
 from collections.abc import Callable
-from functools import cache
 from types import FrameType
 from typing import Any
+
+from regrow.runtime.watchdog.compat import signal_handler_address
 
 _log = logging.getLogger("regrow.actors")
 _visits: list[Callable[[FrameType], None]] = []
 _users = 0
-_pythons: int | None = None  # the address of the C function behind every handler set from Python
+_python_handler: int | None = (
+    None  # the address of the C function behind every handler set from Python
+)
 
 
 class _Handler:
@@ -34,26 +37,18 @@ def available() -> bool:
     return hasattr(signal, "SIGURG") and threading.current_thread() is threading.main_thread()
 
 
-@cache
-def _getsig() -> Callable[[int], int | None]:
-    import ctypes
-
-    return ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-
-
 def _set_from_c() -> bool:
-    """`signal.getsignal` knows only what Python itself has set, so ask the system."""
-    address = _getsig()(signal.SIGURG) or 0
+    address = signal_handler_address(signal.SIGURG)
     if address in (signal.SIG_DFL, signal.SIG_IGN):
         return False
-    if _pythons is None:
+    if _python_handler is None:
         return not callable(signal.getsignal(signal.SIGURG))
-    return address != _pythons
+    return address != _python_handler
 
 
 def installed() -> bool:
     ours = isinstance(signal.getsignal(signal.SIGURG), _Handler)
-    return ours and _getsig()(signal.SIGURG) == _pythons
+    return ours and signal_handler_address(signal.SIGURG) == _python_handler
 
 
 def acquire() -> None:
@@ -63,7 +58,7 @@ def acquire() -> None:
 
 
 def install() -> None:
-    global _pythons
+    global _python_handler
     if not _users or installed():
         return
     previous = signal.getsignal(signal.SIGURG)
@@ -74,7 +69,7 @@ def install() -> None:
         )
         return
     signal.signal(signal.SIGURG, previous if isinstance(previous, _Handler) else _Handler(previous))
-    _pythons = _getsig()(signal.SIGURG)
+    _python_handler = signal_handler_address(signal.SIGURG)
 
 
 def release() -> None:

@@ -5,7 +5,6 @@
 so the decision and the raise are one step. Nothing is traced until a trap is armed.
 """
 
-import struct
 import sys
 import threading
 import time
@@ -15,8 +14,10 @@ from types import CodeType, FrameType
 from typing import Any
 
 from regrow.actors.interrupt import Interrupt
-from regrow.runtime.watchdog.debuggers import debugging, debugging_any, frames, settrace, top_frames
-from regrow.runtime.watchdog.safety import Afterwards, Patience, is_machinery, trace_silent_loops
+from regrow.runtime.watchdog.compat import AfterTraceError, TraceHook, top_frames
+from regrow.runtime.watchdog.debuggers import debugging, debugging_any, frames, settrace
+from regrow.runtime.watchdog.landings import landings
+from regrow.runtime.watchdog.safety import InterruptTiming, is_machinery, trace_silent_loops
 
 
 def top_frame(thread: int) -> FrameType | None:
@@ -35,7 +36,7 @@ class Trap:
     ) -> None:
         self.thread = thread
         self.live = True
-        self.patience = Patience(claim, counted)
+        self.timing = InterruptTiming(claim, counted)
 
     def arm(self, frame: FrameType | None = None) -> None:
         frame = frame or top_frame(self.thread)
@@ -51,14 +52,14 @@ class Trap:
         self.unhook()
 
     def at_instruction(self, frame: FrameType) -> Interrupt | None:
-        return self.patience.at_landing(frame) if self.live else None
+        return self.timing.at_landing(frame) if self.live else None
 
     def in_call(self, frame: FrameType) -> Interrupt | None:
-        return self.patience.in_call(frame) if self.live else None
+        return self.timing.in_call(frame) if self.live else None
 
 
-class Errand(Trap):
-    """Has a thread call `action` at its next instruction, once for each `arm`."""
+class ThreadCall(Trap):
+    """Has a thread call `action` at its next landing or before, once for each `arm`."""
 
     def __init__(self, thread: int, action: Callable[[], None]) -> None:
         super().__init__(thread, lambda: None)
@@ -77,6 +78,7 @@ if sys.version_info >= (3, 12):
         def __init__(self) -> None:
             self._lock = threading.RLock()
             self._traps: dict[Trap, set[CodeType]] = {}
+            self._threads: set[int] = set()  # of those traps
             self._tool: int | None = None
 
         def arm(self, trap: Trap, top: FrameType) -> None:
@@ -92,6 +94,7 @@ if sys.version_info >= (3, 12):
                     monitoring.use_tool_id(self._tool, "regrow")
                     monitoring.register_callback(self._tool, each, self._event)
                 codes = self._traps.setdefault(trap, set())
+                self._threads.add(trap.thread)
                 for frame in frames(top):
                     if not is_machinery(frame):
                         codes.add(frame.f_code)
@@ -100,6 +103,7 @@ if sys.version_info >= (3, 12):
         def disarm(self, trap: Trap) -> None:
             with self._lock:
                 codes = self._traps.pop(trap, set())
+                self._threads = {each.thread for each in self._traps}
                 if self._tool is None:
                     return
                 for code in codes.difference(*self._traps.values()):
@@ -108,12 +112,17 @@ if sys.version_info >= (3, 12):
                     sys.monitoring.free_tool_id(self._tool)
                     self._tool = None
 
-        def _event(self, code: CodeType, *where: int) -> None:
-            thread = threading.get_ident()
+        def _event(self, code: CodeType, offset: int) -> object:
+            # Every thread that runs this code pays, for as long as an abandoned one is blocked.
+            if offset not in landings(code):
+                return sys.monitoring.DISABLE
+            if (thread := threading.get_ident()) not in self._threads:
+                return None
             for trap in list(self._traps):
                 if trap.thread == thread and (interrupt := trap.at_instruction(sys._getframe(1))):
                     self.disarm(trap)
                     raise interrupt
+            return None
 
 else:
 
@@ -126,18 +135,18 @@ else:
 
         def __init__(self) -> None:
             self._waiting: dict[int, Trap] = {}
-            self._errands: dict[int, Errand] = {}
-            self._api: Any = None
+            self._calls: dict[int, ThreadCall] = {}
 
         def arm(self, trap: Trap, top: FrameType) -> None:
-            if isinstance(trap, Errand):
-                self._errands[trap.thread] = trap
+            if isinstance(trap, ThreadCall):
+                self._calls[trap.thread] = trap
             elif trap.thread == threading.get_ident():
                 return _Tracer.install(trap, top, sys.gettrace())
             else:
                 self._waiting[trap.thread] = trap
             trace_silent_loops(top)
-            self._enter(trap.thread)
+            if hook := _threads.get(trap.thread):
+                hook.set()
 
         def disarm(self, trap: Trap) -> None:
             if self._waiting.get(trap.thread) is trap:
@@ -146,25 +155,11 @@ else:
             if isinstance(tracer, _Tracer) and tracer.trap is trap:
                 tracer.remove()
 
-        def _enter(self, thread: int) -> None:
-            import ctypes
-
-            pointer = ctypes.c_void_p
-            if self._api is None:
-                hook = ctypes.PYFUNCTYPE(ctypes.c_int, pointer, pointer, ctypes.c_int, pointer)
-                setter = ctypes.PYFUNCTYPE(ctypes.c_int, pointer, hook, ctypes.py_object)
-                self._api = setter(("_PyEval_SetTrace", ctypes.pythonapi)), hook(self._entered)
-            set_trace, entered = self._api
-            state = _states.get(thread)
-            if state is not None:
-                # Passing the present tracer as the argument keeps it where `gettrace` finds it.
-                set_trace(state.address, entered, state.tracer())
-
-        def _entered(self, *event: object) -> int:
+        def entered(self, *event: object) -> int:
             previous = sys.gettrace()
             settrace(previous)
-            if errand := self._errands.pop(threading.get_ident(), None):
-                errand.action()
+            if call := self._calls.pop(threading.get_ident(), None):
+                call.action()
             trap = self._waiting.pop(threading.get_ident(), None)
             if trap is not None and trap.live:
                 _Tracer.install(trap, sys._getframe(1), previous)
@@ -206,46 +201,29 @@ else:
                     frame.f_trace_opcodes = True
                     return self.event
             elif event == "opcode" and (interrupt := self.trap.at_instruction(frame)):
-                frame.f_trace = Afterwards(self.remove)
+                frame.f_trace = AfterTraceError(self.remove)
                 raise interrupt
             return None
 
 
-class _State:
-    """The address of a thread's `PyThreadState`, which is valid for as long as the thread lives."""
-
-    def __init__(self) -> None:
-        import ctypes
-
-        self.address = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))()
-        # `c_traceobj` follows three pointers, seven ints and four pointers. The layout of 3.11 is
-        # final, and this is used on no other version.
-        offset = struct.calcsize("3P7i4P")
-        self._tracer = ctypes.py_object.from_address(self.address + offset)
-
-    def tracer(self) -> object:
-        try:
-            return self._tracer.value
-        except ValueError:  # NULL
-            return None
-
-
-class _Enrolment:
+class _Registration:
     """Kept in thread-local storage, so that a thread's entry goes when the thread does."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
-        self._states = _states
-        _states[self._thread] = _State() if sys.version_info < (3, 12) else None
+        self._threads = _threads
+        _threads[self._thread] = None
+        if sys.version_info < (3, 12):
+            _threads[self._thread] = TraceHook(_hooks.entered)
 
     def __del__(self) -> None:
-        self._states.pop(self._thread, None)
+        self._threads.pop(self._thread, None)
 
 
 def enrol() -> None:
     """Let other threads set traps in this one."""
     if not hasattr(_local, "enrolment"):
-        _local.enrolment = _Enrolment()
+        _local.enrolment = _Registration()
 
 
 def debugger_attached() -> bool:
@@ -255,9 +233,9 @@ def debugger_attached() -> bool:
 
 @lru_cache(maxsize=1)
 def _attached(moment: float) -> bool:
-    return debugging_any(list(_states))
+    return debugging_any(list(_threads))
 
 
-_states: dict[int, _State | None] = {}
+_threads: dict[int, TraceHook | None] = {}
 _local = threading.local()
 _hooks = _Hooks()

@@ -22,7 +22,7 @@ from regrow.actors.system import System
 from regrow.runtime.bodies import BodyWatch
 from regrow.runtime.scheduler import Scheduler
 from regrow.runtime.watchdog import signals
-from regrow.runtime.watchdog.clocks import Standstills, ThreadClock, own_time
+from regrow.runtime.watchdog.clocks import Pauses, ThreadClock, own_time
 from regrow.runtime.watchdog.debuggers import debugging, frames
 from regrow.runtime.watchdog.holds import Holder, Holders
 from regrow.runtime.watchdog.hosts import UNPATCHED, check_interpreter, green_threads
@@ -50,7 +50,7 @@ class Watchdog:
         self.clock = ThreadClock()
         self.holders = Holders(system, scheduler)
         self.meters = Meters(self.clock.cpu, system.simulated)
-        self.standstills = Standstills()
+        self.pauses = Pauses()
         self.signals = False
         self._stopping = threading.Event()
         self._watcher: threading.Thread | None = None
@@ -61,7 +61,7 @@ class Watchdog:
         self._told_of_debugger = False
         self._cpu = self.clock.ran()  # the loop's, at the last look
         system.meter = self.meters.run
-        system.stood_still = self.standstills.since
+        system.stood_still = self.pauses.since
 
     def start(self) -> None:
         if self.system.simulated:
@@ -97,7 +97,7 @@ class Watchdog:
     def _watch(self) -> None:
         sleep, quiet, asked = _BUSY, 0, self.signals and not signals.installed()
         while not self.system.loop.is_closed():
-            self.standstills.expect(sleep, self._debugged)
+            self.pauses.expect(sleep, self._debugged)
             if self._stopping.wait(sleep):
                 break
             try:
@@ -113,7 +113,7 @@ class Watchdog:
                 if lost and not asked:
                     self.post(signals.install)
                 asked = lost
-        self.standstills.expect(float("inf"))
+        self.pauses.expect(float("inf"))
         self.clock.close()
         self._release()
         self._bodies.release()
@@ -122,7 +122,7 @@ class Watchdog:
         was, self._debugged = self._debugged, debugger_attached()
         cpu, self._cpu = self._cpu, self.clock.ran()
         if was or self._debugged:
-            self.meters.excuse(self._cpu - cpu)
+            self.meters.exclude(self._cpu - cpu)
         if self._debugged:
             self._release()
             self._bodies.release()
@@ -172,14 +172,17 @@ class Hold:
         between = self._holder.message is None and self._holder.instance is None
         if between and not (frame and place_of(frame)) and self.trap is None:
             return  # regrow's own work around a message, such as reporting a crash
-        self._held += own_time(before, self._reading, watchdog.standstills.since(before.at))
+        self._held += own_time(before, self._reading, watchdog.pauses.since(before.at))
         if self.trap is None and (limit := self._spent()) is not None:
             self._overrun = exceeded(self._who, limit, self._holder.cell.settings.limits)
-            self._convict(self._overrun)
+            self._record_overrun(self._overrun)
             self.trap = Trap(watchdog.thread, self._claim)
         if self.trap is not None:
             self.trap.arm()
-            if watchdog.signals:
+            if watchdog.signals and frame is not None:
+                # This reads the stack's bytecode, once. In the signal's handler that would be
+                # traced and signalled in its turn, and take seconds under a deep library.
+                place_of(frame, blocked=True)
                 signals.visit(watchdog.thread, self._break_in)
         if self._held >= LOG_AFTER and not self._logged:
             self._logged = True
@@ -202,12 +205,12 @@ class Hold:
                     began = holder.suspension.began
                 else:
                     began = time.monotonic() - (time.perf_counter() - watchdog.scheduler.began)
-                passed = self._reading.at - began - watchdog.standstills.since(began)
+                passed = self._reading.at - began - watchdog.pauses.since(began)
                 over["time"] = passed - limits.time
         first = max(over, key=over.__getitem__, default=None)
         return first if first is not None and over[first] > 0 else None
 
-    def _convict(self, overrun: BudgetExceeded) -> None:
+    def _record_overrun(self, overrun: BudgetExceeded) -> None:
         """Make the overrun the actor's crash, even if the interrupt never lands or is swallowed."""
         cell, stretch, message, suspension, instance = self._holder
 
@@ -233,7 +236,7 @@ class Hold:
         """Found twice at one instruction, with no landing passed, it is blocked in a call."""
         if (trap := self.trap) is None:
             return
-        before, self._blocked_at = self._blocked_at, (frame, frame.f_lasti, trap.patience.passed)
+        before, self._blocked_at = self._blocked_at, (frame, frame.f_lasti, trap.timing.passed)
         if before == self._blocked_at and (interrupt := trap.in_call(frame)):
             self._blocked_at = None
             raise interrupt

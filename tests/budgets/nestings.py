@@ -12,6 +12,7 @@ import sys
 import textwrap
 import threading
 from collections import Counter
+from functools import partial
 
 from regrow.actors.interrupt import Interrupt, enter
 from regrow.runtime.fuel import Fuel
@@ -43,6 +44,10 @@ BLOCKS = {
     "while taking": (
         "iN = [1, 2]\nwhile iN and iN.pop() and not took(N):\n"
         + textwrap.indent("try:\n    BODY\n" + FINALLY, "    ")
+    ),
+    "taking in try": (
+        "iN = [0, 1]\nwhile True:\n    try:\n        took(N)\n        BODY\n"
+        "        if not iN.pop(): break\n" + textwrap.indent(FINALLY, "    ")
     ),
     "retry": (
         "iN = [0, 1]\nwhile True:\n    try:\n        BODY\n        if iN.pop(): fail()\n"
@@ -160,32 +165,33 @@ class Program:
         exec(self.source, self._space)
 
     def run(self):
-        """Whether it was interrupted."""
         self.taken.clear(), self.begun.clear(), self.given.clear()
         try:
             if inspect.iscoroutine(running := enter(self._space["program"], (), {})):
                 while True:
                     enter(running.send, (None,), {})
-        except StopIteration:
+        except* (StopIteration, Interrupt):
             pass
-        except (Interrupt, BaseExceptionGroup):
-            return True
-        return False
 
     def left_undone(self, whole):
         held = [lock for lock in self.locks.values() if lock.locked()]
         for lock in held:
             lock.release()
-        return held or Counter(self.taken) - Counter(self.given if whole else self.begun)
+        taken, given = Counter(self.taken), Counter(self.given if whole else self.begun)
+        return held or taken - given or (whole and given - taken)
 
 
 @contextlib.contextmanager
-def trap_at(point):
+def trap_at(point, on_interrupt=lambda: None):
     """Interrupt this thread at the place of that number, among those that a trap accepts."""
     places, armed = itertools.count(), set()
-    trap = Trap(
-        threading.get_ident(), lambda: Interrupt("test") if next(places) == point else None, True
-    )
+
+    def claim():
+        if next(places) == point:
+            on_interrupt()
+            return Interrupt("test")
+
+    trap = Trap(threading.get_ident(), claim, counted=True)
 
     def arm(frame, event, _):  # as the watchdog may, at any moment
         if event == "call" and id(frame.f_code) not in armed:
@@ -210,8 +216,9 @@ def check(nestings, interrupter=trap_at, whole=True):
         program = Program(names)
         programs += 1
         for point in itertools.count():
-            with interrupter(point):
-                interrupted = program.run()
+            interrupted = []  # noted as it is raised, since the program may swallow it
+            with interrupter(point, partial(interrupted.append, True)):
+                program.run()
             if program.left_undone(whole):
                 faults.append((names, point))
             if not interrupted:

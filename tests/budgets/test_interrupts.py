@@ -4,6 +4,8 @@ import heapq
 import itertools
 import queue
 import random
+import socket
+import sys
 import threading
 import time
 
@@ -12,7 +14,7 @@ import pytest
 from regrow import Budget, Runtime
 from regrow.actors.interrupt import Interrupt, enter
 from regrow.runtime.fuel import Fuel
-from regrow.runtime.watchdog import safety
+from regrow.runtime.watchdog import safety, trap
 from tests.budgets import nestings, work
 from tests.budgets.support import job, overrun
 from tests.budgets.test_watchdog import Worker
@@ -42,6 +44,12 @@ def test_every_exit_runs_whole_wherever_an_interrupt_lands(interrupter):
 @pytest.mark.parametrize("interrupter", [nestings.trap_at, Fuel])
 def test_every_exit_runs_whole_in_every_pair_of_blocks_and_in_deep_ones(interrupter):
     assert_sound([*nestings.every_nesting(2), *sample(40, 4)], interrupter)
+
+
+@pytest.mark.parametrize("interrupter", [nestings.trap_at, Fuel])
+def test_the_enumeration_finds_a_place_that_is_not_safe(monkeypatch, interrupter):
+    monkeypatch.setitem(safety.WAITS, "cleanup", 0.0)
+    assert nestings.check([("ExitStack",)], interrupter)[2]
 
 
 def test_an_interrupt_that_lands_in_clean_up_still_runs_the_exits_around_it(monkeypatch):
@@ -208,6 +216,104 @@ async def test_a_thread_back_from_a_slow_call_leaves_its_blocks_and_goes_no_furt
     gate.put(None)
     assert await asyncio.to_thread(ended.get, timeout=30) is False
     assert not charges
+
+
+def swallow_until_told(told):
+    while not told:
+        try:
+            work.add(1)
+        except BaseException:
+            pass
+
+
+def swallow_while_true(told):
+    while True:
+        try:
+            if told:
+                return
+        except BaseException:
+            pass
+
+
+@pytest.mark.parametrize("where", ["loop", "thread"])
+@pytest.mark.parametrize("runaway", [swallow_until_told, swallow_while_true])
+async def test_a_loop_around_a_bare_except_is_stopped(isolation, where, runaway):
+    told, ended = [], queue.SimpleQueue()
+    rescue = threading.Timer(5, told.append, [True])
+
+    def guarded():
+        try:
+            runaway(told)
+        finally:
+            ended.put(bool(told))
+
+    rescue.start()
+    assert await stop(where, isolation, guarded, {"time": 0.02}) == "time"
+    assert await asyncio.to_thread(ended.get, timeout=30) is False
+    rescue.cancel()
+
+
+@pytest.mark.parametrize("where", ["loop", "thread"])
+@pytest.mark.parametrize("limit", LIMITS, ids=str)
+async def test_a_finally_does_not_release_what_its_try_has_yet_to_take(isolation, where, limit):
+    slots = threading.Semaphore(1)
+
+    def poll():
+        while True:
+            try:
+                slots.acquire()
+            finally:
+                slots.release()
+
+    assert await stop(where, isolation, poll, limit) in limit
+    assert [slots.acquire(blocking=False) for _ in "12"] == [True, False]
+
+
+def test_a_library_in_a_namespace_package_is_let_finish():
+    library = {"__name__": "cloud.storage", "__file__": "/site-packages/cloud/storage.py"}
+    exec("def upload(parts):\n    for part in range(50): parts.append(part)", library)
+    parts = []
+
+    def publish():
+        while True:
+            library["upload"](parts)
+
+    with pytest.raises(Interrupt), Fuel(20):
+        enter(publish, (), {})
+    assert len(parts) == 50
+
+
+async def test_a_request_that_blocks_the_loop_is_broken_into_and_frees_its_connection():
+    import httpx
+
+    with socket.create_server(("127.0.0.1", 0)) as mute, httpx.Client(trust_env=False) as client:
+        url, errors = f"http://127.0.0.1:{mute.getsockname()[1]}", []
+
+        def fetch():
+            try:
+                client.get(url, timeout=4)
+            except BaseException as error:
+                errors.append(type(error))
+                raise
+
+        assert await stop("loop", None, fetch, {"block": 0.02}) == "block"
+        assert errors == [Interrupt] and not client._transport._pool.connections
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="3.11 traces one thread at a time")
+def test_other_threads_are_called_back_only_where_an_interrupt_could_land(monkeypatch):
+    offsets, event = [], trap._hooks._event
+    monkeypatch.setattr(trap._hooks, "_event", lambda *at: offsets.append(at[1]) or event(*at))
+
+    def total(arm):
+        arm(sys._getframe())
+        for number in range(1000):
+            number * number + number * number
+
+    abandoned = trap.Trap(0, lambda: None)
+    total(abandoned.arm)
+    abandoned.disarm()
+    assert 1000 <= len(offsets) < 1500
 
 
 async def test_a_library_that_spins_is_stopped(isolation):
