@@ -13,6 +13,11 @@ import pytest
 from regrow.runtime.watchdog import compat, debuggers
 
 
+def test_only_a_free_threaded_build_can_lack_the_gil():
+    assert hasattr(sys, "_is_gil_enabled") == (sys.version_info >= (3, 13))
+    assert compat.has_gil() or "t" in sys.abiflags
+
+
 def test_another_thread_can_read_a_threads_innermost_frame():
     seen, reader = [], threading.get_ident()
     thread = threading.Thread(target=lambda: seen.append(compat.top_frames()[reader]))

@@ -79,10 +79,13 @@ async def test_clean_up_that_the_budget_runs_out_in_is_finished(isolation, where
         time.sleep(0.02 if "time" in limit else 0)
         closed.append(number)
 
+    stack = contextlib.ExitStack()
+    for number in range(8):
+        stack.callback(close, number)
+
     def tidy():
-        with contextlib.ExitStack() as stack:
-            for number in range(8):
-                stack.callback(close, number)
+        with stack:
+            pass
         work.spin()
 
     assert await stop(where, isolation, tidy, limit) in limit
