@@ -115,8 +115,3 @@ class Store(Protocol):
 
     async def compact(self) -> bool:
         """Give a little free space back to the file system. True if there is more to give."""
-
-
-Notice: TypeAlias = StoreNotice
-Loader: TypeAlias = StoreLoader
-Snapshot: TypeAlias = StoreSnapshot

@@ -134,7 +134,9 @@ def test_the_service_of_the_environment_gives_its_security_and_no_other_place(
 
 
 def test_each_way_to_ask_for_a_verified_server_gets_one(monkeypatch):
-    assert parse("jdbc:postgresql://127.0.0.1?ssl=true").options.asyncpg["sslmode"] == "verify-full"
+    assert make_store("jdbc:postgresql://127.0.0.1?ssl=true")._address.options.asyncpg == {
+        "sslmode": "verify-full"
+    }
     monkeypatch.setenv("PGSSLMODE", "verify_full")
     assert parse("postgresql://127.0.0.1").options.asyncpg["sslmode"] == "verify-full"
 
