@@ -101,6 +101,11 @@ _RETRY = Retry()
 _BUDGET = Budget()
 
 
+def actor_options(limits: Limits) -> Options:
+    """Those of an attempt's actor."""
+    return Options("temporary", overrides={"limits": limits})
+
+
 class StepSpec:
     """A step's work and options, checked and in plain units."""
 
@@ -128,18 +133,13 @@ class StepSpec:
         self.cache = None if lifetime is None else positive_seconds(lifetime, f"{owner}: cache")
         self._check_isolation(owner)
         self.demand = self._demand(owner)
-        self._options = Options("temporary", overrides={"limits": self.limits})
+        self.actor_options = actor_options(self.limits)
 
     def signature(self, codecs: Codecs) -> Signature:
         """How its arguments and result are stored."""
         if self.is_decorated:
             return signature_for(codecs, self.function, int(self.is_class))
         return codecs.signature(self.function, int(self.is_class))
-
-    def actor_options(self, limits: Limits) -> Options:
-        if limits is self.limits:
-            return self._options
-        return Options("temporary", overrides={"limits": limits})
 
     @property
     def at_most_once(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 class RunGate:
-    """It keeps ids alone, so that pending and waiting runs can leave memory."""
+    """It keeps ids alone, so that pending and waiting runs can be evicted."""
 
     def __init__(self, slots: int, wake: Callable[[str], object]) -> None:
         self.slots = slots

@@ -102,11 +102,11 @@ class Engine(RunHost):
             self.deadlocks.consider(gate.holders if gate.line else ())
 
     async def acquire(self, shards: frozenset[int]) -> None:
-        await self.recovery.survey(shards)
+        await self.recovery.find_runs(shards)
         self._shards |= shards
         if self._held is None:
             self._resume()
-        self.results.rouse()
+        self.results.wake_all()
 
     def busy_shards(self) -> Iterator[int]:
         for run in self.loaded.runs.values():
@@ -120,7 +120,7 @@ class Engine(RunHost):
         await self._evict(lambda id: shard_of(RUN, id) in shards)
         if self._held is None:
             self.recovery.resume()  # the slots that those runs held are free here now
-        self.results.rouse()
+        self.results.wake_all()
 
     def abort(self) -> None:
         self._shards.clear()
@@ -128,7 +128,7 @@ class Engine(RunHost):
         self.recovery.abort()
         self.deadlocks.abort()
         self.loaded.abort()
-        self.results.rouse()
+        self.results.wake_all()
 
     def nodes(self) -> list[Node]:
         cells = [run.cell for run in self.loaded.runs.values() if run.cell is not None]
@@ -139,7 +139,7 @@ class Engine(RunHost):
         self.deadlocks.abort()
         await self._evict(lambda _: True, closing=True)
         self.durations.save(now=True)
-        self.writer.after(partial(self.results.rouse, closing=True))
+        self.writer.after(partial(self.results.wake_all, closing=True))
 
     def kill_overdue(self) -> None:
         self._rushed = True
@@ -148,7 +148,7 @@ class Engine(RunHost):
 
     def close(self) -> None:
         self.abort()
-        self.results.rouse(closing=True)
+        self.results.wake_all(closing=True)
 
     def _kill_steps(self) -> None:
         for run in list(self.loaded.runs.values()):

@@ -23,7 +23,7 @@ class Recovery:
         self._engine = engine
         self._task: asyncio.Task[None] | None = None
 
-    async def survey(self, shards: frozenset[int]) -> None:
+    async def find_runs(self, shards: frozenset[int]) -> None:
         """Find the runs that have work to do, and those that hold or await a slot at a gate."""
         engine = self._engine
         loaded = engine.loaded

@@ -50,7 +50,7 @@ class RunResults:
             result = RunResult(state.workflow, state.status, state.outcome)
             self._engine.writer.after(partial(_resolve, list(waiters), result))
 
-    def rouse(self, *, closing: bool = False) -> None:
+    def wake_all(self, *, closing: bool = False) -> None:
         """Shards have moved, so whoever waits must find out afresh where to look."""
         self._closed = self._closed or closing
         for waiters in list(self.waiters.values()):

@@ -9,7 +9,6 @@ from regrow.actors.interrupt import enter
 from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.node import ENDED, Killed, Node
 from regrow.actors.policies import Budget, Limits, next_delay
-from regrow.actors.settings import Options
 from regrow.storage.codec import ForeignError, Signature, encode_error
 from regrow.storage.errors import EncodingError, Rejected, StoreError
 from regrow.storage.tables.actors import STATES
@@ -20,7 +19,7 @@ from regrow.workflows.execution.cells import Halted, StepActor, StepCell
 from regrow.workflows.execution.isolation import Job, Usage
 from regrow.workflows.replay.endings import Ending, summary
 from regrow.workflows.replay.request import Request
-from regrow.workflows.specs import StepSpec
+from regrow.workflows.specs import StepSpec, actor_options
 from regrow.workflows.store.journal import Call
 from regrow.workflows.store.names import call_key, step_states
 from regrow.workflows.store.records import Cause, ResourceUsage
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 
 _LEASE_POLL = 0.1
 # The isolator enforces the step's limits. The actor only waits for it, and stores its values.
-_WAITING = Options("temporary", overrides={"limits": Limits.of(Budget(time=None))})
+_WAITING = actor_options(Limits.of(Budget(time=None)))
 
 
 class Attempt:
@@ -188,15 +187,16 @@ class Attempt:
             if self._over:
                 return
         work = host.substitutes.get(step.name) if host.substitutes else None
-        limits = self.run.limits.for_step(step) if self.run.limits.metered else step.limits
+        limits, options = step.limits, step.actor_options
+        if self.run.limits.metered and (limits := self.run.limits.for_step(step)) != step.limits:
+            options = actor_options(limits)
         factory: Any = StepActor
         if work is None and step.is_class:
             factory = step.work
         elif work is None and step.isolation != "loop" and not host.runs_inline(step):
-            self.on_loop, self._job = False, limits
+            self.on_loop, self._job, options = False, limits, _WAITING
         else:
             self._work = step.work if work is None else work
-        options = step.actor_options(limits) if self.on_loop else _WAITING
         cell = self.cell = StepCell(self, factory, options)
         unread: Any = []  # the cell fills in the arguments, once its budget holds
         cell.accept(("run", unread, {}, self))
@@ -326,7 +326,10 @@ class Attempt:
             run.observe("step_ended", self, status, error)
             if self._over:
                 return
-        self._account(len(outcome or b""), error is None)
+        call.end_attempt(usage.wall, usage.cpu, error is None)
+        rare = bool(usage.spent) or usage.fuel is not None or usage.peak_memory is not None
+        if rare or run.limits.metered:
+            self._charge(len(outcome or b""), rare)
         # Its slot is given up last, so that whatever starts next commits after this outcome.
         run.attempts.pop(call.number, None)
         if error is not None:
@@ -346,12 +349,9 @@ class Attempt:
         self._release()
         self.cell = None
 
-    def _account(self, size: int, succeeded: bool) -> None:
+    def _charge(self, size: int, rare: bool) -> None:
+        """What is `rare` has no column in its call's row."""
         call, usage = self.call, self.usage
-        call.end_attempt(usage.wall, usage.cpu, succeeded)
-        rare = usage.spent or usage.fuel is not None or usage.peak_memory is not None
-        if not rare and not self.run.limits.metered:
-            return
         used = ResourceUsage(fuel=usage.fuel, peak_memory=usage.peak_memory, spent=usage.spent)
         if rare:
             call.add_usage(used)

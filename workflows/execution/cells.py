@@ -77,7 +77,8 @@ class StepActor(Actor):
         self, work: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> object:
         result = enter(work, args, kwargs)
-        return await result if inspect.isawaitable(result) else result
+        waits = type(result) is types.CoroutineType or inspect.isawaitable(result)
+        return await result if waits else result
 
 
 class StepCell(Cell):
@@ -133,9 +134,8 @@ class StepCell(Cell):
             _report_safely(super()._report, error, during)
 
     def call(self, message: Message) -> Awaitable[Any]:
-        return self._perform(message) if message[3] is self.owner else self._handle(message)
-
-    def _handle(self, message: Message) -> Awaitable[Any]:
+        if message[3] is self.owner:
+            return self._perform(message)
         handler = super().call(message)
         return handler if self.system.simulated else _timed(handler, self.owner)
 
@@ -147,7 +147,8 @@ class StepCell(Cell):
         unread[1].extend(args)
         unread[2].update(kwargs)
         try:
-            result = await (self._handle(message) if attempt.on_loop else super().call(message))
+            handler, timed = super().call(message), attempt.on_loop and not self.system.simulated
+            result = await (_timed(handler, attempt) if timed else handler)
         except Exception as raised:
             error = raised
         else:

@@ -1,21 +1,22 @@
 """What a step needs from whoever can run it away from the event loop."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
+
+from msgspec import Struct
 
 from regrow.actors.policies import Limits
 
 
-@dataclass(slots=True)
-class Usage:
+class Usage(Struct):
     """What an attempt used. `None` where it was not measured."""
 
     wall: float = 0.0
     cpu: float | None = None
     fuel: int | None = None
     peak_memory: int | None = None
-    spent: dict[str, float] = field(default_factory=dict)  # by `ctx.spend`
+    spent: dict[str, float] = {}  # by `ctx.spend`
 
 
 @dataclass(slots=True)

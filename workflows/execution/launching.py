@@ -29,7 +29,7 @@ class Launcher:
         for _ in range(min(len(body.fresh), BATCH)):
             if run.body is not body:
                 return
-            if (request := body.take()) is None:
+            if not (request := body.fresh.popleft()).launch():
                 continue
             call, kind, refusal = request.call, request.kind, None
             if call is None:
@@ -39,7 +39,7 @@ class Launcher:
                     kind, request.name, arguments, request.made_after, request.site
                 )
                 if kind.awaited:
-                    body.bind(request, call)
+                    request.bind(call)
             elif call.loose:
                 run.journal.reclaim(call, request.made_after)
                 if call.position is not None:

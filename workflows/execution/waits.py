@@ -158,8 +158,8 @@ class Waits:
         call = run.journal.open[heapq.heappop(self.timers)[1]]
         if call.kind.launch is ATTEMPT:
             call.postpone(None)
-            if run.body is not None:
-                run.body.ask_again(call)
+            if run.body is not None and (request := run.body.waiting.get(call.number)) is not None:
+                request.ask_again()
         elif not call.kind.takes_signal:
             run.close(call, "completed", None)
         else:

@@ -180,7 +180,7 @@ class Body:
         if call is None:
             self.fresh.append(request)
         elif request.kind.awaited:
-            self.bind(request, call)
+            request.bind(call)
             if call.position is None:
                 self.fresh.append(request)
             else:
@@ -236,25 +236,6 @@ class Body:
         return digest(header.id, header.created, header.generation, self._derived, *nonce)
 
     # What its owner tells it
-
-    def take(self) -> Request | None:
-        """The next fresh request, for its owner to launch. None if that is not needed after all."""
-        request = self.fresh.popleft()
-        if (call := request.call) is not None and (call.position is not None or request.launched):
-            return None  # it ended while the body was catching up
-        request.launched = True
-        return request
-
-    def ask_again(self, call: Call) -> None:
-        if (request := self.waiting.get(call.number)) is not None:
-            request.launched = False
-            self.fresh.append(request)
-
-    def bind(self, request: Request, call: Call) -> None:
-        request.call = call
-        if request.branch is not None and call.position is None:
-            call.set_branch(request.branch)
-        self.waiting[call.number] = request
 
     def post(self, call: Call) -> None:
         """`call` has its outcome. If the body has not made it yet, it will find that out itself."""
@@ -410,11 +391,11 @@ class Body:
         overrun = self.loop.overrun if any(one is self.loop.overrun for one in errors) else None
         if not self._quiet and (error := overrun or next(filter(self._is_bug, errors), None)):
             log = logger("regrow.workflows", run=self.header.id, workflow=self.workflow.name)
-            log.error("a body's clean-up failed as it left memory", exc_info=error)
+            log.error("a body's clean-up failed as its run was evicted", exc_info=error)
         self._raised.clear()
         if overrun is None:
             return None
-        reason = f"a finally block does not end when the body leaves memory. {overrun}"
+        reason = f"a finally block does not end when the run is evicted. {overrun}"
         return Ending("stuck", error=overrun, reason=reason)
 
     def _is_bug(self, error: BaseException) -> bool:

@@ -68,6 +68,23 @@ class Request(Withdrawable):
         self.branch: int | None = None
         self.message: object = None  # of its cancel, by which a cancel scope knows its own
 
+    def bind(self, call: "Call") -> None:
+        self.call = call
+        if self.branch is not None and call.position is None:
+            call.set_branch(self.branch)
+        self.body.waiting[call.number] = self
+
+    def launch(self) -> bool:
+        """False if its call was launched, or has ended, while the body was catching up."""
+        if self.call is not None and (self.call.position is not None or self.launched):
+            return False
+        self.launched = True
+        return True
+
+    def ask_again(self) -> None:
+        self.launched = False
+        self.body.fresh.append(self)
+
     def cancel(self, msg: object = None) -> bool:
         if self.done():
             return False

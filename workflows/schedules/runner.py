@@ -1,6 +1,6 @@
 """Fires the schedules whose shards this process owns.
 
-A tick's record and the letter that starts its run are one commit, fenced like any other, so each
+A tick's record and the command that starts its run are one commit, fenced like any other, so each
 tick starts its run once, whatever restarts and however many processes there are.
 """
 
