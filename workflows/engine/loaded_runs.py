@@ -150,6 +150,11 @@ class LoadedRuns:
         else:
             run.journal.recover(engine.wall())
             state.recover()
+            if (
+                run.workflow is not None
+                and (structure := run.workflow.structure()) != row.structure
+            ):
+                state.set_structure(structure)  # a deploy has changed its graph
             if row.awake:
                 run.poke()
         return run

@@ -17,7 +17,7 @@ from regrow.workflows.admission.accounts import Ticket
 from regrow.workflows.errors import StepFailed
 from regrow.workflows.execution.cells import Halted, StepActor, StepCell
 from regrow.workflows.execution.isolation import Job, Usage
-from regrow.workflows.replay.endings import Ending, summary
+from regrow.workflows.replay.endings import Ending, raised_at, summary
 from regrow.workflows.replay.request import Request
 from regrow.workflows.specs import StepSpec, actor_options
 from regrow.workflows.store.journal import Call
@@ -374,7 +374,7 @@ class Attempt:
             self._wait_out_outage()
             return
         killed = isinstance(error, Killed)
-        call.record_failure("kill" if killed else "error", summary(error), now)
+        call.record_failure("kill" if killed else "error", summary(error), now, raised_at(error))
         if isinstance(error, Rejected):
             run.close(call, "failed", encode_error(error))
             return

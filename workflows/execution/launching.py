@@ -38,6 +38,8 @@ class Launcher:
                 call = run.journal.add(
                     kind, request.name, arguments, request.made_after, request.site
                 )
+                if body.phase == "undo":
+                    call.set_undo()
                 if kind.awaited:
                     request.bind(call)
             elif call.loose:

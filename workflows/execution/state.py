@@ -208,6 +208,9 @@ class RunState:
         self.baggage = baggage
         self._write(baggage=baggage)
 
+    def set_structure(self, structure: bytes | None) -> None:
+        self._write(structure=structure)
+
     def set_waits_for(self, what: str | None) -> None:
         if what != self.detail.waits_for and not self.final:
             self.detail.waits_for = what

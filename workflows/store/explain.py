@@ -75,7 +75,8 @@ def _some(calls: list[Call], what: str) -> Iterator[str]:
     for call in calls[:_MOST_SHOWN]:
         yield describe(call)
         for failure in call.failures:
-            yield f"  Attempt {failure.attempt} at {moment(failure.ended)}: {failure.error}"
+            where = f" (raised at {failure.site})" if failure.site else ""
+            yield f"  Attempt {failure.attempt} at {moment(failure.ended)}: {failure.error}{where}"
     if len(calls) > _MOST_SHOWN:
         yield f"{len(calls) - _MOST_SHOWN:,} more {what}."
 

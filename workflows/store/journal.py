@@ -153,10 +153,10 @@ class Call:
     def set_timer(self, started: float, due: float | None, site: str | None) -> None:
         self.started, self.due, self.site = started, due, site
 
-    def record_failure(self, cause: Cause, error: str, now: float) -> None:
-        detail = self.ensure_detail()
+    def record_failure(self, cause: Cause, error: str, now: float, site: str | None = None) -> None:
+        detail, error = self.ensure_detail(), error[:_ERROR_TEXT]
         began = detail.began or self.started or now
-        detail.setbacks.append(FailedAttempt(self.attempts, began, now, cause, error[:_ERROR_TEXT]))
+        detail.setbacks.append(FailedAttempt(self.attempts, began, now, cause, error, site))
         if len(detail.setbacks) > KEPT_FAILURES:
             del detail.setbacks[1]
 
@@ -179,6 +179,9 @@ class Call:
 
     def set_branch(self, branch: int) -> None:
         self.ensure_detail().branch = branch
+
+    def set_undo(self) -> None:
+        self.ensure_detail().undo = True
 
     def set_work(self, name: str) -> None:
         """Name its step or workflow, for a call that goes by a graph node's name."""

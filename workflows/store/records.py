@@ -74,6 +74,7 @@ class FailedAttempt(Struct):
     ended: float
     cause: Cause
     error: str
+    site: str | None = None  # file:line at which the error was raised
 
 
 class CallDetail(Struct, omit_defaults=True):
@@ -91,6 +92,7 @@ class CallDetail(Struct, omit_defaults=True):
     cached: bool = False
     began: float | None = None  # the start of its latest attempt, if not the first
     branch: int | None = None  # tells the body's task that made it from that task's siblings
+    undo: bool = False  # an undo action made it
 
 
 class Note(Struct):
