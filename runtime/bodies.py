@@ -1,6 +1,6 @@
 """Interrupting a workflow's body that runs in no actor's turn of its own.
 
-That is so in a dry run, and while its `finally` blocks run as it leaves memory.
+That is so in a dry run, and while its `finally` blocks run as its run is evicted.
 """
 
 import threading

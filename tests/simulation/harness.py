@@ -7,11 +7,13 @@ import signal
 import threading
 from collections import deque
 from contextlib import asynccontextmanager, contextmanager
+from unittest import mock
 
 from regrow import ActorCrashed, ActorStopped, Backoff, Retry, Scheduling, StoreError
 from regrow.testing import Process, inject
 from regrow.testing.standstill import explain
 from regrow.testing.world import World
+from regrow.workflows.execution.state import TRANSITIONS, RunState
 
 # The caller cannot tell from these whether its request took effect.
 UNSURE = (ActorCrashed, ActorStopped, StoreError)
@@ -102,6 +104,23 @@ def no_internal_errors():
         log.setLevel(before[0])
         log.propagate = before[1]
         assert not found, found[0]
+
+
+@contextmanager
+def legal_transitions():
+    """Fails on a change of a run's status that the table lacks, whoever catches its refusal."""
+    illegal, move = [], RunState._move
+
+    def watched(state, status, outcome):
+        if status not in (state.status, *TRANSITIONS[state.status]):
+            illegal.append(f"run {state.id} went from {state.status} to {status}")
+        return move(state, status, outcome)
+
+    with mock.patch.object(RunState, "_move", watched):
+        try:
+            yield
+        finally:
+            assert not illegal, illegal[0]
 
 
 def _footprint():

@@ -17,6 +17,7 @@ from tests.simulation.harness import (
     chance,
     dawdle,
     insist,
+    legal_transitions,
     no_internal_errors,
     serve,
     some_scheduling,
@@ -233,7 +234,7 @@ async def runs():
             async with asyncio.timeout(random.choice((0, 1, 10))):
                 await random.choice(cases).outcome(runtime)
 
-    with no_internal_errors():
+    with legal_transitions(), no_internal_errors():
         await serve(make_runtime, [case.script() for case in cases], finish)
         async with audit(make_runtime, Stock) as runtime, within(DEADLINE + 1_000):
             for case in cases:
