@@ -23,6 +23,7 @@ _TESTS: dict[Operator, Callable[[Any, Any], bool]] = {
     "in": lambda value, choices: value in choices,
     "prefix": str.startswith,
     "contains": operator.contains,
+    "search": lambda value, text: text.lower() in value.lower(),
 }
 
 

@@ -1,5 +1,6 @@
 """The SQL that SQLite and PostgreSQL share, made from the tables' declarations."""
 
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -59,6 +60,21 @@ def _successor(prefix: str) -> str | None:
     return stem[:-1] + chr(0xE000 if point == 0xD800 else point)
 
 
+def _in_any_case(text: str, regex: bool) -> str:
+    """A pattern that finds `text`. The databases' own lower() knows only ASCII letters here."""
+    parts = []
+    for letter in text:
+        forms = {letter, letter.lower(), letter.upper(), letter.upper().lower()}
+        cases = sorted(form for form in forms if len(form) == 1)
+        if len(cases) > 1:
+            parts.append(f"(?:{'|'.join(cases)})" if regex else f"[{''.join(cases)}]")
+        elif regex:
+            parts.append(re.escape(letter))
+        else:
+            parts.append(f"[{letter}]" if letter in "*?[" else letter)
+    return "".join(parts) if regex else f"*{''.join(parts)}*"
+
+
 @dataclass(frozen=True)
 class Dialect:
     """The few words in which the databases differ."""
@@ -68,6 +84,7 @@ class Dialect:
     parameter: str  # formatted with its number
     differs: str
     position: str
+    regex: bool  # otherwise patterns are GLOB's
     arrays: bool
     nulls_first: bool  # whether NULL sorts lowest without being told
 
@@ -144,6 +161,9 @@ class Dialect:
                 return f"{column} IN ({', '.join(self._bind(each, values) for each in value)})"
             case "contains":
                 return f"{self.position}({column}, {self._bind(value, values)}) > 0"
+            case "search":
+                pattern = self._bind(_in_any_case(storable(value), self.regex), values)
+                return f"{column} {'~' if self.regex else 'GLOB'} {pattern}"
             case "prefix":
                 test = f"{column} >= {self._bind(value, values)}"
                 end = _successor(storable(value))
@@ -166,6 +186,7 @@ SQLITE = Dialect(
     parameter="?",
     differs="IS NOT",
     position="instr",
+    regex=False,
     arrays=False,
     nulls_first=True,
 )
@@ -175,6 +196,7 @@ POSTGRES = Dialect(
     parameter="${}",
     differs="IS DISTINCT FROM",
     position="strpos",
+    regex=True,
     arrays=True,
     nulls_first=False,
 )

@@ -23,8 +23,9 @@ SHARDS = 256
 
 Row = TypeVar("Row", bound=tuple[Any, ...])
 Key: TypeAlias = tuple[Any, ...]
-Operator: TypeAlias = Literal["=", "!=", "<", "<=", ">", ">=", "in", "prefix", "contains"]
+Operator: TypeAlias = Literal["=", "!=", "<", "<=", ">", ">=", "in", "prefix", "contains", "search"]
 Condition: TypeAlias = tuple[str, Operator, Any]  # "=" and "!=" take None as well
+"""The test "search" is "contains" in any letter case."""
 
 
 def shard_of(kind: str, key: str) -> int:

@@ -11,18 +11,16 @@ from msgspec import Struct
 from regrow.actors.errors import Conflict
 from regrow.actors.settings import check_key
 from regrow.actors.units import suggestion
+from regrow.runtime.admin.choices import awaited_signals
 from regrow.runtime.inspection.finding import NotStarted, find_run
 from regrow.runtime.inspection.processes import POLL_SECONDS, new_id, row_for, send_row, workers
 from regrow.storage.codec import MAX_BYTES, MAX_DEPTH, json_number
-from regrow.storage.errors import EncodingError
+from regrow.storage.errors import EncodingError, StoreError
 from regrow.storage.store import Store
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.actors import MailRow
 from regrow.storage.tables.operations import AUDIT, AuditRow, CommandStatus
-from regrow.storage.tables.runs import CALLS
 from regrow.storage.writer import Writer
-from regrow.workflows.store.journal import OPEN
-from regrow.workflows.store.kinds import of_kind
 from regrow.workflows.store.names import RUN, check_name
 from regrow.workflows.store.records import CommandOptions, Signalled
 from regrow.workflows.store.sending import foresee, json_signal
@@ -136,9 +134,19 @@ async def _give(
             raise Conflict(f"Run {id!r} is {row.status} already, so it cannot be cancelled.")
     payload.audit = record = new_id()
     enter(writer, row_for(RUN, id, action, payload, record), by, action, id, detail)
-    await writer.committed()
+    try:
+        await writer.committed()
+    except StoreError as error:
+        raise StoreError(
+            f"The store did not confirm the {action}, but it may have gone through. Look at the"
+            f" audit record before you give it again. {error}"
+        ) from error
     name = payload.name if isinstance(payload, Signalled) else None
-    return await _follow(store, record, id, name, time.monotonic() + wait)
+    try:
+        return await _follow(store, record, id, name, time.monotonic() + wait)
+    except StoreError as error:
+        text = f"Stored the {action} for run {id!r}, but what came of it cannot be read. {error}"
+        return CommandResult("stored", text)
 
 
 async def _follow(
@@ -146,7 +154,7 @@ async def _follow(
 ) -> CommandResult:
     """Wait for the command's outcome, for as long as a process can be expected to give it one."""
     while True:
-        awaited = [] if name is None else await _awaited(store, id)
+        awaited = [] if name is None else await awaited_signals(store, id)
         up = bool(await workers(store))
         [row] = await store.get(AUDIT, [(record,)])
         if row is None:  # under a very short `keep`
@@ -169,12 +177,6 @@ async def _follow(
             text = f"Stored {what} for run {id!r}. {when}."
             return CommandResult("stored", text + _mismatch(name, awaited))
         await asyncio.sleep(POLL_SECONDS)
-
-
-async def _awaited(store: Store, id: str) -> list[str]:
-    signals = of_kind(lambda kind: kind.takes_signal)
-    waits: list[Condition] = [("run", "=", id), signals, ("status", "in", OPEN)]
-    return sorted(name for (name,) in await store.count(Query(CALLS, waits), ["name"]))
 
 
 async def _halted(store: Store, id: str) -> bool:

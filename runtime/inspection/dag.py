@@ -26,6 +26,10 @@ def draw(structure: Sequence[StoredNode], calls: Iterable[tuple[Call, str]]) -> 
     """The nodes, parents first. Each call comes with its status."""
     named = {call.name: (call, status) for call, status in calls if call.kind.launch is not STOP}
     nodes = {each.name: DrawnNode(each.name, each.parents, each.when) for each in structure}
+    # The stored structure may be older or newer than the code that made a call.
+    for name, (call, _) in named.items():
+        if call.kind.in_history and name not in nodes and not name.endswith((FALLBACK, UNDO)):
+            nodes[name] = DrawnNode(name, [], None)
     spans: dict[str, tuple[float, float]] = {}
     for name, node in nodes.items():
         if name not in named:

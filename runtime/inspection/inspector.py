@@ -7,47 +7,53 @@ anyway, and finds the answer in the table `snapshots`.
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import TypeAlias
 
 from regrow.actors.cell import Cell
 from regrow.actors.errors import ActorStopped
-from regrow.actors.events import ActorEvent
+from regrow.actors.events import ActorEvent, EventKind
 from regrow.runtime.components import Components
 from regrow.runtime.inspection.cpu_profile import CpuProfile
+from regrow.runtime.inspection.incidents import IncidentLog
 from regrow.runtime.inspection.snapshot import Incident, ProcessSnapshot
 from regrow.runtime.inspection.tree_summary import MOST_TEXT, TreeSummary, error_line
 from regrow.runtime.pruning import prune
 from regrow.storage.codec import pack, unpack
-from regrow.storage.errors import RegrowError
+from regrow.storage.errors import EncodingError, RegrowError
 from regrow.storage.tables.actors import MailRow
 from regrow.storage.tables.members import SNAPSHOTS, SnapshotRow
 from regrow.workflows.replay.endings import raised_at
 from regrow.workflows.store import audit
 
 LOOK, PRUNE = "!look", "!prune"
-MOST_INCIDENTS = 100
+MOST_REQUESTS = 16  # from other processes, that wait their turn; the askers of any more ask again
 SHORTEST_WINDOW = 0.25  # over which CPU is measured; it also bounds what lookers can cost
 WATCH_SECONDS = 5.0  # it goes on measuring for this long, in case of another look
 _TICK = 0.05
+
+Opened: TypeAlias = dict[str, int]  # for a path, how many of its children to show
 
 
 class Inspector:
     def __init__(self, components: Components) -> None:
         self._components = components
         self._system = system = components.system
-        self._crashes: deque[Incident] = deque(maxlen=MOST_INCIDENTS)
-        self._subscription = system.events.subscribe(self._note, ("crashed", "gave_up"))
+        self._crashes, self._dead_letters = IncidentLog(), IncidentLog()
+        kinds: tuple[EventKind, ...] = ("crashed", "gave_up", "dead_letter")
+        self._subscription = system.events.subscribe(self._note, kinds)
         self._watching = False
-        self._to_publish: str | None = None  # the id of the latest stored message that asks
-        self._waiters: list[asyncio.Future[ProcessSnapshot]] = []
+        self._remote_turn = False
+        self._to_publish: deque[tuple[str, Opened]] = deque(maxlen=MOST_REQUESTS)  # with their ids
+        self._waiters: list[tuple[asyncio.Future[ProcessSnapshot], Opened]] = []
 
     def close(self) -> None:
         self._subscription.cancel()
 
-    async def look(self) -> ProcessSnapshot:
+    async def look(self, opened: Opened | None = None) -> ProcessSnapshot:
         waiter: asyncio.Future[ProcessSnapshot] = self._system.loop.create_future()
-        self._waiters.append(waiter)
+        self._waiters.append((waiter, opened or {}))
         self._wake()
         return await waiter
 
@@ -55,7 +61,12 @@ class Inspector:
         if self._system.closed:
             return
         if mail.message == LOOK:
-            self._to_publish = mail.id
+            try:
+                opened = unpack(mail.arguments, "A request to look", Opened | None) or {}
+            except EncodingError:
+                opened = {}
+            if all(opened != other for _, other in self._to_publish):
+                self._to_publish.append((mail.id, opened))
             self._wake()
         elif mail.message == PRUNE:
             self._system.task(self._prune(mail))
@@ -88,7 +99,7 @@ class Inspector:
             self._wake()  # asked just as it ended
             return
         while self._waiters:
-            if not (waiter := self._waiters.pop()).done():
+            if not (waiter := self._waiters.pop()[0]).done():
                 waiter.set_exception(error or ActorStopped("The runtime has been closed."))
 
     async def _watch(self) -> None:
@@ -102,35 +113,42 @@ class Inspector:
             if self._wanted() and now - since >= SHORTEST_WINDOW:
                 closed, used = profile, time.process_time() - cpu
                 scheduler.profile = profile = CpuProfile()
-                self._answer(await self._take(closed, now - since, used, lag))
+                await self._answer(partial(self._take, closed, now - since, used, lag))
                 since, cpu, lag = now, cpu + used, 0.0
 
-    def _answer(self, snapshot: ProcessSnapshot) -> None:
-        while self._waiters:
-            if not (waiter := self._waiters.pop()).done():
+    async def _answer(self, take: Callable[[Opened], Awaitable[ProcessSnapshot]]) -> None:
+        """One request is served in each window, with all others that ask for the same."""
+        waited = self._waiters[0][1] if self._waiters else None
+        # They take turns, so that neither kind of asker can starve the other.
+        self._remote_turn = bool(self._to_publish) and (waited is None or not self._remote_turn)
+        opened = self._to_publish[0][1] if self._remote_turn or waited is None else waited
+        snapshot = await take(opened)
+        for waiter, wanted in self._waiters:
+            if wanted == opened and not waiter.done():
                 waiter.set_result(snapshot)
-        services, wanted, self._to_publish = self._system.services, self._to_publish, None
-        if wanted and services is not None and not self._system.closed:
-            epoch = services.router.ownership.epoch
-            services.writer.put(SNAPSHOTS, SnapshotRow(epoch, wanted, pack(snapshot)))
+        self._waiters = [each for each in self._waiters if not each[0].done()]
+        services = self._components.services
+        for id, wanted in list(self._to_publish):
+            if wanted == opened:
+                self._to_publish.remove((id, wanted))
+                if services is not None and not self._system.closed:
+                    epoch = services.router.ownership.epoch
+                    services.writer.put(SNAPSHOTS, SnapshotRow(epoch, id, pack(snapshot)))
 
     async def _take(
-        self, profile: CpuProfile, seconds: float, cpu: float, lag: float
+        self, profile: CpuProfile, seconds: float, cpu: float, lag: float, opened: Opened
     ) -> ProcessSnapshot:
-        system, survey = self._system, TreeSummary(profile, seconds)
+        system = self._system
+        recent = self._crashes.recent_by_path(system.clock.wall())
+        survey = TreeSummary(profile, seconds, recent, opened)
         await survey.tree(system.root)
-        if system.services is not None:
-            await survey.entities(system.services.entities.cells.values())
+        if (services := self._components.services) is not None:
+            await survey.entities(services.entities.cells.values())
         await survey.runs(self._run_cells())
-        unstored = (each for each in reversed(system.events.dead_letters) if each.id is None)
-        dead = [
-            Incident(each.time, "dead_letter", each.path, each.message, each.reason)
-            for each in islice(unstored, MOST_INCIDENTS)
-        ]
-        for each in dead:
-            each.path, each.text = each.path[:MOST_TEXT], each.text[:MOST_TEXT]
-        crashes = list(reversed(self._crashes))
-        return ProcessSnapshot(system.events.now(), cpu / seconds, lag, survey.lines, crashes, dead)
+        return ProcessSnapshot(
+            *(system.events.now(), cpu / seconds, lag, survey.lines),
+            *(self._crashes.latest(), self._dead_letters.latest(), opened),
+        )
 
     def _run_cells(self) -> Iterator[Cell]:
         if (engine := self._components.engine) is not None:
@@ -138,10 +156,15 @@ class Inspector:
 
     def _note(self, event: ActorEvent) -> None:
         """Keeps text alone, since an error would keep all its frames alive."""
-        if "run" in event.labels:  # the run's journal has it
-            return
-        text, site = "", None
-        if (error := event.error) is not None:
-            text, site = error_line(error), raised_at(error)
-        path = event.path[:MOST_TEXT]
-        self._crashes.append(Incident(event.time, event.kind, path, event.message, text, site))
+        path, error = event.path[:MOST_TEXT], event.error
+        incident = Incident(event.time, event.kind, path, event.message, "")
+        if event.kind == "dead_letter":
+            if self._system.events.dead_letters[-1].id is None:  # the store has the others
+                incident.text = (event.reason or "")[:MOST_TEXT]
+                opening = incident.text.replace(path, "").partition(":")[0]
+                self._dead_letters.add(incident, (event.message, opening))
+        elif "run" not in event.labels:  # the run's journal has it
+            if error is not None:
+                incident.text, incident.site = error_line(error), raised_at(error)
+            cause = event.kind, event.message, incident.site, type(error).__name__
+            self._crashes.add(incident, cause)

@@ -7,7 +7,7 @@ import uuid
 from msgspec import Struct
 
 from regrow.actors.mail.router import PROCESS, inbox_row
-from regrow.runtime.inspection.inspector import LOOK
+from regrow.runtime.inspection.inspector import LOOK, Opened
 from regrow.runtime.inspection.snapshot import ProcessSnapshot
 from regrow.storage.codec import pack, unpack
 from regrow.storage.store import Member, Store
@@ -60,7 +60,10 @@ def send_row(writer: Writer, mail: MailRow) -> None:
 
 
 async def look_at(
-    writer: Writer, members: list[Member], timeout: float | None = None
+    writer: Writer,
+    members: list[Member],
+    timeout: float | None = None,
+    opened: Opened | None = None,
 ) -> list[ProcessReport]:
     """Ask each member to show itself, and wait up to `timeout` seconds for the answers."""
     found = {each.epoch: ProcessReport(each.pid, each.host, len(each.shards)) for each in members}
@@ -68,18 +71,29 @@ async def look_at(
         return []
     store, answered = writer.store, Query(SNAPSHOTS, without=("snapshot",))
     before = set(await store.select(answered))
-    # One that is held up would otherwise collect a stored message for every look.
-    looks = Query(INBOX, [("kind", "=", PROCESS), ("key", "=", LOOK)])
-    unread = await store.count(looks, ["shard"])
-    for epoch in found:
-        if (SHARDS + epoch,) not in unread and writer.failure is None:
-            send_row(writer, row_for(PROCESS, str(epoch), LOOK, None)._replace(key=LOOK))
-    waiting, deadline = set(found), time.monotonic() + (timeout or ANSWER_SECONDS)
+    opened, waiting = opened or {}, set(found)
+    deadline = time.monotonic() + (timeout or ANSWER_SECONDS)
+    await _ask(writer, waiting, opened)
     while waiting and time.monotonic() < deadline:
         await asyncio.sleep(POLL_SECONDS)
-        fresh = [row.epoch for row in await store.select(answered) if row not in before]
-        for row in await store.get(SNAPSHOTS, [(epoch,) for epoch in waiting.intersection(fresh)]):
+        latest = set(await store.select(answered))
+        fresh, before = waiting.intersection(row.epoch for row in latest - before), latest
+        for row in await store.get(SNAPSHOTS, [(epoch,) for epoch in fresh]):
             if row is not None:
-                found[row.epoch].snapshot = unpack(row.snapshot, "A snapshot", ProcessSnapshot)
-                waiting.discard(row.epoch)
+                snapshot = unpack(row.snapshot, "A snapshot", ProcessSnapshot)
+                found[row.epoch].snapshot = snapshot
+                if snapshot.opened in (None, opened):
+                    waiting.discard(row.epoch)
+        await _ask(writer, fresh & waiting, opened)  # those answered somebody else
     return list(found.values())
+
+
+async def _ask(writer: Writer, epochs: set[int], opened: Opened) -> None:
+    if not epochs:
+        return
+    # One that is held up would otherwise collect a stored message for every look.
+    looks = Query(INBOX, [("kind", "=", PROCESS), ("key", "=", LOOK)])
+    unread = await writer.store.count(looks, ["shard"])
+    for epoch in epochs:
+        if (SHARDS + epoch,) not in unread and writer.failure is None:
+            send_row(writer, row_for(PROCESS, str(epoch), LOOK, opened)._replace(key=LOOK))

@@ -16,7 +16,7 @@ from regrow.storage.paging import read_all
 from regrow.storage.store import Store
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.runs import CALLS, RunRow
-from regrow.workflows.graphs.layout import StoredNode
+from regrow.workflows.graphs.layout import UNDO, StoredNode
 from regrow.workflows.store.journal import OPEN, Call
 from regrow.workflows.store.kinds import ATTEMPT, STOP
 from regrow.workflows.store.reading import error_text
@@ -36,6 +36,7 @@ class AttemptReport(Struct):
     started: datetime
     ended: datetime | None
     error: str | None = None
+    site: str | None = None  # the line that raised the error
 
 
 class CallReport(Struct):
@@ -51,6 +52,7 @@ class CallReport(Struct):
     error: str | None
     note: str | None
     child: str | None
+    undo: bool  # an undo action made it
     arguments: Any | UnsetType = UNSET
     result: Any | UnsetType = UNSET
     traceback: str | UnsetType = UNSET
@@ -108,7 +110,7 @@ def _attempts(call: Call) -> list[AttemptReport]:
         AttemptReport(
             each.attempt,
             statuses.get(each.cause, "interrupted"),
-            *(as_datetime(each.started), as_datetime(each.ended), each.error),
+            *(as_datetime(each.started), as_datetime(each.ended), each.error, each.site),
         )
         for each in setbacks
     ]
@@ -134,6 +136,7 @@ def _describe(call: Call) -> CallReport:
         *(_when(call.started), _when(call.ended), _when(call.due), attempts, error),
         note=None if detail is None else "cached" if detail.cached else detail.note,
         child=None if detail is None else detail.child,
+        undo=(detail is not None and detail.undo) or call.name.endswith(UNDO),
     )
 
 

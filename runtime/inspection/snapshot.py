@@ -22,10 +22,11 @@ class TreeLine(Struct):
     count: int | None = None  # how many a heading, or a "more", stands for
     message: str | None = None  # the one that it is handling
     error: str | None = None  # why it last went down
+    troubled: bool = False  # it, or one below it, crashed lately; or it is down or far behind
 
 
 class Incident(Struct):
-    """A crash, or a dead letter that is kept only in memory."""
+    """A crash, or a dead letter that is kept only in memory. `time` is that of its last repeat."""
 
     time: datetime
     kind: str
@@ -33,6 +34,9 @@ class Incident(Struct):
     message: str | None
     text: str
     site: str | None = None
+    count: int = 1
+    first: datetime | None = None  # if it has been repeated
+    similar: int = 0  # more of the same cause, in other actors or words, which are not listed
 
 
 class ProcessSnapshot(Struct):
@@ -42,3 +46,4 @@ class ProcessSnapshot(Struct):
     tree: list[TreeLine]  # parents first
     crashes: list[Incident]
     dead_letters: list[Incident]
+    opened: dict[str, int] | None = None  # as it was asked for, if the process understands that

@@ -129,7 +129,8 @@ async def test_a_bad_request_gets_a_sentence(store):
             *[(400, "api/call?id=a&number=" + "9" * 30), (404, "api/call?id=a&number=1")],
             *[
                 (404, "api/run?id=%00%ff"),
-                (404, "api/dead-letters?after=x"),
+                (400, "api/dead-letters?after=x&at=nan"),
+                (400, "api/processes?open=[1]"),
                 (404, "static/app.py"),
             ],
         ]:

@@ -14,9 +14,11 @@ import click
 from regrow.cli import output
 from regrow.cli.options import json_option, seconds, store_option
 from regrow.cli.output import StatusCell, safe, table
+from regrow.runtime.inspection.inspector import Opened
 from regrow.runtime.inspection.listings import tally
 from regrow.runtime.inspection.processes import ProcessReport, live_members, look_at
 from regrow.runtime.inspection.snapshot import TreeLine
+from regrow.runtime.inspection.tree_summary import MOST_OPENED
 from regrow.runtime.inspection.visiting import asking
 from regrow.storage.tables.runs import RUNS
 from regrow.storage.writer import Writer
@@ -36,8 +38,8 @@ def _ask(location: str, work: Callable[[Writer], Awaitable[_T]]) -> _T:
     return asyncio.run(visit())
 
 
-async def _look(writer: Writer) -> list[ProcessReport]:
-    processes = await look_at(writer, await live_members(writer.store))
+async def _look(writer: Writer, opened: Opened | None = None) -> list[ProcessReport]:
+    processes = await look_at(writer, await live_members(writer.store), opened=opened)
     if (failure := writer.failure) is not None:
         raise failure
     return processes
@@ -77,10 +79,14 @@ def _branches(lines: Sequence[TreeLine]) -> list[str]:
 
 @click.command()
 @store_option
+@click.option(
+    "--open", "paths", multiple=True, metavar="PATH", help="Show all the children of this one."
+)
 @json_option
-def tree(store: str, as_json: bool) -> None:
+def tree(store: str, paths: Sequence[str], as_json: bool) -> None:
     """Show each live process's supervision tree, with restarts, queue depths and CPU."""
-    processes = _ask(store, _look)
+    opened = {f"/{path.strip('/')}": MOST_OPENED for path in paths}
+    processes = _ask(store, lambda writer: _look(writer, opened))
     if as_json:
         output.print_json(processes)
         return
@@ -92,6 +98,12 @@ def tree(store: str, as_json: bool) -> None:
             rows = [(name, *_cells(line)) for name, line in named]
             parts.append(table(("ACTOR", "KIND", "STATE", *_FIGURES, ""), rows, (3, 4, 5)))
     click.echo("\n\n".join(parts) or _NOBODY)
+    trees = (process.snapshot.tree for process in processes if process.snapshot)
+    cut = (
+        line.path.removesuffix("/...") or "/" for t in trees for line in t if line.kind == "more"
+    )
+    if closed := next((path for path in cut if path not in opened), None):
+        output.say(f"For those that are left out, add --open {closed!r}", err=True)
 
 
 class _Frames:
@@ -118,7 +130,12 @@ class _Frames:
                 for line in (process.snapshot.tree if process.snapshot else ())
                 if line.kind not in ("supervisor", "more")
             ),
-            key=lambda found: (-round(found[0].cpu, 3), -found[0].queued, -found[0].restarts),
+            key=lambda found: (
+                not found[0].troubled,
+                -round(found[0].cpu, 3),
+                -found[0].queued,
+                -found[0].restarts,
+            ),
         )
         room = max(shutil.get_terminal_size().lines - len(lines) - 3, 1)
         rows = [(str(pid), output.clipped(e.path, 40), *_cells(e)) for e, pid in busiest[:room]]
@@ -164,7 +181,7 @@ def _on_q(quit: Callable[[], object]) -> Iterator[None]:
 @store_option
 @click.option("--interval", type=seconds, default="1s", metavar="DURATION", show_default=True)
 def top(store: str, interval: float) -> None:
-    """Watch the busiest actors, until q or Ctrl-C. Into a pipe or a file, it prints once."""
+    """Watch troubled and busy actors, until q or Ctrl-C. Into a pipe or a file, it prints once."""
 
     async def watch(writer: Writer) -> None:
         frames, task = _Frames(writer), asyncio.current_task()

@@ -60,6 +60,12 @@ create_option = click.option(
     "--create", is_flag=True, help="Create the store that is given, if it does not exist."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+at_option = click.option(
+    "--at",
+    type=click.FloatRange(-1e15, 1e15),
+    metavar="POSITION",
+    help="As printed with --after. It keeps the position when that one has been pruned.",
+)
 limit_option = click.option(
     *("-n", "--limit"),
     type=click.IntRange(1, 10_000),

@@ -119,6 +119,8 @@ def listing(
         say(nothing)
 
 
-def note_more(after: object) -> None:
+def note_more(after: object, at: float | None = None, matches: int | None = None) -> None:
     """On standard error, so that the listing itself can be piped."""
-    say(f"There may be more. For the next page, add --after {str(after)!r}", err=True)
+    opening = "There may be more" if matches is None else f"{matches:,} match"
+    position = "" if at is None else f" --at {at!r}"
+    say(f"{opening}. For the next page, add --after {str(after)!r}{position}", err=True)

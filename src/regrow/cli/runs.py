@@ -8,17 +8,19 @@ import click
 
 from regrow.actors.units import suggestion
 from regrow.cli import output
-from regrow.cli.options import json_option, limit_option, moment, read, store_option
+from regrow.cli.options import at_option, json_option, limit_option, moment, read, store_option
 from regrow.cli.output import StatusCell, say, table, took
 from regrow.runtime.admin.commands import AuditRecord, audit_trail
 from regrow.runtime.inspection import why as reasons
 from regrow.runtime.inspection.finding import find_run
 from regrow.runtime.inspection.listings import tally
-from regrow.runtime.inspection.report import CallReport, RunReport, run_report
+from regrow.runtime.inspection.pages import Cursor, Page
+from regrow.runtime.inspection.report import AttemptReport, CallReport, RunReport, run_report
+from regrow.runtime.inspection.run_lists import RunFilter, run_counts, run_page
 from regrow.storage.store import Store
 from regrow.storage.tables.runs import RUNS
 from regrow.workflows.store.kinds import kind_named
-from regrow.workflows.store.reading import RunInfo, list_runs
+from regrow.workflows.store.reading import RunInfo
 from regrow.workflows.store.records import RunStatus
 
 _LARGEST_READ = 1 << 20  # bytes of a value that would be cut short anyway
@@ -28,10 +30,11 @@ _LARGEST_READ = 1 << 20  # bytes of a value that would be cut short anyway
 @store_option
 @click.option("--status", multiple=True, help=f"Any of: {', '.join(get_args(RunStatus))}.")
 @click.option("--workflow", metavar="NAME", help="Only the runs of this workflow.")
-@click.option("--search", metavar="TEXT", help="Only those whose id holds this.")
+@click.option("--search", metavar="TEXT", help="Only those whose id holds this, in any case.")
 @click.option("--since", type=moment, metavar="WHEN", help="Created since, as 2h or 2025-03-01.")
 @click.option("--until", type=moment, metavar="WHEN", help="Created before.")
 @click.option("--after", metavar="ID", help="Go on from this run.")
+@at_option
 @limit_option
 @json_option
 def runs(
@@ -42,27 +45,22 @@ def runs(
     since: datetime | None,
     until: datetime | None,
     after: str | None,
+    at: float | None,
     limit: int,
     as_json: bool,
 ) -> None:
     """List runs, the newest first."""
-    statuses = [one.strip().lower() for each in status for one in each.split(",")]
+    statuses = tuple(one.strip().lower() for each in status for one in each.split(","))
+    filter = RunFilter(statuses, workflow, search, since, until)
 
-    async def work(store: Store) -> tuple[list[RunInfo], str]:
-        found = await list_runs(
-            store,
-            status=statuses or None,
-            workflow=workflow,
-            search=search,
-            since=since,
-            until=until,
-            after=after,
-            limit=limit,
-        )
-        known = {} if found or workflow is None else await tally(store, RUNS, "workflow")
-        return found, "" if workflow in known else suggestion(workflow, known)
+    async def work(store: Store) -> tuple[Page[RunInfo], int | None, str]:
+        page = await run_page(store, filter, Cursor(after, at=at), limit)
+        matches = sum((await run_counts(store, filter)).values()) if page.more else None
+        known = {} if page.rows or workflow is None else await tally(store, RUNS, "workflow")
+        return page, matches, "" if workflow in known else suggestion(workflow, known)
 
-    found, hint = read(store, work)
+    page, matches, hint = read(store, work)
+    found = page.rows
     if as_json:
         output.print_json(found)
     else:
@@ -79,8 +77,8 @@ def runs(
         output.listing(
             ("ID", "WORKFLOW", "STATUS", "CREATED", "TOOK"), rows, f"No runs.{hint}", [4]
         )
-    if len(found) == limit:
-        output.note_more(found[-1].id)
+    if page.next is not None:
+        output.note_more(page.next.after, page.next.at, matches)
 
 
 @click.command()
@@ -137,17 +135,26 @@ def _print_run(run: RunReport, story: str) -> None:
         say(f"\n{story}")
 
 
+def _raised_at(attempt: AttemptReport) -> str:
+    return f" (raised at {attempt.site})" if attempt.site else ""
+
+
 def _call_rows(call: CallReport, zero: datetime) -> Iterator[Sequence[object]]:
     def times(started: datetime | None, ended: datetime | None) -> tuple[str, str]:
         return f"+{took(zero, started)}" if started else "", took(started, ended)
 
     plain = kind_named(call.kind).plain_name or call.kind == call.name
     name = call.name if plain else f"{call.kind} {call.name}"
+    if call.undo:
+        name = f"{name} (undo)"
     attempts = call.attempts if len(call.attempts) > 1 else []
     remark = output.clipped((not attempts and call.error) or call.child or call.note or "", 200)
+    if call.error and len(call.attempts) == 1:
+        remark += _raised_at(call.attempts[0])
     yield str(call.number), name, StatusCell(call.status), *times(call.started, call.ended), remark
     for each in attempts:
         label, error = f"  attempt {each.number}", output.clipped(each.error or "", 200)
+        error += _raised_at(each)
         yield "", label, StatusCell(each.status), *times(each.started, each.ended), error
 
 

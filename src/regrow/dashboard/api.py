@@ -2,36 +2,46 @@
 
 import asyncio
 import json
+import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+from msgspec import structs
 
 from regrow.dashboard.source import Source
 from regrow.runtime.admin import commands
-from regrow.runtime.inspection import listings, report
+from regrow.runtime.admin.choices import Choices, choices
+from regrow.runtime.inspection import entities, listings, report, run_lists
 from regrow.runtime.inspection.finding import NotStarted
+from regrow.runtime.inspection.inspector import Opened
+from regrow.runtime.inspection.pages import Cursor, Page, PositionLost
 from regrow.runtime.inspection.processes import ProcessReport, workers
+from regrow.runtime.inspection.run_lists import RunFilter
 from regrow.runtime.inspection.series import Series
 from regrow.runtime.inspection.visiting import require_writable
 from regrow.runtime.inspection.why import why
 from regrow.storage.errors import DefinitionError, StoreError
 from regrow.storage.table import Query
 from regrow.storage.tables.actors import DEAD_LETTERS
-from regrow.storage.tables.runs import RUNS
-from regrow.workflows.store.reading import list_runs
+from regrow.storage.tables.runs import CALLS, RUNS
+from regrow.storage.writer import Writer
 
 PAGE = 50
 CALLS_A_PAGE = 200
 LARGEST_SHOWN = 64_000  # bytes of one stored value
 _FRESH_SECONDS = 1.0  # so that many open pages cost the service no more than one
 _STALEST_SECONDS = 20.0
+_MOST_SHARED = 200  # recent answers
+_MOST_OPENED_PATHS = 100
 _COMMAND_SECONDS = 3.0
 _WINDOWS = (300, 3_600, 86_400, 604_800)
 
 _T = TypeVar("_T")
+_Count = Annotated[int, msgspec.Meta(ge=0, le=10**9)]
 Asked = Mapping[str, str]
 
 
@@ -41,6 +51,7 @@ class CommandForm(msgspec.Struct, forbid_unknown_fields=True):
     accept_changes: bool = False
     name: str = ""
     value: str = "null"  # JSON, as it was typed
+    key: str | None = None  # of a signal, so that sending it again does no harm
 
 
 def _text(asked: Asked, name: str) -> str:
@@ -64,8 +75,53 @@ def _spelled(record: _T, *fields: str) -> _T:
     return record
 
 
-def _page(rows: list[Any]) -> dict[str, Any]:
-    return {"rows": rows[:PAGE], "more": len(rows) > PAGE}
+def _cursor(asked: Asked) -> Cursor:
+    try:
+        at = float(asked["at"]) if asked.get("at") else None
+    except ValueError:
+        at = math.nan
+    if at is not None and not math.isfinite(at):
+        raise DefinitionError("The parameter 'at' must be a number.")
+    return Cursor(asked.get("after"), asked.get("before"), at)
+
+
+async def _page(asked: Asked, read: Callable[[Cursor], Awaitable[Page[_T]]]) -> Page[_T]:
+    """For a list whose ids are never empty. An address that has outlived its row still opens."""
+    try:
+        return await read(_cursor({name: value for name, value in asked.items() if value}))
+    except PositionLost:
+        page = await read(Cursor())
+        page.notice = "The row that this page went on from is gone, so this is the first page."
+        return page
+
+
+def _run_filter(asked: Asked) -> RunFilter:
+    statuses = (asked["status"],) if asked.get("status") else ()
+    return RunFilter(statuses, asked.get("workflow") or None, asked.get("search"))
+
+
+def _opened(asked: Asked) -> Opened:
+    try:
+        opened = msgspec.json.decode(asked.get("open") or "{}", type=dict[str, _Count])
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise DefinitionError(f"The parameter 'open' must map paths to counts. {error}") from None
+    if len(opened) > _MOST_OPENED_PATHS:
+        raise DefinitionError(f"At most {_MOST_OPENED_PATHS} branches can be open. Close some.")
+    return opened
+
+
+async def _require_commands(writer: Writer) -> None:
+    if (failure := writer.failure) is not None:
+        raise StoreError(f"No command was stored. {failure}")
+    await require_writable(writer.store)
+
+
+async def _choices(writer: Writer, id: str) -> Choices:
+    try:
+        await _require_commands(writer)
+    except StoreError:
+        return Choices([], [])
+    return await choices(writer.store, id)
 
 
 class Api:
@@ -78,8 +134,9 @@ class Api:
         self.pages: dict[str, Callable[[Asked], Awaitable[object]]] = {
             "summary": self._summary,
             "series": self._charts,
-            "processes": lambda _: self._processes(),
+            "processes": self._processes,
             "runs": self._runs,
+            "run-counts": self._run_counts,
             "run": self._run,
             "call": self._call,
             "errors": self._errors,
@@ -99,7 +156,10 @@ class Api:
             try:
                 began, value, now = time.monotonic(), await read(), time.monotonic()
                 lasts = min(max(rest * (now - began), _FRESH_SECONDS), _STALEST_SECONDS)
+                self._recent.pop(key, None)
                 self._recent[key] = now + lasts, value
+                if len(self._recent) > _MOST_SHARED:
+                    del self._recent[next(iter(self._recent))]
             finally:
                 del self._reading[key]
                 done.set()
@@ -129,16 +189,21 @@ class Api:
                 seconds, lambda: self._series.read(writer.store, seconds, time.time()), rest=3
             )
 
-    async def _processes(self) -> list[ProcessReport]:
-        return await self._shared("processes", self._source.processes, rest=0)
+    async def _processes(self, asked: Asked) -> list[ProcessReport]:
+        opened = _opened(asked)
+        key = "processes", frozenset(opened.items())
+        return await self._shared(key, lambda: self._source.processes(opened), rest=0)
 
     async def _runs(self, asked: Asked) -> object:
-        status, workflow, search, after = (
-            asked.get(name) or None for name in ("status", "workflow", "search", "after")
-        )
+        filter = _run_filter(asked)
         async with self._source.writer() as writer:
-            filters: Any = {"status": status, "workflow": workflow, "search": search}
-            return _page(await list_runs(writer.store, **filters, after=after, limit=PAGE + 1))
+            return await _page(asked, lambda at: run_lists.run_page(writer.store, filter, at, PAGE))
+
+    async def _run_counts(self, asked: Asked) -> object:
+        """A route of its own, since on a large store it is far slower than a page."""
+        filter = _run_filter(asked)
+        async with self._source.writer() as writer:
+            return await self._shared(filter, lambda: run_lists.run_counts(writer.store, filter))
 
     async def _run(self, asked: Asked) -> object:
         id, after = _text(asked, "id"), _number(asked, "after")
@@ -154,8 +219,16 @@ class Api:
             except NotStarted:
                 return {"why": await why(writer.store, id)}
             more, run.calls = len(run.calls) > CALLS_A_PAGE, run.calls[:CALLS_A_PAGE]
-            story = await why(writer.store, id)
-            return {"run": _spelled(run, "input", "result"), "more": more, "why": story}
+            earlier = Query(CALLS, [("run", "=", id), ("number", "<=", after)], ("number",), True)
+            light = replace(earlier, limit=CALLS_A_PAGE + 1, without=CALLS.names[2:])
+            numbers = [row.number for row in await writer.store.select(light)] if after else []
+            return {
+                "run": _spelled(run, "input", "result"),
+                "more": more,
+                "previous": numbers[-1] if len(numbers) > CALLS_A_PAGE else 0,
+                "why": await why(writer.store, id),
+                "choices": await _choices(writer, id),
+            }
 
     async def _call(self, asked: Asked) -> object:
         id, number = _text(asked, "id"), _number(asked, "number")
@@ -164,36 +237,44 @@ class Api:
             return _spelled(call, "arguments", "result")
 
     async def _errors(self, asked: Asked) -> object:
-        async with self._source.writer() as writer:
-            return {
-                status: await listings.troubles(writer.store, status, PAGE)
-                for status in ("stuck", "failed")
-            }
+        grouped = bool(asked.get("grouped"))
+        read = run_lists.trouble_groups if grouped else run_lists.troubles
+
+        async def both() -> object:
+            async with self._source.writer() as writer:
+                return {each: await read(writer.store, each, PAGE) for each in ("stuck", "failed")}
+
+        return await (self._shared("errors", both) if grouped else both())
 
     async def _entities(self, asked: Asked) -> object:
         async with self._source.writer() as writer:
-            kinds = await self._shared("kinds", lambda: listings.kinds(writer.store))
-            kind, rows = asked.get("kind") or (kinds[0].kind if kinds else None), []
-            if kind is not None:
-                search, after = asked.get("search"), asked.get("after")
-                rows = await listings.entities(
-                    writer.store, kind, search=search, after=after, limit=PAGE + 1
-                )
-            return {"kinds": kinds, "kind": kind, **_page(rows)}
+            store, search = writer.store, asked.get("search")
+            kinds = await self._shared("kinds", lambda: entities.kinds(store))
+            kind = asked.get("kind") or (kinds[0].kind if kinds else None)
+            if kind is None:
+                return {"kinds": kinds, "kind": kind, "rows": [], "more": False, "matches": 0}
+            page = await entities.entity_page(store, kind, search, _cursor(asked), PAGE)
+            matches = next((each.count for each in kinds if each.kind == kind), len(page.rows))
+            if search:
+                key = "keys", kind, search
+                matches = await self._shared(key, lambda: entities.count(store, kind, search))
+            return {"kinds": kinds, "kind": kind, "matches": matches, **structs.asdict(page)}
 
     async def _state(self, asked: Asked) -> object:
         kind, key = _text(asked, "kind"), _text(asked, "key")
         async with self._source.writer() as writer:
-            state = await listings.state(writer.store, kind, key, LARGEST_SHOWN)
+            state = await entities.state(writer.store, kind, key, LARGEST_SHOWN)
             state.later_events = [_spelled(event, "data") for event in state.later_events]
+            state.mail = [_spelled(mail, "arguments") for mail in state.mail]
             return _spelled(state, "state")
 
     async def _dead_letters(self, asked: Asked) -> object:
         async with self._source.writer() as writer:
-            letters = await listings.dead_letters(
-                writer.store, after=asked.get("after"), limit=PAGE + 1, largest=LARGEST_SHOWN // 8
+            page = await _page(
+                asked, lambda at: listings.dead_letters(writer.store, at, PAGE, LARGEST_SHOWN // 8)
             )
-            return _page([_spelled(letter, "arguments") for letter in letters])
+            page.rows = [_spelled(letter, "arguments") for letter in page.rows]
+            return page
 
     async def _audit(self, asked: Asked) -> object:
         async with self._source.writer() as writer:
@@ -202,13 +283,11 @@ class Api:
     async def command(self, form: CommandForm, by: str) -> commands.CommandResult:
         self._recent.pop("counts", None)
         async with self._source.writer() as writer:
-            if (failure := writer.failure) is not None:
-                raise StoreError(f"No command was stored. {failure}")
-            await require_writable(writer.store)
+            await _require_commands(writer)
             if form.action == "signal":
                 value = commands.parse_json(form.value.encode(), "The signal's value")
                 return await commands.signal(
-                    writer, form.id, form.name, value, by, _COMMAND_SECONDS
+                    writer, form.id, form.name, value, by, _COMMAND_SECONDS, form.key
                 )
             accepting = form.accept_changes and form.action == "retry"
             return await commands.steer(

@@ -102,7 +102,7 @@ class Dashboard:
             return _refusal(404, "There is no such file.")
         tag = f'"{hashlib.blake2b(content, digest_size=12).hexdigest()}"'
         headers = {**_HEADERS, "Cache-Control": "no-cache", "ETag": tag}
-        if request.headers.get("if-none-match") == tag:
+        if tag in request.headers.get("if-none-match", ""):  # a proxy that compresses adds "W/"
             return Response(None, 304, headers)
         return Response(content, 200, headers, _TYPES[name.rpartition(".")[2]])
 

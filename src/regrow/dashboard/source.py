@@ -13,6 +13,7 @@ from contextvars import Context
 
 from regrow.actors.errors import ActorStopped, NotFound
 from regrow.runtime.assembly import Assembly
+from regrow.runtime.inspection.inspector import Opened
 from regrow.runtime.inspection.processes import ProcessReport, live_members, look_at
 from regrow.runtime.inspection.visiting import asking, reading
 from regrow.runtime.runtime import Runtime
@@ -81,7 +82,7 @@ class Source:
         if self._location is None:
             raise NotFound("This runtime has no store, so it has no runs or entities.")
         if self._runtime is not None and self.name == ":memory:":
-            if (services := self._required().system.services) is None:
+            if (services := self._required().services) is None:
                 raise ActorStopped("The runtime is still starting.")
             yield services.writer
             return
@@ -104,19 +105,21 @@ class Source:
             visit.task.cancel()
             await asyncio.wait([visit.task])
 
-    async def processes(self) -> list[ProcessReport]:
+    async def processes(self, opened: Opened) -> list[ProcessReport]:
         """The dashboard's own runtime comes first, and is looked at directly."""
         own = self._required() if self._location is None else self._assembly()
         found, epoch = [], None
         if own is not None:
             found = [
-                ProcessReport(os.getpid(), socket.gethostname(), 0, await own.inspector.look())
+                ProcessReport(
+                    os.getpid(), socket.gethostname(), 0, await own.inspector.look(opened)
+                )
             ]
-            if (services := own.system.services) is not None:
+            if (services := own.services) is not None:
                 ownership = services.router.ownership
                 found[0].shards, epoch = len(ownership.shards), ownership.epoch
             if services is None or services.router.ownership.alone:
                 return found
         async with self.writer() as writer:
             others = [each for each in await live_members(writer.store) if each.epoch != epoch]
-            return [*found, *await look_at(writer, others, _LOOK_SECONDS)]
+            return [*found, *await look_at(writer, others, _LOOK_SECONDS, opened)]

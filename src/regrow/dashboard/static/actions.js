@@ -5,61 +5,84 @@ import { h, patch } from "./dom.js";
 import { tone } from "./parts.js";
 
 const TOKEN = `regrow token for ${location.pathname}`;
-const LIVE = ["pending", "running", "waiting", "paused", "undoing", "stuck"];
+const UNSURE = "It may have gone through. Look at the run's commands before you send it again.";
 
-// Each one's label, the statuses in which it makes sense, and what it does.
+// Each one's label, and what it does. The server says which of them a run would take.
 const ACTIONS = {
-  signal: ["Signal", LIVE, "The run checks the value against the signal's type when it waits for it."],
-  pause: ["Pause", ["pending", "running", "waiting", "undoing"], "Its running steps finish, and no more start."],
-  resume: ["Resume", ["paused"], "It goes on from where it was paused."],
-  retry: ["Retry", ["stuck", "failed"], "Its failed steps get fresh attempts. Completed ones are kept."],
-  cancel: ["Cancel", LIVE, "Its pending calls are cancelled, and then its undo actions run."],
-  abandon: ["Abandon", LIVE, "It ends as cancelled at once. No code runs, and nothing is undone."],
+  signal: ["Signal", "The run checks the value against the signal's type when it waits for it."],
+  pause: ["Pause", "Its running steps finish, and no more start."],
+  resume: ["Resume", "It goes on from where it was paused."],
+  retry: ["Retry", "Its failed steps get fresh attempts. Completed ones are kept."],
+  cancel: ["Cancel", "Its pending calls are cancelled, and then its undo actions run."],
+  abandon: ["Abandon", "It ends as cancelled at once. No code runs, and nothing is undone."],
 };
+
+/** A browser may be set to refuse all storage. The token is then asked for each time. */
+function withStorage(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null;
+  }
+}
+
+/** Only the dashboard's own refusal proves that a command was not stored. */
+function failure(error) {
+  if (error.ours) return { outcome: error.status < 500 ? "refused" : "unknown", text: error.message };
+  if (error.status >= 400 && error.status < 499 && error.status !== 408) return { outcome: "refused", text: error.message };
+  return { outcome: "unknown", text: `${error.message} ${UNSURE}` };
+}
 
 const grave = (action) => ["cancel", "abandon"].includes(action) && "danger";
 const field = (label, input) => h("label", h("span", label), input);
 
-function fields(run, action) {
-  const awaited = run.calls.findLast((call) => call.kind === "wait" && call.status === "waiting");
+function fields(action, signals) {
   return [
     action === "signal" && [
-      field("Name", h("input", { name: "signal", required: true, value: awaited?.name ?? "" })),
+      field("Name", h("input", { name: "signal", required: true, list: "signals", autocapitalize: "off", value: signals[0] ?? "" })),
+      h("datalist", { id: "signals" }, signals.map((value) => h("option", { value }))),
       field("Value, as JSON", h("textarea.mono", { name: "json", rows: 4, required: true, spellcheck: "false" })),
     ],
     action === "retry" && h("label.check", h("input", { type: "checkbox", name: "accept" }),
       "Go on even where the code no longer matches the journal"),
     field("Token", h("input", {
       type: "password", name: "token", required: true, pattern: "[!-~]+", autocomplete: "off",
-      value: sessionStorage.getItem(TOKEN) ?? "",
+      value: withStorage((storage) => storage.getItem(TOKEN)) ?? "",
     })),
   ];
 }
 
-function ask(run, action, refresh) {
+function ask(run, action, signals, refresh) {
   const dialog = document.getElementById("dialog");
-  const [label, , effect] = ACTIONS[action];
-  const inputs = fields(run, action);
+  const [label, effect] = ACTIONS[action];
+  const inputs = fields(action, signals);
   const key = Symbol(action);
+  let unanswered = null; // the last form, if nobody knows what came of it
 
   async function onsubmit(event) {
     event.preventDefault();
     const { signal, json, accept, token } = event.target.elements;
     const form = { id: run.id, action, name: signal?.value, value: json?.value, accept_changes: accept?.checked };
+    if (signal) {
+      // Under the same key, a signal that did go through is not delivered twice.
+      const repeated = unanswered?.name === form.name && unanswered.value === form.value;
+      form.key = repeated ? unanswered.key : crypto.getRandomValues(new Uint32Array(4)).join("-");
+    }
     draw({ sending: true });
     let receipt;
     try {
       receipt = await command(form, token.value);
-      sessionStorage.setItem(TOKEN, token.value);
+      withStorage((storage) => storage.setItem(TOKEN, token.value));
     } catch (error) {
-      receipt = { outcome: "refused", text: error.message };
+      receipt = failure(error);
     }
+    if (receipt.outcome === "unknown") unanswered = form;
     if (dialog.firstChild.described.key === key) draw({ receipt });
     refresh();
   }
 
   function draw({ sending, receipt }) {
-    const done = receipt && receipt.outcome !== "refused";
+    const done = receipt && !["refused", "unknown"].includes(receipt.outcome);
     patch(dialog, h("form", { key, onsubmit },
       h("h2", `${label} `, h("span.mono", run.id)),
       h("div.fields", { hidden: done }, h("p.faint", effect), inputs),
@@ -74,6 +97,7 @@ function ask(run, action, refresh) {
   dialog.showModal();
 }
 
-export const buttons = (run, refresh) =>
-  Object.entries(ACTIONS).filter(([, [, statuses]]) => statuses.includes(run.status)).map(([action, [label]]) =>
-    h("button.button", { key: action, type: "button", class: grave(action), onclick: () => ask(run, action, refresh) }, label));
+export const buttons = (run, { actions, signals }, refresh) =>
+  actions.map((action) => h("button.button", {
+    key: action, type: "button", class: grave(action), onclick: () => ask(run, action, signals, refresh),
+  }, ACTIONS[action][0]));

@@ -2,17 +2,22 @@
 
 import { address, get, here } from "./client.js";
 import { h, patch } from "./dom.js";
+import { entities } from "./entities.js";
+import { deadLetters, errors } from "./errors.js";
 import { plural, setClock, short } from "./format.js";
-import { audit, deadLetters, entities, errors, runs } from "./lists.js";
+import { audit, runs } from "./lists.js";
 import { overview } from "./overview.js";
 import { run } from "./run.js";
 
 const REFRESH_MS = 2000;
+const MOST_SCROLLS = 100;
 
 // A page has `parts`, which name what it loads, and a `draw` that is called as each arrives.
+// One that is `stored` needs a store.
 const PAGES = { "": overview, runs, run, errors, entities, "dead-letters": deadLetters, audit };
 const TABS = ["", "runs", "errors", "entities", "dead-letters", "audit"];
 
+const scrolls = new Map(); // how far down each entry of the browser's history was left
 let summary = null;
 let view = null;
 
@@ -36,61 +41,94 @@ function bar() {
   ];
 }
 
-function draw() {
+const aimedList = () =>
+  matchMedia("(hover)").matches ? document.querySelector(":is(tbody, .troubles) a:hover")?.closest("tbody, .troubles") : null;
+
+/** In a `routine` refresh a list holds still under the pointer, or a click could hit another row. */
+function draw({ routine } = {}) {
   const page = PAGES[view.page];
   const problems = [...new Set(Object.values(view.problems))];
+  const held = routine ? aimedList() : null;
   document.title = `${view.asked.id ?? page.title} · regrow`;
   patch(document.getElementById("bar"), bar());
   patch(document.getElementById("page"), [
     h("div.problems", problems.map((text) => h("p.problem", { role: "alert" }, text))),
-    h("div.stack", { key: view.page }, summary && page.draw({ ...view, summary, refresh })),
-  ]);
+    h("div.stack", { key: view.subject }, summary && page.draw({ ...view, summary, refresh })),
+    held && h("p.paused", { role: "status" }, "This list is paused while the pointer is on one of its links."),
+  ], held);
+  view.held = held;
 }
 
 /** Load one part, unless it is on its way already. A slow part holds up no other. */
 async function load(name, request) {
   const asking = view;
   if (asking.loading.has(name)) return;
+  const question = JSON.stringify(request);
+  const routine = asking.questions[name] === question || name === "summary";
+  asking.questions[name] = question;
   asking.loading.add(name);
   try {
-    asking.data[name] = await request();
+    asking.data[name] = await get(...request);
     delete asking.problems[name];
+    if (name === "summary") {
+      summary = asking.data.summary;
+      setClock(summary.now);
+    }
   } catch (error) {
     asking.problems[name] = error.message;
-    if (error.status === 404) delete asking.data[name];
+    // What is left of another question must not pass for the answer to this one.
+    if (error.status === 404 || !routine) delete asking.data[name];
   }
   asking.loading.delete(name);
-  if (asking === view) draw();
+  if (asking !== view) return;
+  loadParts({ all: false });
+  draw({ routine });
+  if (view.scroll != null && !view.loading.size) {
+    scrollTo(0, view.scroll);
+    view.scroll = null;
+  }
 }
 
-async function refresh() {
-  const counted = load("summary", async () => {
-    summary = await get("summary");
-    setClock(summary.now);
-  });
-  if (!summary) await counted;
+/** Unless `all`, only those that have not been asked for yet, as when one depends on another. */
+function loadParts({ all }) {
   if (!summary) return;
-  for (const [name, request] of Object.entries(PAGES[view.page].parts(view.asked, summary))) {
-    if (request) load(name, () => get(...request));
+  for (const [name, request] of Object.entries(PAGES[view.page].parts(view.asked, summary, view.data))) {
+    if (!request) delete view.problems[name];
+    else if (all || view.questions[name] !== JSON.stringify(request)) load(name, request);
   }
+}
+
+function refresh() {
+  load("summary", ["summary"]);
+  loadParts({ all: true });
 }
 
 function navigate() {
   const { page: named, asked } = here();
   const page = Object.hasOwn(PAGES, named) ? named : "";
-  // Within a page the old data stays until the new has come, so that nothing flickers.
-  const same = view?.page === page && view.asked.id === asked.id;
-  if (!same) scrollTo(0, 0);
-  view = { page, asked, data: same ? { ...view.data } : {}, problems: {}, loading: new Set() };
+  const subject = JSON.stringify([page, asked.id]);
+  const position = JSON.stringify([subject, asked.after, asked.before]);
+  if (view) scrolls.set(view.entry, scrollY);
+  if (scrolls.size > MOST_SCROLLS) scrolls.delete(scrolls.keys().next().value);
+  if (history.state == null) history.replaceState(Math.random(), "");
+  if (view?.subject !== subject) document.getElementById("dialog").close();
+  if (view?.position !== position) scrollTo(0, 0);
+  view = {
+    page, asked, subject, position, entry: history.state, scroll: scrolls.get(history.state),
+    // Within a page the old data stays until the new has come, so that nothing flickers.
+    data: view?.subject === subject ? { ...view.data } : {},
+    problems: {}, questions: {}, loading: new Set(),
+  };
   draw();
   refresh();
 }
 
-// A list holds still while the pointer is on one of its links, or a click could hit another run.
-const aiming = () => document.querySelector(":is(tbody, .troubles) a:hover") && matchMedia("(hover)").matches;
-const refreshIfSeen = () => document.hidden || aiming() || refresh();
+const refreshIfSeen = () => document.hidden || refresh();
 
+history.scrollRestoration = "manual"; // the browser would do it before the rows have come
 addEventListener("hashchange", navigate);
 document.addEventListener("visibilitychange", refreshIfSeen);
+document.addEventListener("pointerout", () =>
+  requestAnimationFrame(() => view.held && !aimedList() && draw()));
 setInterval(refreshIfSeen, REFRESH_MS);
 navigate();

@@ -1,21 +1,25 @@
 // Talking to the server, and the addresses of pages.
 
+const TIMEOUT_MS = 60_000; // or a request that hangs would stop its part's refreshes for good
+
 function query(parameters) {
   const given = Object.entries(parameters).filter(([, value]) => value != null);
   return given.length ? `?${new URLSearchParams(given)}` : "";
 }
 
+/** An error is `ours` if the dashboard itself gave it, and not the network or a proxy. */
 async function call(url, options) {
   let response;
   try {
-    response = await fetch(url, options);
+    response = await fetch(url, { ...options, signal: AbortSignal.timeout(TIMEOUT_MS) });
   } catch {
     throw new Error("The dashboard's server does not answer.");
   }
   const body = await response.json().catch(() => null);
   if (response.ok && body) return body;
-  const error = new Error(body?.error ?? `The server answered ${response.status}.`);
-  throw Object.assign(error, { status: response.status });
+  const ours = typeof body?.error === "string";
+  const text = response.ok ? "The server's answer cannot be read." : `The server answered ${response.status}.`;
+  throw Object.assign(new Error(ours ? body.error : text), { status: response.status, ours });
 }
 
 export const get = (page, parameters = {}) => call(`api/${page}${query(parameters)}`);
@@ -33,6 +37,8 @@ export function here() {
   const [, page, rest] = location.hash.match(/^#\/([\w-]*)\??(.*)$/) ?? [];
   return { page: page ?? "", asked: Object.fromEntries(new URLSearchParams(rest)) };
 }
+
+export const go = (page, parameters) => location.assign(address(page, parameters));
 
 /** Go to an address without adding to the browser's history. */
 export const adjust = (page, parameters) => location.replace(address(page, parameters));

@@ -3,8 +3,8 @@
 import { charts } from "./charts.js";
 import { address } from "./client.js";
 import { h } from "./dom.js";
-import { count, seconds } from "./format.js";
-import { STATUSES, card, empty, pill, runLink, tone, when } from "./parts.js";
+import { count } from "./format.js";
+import { STATUSES, card, empty, pill, runLink, times, tone, when } from "./parts.js";
 import { trees } from "./tree.js";
 
 const WINDOWS = { 300: "5 min", 3600: "1 hour", 86400: "1 day", 604800: "1 week" };
@@ -21,9 +21,8 @@ function tiles(statuses) {
 }
 
 function attention({ stuck, failed }) {
-  const latest = failed.toSorted((a, b) => seconds(b.time) - seconds(a.time));
-  const items = [...stuck, ...latest].slice(0, MOST_TROUBLES).map((run) =>
-    h("li", h("div.line", pill(run.status), runLink(run.id), when(run.time)),
+  const items = [...stuck, ...failed].slice(0, MOST_TROUBLES).map((run) =>
+    h("li", h("div.line", pill(run.status), runLink(run.id), run.count > 1 && times(run.count, run.partial), when(run.time)),
       h("p", { title: run.error }, run.error)));
   return card("Needs attention", h("a", { href: address("errors") }, "All errors"),
     items.length ? h("ul.troubles", items) : empty("No run is stuck, and none has failed."));
@@ -32,19 +31,19 @@ function attention({ stuck, failed }) {
 export const overview = {
   title: "Overview",
   parts: (asked, { store }) => ({
-    processes: ["processes"],
+    processes: ["processes", { open: asked.open }],
     series: store && ["series", { seconds: windowOf(asked) }],
-    errors: store && ["errors"],
+    errors: store && ["errors", { grouped: 1 }],
   }),
   draw({ asked, data, summary }) {
-    if (!summary.store) return trees(data.processes);
+    if (!summary.store) return trees(data.processes, asked);
     const choices = Object.entries(WINDOWS).map(([seconds, label]) =>
-      h("a", { href: address("", { seconds }), "aria-current": seconds === windowOf(asked) && "true" }, label));
+      h("a", { href: address("", { ...asked, seconds }), "aria-current": seconds === windowOf(asked) && "true" }, label));
     return [
       h("div.heading", h("h1", "Overview"), h("nav.segments", choices)),
       tiles(summary.statuses),
       h("div.thirds", charts(data.series)),
-      h("div.split", h("div.stack", trees(data.processes)), data.errors && attention(data.errors)),
+      h("div.split", h("div.stack", trees(data.processes, asked)), data.errors && attention(data.errors)),
     ];
   },
 };

@@ -1,8 +1,8 @@
 // The pieces that several pages are made of.
 
-import { address } from "./client.js";
+import { address, adjust, go, here } from "./client.js";
 import { h } from "./dom.js";
-import { ago, moment } from "./format.js";
+import { ago, count, moment, short } from "./format.js";
 
 export const STATUSES = [
   "pending", "running", "waiting", "paused", "undoing", "stuck", "failed", "cancelled", "completed",
@@ -12,7 +12,7 @@ const TONES = {
   good: ["completed", "taken"],
   busy: ["running", "starting"],
   idle: ["waiting", "queued", "paused", "stored"],
-  warn: ["retrying", "undoing", "undone", "interrupted", "stopping", "stuck"],
+  warn: ["retrying", "undoing", "undone", "interrupted", "stopping", "stuck", "unknown"],
   bad: ["failed", "refused", "down"],
 };
 
@@ -26,38 +26,65 @@ export const runLink = (id) => h("a.mono", { href: address("run", { id }), title
 export const empty = (text) => h("p.empty", text);
 export const code = (text) => h("pre", { tabindex: 0 }, text);
 
+export const heading = (title, ...tools) => h("div.heading", h("h1", title), h("div.tools", tools));
+export const site = (text) => text && h("div.faint.mono", text);
+export const times = (number, more) => h("span.figure.warn", `×${count(number)}${more ? "+" : ""}`);
+
+export const chip = (label, number, href, current, colour) =>
+  h("a.chip", { href, class: colour, "aria-current": current && "true" },
+    label, h("span", number == null ? "…" : short(number)));
+
 export const card = (title, aside, ...body) =>
   h("section.card", { "aria-label": title }, h("header", h("h2", title), h("div.aside", aside)), body);
 
 export const labelled = (label, content) => h("div.labelled", h("h3", label), content);
 
 /** Each column is its heading, its classes, and a function from a row to its cell. */
-export function table(columns, rows, nothing) {
+export function table(columns, rows, nothing, keyOf) {
   if (!rows.length) return empty(nothing);
-  const cell = (row) => ([, classes, content]) => h("td", { class: classes }, content(row));
+  const cell = (row) => ([heading, classes, content]) => h("td", { class: classes, "data-label": heading }, content(row));
   return h("div.scroll", h("table",
     h("thead", h("tr", columns.map(([heading, classes]) => h("th", { class: classes }, heading)))),
-    h("tbody", rows.map((row) => h("tr", columns.map(cell(row))))),
+    h("tbody", rows.map((row) => h("tr", { key: keyOf?.(row) }, columns.map(cell(row))))),
   ));
 }
 
-/** `next` is the `after` of the following page, if there is one. */
-export function pager(page, asked, next) {
-  if (asked.after == null && next == null) return null;
-  const link = (label, after, enabled) =>
-    h("a.button", { href: enabled && address(page, { ...asked, after }) }, label);
-  return h("nav.pager", link("First page", null, asked.after != null), link("Next page", next, next != null));
+/** The parameters that say where a page begins, as they are on the first. */
+export const FIRST_PAGE = { after: null, before: null, at: null };
+
+/** `previous` and `next` are such parameters, where there is a page. */
+export function pager(page, asked, { previous, next }) {
+  if (!previous && !next) return null;
+  const link = (label, cursor) =>
+    h("a.button", { href: cursor && address(page, { ...asked, ...FIRST_PAGE, ...cursor }) }, label);
+  return h("nav.pager", { "aria-label": "Pages" },
+    link("First page", previous && FIRST_PAGE), link("Previous page", previous), link("Next page", next));
 }
 
-let typing;
+export const notice = (text) => text && h("p.receipt.plain", text);
 
-export function searchBox(label, value, search) {
-  const oninput = ({ target }) => {
-    clearTimeout(typing);
-    typing = setTimeout(() => target.isConnected && search(target.value || null), 200);
+const TYPING_MS = 200;
+let typing = null;
+
+/** Edits the address's `search`, and shows it except while the address lags behind the keys. */
+export function searchBox(label, reset = {}) {
+  const show = (input) => {
+    const search = here().asked.search ?? "";
+    if (typing == null && input.value !== search) input.value = search;
   };
-  // While it is being typed in, the address lags behind it.
-  const focused = document.activeElement?.type === "search" ? document.activeElement.value : null;
-  const props = { type: "search", placeholder: label, "aria-label": label, oninput };
-  return h("input", { ...props, value: focused ?? value ?? "" });
+  const oninput = ({ target }) => {
+    const from = location.hash;
+    clearTimeout(typing);
+    typing = setTimeout(() => {
+      typing = null;
+      if (location.hash !== from) return show(target);
+      const { page, asked } = here();
+      // A search is one entry in the history, however it is edited.
+      const move = asked.search && (asked.after ?? asked.before) == null ? adjust : go;
+      move(page, { ...asked, ...FIRST_PAGE, ...reset, search: target.value || null });
+    }, TYPING_MS);
+  };
+  return h("input", {
+    type: "search", placeholder: label, "aria-label": label, autocapitalize: "off", maxlength: 1024, oninput, drawn: show,
+  });
 }

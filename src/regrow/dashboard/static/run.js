@@ -2,11 +2,11 @@
 
 import { buttons } from "./actions.js";
 import { address, adjust } from "./client.js";
-import { dag } from "./dag.js";
+import { dag, failures } from "./dag.js";
 import { h } from "./dom.js";
 import { duration, moment, now, plural, seconds } from "./format.js";
 import { COMMAND_COLUMNS } from "./lists.js";
-import { card, code, labelled, pager, pill, runLink, table, tone, when } from "./parts.js";
+import { card, code, labelled, notice, pager, pill, runLink, site, table, tone, when } from "./parts.js";
 import { timeline } from "./timeline.js";
 
 function facts(run) {
@@ -25,12 +25,12 @@ function details(call) {
   const attempts = table([
     ["#", "", (each) => each.number],
     ["Outcome", "", (each) => pill(each.status)],
-    ["Error", "wrap", (each) => each.error],
+    ["Error", "wrap", (each) => [each.error, site(each.site)]],
     ["Started", "num", (each) => moment(each.started)],
     ["Took", "num", (each) => each.ended && duration(seconds(each.ended) - seconds(each.started))],
   ], call.attempts);
   return h("div.body.details",
-    h("p", pill(call.status), ` ${call.kind} `, h("strong", call.name), " ",
+    h("p", pill(call.status), ` ${call.undo ? "undo " : ""}${call.kind} `, h("strong", call.name), " ",
       call.child != null && runLink(call.child), " ", h("span.faint.mono", call.site), call.note && ` (${call.note})`),
     call.attempts.some((each) => each.error) && attempts,
     h("div.halves",
@@ -39,29 +39,42 @@ function details(call) {
     call.traceback && labelled("Error", code(call.traceback)));
 }
 
+/** The number of the call that is open. A graph opens on its failure, until that is closed. */
+function chosenCall(asked, report) {
+  if (asked.call == null) return failures(report?.run?.graph ?? [])[0]?.call ?? null;
+  return /^\d+$/.test(asked.call) ? Number(asked.call) : null;
+}
+
 export const run = {
   title: "Run",
-  parts: ({ id, after, call }) => ({
-    report: ["run", { id, after }],
-    call: call != null && ["call", { id, number: call }],
-  }),
+  parts(asked, _, { report }) {
+    const number = chosenCall(asked, report);
+    return {
+      report: ["run", { id: asked.id, after: asked.after }],
+      call: number != null && ["call", { id: asked.id, number }],
+    };
+  },
   draw({ asked, data: { report, call }, summary, refresh }) {
     if (!report) return null;
-    const { run, why, more } = report;
+    const { run, why, more, previous, choices } = report;
     const story = h("pre.why", { class: tone(run?.status), "aria-label": "Why" }, why);
     if (!run) return [h("div.heading", h("h1.mono", asked.id)), story];
-    const chosen = asked.call == null ? null : Number(asked.call);
-    const choose = (number) => adjust("run", { ...asked, call: number === chosen ? null : number });
+    const chosen = chosenCall(asked, report);
+    const choose = (number) => adjust("run", { ...asked, call: number === chosen ? "none" : number });
     const opened = call?.number === chosen && details(call);
     return [
       h("div.heading",
         h("div.line", h("h1.mono", run.id), pill(run.status)),
-        h("div.tools", summary.actions && buttons(run, refresh))),
+        h("div.tools", summary.actions && buttons(run, choices, refresh))),
       facts(run),
       (run.status !== "completed" || why.includes("\n")) && story,
+      summary.actions && notice(choices.no_retry),
       run.graph && dag(run, chosen, choose, opened),
       card("Timeline", plural(run.total_calls, "call"), timeline(run, chosen, choose, !run.graph && opened)),
-      pager("run", { ...asked, call: null }, more ? run.calls.at(-1).number : null),
+      pager("run", { ...asked, call: null }, {
+        previous: Number(asked.after) > 0 && { after: previous || null },
+        next: more && { after: run.calls.at(-1).number },
+      }),
       h("div.halves",
         card("Input", null, h("div.body", code(run.input))),
         run.status === "completed" && card("Result", null, h("div.body", code(run.result)))),

@@ -33,7 +33,7 @@ export function timeline(run, chosen, choose, opened) {
 
   function bars(call, span) {
     const attempts = call.attempts.map((each) => h("i.span", {
-      class: tone(each.status), style: place(spanOf(each)),
+      class: `${tone(each.status)} ${call.undo ? "undo" : ""}`, style: place(spanOf(each)),
       title: `Attempt ${each.number}: ${each.error ?? each.status}`,
     }));
     if (attempts.length) return [h("i.between", { style: place(span) }), attempts];
@@ -48,6 +48,7 @@ export function timeline(run, chosen, choose, opened) {
     return [
       h("button.call", { type: "button", "aria-expanded": String(call.number === chosen), onclick: () => choose(call.number) },
         h("span.label", { title: call.name }, h("i.dot", { class: tone(call.status) }), h("span.name", call.name),
+          call.undo && h("span.figure.undo", "undo"),
           ![undefined, call.name].includes(KINDS[call.kind]) && h("span.kind", KINDS[call.kind]), tries > 1 && h("span.figure.warn", `×${tries}`)),
         h("span.track", { style: `background-size: ${share(tick)} 100%` }, span && bars(call, span)),
         h("span.took", { class: !timed && "faint" }, timed || call.status)),
