@@ -1,11 +1,10 @@
-"""The pages in Chromium, served by uvicorn under a prefix. One tab does for all, to spare CPU."""
+"""The pages in Chromium, served by uvicorn under a prefix. All share one browser, to spare CPU."""
 
 import asyncio
 import shutil
-import socket
+from contextlib import contextmanager
 
 import pytest
-import uvicorn
 from playwright.sync_api import expect, sync_playwright
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -13,6 +12,8 @@ from starlette.routing import Mount
 from regrow.dashboard import Dashboard
 from tests.cli import shop
 from tests.cli.support import Service, site
+from tests.dashboard import troubled
+from tests.dashboard.serving import NGINX, proxied, served
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium on the path")
 
@@ -36,30 +37,36 @@ def service(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def tab(service):
+def browser():
+    with sync_playwright() as playwright:
+        expect.set_options(timeout=60_000)
+        yield (browser := playwright.chromium.launch(executable_path=shutil.which("chromium")))
+        browser.close()
+
+
+@contextmanager
+def opened(browser, url):
+    with browser.new_page() as page:
+        faults = []
+        page.set_default_timeout(60_000)
+        page.on("pageerror", faults.append)
+        page.on("request", lambda sent: sent.url.startswith(url) or faults.append(sent.url))
+        page.on("console", lambda said: "Policy" in said.text and faults.append(said.text))
+        page.goto(url)
+        yield page, faults
+
+
+@contextmanager
+def mounted_tab(browser, service):
     app = Starlette(routes=[Mount("/ops", Dashboard(service.runtime, token="sesame"))])
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    with served(service, app) as url, opened(browser, f"{url}/ops") as tab:
+        yield tab
 
-    async def serve():
-        return asyncio.create_task(server.serve([listener]))
 
-    with socket.create_server(("127.0.0.1", 0)) as listener, sync_playwright() as playwright:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/ops"
-        serving = service.do(serve)
-        try:
-            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-            page, faults = browser.new_page(), []
-            page.set_default_timeout(60_000)
-            expect.set_options(timeout=60_000)
-            page.on("pageerror", faults.append)
-            page.on("request", lambda sent: sent.url.startswith(url) or faults.append(sent.url))
-            page.on("console", lambda said: "Policy" in said.text and faults.append(said.text))
-            page.goto(url)
-            yield page, faults
-            browser.close()
-        finally:
-            server.should_exit = True
-            service.do(lambda: serving)
+@pytest.fixture(scope="module")
+def tab(browser, service):
+    with mounted_tab(browser, service) as tab:
+        yield tab
 
 
 @pytest.fixture
@@ -153,3 +160,176 @@ def test_a_signal_is_sent_once_its_token_and_its_type_are_right(page, service):
 def test_a_mistyped_id_gets_a_suggestion(page):
     go(page, "run?id=nihgtly")
     expect(page.get_by_role("alert")).to_contain_text("Did you mean 'nightly'?")
+
+
+def troubled_service(store):
+    service = Service(store)
+    service.runtime = troubled.make(store)
+    return service
+
+
+@pytest.fixture(scope="module")
+def crowded(tmp_path_factory):
+    with troubled_service(tmp_path_factory.mktemp("crowded") / "shop.db") as service:
+        runtime = service.runtime
+
+        async def fill():
+            await asyncio.gather(
+                *(runtime.run(shop.pay, f"Old-{n:03}").execute(0) for n in range(120)),
+                *(runtime.entity(shop.Inventory, f"k{n:02}").ask(shop.Inventory.add, 1) for n in range(60)),
+            )
+            await runtime.entity(troubled.Reminder, MARKUP).ask(troubled.Reminder.arm, MARKUP)
+            await runtime.entity(shop.Inventory, "k00").send(shop.Inventory.spoil, MARKUP)
+            await troubled.fail(runtime.run(troubled.wide, "wide"))
+            await troubled.fail(runtime.run(troubled.undone, "undone"))
+            await runtime.run(troubled.long, "long").start()
+            await runtime.run(troubled.backing_off, "backing-off").start()
+            for _ in range(3):
+                await troubled.crash(runtime, 59, "no rates")
+
+        service.do(fill)
+        yield service
+
+
+@pytest.fixture
+def busy(browser, crowded):
+    with mounted_tab(browser, crowded) as (page, faults):
+        yield page
+        assert faults == []
+
+
+@pytest.mark.slow
+def test_a_list_pages_both_ways_and_back_restores_its_search_and_its_place(busy):
+    box, first = busy.get_by_label("Search ids"), busy.locator("tbody a").first
+    go(busy, "runs")
+    box.fill(" oLD-")
+    expect(busy.locator(".matches")).to_have_text("120 runs match")
+    expect(busy.locator(".chip")).to_have_text(["all120", "completed120"])
+    expect(first).to_contain_text("Old-")
+    newest = first.text_content()
+    busy.get_by_text("Next page").click()
+    expect(first).not_to_have_text(newest)
+    expect(first).to_be_in_viewport()
+    busy.go_back()
+    expect(busy.get_by_text("Next page")).to_be_in_viewport()
+    busy.go_forward()
+    expect(first).not_to_have_text(newest)
+    busy.get_by_text("Previous page").click()
+    expect(first).to_have_text(newest)
+    box.fill("wide")
+    expect(busy.locator(".matches")).to_have_text("1 run matches")
+    go(busy, "runs?search=undone")
+    expect(box).to_have_value("undone")
+    busy.go_back()
+    expect(box).to_have_value("wide")
+
+
+@pytest.mark.slow
+def test_under_the_pointer_a_list_says_that_it_is_paused_and_the_rest_goes_on(busy, crowded):
+    crowded.start(shop.pay, "aimed-1", 0)
+    go(busy, "runs?search=aimed")
+    busy.get_by_role("link", name="aimed-1").hover()
+    expect(busy.get_by_role("status")).to_contain_text("paused")
+    busy.get_by_role("link", name="aimed-1").focus()
+    crowded.start(shop.pay, "aimed-2", 0)
+    expect(busy.locator(".matches")).to_have_text("2 runs match")
+    expect(busy.locator("tbody a")).to_have_text(["aimed-1"])
+    busy.mouse.move(0, 0)
+    expect(busy.locator("tbody a")).to_have_text(["aimed-2", "aimed-1"])
+    expect(busy.get_by_role("link", name="aimed-1")).to_be_focused()
+    expect(busy.get_by_role("status")).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_the_tree_leads_with_trouble_and_opens_and_equal_crashes_are_counted(busy):
+    teams = busy.locator(".branch .name", has_text="team-")
+    expect(teams.first).to_have_text("team-59")
+    busy.get_by_role("link", name="20 more").click()
+    expect(teams).to_have_count(60)
+    busy.get_by_text("Show fewer").click()
+    expect(teams).to_have_count(40)
+    go(busy, "errors")
+    expect(busy.locator("tr", has_text="no rates").locator(".figure")).to_have_text("×3")
+
+
+@pytest.mark.slow
+def test_a_large_graph_opens_on_its_failure_and_lists_its_critical_path(busy):
+    go(busy, "run?id=wide")
+    expect(busy.locator(".details")).to_contain_text("out of paper")
+    expect(busy.locator(".node.bad")).to_be_in_viewport()
+    path = busy.get_by_label("Critical path").get_by_role("button")
+    expect(path).to_have_count(500)
+    path.first.click()
+    expect(busy.locator(".details strong")).to_have_text("node-0")
+
+
+@pytest.mark.slow
+def test_a_lost_answer_is_no_refusal_and_the_signal_can_safely_be_sent_again(busy, crowded):
+    go(busy, "run?id=undone")
+    expect(busy.locator(".call", has_text="refund")).to_contain_text("undo")
+    expect(busy.get_by_role("button", name="Retry")).to_have_count(0)
+    go(busy, "run?id=long")
+    expect(busy.locator(".why")).to_contain_text("waits for signal")
+    busy.get_by_role("button", name="Signal", exact=True).click()
+    expect(busy.get_by_label("Name", exact=True)).to_have_value("decision")
+    busy.get_by_label("Value, as JSON").fill('{"approved": true}')
+    busy.get_by_label("Token").fill("sesame")
+    busy.route("**/api/order", lambda route: (route.fetch(), route.abort()), times=1)
+    busy.get_by_text("Send signal").click()
+    expect(busy.locator("dialog .receipt")).to_contain_text("may have gone through")
+    assert crowded.result(troubled.long, "long") is True
+    busy.get_by_text("Send signal").click()
+    expect(busy.locator("dialog .receipt")).to_contain_text("has taken")
+
+
+@pytest.mark.slow
+def test_on_a_phone_nothing_is_off_the_screen_and_a_state_opens_in_sight(busy):
+    busy.set_viewport_size({"width": 375, "height": 700})
+    beyond = """() => [...document.querySelectorAll("td, .card, #bar a, input, select, .button")]
+        .filter((each) => each.getBoundingClientRect().right > innerWidth).length"""
+    for address, shown in {
+        "": ".branch",
+        "runs": ".matches",
+        "errors": "[aria-label='Crashes of actors'] td",
+        "dead-letters": "summary",
+        "run?id=backing-off&call=1": ".details td",
+        "run?id=wide": ".details",
+        "entities?kind=Inventory": ".keys td",
+    }.items():
+        go(busy, address)
+        expect(busy.locator(shown).first).to_be_visible()
+        assert busy.evaluate(beyond) == 0, address
+    busy.get_by_role("link", name="k45").click()
+    expect(busy.locator(".sticky pre")).to_be_in_viewport()
+    busy.locator(".chip", has_text="Reminder").click()
+    busy.get_by_role("link", name=MARKUP).click()
+    expect(busy.locator(".sticky tbody tr")).to_contain_text([MARKUP])
+    expect(busy.locator(".sticky")).to_contain_text("every 1 h")
+    assert (busy.evaluate(beyond), busy.locator("main img, main b").count()) == (0, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not NGINX, reason="no nginx")
+def test_behind_a_proxy_it_shows_and_steers_two_workers_on_postgres(browser, postgres_url, tmp_path):
+    with (
+        troubled_service(postgres_url) as one,
+        troubled_service(postgres_url),
+        served(one, Dashboard(postgres_url, token="sesame")) as upstream,
+        proxied(upstream, tmp_path) as url,
+        opened(browser, url) as (page, faults),
+    ):
+        one.start(shop.approve, "Order-17", "tea")
+        expect(page.get_by_role("link", name="20 more")).to_have_count(2)
+        page.get_by_role("link", name="20 more").first.click()
+        expect(page.locator(".branch .name", has_text="team-")).to_have_count(120)
+        one.do(lambda: one.runtime.entity(troubled.Reminder, "a").ask(troubled.Reminder.arm, "brew"))
+        go(page, "entities?kind=Reminder&key=a")
+        expect(page.locator(".sticky")).to_contain_text("brew")
+        go(page, "runs?search=ORDER")
+        expect(page.locator(".matches")).to_have_text("1 run matches")
+        page.get_by_role("link", name="Order-17").click()
+        page.get_by_role("button", name="Cancel").click()
+        page.get_by_label("Token").fill("sesame")
+        page.get_by_text("Cancel run").click()
+        expect(page.locator(".heading .pill")).to_have_text("cancelled")
+        assert faults == []
