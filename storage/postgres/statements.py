@@ -5,6 +5,7 @@ may be paused or cut off.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from regrow.storage.batch import Changes
@@ -38,18 +39,34 @@ MEMBER_REPEAT = f"UPDATE members SET batch = batch WHERE {OWN_ROW} AND batch >= 
 GUEST_REPEAT = "UPDATE receipts SET batch = batch WHERE writer = $1 AND batch >= $2"
 
 _PASSED = "EXISTS (SELECT FROM fence)"
+_CACHED = 1024  # pieces of text, which would otherwise be put together for each commit
 
 
 def _rows(table: Table[Any], names: Sequence[str], rows: Sequence[Key], values: list[Any]) -> str:
     """`rows` as the relation `v`, sent as one array for each column."""
+    first = len(values) + 1
+    values.extend(zip(*rows, strict=True))
+    return _unnest(table, tuple(names), first)
+
+
+@lru_cache(_CACHED)
+def _unnest(table: Table[Any], names: tuple[str, ...], first: int) -> str:
     arrays = ", ".join(
         f"${number}::{POSTGRES.types[table.columns[name].type].partition(' COLLATE')[0]}[]"
-        for number, name in enumerate(names, len(values) + 1)
+        for number, name in enumerate(names, first)
     )
-    values.extend(zip(*rows, strict=True))
     return f"unnest({arrays}) AS v({', '.join(f'column{n + 1}' for n in range(len(names)))})"
 
 
+@lru_cache(_CACHED)
+def _upsert(table: Table[Any], source: str) -> str:
+    return (
+        f"INSERT INTO {quoted(table.name)} ({listed(table.names)}) SELECT * FROM {source} "
+        f"WHERE {_PASSED} {on_conflict(table)}"
+    )
+
+
+@lru_cache(_CACHED)
 def _lookup(table: Table[Any], length: int, columns: str) -> str:
     return (
         f"LATERAL (SELECT {columns} FROM {quoted(table.name)} AS t "
@@ -76,10 +93,7 @@ def _parts(changes: Changes, values: list[Any]) -> Iterable[str]:
             )
         yield sql
     if puts:
-        yield (
-            f"INSERT INTO {name} ({listed(table.names)}) SELECT * FROM "
-            f"{_rows(table, table.names, puts, values)} WHERE {_PASSED} {on_conflict(table)}"
-        )
+        yield _upsert(table, _rows(table, table.names, puts, values))
     for names, rows in changes.updates().items():
         yield (
             f"UPDATE {name} AS target SET {assignments(table, names)} FROM "
