@@ -8,6 +8,7 @@ in place, and no signal is sent.
 import logging
 import signal
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -15,7 +16,9 @@ from typing import Any
 from regrow.runtime.watchdog.compat import signal_handler_address
 
 _log = logging.getLogger("regrow.actors")
-_visits: list[Callable[[FrameType], None]] = []
+# A signal that comes just before a call blocks is not handled until that call returns.
+_RESEND_AFTER = 0.05
+_visits: dict[Callable[[FrameType], None], float] = {}  # when to signal again
 _users = 0
 _python_handler: int | None = (
     None  # the address of the C function behind every handler set from Python
@@ -30,7 +33,7 @@ class _Handler:
         if not _visits and callable(self.previous):
             self.previous(number, frame)
         while _visits and frame is not None:
-            _visits.pop()(frame)
+            _visits.popitem()[0](frame)
 
 
 def available() -> bool:
@@ -83,6 +86,6 @@ def release() -> None:
 
 def visit(thread: int, visitor: Callable[[FrameType], None]) -> None:
     """Have the main thread call `visitor` with its frame. What that raises is raised there."""
-    if installed() and visitor not in _visits:
-        _visits.append(visitor)
+    if installed() and (now := time.monotonic()) >= _visits.get(visitor, now):
+        _visits[visitor] = now + _RESEND_AFTER
         signal.pthread_kill(thread, signal.SIGURG)

@@ -181,7 +181,7 @@ class Hold:
             self.trap.arm()
             if watchdog.signals and frame is not None:
                 # This reads the stack's bytecode, once. In the signal's handler that would be
-                # traced and signalled in its turn, and take seconds under a deep library.
+                # traced and signalled in its turn, and be slow under a deep library.
                 place_of(frame, blocked=True)
                 signals.visit(watchdog.thread, self._break_in)
         if self._held >= LOG_AFTER and not self._logged:

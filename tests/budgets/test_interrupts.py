@@ -4,6 +4,7 @@ import heapq
 import itertools
 import queue
 import random
+import signal
 import socket
 import sys
 import threading
@@ -12,9 +13,10 @@ import time
 import pytest
 
 from regrow import Budget, Runtime
-from regrow.actors.interrupt import Interrupt, enter
+from regrow.actors.interrupt import Interrupt, disassemble, enter
 from regrow.runtime.fuel import Fuel
-from regrow.runtime.watchdog import safety, trap
+from regrow.runtime.watchdog import safety, signals, trap
+from regrow.runtime.watchdog.debuggers import frames
 from tests.budgets import nestings, work
 from tests.budgets.support import job, overrun
 from tests.budgets.test_watchdog import Worker
@@ -286,21 +288,41 @@ def test_a_library_in_a_namespace_package_is_let_finish():
     assert len(parts) == 50
 
 
-async def test_a_request_that_blocks_the_loop_is_broken_into_and_frees_its_connection():
+async def test_a_call_that_blocks_just_after_the_signal_is_signalled_again(monkeypatch):
+    senders, woken = iter([lambda *_: None]), []
+    send = signal.pthread_kill
+    monkeypatch.setattr(signal, "pthread_kill", lambda *to: next(senders, send)(*to))
+
+    def block():
+        woken.append(time.sleep(5))
+
+    assert await stop("loop", None, block, {"block": 0.02}) == "block"
+    assert not woken
+
+
+async def test_a_request_that_blocks_the_loop_is_broken_into_and_frees_its_connection(monkeypatch):
     import httpx
+
+    def read_bytecode(code):
+        readers.update(frame.f_globals["__name__"] for frame in frames(sys._getframe()))
+        return disassemble(code)
+
+    readers = set()
+    monkeypatch.setattr("regrow.actors.interrupt.disassemble", read_bytecode)
 
     with socket.create_server(("127.0.0.1", 0)) as mute, httpx.Client(trust_env=False) as client:
         url, errors = f"http://127.0.0.1:{mute.getsockname()[1]}", []
 
         def fetch():
             try:
-                client.get(url, timeout=4)
+                client.get(url, timeout=30)
             except BaseException as error:
                 errors.append(type(error))
                 raise
 
         assert await stop("loop", None, fetch, {"block": 0.02}) == "block"
         assert errors == [Interrupt] and not client._transport._pool.connections
+    assert readers and signals.__name__ not in readers  # traced there, it would be slow
 
 
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="3.11 traces one thread at a time")
