@@ -14,7 +14,7 @@ import msgspec
 from regrow.storage.codec.compiler import Compiler
 from regrow.storage.codec.error_classes import named_class, stored_name
 from regrow.storage.codec.scope import Scope
-from regrow.storage.codec.shape import SCALARS, Room, spend
+from regrow.storage.codec.shape import SCALARS, Room, spend, tolerating
 
 _MOST_BYTES = 1024 * 1024  # for each value, so that one large attribute costs no other its place
 _MOST_REPR = 2_000
@@ -28,10 +28,9 @@ _BASES: dict[str, type] = {"Struct": msgspec.Struct, "Enum": enum.Enum, "object"
 
 def text_of(value: object, show: Callable[[Any], str] = repr, most: int = _MOST_REPR) -> str:
     """`show(value)`, cut to length, valid as UTF-8, and whatever the value's class does."""
-    try:
-        text = show(value)
-    except Exception:
-        return f"<unprintable {type(value).__name__}>"
+    text = f"<unprintable {type(value).__name__}>"
+    with tolerating():
+        text = str.__str__(show(value))
     if len(text) > most:
         text = f"{text[: most // 2]} … {text[-most // 2 :]}"
     return text.encode("utf-8", "backslashreplace").decode()
@@ -47,10 +46,9 @@ class Attributes:
         self._pack_error, self._unpack_error = pack_error, unpack_error
 
     def pack(self, value: Any) -> Any:
-        try:
+        with tolerating():
             return self._pack(value, 0, [_MOST_BYTES])
-        except Exception:
-            return text_of(value, str if type(value) is str else repr)
+        return text_of(value, str if type(value) is str else repr)
 
     def _pack(self, value: Any, depth: int, room: Room) -> Any:
         cls = type(value)
@@ -65,25 +63,21 @@ class Attributes:
             return ["error", self._pack_error(value)]
         shown = text_of(value)
         spend(room, len(shown))
-        try:
+        with tolerating():
             data = self._compiler.shape(cls, Scope()).pack(value, depth, room)
-        except Exception:
-            return shown
-        base = next(name for name, base in _BASES.items() if issubclass(cls, base))
-        return ["typed", data, *stored_name(cls), base, shown]
+            base = next(name for name, base in _BASES.items() if issubclass(cls, base))
+            return ["typed", data, *stored_name(cls), base, shown]
+        return shown
 
     def unpack(self, data: Any) -> Any:
         match data:
             case ["error", error]:
                 return self._unpack_error(error)
             case ["typed", fields, module, qualname, base, shown]:
-                cls = named_class(module, qualname, _BASES[base])
-                try:
-                    return (
-                        self._compiler.shape(cls, Scope()).unpack(fields, False) if cls else shown
-                    )
-                except Exception:
-                    return shown
+                with tolerating():
+                    if cls := named_class(module, qualname, _BASES[base]):
+                        return self._compiler.shape(cls, Scope()).unpack(fields, False)
+                return shown
             case [form, items]:
                 values = [self.unpack(item) for item in items]
                 return _DICTS[form](dict(values)) if form in _DICTS else _LISTS[form](values)

@@ -29,7 +29,7 @@ def run_hook(hook: Callable[[], Any], values: Iterable[Any]) -> None:
     kept a reference to one.
     """
     saved: list[tuple[Any, Any]] = []
-    pending, seen = list(values), set()
+    pending, seen = [value for value in values if type(value) in _CONTAINERS], set()
     while pending:
         value = pending.pop()
         if type(value) not in _CONTAINERS or id(value) in seen:
@@ -41,11 +41,15 @@ def run_hook(hook: Callable[[], Any], values: Iterable[Any]) -> None:
         elif type(value) is bytearray:
             saved.append((value, bytes(value)))
         else:
-            pending += value
+            if not _CONTAINERS.isdisjoint(map(type, value)):
+                pending += value
             if type(value) is not tuple:
                 saved.append((value, list(value)))
     hook()
     for value, contents in saved:
+        if type(value) is list:
+            value[:] = contents
+            continue
         if isinstance(value, set) and value == set(contents):
             continue  # filling it again could change its order
         value.clear()

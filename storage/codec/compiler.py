@@ -16,13 +16,13 @@ from typing import Annotated, Any, ForwardRef, Literal, TypeVar, get_args, get_o
 import msgspec
 
 from regrow.storage.codec.containers import Deque, Dict, Items, Row
-from regrow.storage.codec.custom import Custom, CustomShape
+from regrow.storage.codec.custom import Custom, CustomShape, Dumped, StoredAs
 from regrow.storage.codec.models import Adapted, ModelRecord, is_model
-from regrow.storage.codec.records import Declared, Record, record_class
-from regrow.storage.codec.scalars import Choice, scalar_shape
+from regrow.storage.codec.record_classes import record_class
+from regrow.storage.codec.records import Declared, Record
+from regrow.storage.codec.scalars import Choice, as_builtin, scalar_shape
 from regrow.storage.codec.scope import Scope, own_annotations
 from regrow.storage.codec.shape import SCALARS, Misfit, NoneType, Room, Shape, Unstorable
-from regrow.storage.codec.stored_as import Dumped, StoredAs
 from regrow.storage.codec.subclasses import NO_FIELDS, Abstract, Classes, StandardClasses
 from regrow.storage.codec.unions import Union
 from regrow.storage.codec.untyped import Untyped
@@ -62,6 +62,7 @@ class Deferred(Shape):
                     self.name,
                     f"which cannot be resolved ({type(error).__name__}: {error}). Define or import"
                     " it at the top level of the module, and not under TYPE_CHECKING",
+                    unresolved=True,
                 )
         return self._shape
 
@@ -82,7 +83,7 @@ class Constrained(Shape):
 
     def pack(self, value: Any, depth: int, room: Room) -> Any:
         data = self._inner.pack(value, depth, room)
-        self._check(data if type(data) in (int, float) else value)
+        self._check(data if type(data) in (int, float) else as_builtin(value) or value)
         return data
 
     def unpack(self, data: Any, loose: bool) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from regrow.storage.codec.marks import CLASS, VALUE, marked
 from regrow.storage.codec.shape import (
     SCALARS,
+    UNMARKED,
     Misfit,
     Room,
     Shape,
@@ -166,8 +167,8 @@ class Dict(Shape):
             raise self.refuse(value)
         if self._cls is defaultdict and value.default_factory is not self._factory:
             raise Misfit(
-                f"has a default_factory that {self.name} would not bring back. Use the class of"
-                " its values as the factory, or a plain dict"
+                f"has a default_factory that {self.name} would not bring back. Annotate the"
+                " class of its values and use that as the factory, or use a plain dict"
             )
         depth += 1
         spend(room, 2 * len(value), depth)
@@ -195,10 +196,10 @@ class Dict(Shape):
     def unpack(self, data: Any, loose: bool) -> Any:
         keys, items = self._key, self._item
         pairs: Iterable[Any]
-        if marked(data, VALUE):
+        if loose is not UNMARKED and marked(data, VALUE):
             data = data[VALUE]
             pairs = data.items() if type(data) is dict else data
-        elif marked(data, CLASS):
+        elif loose is not UNMARKED and marked(data, CLASS):
             raise Misfit(f"was stored as {data[CLASS]}, which does not fit {self.name}")
         elif isinstance(data, dict):
             if all_verbatim(keys, data) and all_verbatim(items, data.values()):

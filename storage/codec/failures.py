@@ -11,7 +11,7 @@ import msgspec
 from regrow.storage.codec import wire
 from regrow.storage.codec.attributes import Attributes, text_of
 from regrow.storage.codec.error_classes import named_class, stored_name
-from regrow.storage.codec.shape import MAX_BYTES
+from regrow.storage.codec.shape import MAX_BYTES, tolerating
 from regrow.storage.errors import EncodingError, RegrowError, Rejected
 
 _MOST_TEXT = 32_000
@@ -49,7 +49,7 @@ class _Stored(msgspec.Struct, omit_defaults=True):
 
 def encode_error(error: BaseException) -> bytes:
     """A sealed blob of any error. What cannot be stored becomes its repr, so it never raises."""
-    with contextlib.suppress(Exception):
+    with tolerating():
         blob = wire.pack(_Writer().store(error))
         if len(blob) <= MAX_BYTES:
             return blob
@@ -109,14 +109,13 @@ class _Writer:
             stored.args = [stored.message]
             return stored
         self._open.append(error)
-        try:
+        with tolerating():  # an awkward cause must not cost the outer error its attributes
             self._fill(stored, error)
-        finally:
-            self._open.pop()
+        self._open.pop()
         return stored
 
     def _fill(self, stored: _Stored, error: BaseException) -> None:
-        notes = [text_of(note, str, _MOST_TEXT) for note in getattr(error, "__notes__", ())]
+        notes = [text_of(note, str, _MOST_TEXT) for note in vars(error).get("__notes__", ())]
         stored.notes = [note for note in notes if not note.startswith(_NOTE)]
         if error.__traceback__ is not None:
             stored.traceback = text_of(error, _format, _MOST_TEXT)
@@ -132,7 +131,10 @@ class _Writer:
 
 def _format(error: BaseException) -> str:
     # A cause is stored by itself. An error that this one interrupted is kept only as text.
-    return "".join(traceback.format_exception(error, chain=error.__cause__ is None))
+    with tolerating():
+        return "".join(traceback.format_exception(error, chain=error.__cause__ is None))
+    last = f"{type(error).__name__}: {text_of(error, str)}\n"
+    return "".join([*traceback.format_tb(error.__traceback__), last])
 
 
 def _attributes_of(error: BaseException) -> dict[str, Any]:
@@ -152,9 +154,10 @@ def _attributes_of(error: BaseException) -> dict[str, Any]:
 
 
 def _rebuild(stored: _Stored) -> Exception:
-    try:
+    error = None
+    with tolerating():
         error = _instance(stored)
-    except Exception:
+    if error is None:
         family = _FAMILIES.get(stored.family)
         error = family(stored.message) if family else ForeignError(stored.type, stored.message)
     # Through object, since the class may be a frozen dataclass.

@@ -20,7 +20,7 @@ _STANDARD = {"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid",
 _THEMSELVES = frozenset({type(None), bool, int, str, bytes})
 
 
-class Part(NamedTuple):
+class FieldTraits(NamedTuple):
     """A field of a record."""
 
     name: str
@@ -86,26 +86,32 @@ def is_standard(value: object) -> bool:
     return cls in (complex, range) or cls.__module__.partition(".")[0] in _STANDARD
 
 
-def fields_of(value: object) -> Sequence[Part] | None:
+def fields_of(value: object) -> Sequence[FieldTraits] | None:
     """None, unless it is a record."""
     cls: Any = type(value)
     if isinstance(value, msgspec.Struct):
-        return list(map(Part, value.__struct_fields__))
+        return list(map(FieldTraits, value.__struct_fields__))
     if isinstance(value, tuple):
-        return list(map(Part, cls._fields)) if hasattr(cls, "_fields") else None
+        return list(map(FieldTraits, cls._fields)) if hasattr(cls, "_fields") else None
     if cls is msgspec.msgpack.Ext:
-        return [Part("code"), Part("data")]
+        return [FieldTraits("code"), FieldTraits("data")]
     if dataclasses.is_dataclass(cls):
         inner = getattr(cls, "__pydantic_fields__", {})
         return [
-            Part(one.name, one.compare, one.repr and getattr(inner.get(one.name), "repr", True))
+            FieldTraits(
+                one.name, one.compare, one.repr and getattr(inner.get(one.name), "repr", True)
+            )
             for one in dataclasses.fields(cls)
         ]
     if hasattr(cls, "__attrs_attrs__"):
-        return [Part(one.name, one.eq, one.repr is True) for one in cls.__attrs_attrs__]
+        return [FieldTraits(one.name, one.eq, one.repr is True) for one in cls.__attrs_attrs__]
     if hasattr(cls, "__pydantic_private__"):
-        fields = [Part(name, True, one.repr) for name, one in cls.model_fields.items()]
-        return [*fields, Part("__pydantic_extra__"), Part("__pydantic_private__", shown=False)]
+        fields = [FieldTraits(name, True, one.repr) for name, one in cls.model_fields.items()]
+        return [
+            *fields,
+            FieldTraits("__pydantic_extra__"),
+            FieldTraits("__pydantic_private__", shown=False),
+        ]
     return None
 
 

@@ -9,7 +9,7 @@ from regrow.storage.codec.building import blank, by_alias, model_default, run_ho
 from regrow.storage.codec.fingerprint import fingerprint
 from regrow.storage.codec.marks import CLASS, EXTRA, UNCHECKED, VALUE, marked
 from regrow.storage.codec.records import Declarations, Declared, Field, Record
-from regrow.storage.codec.shape import TAG, Misfit, Room, Shape, brief, locate
+from regrow.storage.codec.shape import TAG, UNMARKED, Misfit, Room, Shape, Trial, brief, locate
 from regrow.storage.codec.subclasses import Classes, generic_origin, type_arguments
 from regrow.storage.codec.untyped import PLAIN
 
@@ -32,7 +32,9 @@ class ModelRecord(Record):
         super().__init__(cls, name, declarations, classes)
         self.types = frozenset({cls, generic_origin(cls)})
         self.takes_extras = cls.model_config.get("extra") == "allow"
-        self.runs_hooks = bool(getattr(cls, "__pydantic_post_init__", None))
+        self._has_post_init = bool(getattr(cls, "__pydantic_post_init__", None))
+        only_private = getattr(cls.model_post_init, "__name__", "") == "init_private_attributes"
+        self.runs_hooks = self._has_post_init and not only_private
         self._fields = getattr(cls, "__pydantic_fields__", {})
         # The SDKs of OpenAI and others fill their models with whatever the server has sent.
         self._never_validated = not cls.model_construct.__module__.startswith("pydantic.")
@@ -45,6 +47,8 @@ class ModelRecord(Record):
     def is_instance(self, value: Any) -> bool:
         """`Page(...)` is equal to `Page[int](...)`."""
         origin = generic_origin(self.cls)
+        if self.cls.__pydantic_root_model__:  # its equality includes its annotation
+            return type(value) is origin
         if generic_origin(type(value)) is not origin:
             return False
         return origin is not self.cls or not type_arguments(type(value))
@@ -56,7 +60,7 @@ class ModelRecord(Record):
         return default(value) if (default := model_default(self._fields[name])) else self
 
     def check(self, value: Any, data: dict[Any, Any], depth: int, room: Room) -> None:
-        if unset := sorted(self._names - value.model_fields_set):
+        if unset := sorted(self._names - value.__pydantic_fields_set__):
             data[_UNSET] = unset
         if extra := value.__pydantic_extra__:
             if not self.takes_extras:
@@ -66,8 +70,9 @@ class ModelRecord(Record):
                 data.update(packed)
             else:
                 data[EXTRA] = packed
-        if self.runs_hooks or value.__pydantic_private__:
-            fresh = self.rebuilt(data).__pydantic_private__ or {}
+        if (self.runs_hooks or value.__pydantic_private__) and type(room) is not Trial:
+            back = self.rebuilt(data) if self.runs_hooks else self.unpack(data, False)
+            fresh = back.__pydantic_private__ or {}
             for name, item in (value.__pydantic_private__ or {}).items():
                 if name not in fresh or fingerprint(fresh[name]) != fingerprint(item):
                     raise Misfit("is private, so it would be lost. Make it a field", f".{name}")
@@ -76,7 +81,9 @@ class ModelRecord(Record):
     def _taken(self) -> frozenset[str]:
         return _RESERVED | self._names | frozenset(self._aliases)
 
-    def unpack_own(self, data: Any, loose: bool, before: dict[str, Any] | None = None) -> Any:
+    def unpack(self, data: Any, loose: bool, extra: dict[str, Any] | None = None) -> Any:
+        if loose is not UNMARKED and self.names_a_class(data, loose):
+            return self._classes.unpack(data, self.cls, loose)
         if self.cls.__pydantic_root_model__ and loose and not _has_root(data, self.cls):
             data = {"root": data}
         if type(data) is not dict or marked(data, VALUE):
@@ -100,7 +107,7 @@ class ModelRecord(Record):
                 except BaseException as error:
                     locate(error, f"[{brief(key)}]")
                     raise
-        value = self.from_fields(data, loose, {_EXTRAS: extra} if extra else {}, before)
+        value = super().unpack(data, loose, {_EXTRAS: extra} if extra else {})
         value.model_fields_set.difference_update(map(str, unset))
         return value
 
@@ -138,6 +145,10 @@ class ModelRecord(Record):
         if self.runs_hooks:
             run_hook(lambda: value.model_post_init(None), [extra, *values.values()])
             fields.update(values)
+            if extra:
+                value.__pydantic_extra__.update(extra)
+        elif self._has_post_init:
+            value.model_post_init(None)
         return value
 
     def build_unchecked(self, values: dict[str, Any], keys: Iterable[str]) -> Any:

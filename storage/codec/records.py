@@ -1,9 +1,8 @@
-"""Classes with named fields: Structs, dataclasses, attrs classes, NamedTuples and TypedDicts.
+"""The stored form of a class with named fields, and of a TypedDict.
 
 Each is stored as a map by field name, so that fields can be reordered, and added with a default.
 """
 
-import dataclasses
 import types
 import typing
 from collections.abc import Callable, Iterable
@@ -14,16 +13,18 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 
 from regrow.storage.codec import wire
-from regrow.storage.codec.building import Default, blank, by_alias, defaults_of, run_hook
 from regrow.storage.codec.fingerprint import fingerprint, note_absent
 from regrow.storage.codec.marks import CLASS, UNCHECKED, VALUE, JsonNumber, marked
 from regrow.storage.codec.shape import (
     EVERY_KIND,
     MAX_DEPTH,
     TAG,
+    UNMARKED,
     Misfit,
     Room,
     Shape,
+    Trial,
+    UnknownField,
     brief,
     locate,
     said,
@@ -49,7 +50,8 @@ class Declared(NamedTuple):
 Declarations: TypeAlias = Callable[[], dict[str, Declared]]
 
 _ABSENT: Any = object()
-_CACHED_HASH = "_attrs_cached_hash"
+CACHED_HASH = "_attrs_cached_hash"
+_BOOKKEEPING = frozenset({"__orig_class__", "_sa_instance_state", CACHED_HASH})
 
 
 class Record(Shape):
@@ -61,6 +63,9 @@ class Record(Shape):
 
     runs_hooks = False
     """Whether building an instance runs the user's code, which may refuse or change it."""
+
+    is_unusual = False
+    """Whether building an instance may fail although it runs no hook."""
 
     takes_extras = False
     read: Any = staticmethod(getattr)
@@ -83,13 +88,15 @@ class Record(Shape):
 
     def check(self, value: Any, data: dict[Any, Any], depth: int, room: Room) -> None:
         """Refuse a value that has more to it than `data` brings back."""
-        back = self.rebuilt(data) if self.runs_hooks else None
-        for name, item in self._attributes(value):
-            if name in self._names or name in (
-                "__orig_class__",
-                "_sa_instance_state",
-                _CACHED_HASH,
-            ):
+        if type(room) is Trial:
+            return
+        back = self.rebuilt(data) if self.runs_hooks or self.is_unusual else None
+        attributes = getattr(value, "__dict__", {})
+        if self._other_slots:
+            slots = [name for name in self._other_slots if hasattr(value, name)]
+            attributes = attributes | {name: getattr(value, name) for name in slots}
+        for name, item in attributes.items():
+            if name in self._names or name in _BOOKKEEPING:
                 continue
             if isinstance(getattr(self.cls, name, None), cached_property):
                 continue
@@ -99,20 +106,16 @@ class Record(Shape):
                 problem = f"is no field of {self.name}, so it would be lost. Declare it"
                 raise Misfit(problem, f".{name}")
 
-    def _attributes(self, value: Any) -> list[tuple[str, Any]]:
-        slots = [(name, getattr(value, name)) for name in self._other_slots if hasattr(value, name)]
-        return [*getattr(value, "__dict__", {}).items(), *slots]
-
     def rebuilt(self, data: dict[Any, Any]) -> Any:
-        """What reading `data` will give. It is refused if building it changes a field."""
-        before: dict[str, Any] = {}
-        back = self.unpack_own(wire.copy(data), False, before)
-        for name in self._names & before.keys():
-            if fingerprint(getattr(back, name, None)) != before[name]:
+        """What reading `data` will give. It is refused unless that is stored as the same data."""
+        back = self.unpack(wire.copy(data), False)
+        again = self.pack(back, 0, Trial([2**62]))
+        for key in () if again == data else data:
+            if _differ(again.get(key, _ABSENT), data[key]):  # unlike ==, it allows for NaN
                 raise Misfit(
                     f"is changed by {self.name} each time that it is built. Make that change"
                     " only where it has not been made",
-                    f".{name}",
+                    f".{key}",
                 )
         return back
 
@@ -209,10 +212,13 @@ class Record(Shape):
         room: Room,
     ) -> bool:
         """Store a field as under Any, if its class is what put a misfit there."""
-        if type(error) is not Misfit or UNCHECKED in self._keys:
+        if type(error) not in (Misfit, UnknownField) or UNCHECKED in self._keys:
             return False
         try:
-            if not self.may_misfit(value, name, item := self.read(value, name)):
+            item = self.read(value, name)
+            # A model that allows extra fields allows them in its TypedDicts too.
+            allowed = self.takes_extras and type(error) is UnknownField
+            if not (allowed or self.may_misfit(value, name, item)):
                 return False
             data[key] = self.untyped.pack(item, depth, room)
         except Exception:
@@ -229,39 +235,27 @@ class Record(Shape):
         """The shape itself stands for no default."""
         return self
 
-    def unpack(self, data: Any, loose: bool) -> Any:
-        if type(data) is dict and CLASS.text in data and self._names_a_class(data, loose):
-            return self._classes.unpack(data, self.cls, loose)
-        return self.unpack_own(data, loose)
-
-    def _names_a_class(self, data: dict[Any, Any], loose: bool) -> bool:
-        if self._class_of_values is dict or type(name := data[CLASS]) is not str or ":" not in name:
+    def names_a_class(self, data: Any, loose: bool) -> bool:
+        if self._class_of_values is dict or type(data) is not dict:
+            return False
+        if type(name := data.get(CLASS.text)) is not str or ":" not in name:
             return False
         return marked(data, CLASS) or (loose and CLASS not in self._keys)
 
-    def unpack_own(self, data: Any, loose: bool, before: dict[str, Any] | None = None) -> Any:
-        """An instance of this very class. `before` takes the fingerprints of its fields."""
-        if type(data) is not dict or (VALUE.text in data and marked(data, VALUE)):
+    def unpack(self, data: Any, loose: bool, extra: dict[str, Any] | None = None) -> Any:
+        """`extra` is for `build` as it is. A model gives it, having dealt with the class's name."""
+        if type(data) is not dict:
             return self.otherwise(data, loose)
-        return self.from_fields(data, loose, {}, before)
-
-    def from_fields(
-        self, data: Any, loose: bool, more: dict[str, Any], before: dict[str, Any] | None
-    ) -> Any:
         plan, unchecked = self._plan, ()
-        if (
-            UNCHECKED.text in data
-            and UNCHECKED not in self._keys
-            and (loose or marked(data, UNCHECKED))
-        ):
-            data = dict(data)
-            unchecked = data.pop(UNCHECKED)
-            plan = [
-                (name, key, None, _Either(shape, self.untyped) if loose else self.untyped)
-                if key in unchecked
-                else (name, key, verbatim, shape)
-                for name, key, verbatim, shape in plan
-            ]
+        if loose is not UNMARKED:
+            if extra is None and self.names_a_class(data, loose):
+                return self._classes.unpack(data, self.cls, loose)
+            if marked(data, VALUE):
+                return self.otherwise(data, loose)
+            listed = UNCHECKED.text in data and UNCHECKED not in self._keys
+            if listed and (loose or marked(data, UNCHECKED)):
+                data = dict(data)
+                plan = self._plan_for(unchecked := data.pop(UNCHECKED), loose)
         if self.tag is not None or TAG in data:
             data = self._untagged(data)
         values = {}
@@ -275,19 +269,27 @@ class Record(Shape):
                 except BaseException as error:
                     locate(error, f".{key}")
                     raise
-        if not len(values) == len(data) == len(self._plan):
+        if not len(values) == len(data) == len(plan):
             self._check_keys(data)
             note_absent(self.cls, self._names - values.keys())
-        if before is not None:
-            before.update({name: fingerprint(item) for name, item in values.items()})
+        if extra:
+            values.update(extra)
         try:
-            if loose and unchecked:
-                return self.build_unchecked(values | more, unchecked)
-            return self.build(values | more if more else values, loose)
+            if unchecked and loose:
+                return self.build_unchecked(values, unchecked)
+            return self.build(values, loose)
         except (Misfit, RecursionError):
             raise
         except Exception as error:
             raise Misfit(f"is refused by {self.name}: {said(error)}") from error
+
+    def _plan_for(self, unchecked: Any, loose: bool) -> list[tuple[str, str, Any, Shape]]:
+        return [
+            (name, key, None, _Either(shape, self.untyped) if loose else self.untyped)
+            if key in unchecked
+            else (name, key, verbatim, shape)
+            for name, key, verbatim, shape in self._plan
+        ]
 
     def is_instance(self, value: Any) -> bool:
         return False
@@ -311,7 +313,7 @@ class Record(Shape):
         keys = [field.key for field in self.fields]
         for key in data:
             if key not in keys:
-                raise Misfit(
+                raise UnknownField(
                     f"has a field {brief(key)} that {self.name} does not have"
                     f" (its fields are: {', '.join(keys) or 'none'})"
                 )
@@ -337,114 +339,6 @@ class _Either(Shape):
         return self._untyped.unpack(data, loose)
 
 
-class StructRecord(Record):
-    def __init__(self, cls: Any, name: str, declarations: Declarations, classes: Classes) -> None:
-        super().__init__(cls, name, declarations, classes)
-        config = cls.__struct_config__
-        self.tag = None if config.tag is None else (config.tag_field, config.tag)
-        self.runs_hooks = hasattr(cls, "__post_init__")
-        names, defaults = cls.__struct_fields__, cls.__struct_defaults__
-        self._defaults = dict(zip(reversed(names), reversed(defaults), strict=False))
-
-    def list_fields(self, declared: dict[str, Declared]) -> Iterable[Field]:
-        cls = self.cls
-        for name, key in zip(cls.__struct_fields__, cls.__struct_encode_fields__, strict=True):
-            required = self._defaults.get(name, msgspec.NODEFAULT) is msgspec.NODEFAULT
-            yield Field(name, key, declared[name].shape, required)
-
-    def defaults_to_unset(self, name: str) -> bool:
-        return self._defaults.get(name) is msgspec.UNSET
-
-    def build(self, values: dict[str, Any], loose: bool) -> Any:
-        if loose or not self.runs_hooks:
-            return self.cls(**values)
-        made: list[Any] = []
-        run_hook(lambda: made.append(self.cls(**values)), values.values())
-        for name, item in values.items():  # what __post_init__ did is in the stored fields already
-            msgspec.structs.force_setattr(made[0], name, item)
-        return made[0]
-
-    def default_of(self, value: Any, name: str) -> Any:
-        default = self._defaults.get(name, self)
-        return default.factory() if type(default).__name__ == "Factory" else default
-
-
-class DataclassRecord(Record):
-    """Built without `__init__`, which need not take every field, and may take others."""
-
-    def __init__(self, cls: Any, name: str, declarations: Declarations, classes: Classes) -> None:
-        super().__init__(cls, name, declarations, classes)
-        self._hook = getattr(cls, "__post_init__", None) or getattr(
-            cls, "__attrs_post_init__", None
-        )
-        if getattr(getattr(self._hook, "__code__", None), "co_argcount", 1) > 1:
-            self._hook = None  # it takes InitVars, which are not kept
-        self.runs_hooks = self._hook is not None
-        hashing = getattr(cls.__hash__, "__code__", None)
-        self._caches_hash = _CACHED_HASH in getattr(hashing, "co_names", ())
-        # A builtin base or a property's setter may be in the way of building it.
-        self._is_unusual = any(base.__module__ == "builtins" for base in cls.__mro__[1:-1]) or any(
-            isinstance(getattr(cls, name, None), property) for name in self._defaults
-        )
-
-    @cached_property
-    def _defaults(self) -> dict[str, Default | None]:
-        return defaults_of(self.cls)
-
-    def default_of(self, value: Any, name: str) -> Any:
-        return default(value) if (default := self._defaults[name]) else self
-
-    def check(self, value: Any, data: dict[Any, Any], depth: int, room: Room) -> None:
-        super().check(value, data, depth, room)
-        if self._is_unusual:
-            self.rebuilt(data)
-
-    def list_fields(self, declared: dict[str, Declared]) -> Iterable[Field]:
-        fields = getattr(self.cls, "__dataclass_fields__", {})
-        for name, default in self._defaults.items():
-            derived = self.runs_hooks and name in fields and not fields[name].init
-            yield Field(name, name, declared[name].shape, default is None and not derived)
-
-    def build(self, values: dict[str, Any], loose: bool) -> Any:
-        if loose and (validator := vars(self.cls).get("__pydantic_validator__")):
-            fields = self.cls.__pydantic_fields__
-            if fields.keys() == self._names and all(
-                one.init is not False for one in fields.values()
-            ):
-                return validator.validate_python(by_alias(fields, values), strict=False)
-        value = blank(self.cls)
-        if self._caches_hash:
-            object.__setattr__(value, _CACHED_HASH, None)
-        for name, default in self._defaults.items():
-            if name in values:
-                object.__setattr__(value, name, values[name])
-            elif default is not None:
-                object.__setattr__(value, name, default(value))
-        if (hook := self._hook) is not None:
-            run_hook(lambda: hook(value), () if loose else values.values())
-            for name, item in () if loose else values.items():
-                object.__setattr__(value, name, item)
-        return value
-
-
-class TupleRecord(Record):
-    def list_fields(self, declared: dict[str, Declared]) -> Iterable[Field]:
-        for name in self.cls._fields:
-            yield Field(name, name, declared[name].shape, name not in self.cls._field_defaults)
-
-    def build(self, values: dict[str, Any], loose: bool) -> Any:
-        values = self.cls._field_defaults | values
-        return tuple.__new__(self.cls, [values[name] for name in self.cls._fields])
-
-    def default_of(self, value: Any, name: str) -> Any:
-        return self.cls._field_defaults.get(name, self)
-
-    def otherwise(self, data: Any, loose: bool) -> Any:
-        if loose and type(data) in (list, tuple) and len(data) <= len(self.cls._fields):
-            return self.unpack(dict(zip(self.cls._fields, data, strict=False)), loose)
-        return super().otherwise(data, loose)
-
-
 class DictRecord(Record):
     read = staticmethod(dict.get)
     _needs_check = True
@@ -466,15 +360,3 @@ class DictRecord(Record):
 
     def build(self, values: dict[str, Any], loose: bool) -> Any:
         return values
-
-
-def record_class(cls: type) -> type[Record] | None:
-    if issubclass(cls, msgspec.Struct):
-        return StructRecord
-    if dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__"):
-        return DataclassRecord
-    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return TupleRecord
-    if issubclass(cls, dict) and hasattr(cls, "__required_keys__"):
-        return DictRecord
-    return None

@@ -148,7 +148,7 @@ class Converted(Shape):
         elif cls in (Decimal, Fraction, complex):
             number = value if type(value) in SCALARS else as_builtin(value)
             if type(number) is int or (cls is complex and type(number) is float):
-                made = cls(number)
+                made, value = cls(number), number
         if made is None or made != value:
             raise self.refuse(value)
         return made
@@ -252,7 +252,7 @@ def _write_clock(value: datetime | time) -> str:
     """ISO 8601, then in brackets what that leaves out: the zone's name and the fold."""
     text, zone = value.isoformat(), value.tzinfo
     if isinstance(zone, ZoneInfo) and zone.key:
-        text += f"[{zone.key}]"
+        text += f"[{_zone_key(zone)}]"
     elif zone is not None and zone.utcoffset(None) is None:
         raise ValueError(
             f"its time zone is a {type(zone).__name__} that cannot be found again by name."
@@ -263,7 +263,13 @@ def _write_clock(value: datetime | time) -> str:
     return text + "[fold]" if value.fold else text
 
 
-def _write_zone(zone: ZoneInfo | timezone) -> str:
+def _zone_key(zone: ZoneInfo) -> str:
+    with suppress(LookupError, OSError, TypeError, ValueError):
+        return ZoneInfo(zone.key).key
+    raise ValueError("its time zone cannot be found by its key. Use zoneinfo.ZoneInfo('Area/City')")
+
+
+def _write_zone(zone: timezone) -> str:
     return _write_clock(time(tzinfo=zone)).removeprefix("00:00:00")
 
 
@@ -314,7 +320,9 @@ def scalar_shape(cls: type) -> Shape | None:
             lambda steps: f"{steps.start}:{steps.stop}:{steps.step}",
             lambda text: range(*map(int, text.split(":", 2))),
         )
-    if cls is ZoneInfo or cls is timezone:
+    if cls is ZoneInfo:  # by its key, which is how format 1 has it in a pydantic model
+        return Converted(cls, _zone_key, ZoneInfo)
+    if cls is timezone:
         return Converted(cls, _write_zone, lambda text: _read_clock(time, f"00:00{text}").tzinfo)
     if _is_numpy_scalar(cls) and cls.__name__.endswith(("8", "16", "32", "64")):
         kind: Any = float if "float" in cls.__name__ else int

@@ -5,6 +5,8 @@ shapes do the checking both ways, and msgspec reads and writes the bytes.
 """
 
 import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from regrow.storage.codec.marks import VALUE, JsonNumber, marked
@@ -22,6 +24,9 @@ EVERY_KIND = SCALARS | {list, dict}
 
 Room: TypeAlias = list[int]
 """One number: the bytes left. Counting down while packing stops a huge value before it is built."""
+
+UNMARKED: Any = None
+"""As `loose`, it is false, and also says that the data has no marks to look for."""
 
 
 class Misfit(Exception):
@@ -47,6 +52,14 @@ class OverLimit(Misfit):
     """Too large or too deep, which no other member of a union would mend."""
 
 
+class UnknownField(Misfit):
+    """A key that its class does not declare."""
+
+
+class Trial(list[int]):
+    """The room of a value that is packed only to be compared, so that it is not proved again."""
+
+
 def too_large(size: int, exact: bool = False) -> OverLimit:
     return OverLimit(
         f"brings the size to {'' if exact else 'at least '}{size:,} bytes, over the limit of 16 MiB"
@@ -58,19 +71,26 @@ def too_deep() -> OverLimit:
     return OverLimit(f"is nested over {MAX_DEPTH} levels deep, or contains itself. Flatten it")
 
 
+@contextmanager
+def tolerating() -> Iterator[None]:
+    """Suppresses whatever the user's code raises, even `SystemExit`."""
+    try:
+        yield
+    except BaseException as error:
+        if _stops_the_caller(error):
+            raise
+
+
 def said(error: BaseException) -> str:
     """An error of the user's code in a few words, whatever its `__str__` does."""
-    try:
+    text = ""
+    with tolerating():
         if type(error).__module__.startswith("pydantic_core") and hasattr(error, "errors"):
             # Its own text quotes the input, and errors reach logs.
             found = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
             text = "; ".join(found)[:500]
         else:
             text = str(error)[:500]
-    except BaseException as failure:
-        if _stops_the_caller(failure):
-            raise
-        text = ""
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
@@ -112,10 +132,9 @@ def spend(room: Room, size: int, depth: int = 0) -> None:
 
 def brief(value: object) -> str:
     """A short repr that cannot fail."""
-    try:
+    with tolerating():
         return reprlib.repr(value)
-    except Exception:
-        return f"<{type(value).__name__}>"
+    return f"<{type(value).__name__}>"
 
 
 def described(value: object) -> str:
@@ -178,8 +197,8 @@ class Unstorable(Shape):
 
     kinds = frozenset()
 
-    def __init__(self, name: str, why: str) -> None:
-        self.name = name
+    def __init__(self, name: str, why: str, unresolved: bool = False) -> None:
+        self.name, self.unresolved = name, unresolved
         self.problem = f"is annotated as {name}, {why}"
 
     def pack(self, value: Any, depth: int, room: Room) -> Any:

@@ -15,13 +15,15 @@ from regrow.storage.codec.scope import Scope, signature_of
 from regrow.storage.codec.shape import MAX_BYTES, Misfit, OverLimit, Room, Shape, brief, locate
 from regrow.storage.codec.values import Codec
 
-Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+
+LAYOUT = "_regrow_call"  # beside the arguments of a decorated function: how the call was made
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
-class _Arguments(Shape):
+class _ByParameter(Shape):
     """A dict by parameter name of the arguments that were given. Defaults are not stored."""
 
     def __init__(self, name: str, parameters: list[Parameter], shapes: dict[str, Shape]) -> None:
@@ -54,6 +56,8 @@ class _Arguments(Shape):
         values = {}
         for name, item in data.items():
             if (shape := self._shapes.get(name)) is None:
+                if name == LAYOUT:  # the function has lost its decorator
+                    continue
                 raise Misfit(f"has an argument {brief(name)} that {self.name} does not take")
             try:
                 values[name] = shape.unpack(item, loose)
@@ -84,7 +88,7 @@ class Signature:
         name = f"{getattr(function, '__name__', type(function).__name__)}()"
         shapes = {one.name: _shape_of(one, compiler, scope) for one in parameters}
         self.result = Codec(compiler.shape(whole.return_annotation, scope))
-        self._arguments = _Arguments(name, parameters, shapes)
+        self._arguments = _ByParameter(name, parameters, shapes)
         self._codec = Codec(self._arguments)
         self._custom_data = compiler.custom_data
         self._signature = whole.replace(parameters=parameters)
@@ -101,11 +105,11 @@ class Signature:
         """A sealed blob of the call. One that does not bind is a `TypeError`."""
         return self._codec.encode(self._bind(args, kwargs, what), what)
 
-    def decode(self, blob: bytes, what: str) -> Call:
+    def decode(self, blob: bytes, what: str) -> Arguments:
         """The `(args, kwargs)` to call the function with."""
         return self._call(self._codec.decode(blob, what))
 
-    def from_plain(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> Call:
+    def from_plain(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> Arguments:
         """The `(args, kwargs)` that plain or JSON-shaped arguments describe."""
         return self._call(self._codec.from_plain(self._bind(args, kwargs, what), what))
 
@@ -117,6 +121,12 @@ class Signature:
     @property
     def defaults(self) -> Mapping[str, Any]:
         return self._arguments.defaults
+
+    @property
+    def required(self) -> Mapping[str, Codec]:
+        """The codec of each argument that a call must give."""
+        arguments = self._arguments
+        return {name: Codec(arguments._shapes[name]) for name in sorted(arguments.required)}
 
     def data_of(self, name: str, value: object) -> Any:
         """An argument as the plain data that is stored for it."""
@@ -177,7 +187,7 @@ class Signature:
         except TypeError as error:
             raise TypeError(f"{what}: {self._arguments.name} {error}") from None
 
-    def _call(self, values: dict[str, Any]) -> Call:
+    def _call(self, values: dict[str, Any]) -> Arguments:
         if list(values) == self._positions[: len(values)]:
             return tuple(values.values()), {}
         # A gap must be filled with its default where an argument after it cannot go by keyword.

@@ -36,6 +36,11 @@ class Classes:
                 f"is of one of two classes named {name}, which reading could not tell apart."
                 " Give each a name of its own, at the top level of its module"
             )
+        if cls is not type(value) and getattr(cls, "__pydantic_root_model__", False):
+            raise Misfit(
+                f"is a {type(value).__name__}, which reading could not find by name."
+                " Annotate it with that type, or define a subclass of it"
+            )
         shape = self._shape(cls)
         assert shape is not None
         data = shape.pack(value, depth, room)

@@ -14,6 +14,7 @@ from regrow.storage.codec.scalars import as_builtin
 from regrow.storage.codec.shape import (
     EVERY_KIND,
     TAG,
+    UNMARKED,
     Misfit,
     OverLimit,
     Room,
@@ -97,7 +98,8 @@ class Union(Shape):
                 misfits.append(_mendable(error))
                 room[0] = left
             else:
-                return self._tag(member, data) if self._tagged or type(data) is dict else data
+                bare = not self._tagged and (type(data) is not dict or TAG not in data)
+                return data if bare else self._tag(member, data)
         # A member may take what is not of its own class: a subclass, or a numpy scalar.
         builtin = type(value if (equal := as_builtin(value)) is None else equal)
         others = [member for member in self._members if member not in writers]
@@ -151,7 +153,7 @@ class Union(Shape):
             if readers and readers[0].types is not None:
                 return self.unpack(self.pack(data, 0, [2**62]), False)
         readers = self._readers.get(kind, [])
-        if kind is dict and marked(data, CLASS):
+        if loose is not UNMARKED and kind is dict and marked(data, CLASS):
             return self._unpack_named(data, loose)
         if len(readers) == 1 and not loose:
             return readers[0].unpack(data, loose)

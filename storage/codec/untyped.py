@@ -18,6 +18,7 @@ from regrow.storage.codec.scalars import as_builtin, scalar_shape
 from regrow.storage.codec.shape import (
     EVERY_KIND,
     SCALARS,
+    UNMARKED,
     Misfit,
     Room,
     Shape,
@@ -74,12 +75,16 @@ class Untyped(Shape):
             if kind is str or kind is bytes:
                 spend(room, len(value))
             return value
-        if kind is dict and SCALARS.issuperset(map(type, value)):
+        if kind is dict:
             spend(room, 2 * len(value), depth + 1)
             packed = {}
             for key, item in value.items():
+                if type(key) is str or type(key) is bytes:
+                    spend(room, len(key))
+                elif type(key) not in SCALARS:
+                    return self._pack_named(value, depth + 1, room)
                 try:
-                    packed[self.pack(key, depth, room)] = self.pack(item, depth + 1, room)
+                    packed[key] = self.pack(item, depth + 1, room)
                 except BaseException as error:
                     locate(error, f"[{brief(key)}]")
                     raise
@@ -122,6 +127,8 @@ class Untyped(Shape):
         return {CLASS: name, VALUE: data}
 
     def unpack(self, data: Any, loose: bool) -> Any:
+        if loose is UNMARKED:
+            return data
         if loose:
             value = self._read(data, True)
             self.pack(value, 0, [2**62])  # what was typed already must be storable too

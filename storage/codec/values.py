@@ -4,7 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from regrow.storage.codec import wire
-from regrow.storage.codec.shape import MAX_BYTES, Room, Shape, as_misfit, locate, too_large
+from regrow.storage.codec.flaws import first_flaw
+from regrow.storage.codec.seal import unseal
+from regrow.storage.codec.shape import (
+    MAX_BYTES,
+    UNMARKED,
+    Room,
+    Shape,
+    as_misfit,
+    locate,
+    too_large,
+)
 from regrow.storage.codec.untyped import PLAIN
 from regrow.storage.errors import EncodingError
 
@@ -57,6 +67,13 @@ class Codec:
         """For a dict with a type for each key. A stored key that has none gives plain data."""
         return cls(_ByKey({key: codec._shape for key, codec in codecs.items()}))
 
+    def objection(self, what: str) -> str | None:
+        """Why no useful value of the annotation can ever be stored, if that is so."""
+        if (flaw := first_flaw(self._shape)) is None:
+            return None
+        subject = f"`{'.'.join(flaw.path)}`" if flaw.path else "it"
+        return f"{what} can never be stored: {subject} {flaw.problem.rstrip('.')}."
+
     def encode(self, value: Any, what: str) -> bytes:
         """A sealed blob that decodes to an equal value of the annotated type."""
         try:
@@ -70,7 +87,11 @@ class Codec:
     def decode(self, blob: bytes, what: str) -> Any:
         """The stored value. It is an error if the annotation has no place for a part of it."""
         try:
-            return self._shape.unpack(wire.read(blob, what), False)
+            try:
+                data, loose = wire.read_unmarked(unseal(blob, what)), UNMARKED
+            except Exception:
+                data, loose = wire.read(blob, what), False
+            return self._shape.unpack(data, loose)
         except BaseException as error:
             raise explain(error, what, "no longer fits as it was stored")  # noqa: B904
 

@@ -73,7 +73,8 @@ def _extend(data: Any) -> Any:
 
 _encode = Encoder(enc_hook=_write_extension).encode
 _decode = Decoder(ext_hook=_read_extension).decode
-
+read_unmarked = Decoder(ext_hook=lambda code, data: _read_extension(-1, data)).decode
+"""For a payload with no extension, and so no mark. Any other is a `ValueError`."""
 
 _CLASS_BYTES = _encode(CLASS)
 
@@ -103,7 +104,10 @@ def _decoder(type: Any) -> Decoder[Any]:
 def pack(data: object) -> bytes:
     """Seal plain data or a Struct without checking it: for regrow's own records."""
     try:
-        return seal(_write(data))
+        try:
+            return seal(_encode(data))  # not by `_write`, which costs each value a call
+        except (OverflowError, UnicodeEncodeError):
+            return seal(_write(data))
     except (TypeError, ValueError, RecursionError) as error:
         raise EncodingError(f"A {type(data).__name__} cannot be stored: {error}.") from error
 

@@ -20,7 +20,7 @@ from regrow.runtime.inspection.why import why
 from regrow.runtime.runtime import Runtime
 from regrow.runtime.serve import serve
 from regrow.storage.codec import Codecs, readable, signature_of
-from regrow.storage.codec.signature import Call as Arguments
+from regrow.storage.codec.signature import Arguments
 from regrow.storage.errors import DefinitionError, EncodingError, StoreError, StoreUnavailable
 from regrow.storage.migrations import require_current
 from regrow.storage.opening import make_store
