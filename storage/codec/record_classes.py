@@ -25,6 +25,7 @@ class StructRecord(Record):
         config = cls.__struct_config__
         self.tag = None if config.tag is None else (config.tag_field, config.tag)
         self.runs_hooks = hasattr(cls, "__post_init__")
+        self.is_simple = not self.runs_hooks
         names, defaults = cls.__struct_fields__, cls.__struct_defaults__
         self._defaults = dict(zip(reversed(names), reversed(defaults), strict=False))
 
@@ -38,7 +39,7 @@ class StructRecord(Record):
         return self._defaults.get(name) is msgspec.UNSET
 
     def build(self, values: dict[str, Any], loose: bool) -> Any:
-        if loose or not self.runs_hooks:
+        if loose:
             return self.cls(**values)
         made: list[Any] = []
         run_hook(lambda: made.append(self.cls(**values)), values.values())
@@ -62,6 +63,8 @@ class DataclassRecord(Record):
         if getattr(getattr(self._hook, "__code__", None), "co_argcount", 1) > 1:
             self._hook = None  # it takes InitVars, which are not kept
         self.runs_hooks = self._hook is not None
+        special = hasattr(cls, "_sa_class_manager") or issubclass(cls, BaseException)
+        self._blank: Any = blank if special else object.__new__
         hashing = getattr(cls.__hash__, "__code__", None)
         self._caches_hash = CACHED_HASH in getattr(hashing, "co_names", ())
         # A builtin base or a property's setter may be in the way of building it.
@@ -89,7 +92,7 @@ class DataclassRecord(Record):
                 one.init is not False for one in fields.values()
             ):
                 return validator.validate_python(by_alias(fields, values), strict=False)
-        value = blank(self.cls)
+        value = self._blank(self.cls)
         if self._caches_hash:
             object.__setattr__(value, CACHED_HASH, None)
         for name, default in self._defaults.items():

@@ -64,6 +64,9 @@ class Record(Shape):
     runs_hooks = False
     """Whether building an instance runs the user's code, which may refuse or change it."""
 
+    is_simple = False
+    """Whether its constructor takes the fields as they are, which spares a call of `build`."""
+
     is_unusual = False
     """Whether building an instance may fail although it runs no hook."""
 
@@ -191,7 +194,9 @@ class Record(Shape):
                     if not self._pack_unchecked(error, value, name, key, data, depth, room):
                         locate(error, f".{name}")
                         raise
-        spend(room, size)
+        room[0] -= size
+        if room[0] < 0:
+            spend(room, 0)
         if self._needs_check:
             self.check(value, data, depth, room)
         return data
@@ -277,7 +282,7 @@ class Record(Shape):
         try:
             if unchecked and loose:
                 return self.build_unchecked(values, unchecked)
-            return self.build(values, loose)
+            return self.cls(**values) if self.is_simple else self.build(values, loose)
         except (Misfit, RecursionError):
             raise
         except Exception as error:

@@ -135,7 +135,9 @@ class Converted(Shape):
             data = self._write(value)
         except ValueError as error:
             raise Misfit(f"cannot be written: {error}") from error
-        spend(room, len(data))
+        room[0] -= len(data)
+        if room[0] < 0:
+            spend(room, 0)
         return data
 
     def _equal_instance(self, value: Any) -> Any:

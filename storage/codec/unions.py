@@ -136,7 +136,8 @@ class Union(Shape):
         return None if member.verbatim and self._readers[dict] else member
 
     def unpack(self, data: Any, loose: bool) -> Any:
-        if type(data) is dict and TAG in data:
+        kind = type(data)
+        if kind is dict and TAG in data:
             if member := self._named_in(data):
                 try:
                     return _unpack_tagged(member, data, loose)
@@ -147,8 +148,9 @@ class Union(Shape):
                 self._tagged or not self._readers[dict]
             ):
                 raise Misfit(f"is tagged {brief(data[TAG])}, which is no member of {self.name}")
-        kind = float if type(data) is JsonNumber else type(data)
-        if kind not in EVERY_KIND:
+        if kind is JsonNumber:
+            kind = float
+        elif kind not in EVERY_KIND:
             readers = self._writers_of(kind)
             if readers and readers[0].types is not None:
                 return self.unpack(self.pack(data, 0, [2**62]), False)

@@ -91,7 +91,7 @@ class Untyped(Shape):
             return packed
         if kind in self._lists:
             spend(room, len(value), depth + 1)
-            if len(value) > 8 and set(map(type, value)) <= _NUMBERS:
+            if _NUMBERS.issuperset(map(type, value)):
                 return list(value)
             return pack_each(self, value, depth + 1, room)
         return self._pack_named(value, depth + 1, room)
