@@ -2,18 +2,20 @@
 
 import asyncio
 import contextvars
+import enum
 import functools
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
 
 from regrow.actors.actor import Actor
 from regrow.actors.calls import misfit, misfit_under_decorator
 from regrow.actors.clock import Cancellable
+from regrow.actors.compat import holds_up
 from regrow.actors.context import Context, current
 from regrow.actors.errors import ActorCrashed, ActorStopped, BudgetExceeded
 from regrow.actors.interrupt import AfterCleanup, Interrupt, enter
 from regrow.actors.log import logger, safely
-from regrow.actors.mailbox import Mailboxed, Message, Notice, arguments_of
+from regrow.actors.mailbox import Mailboxed, Message, arguments_of, is_notice, name_of
 from regrow.actors.node import (
     DOWN,
     ENDED,
@@ -28,14 +30,21 @@ from regrow.actors.node import (
     passed,
 )
 from regrow.actors.origin import PROBATION, handles_unprompted
+from regrow.actors.owned import LiveSubscription
 from regrow.actors.settings import UNKNOWN, Options, Settings
-from regrow.actors.system import CANCEL_GRACE
-from regrow.actors.waits import Wait, fail_hopeless
+from regrow.actors.system import CANCEL_GRACE, Durability, System
+from regrow.actors.waits import NO_WAITS, fail_hopeless
 from regrow.storage.errors import DefinitionError, Rejected
 
-if TYPE_CHECKING:
-    from regrow.actors.owned import LiveSubscription
-    from regrow.actors.system import System
+
+class PendingStop(enum.Enum):
+    """When a cell that has been asked to stop goes down."""
+
+    AFTER_MESSAGE = enum.auto()
+    WHEN_DRAINED = enum.auto()
+
+
+AFTER_MESSAGE, WHEN_DRAINED = PendingStop
 
 
 def class_behind(factory: object) -> type[Actor] | None:
@@ -45,36 +54,43 @@ def class_behind(factory: object) -> type[Actor] | None:
 
 
 class Cell(Mailboxed):
-    """The scheduler drives it through `next`, `call`, `suspended` and `settle`."""
+    """The scheduler drives it through `next`, `call`, `suspended` and `settle`.
 
-    __slots__ = ("factory", "actor", "ctx", "context", "message", "fuel", "special", "leaving")
+    Only the fast paths of `Ref` and of the scheduler assign its fields. All others call a method.
+    """
 
+    __slots__ = (
+        *("factory", "actor", "ctx", "context", "message", "fuel", "special"),
+        *("pending_stop", "durability"),
+    )
+
+    system: System
     suspension: "SuspendedHandler | None" = None
     fault: BaseException | None = None  # what the running message is being ended with
-    draining = False
-    waits: dict[Wait, None] | None = None  # what it waits for
-    awaited: dict[Wait, None] | None = None  # who waits for it
+    waits = NO_WAITS  # what it waits for
+    awaited = NO_WAITS  # who waits for it
     probation_ends = 0.0  # while it is on probation; see `origin.py`
     own_letters: tuple[str, ...] = ()  # the ids of what it has lately sent itself unprompted
-    lapsed: "tuple[LiveSubscription, ...]" = ()  # of an instance that is gone, until the next runs
+    lapsed: tuple[LiveSubscription, ...] = ()  # of an instance that is gone, until the next runs
     _hook: Message | None = None
     _hook_done: Latch | None = None
     _starting: Latch | None = None
 
     def __init__(
         self,
-        system: "System",
+        system: System,
         parent: Parent,
         name: str,
-        factory: Callable[[], Actor],
+        factory: Callable[[], object],
         options: Options,
     ) -> None:
         Node.__init__(self, system, parent, name, options)
         self.scheduler = system.scheduler
         self.factory = factory
-        self.first = self.queue = self.line = self.durability = None
+        self.first = self.queue = self.line = None
+        self.durability: Durability | None = None
         self.closed = False
-        self.leaving = False  # it goes down after this message, or once drained if `draining`
+        self.pending_stop: PendingStop | None = None
         self.message: Message | None = None  # the one being handled
         self.actor: Any = None
         self.ctx: Context[Any] | None = None
@@ -108,9 +124,6 @@ class Cell(Mailboxed):
     def receiver(self) -> type | None:
         return self.settings.kind
 
-    def route(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> "Cell":
-        return self
-
     def child(self, name: str) -> Node | None:
         spawn_parent = self.ctx and self.ctx._owned and self.ctx._owned.spawn_parent
         return spawn_parent.child(name) if spawn_parent else None
@@ -118,6 +131,24 @@ class Cell(Mailboxed):
     def children(self) -> Iterable[Node]:
         spawn_parent = self.ctx and self.ctx._owned and self.ctx._owned.spawn_parent
         return spawn_parent.children() if spawn_parent else ()
+
+    def make_durable(self, durability: Durability) -> None:
+        self.durability, self.special = durability, True
+
+    def track_waits_for(self, target: "Cell") -> None:
+        """Most actors never wait or are waited for, so they get these tables on first use."""
+        if self.waits is NO_WAITS:
+            self.waits = {}
+        if target.awaited is NO_WAITS:
+            target.awaited = {}
+
+    def waits_for(self) -> "list[Cell]":
+        return [wait.target for wait in self.waits if wait.needs_target()]
+
+    def is_held_up_by(self, future: asyncio.Future[Any]) -> bool:
+        """Whether its handler cannot go on until `future` is done."""
+        suspension = self.suspension
+        return suspension is not None and self.fault is None and holds_up(future, suspension.task)
 
     # Starting
 
@@ -141,13 +172,18 @@ class Cell(Mailboxed):
         if self.durability is None and not self.settings.starts:
             self._run()
             return None
-        self.phase = STARTING
+        self._enter(STARTING)
         starting = self._starting = Latch()
         if self.durability is None:
             self.begin()
         else:
             self.durability.load()
         return starting
+
+    def start_uncounted(self) -> Latch | None:
+        """Start it again, as the same attempt."""
+        self.attempt -= 1
+        return self.start()
 
     def _build(self) -> None:
         ctx: Context[Any] = Context(self)
@@ -172,7 +208,7 @@ class Cell(Mailboxed):
         """What was sent before the class was known has not been checked."""
 
         def error_of(message: Message) -> TypeError | None:
-            return misfit(kind, message[0], *arguments_of(message))
+            return misfit(kind, name_of(message), *arguments_of(message))
 
         for future, message in list((self.line or {}).items()):
             if not future.done() and (error := error_of(message)) is not None:
@@ -182,7 +218,7 @@ class Cell(Mailboxed):
         self.admit()
 
     def begin(self, *, dormant: bool = False) -> None:
-        """Run `on_start`. A durable actor's keeper calls this once the state is loaded."""
+        """Run `on_start`. A `Durability` calls this once the state is loaded."""
         if self.settings.starts and not dormant:
             self._call_hook("on_start").then(self._started)
         else:
@@ -198,11 +234,11 @@ class Cell(Mailboxed):
         starting.open()
 
     def _run(self) -> None:
-        self.phase = RUNNING
+        self._enter(RUNNING)
         if self.restart_error is not None:
             self.restart_error = None
-        for listener in self.lapsed:
-            listener.cancel()
+        if self.lapsed:
+            self._cancel_lapsed()
         if self.blocked and not self.queued and self._plain():
             self.blocked = self.attention = False
             self.queue = None  # an empty one would hide the message that a Ref puts in `first`
@@ -215,7 +251,7 @@ class Cell(Mailboxed):
             self.emit("started")
 
     def _plain(self) -> bool:
-        return not (self.leaving or self.closed or self.held or self.line or self.durability)
+        return not (self.pending_stop or self.closed or self.held or self.line or self.durability)
 
     def _call_hook(self, name: str, *args: object) -> Latch:
         self._hook, self._hook_done = (name, args, None, None), Latch()
@@ -226,7 +262,7 @@ class Cell(Mailboxed):
 
     def next(self) -> Message | None:
         """The message to run now. With `None` the turn is over, and all is arranged."""
-        if self.phase is RUNNING and self.leaving and not (self.draining and self.queued):
+        if self.pending_stop is not None and self.phase is RUNNING and not self._drains():
             self._go_down(None)
         if self.ctx is not None and current.get() is not self.ctx:
             self.scheduler.ready.append(self)  # restarted within this turn, in another context
@@ -238,9 +274,9 @@ class Cell(Mailboxed):
             self.blocked = True
             return None
         message = self.queue[0] if self.queue else self.first
-        if self.durability is not None and not self.durability.may_run(message):
+        if self.durability is not None and (blocker := self.durability.blocker(message)):
             self.blocked = True
-            self.durability.prepare(message)
+            self.durability.resolve(blocker, message)
             return None
         if self.queue:
             self.queue.popleft()
@@ -252,6 +288,10 @@ class Cell(Mailboxed):
             self.queue = None
             self.idle, self.blocked = not self.attention, self.attention
         return message
+
+    def _admitted(self, message: Message) -> None:
+        if self.durability is not None:
+            self.durability.admitted(message)
 
     def call(self, message: Message) -> Awaitable[Any]:
         """Begin the handler, for an actor that is `special`."""
@@ -304,7 +344,10 @@ class Cell(Mailboxed):
         elif self.phase is RUNNING:
             self.answer(message, result, error)
         if self.phase is not RUNNING:
-            if (done := self._hook_done) is not None and message[0] in ("on_start", "on_stop"):
+            if (done := self._hook_done) is not None and name_of(message) in (
+                "on_start",
+                "on_stop",
+            ):
                 self._hook_done = None
                 done.open(error)
         elif error is not None and not isinstance(error, Rejected):
@@ -320,7 +363,7 @@ class Cell(Mailboxed):
 
     def _was_misfit(self, message: Message, error: TypeError) -> bool:
         return self.role == "actor" and misfit_under_decorator(
-            type(self.actor), message[0], *arguments_of(message), error
+            type(self.actor), name_of(message), *arguments_of(message), error
         )
 
     def answer(self, message: Message, result: object, error: BaseException | None) -> None:
@@ -381,48 +424,38 @@ class Cell(Mailboxed):
         """Go on without a handler that has outlived its cancellation."""
         assert self.message is not None and self.ctx is not None
         self.ctx._abandon()
-        self.emit("abandoned", self.message[0])
+        self.emit("abandoned", name_of(self.message))
         self.settle(self.message, None, None)
 
     def hold(self, restart: object) -> None:
         self.held = restart
         self.poke()
         if restart is not None:
-            self.draining = False  # it could neither take its mail nor go down
+            if self.pending_stop is WHEN_DRAINED:  # it could neither take its mail nor go down
+                self.pending_stop = AFTER_MESSAGE
             self.system.clock.call_soon(lambda: fail_hopeless(self))
-
-    def stop(self) -> Latch | None:
-        if self.phase is ENDED:
-            return None
-        self.stop_requested = True
-        if self.phase is not DOWN:
-            return self._begin_stop(True)
-        if self.options.restart == "permanent":
-            self.stop_requested = False
-            return None
-        assert self.parent is not None
-        self.parent.exited(self, self.error)
-        return None
 
     def leave(self) -> None:
         """Stop normally, after the current message."""
         self.stop_requested = True
         if self.options.restart != "permanent":
             self.close()
-        self.stop_after_message()
+        self.pending_stop = AFTER_MESSAGE
         self.poke()
 
     def stop_after_message(self) -> None:
-        self.draining = False
-        self.leaving = True
+        self.pending_stop = self.pending_stop or AFTER_MESSAGE
+
+    def _drains(self) -> bool:
+        return self.pending_stop is WHEN_DRAINED and self.queued > 0
 
     def _begin_stop(self, drain: bool) -> Latch | None:
         if drain:
             self.close()
         if self.phase is not STOPPING:
-            self.draining = drain and (self.draining or not self.leaving) and self.held is None
-            self.leaving = True
-            if self.phase is STARTING or self.message or (self.draining and self.queued):
+            drain = drain and self.pending_stop is not AFTER_MESSAGE and self.held is None
+            self.pending_stop = WHEN_DRAINED if drain else AFTER_MESSAGE
+            if self.phase is STARTING or self.message or self._drains():
                 self.poke()
             else:
                 attempt = self.attempt
@@ -464,7 +497,8 @@ class Cell(Mailboxed):
         assert self.ctx is not None
         stops = self.phase is RUNNING and self.settings.stops
         stops = stops and (self.durability is None or self.durability.loaded)
-        self.phase, self.attention = STOPPING, True
+        self._enter(STOPPING)
+        self.attention = True
         if self.idle:
             self.idle, self.blocked = False, True
         if (owned := self.ctx._owned) is not None:
@@ -493,29 +527,35 @@ class Cell(Mailboxed):
     def _gone(self, error: BaseException | None) -> None:
         assert self.ctx is not None
         if self.ctx._owned is not None:
-            self.take_out(lambda message: isinstance(message[3], Notice))
+            self.take_out(is_notice)
         if self.durability is not None:
-            self.durability.unloaded()
+            self.durability.went_down()
         self.actor = self.ctx = None
         self.context = contextvars.Context()
-        self.leaving = False
-        if self.draining:
-            self.draining = False
+        self.pending_stop = None
         if (starting := self._starting) is not None:
             self._starting = None
         self._reach_down(error, starting)
 
     def end(self, error: BaseException | None) -> None:
         self.close()
-        for listener in self.lapsed:
-            listener.cancel()
+        if self.lapsed:
+            self._cancel_lapsed()
         if self.durability is not None:
             self.durability.ended()
         if self.queued:
-            self.phase = ENDED
+            self._enter(ENDED)
             for message in self.take_out(lambda _: True):
                 self.dismiss(message, self.stopped())
         super().end(error)
+
+    def keep_lapsed(self, subscription: LiveSubscription) -> None:
+        self.lapsed = (*(each for each in self.lapsed if each.active), subscription)
+
+    def _cancel_lapsed(self) -> None:
+        lapsed, self.lapsed = self.lapsed, ()
+        for subscription in lapsed:
+            subscription.cancel()
 
     def revive(self) -> None:
         super().revive()
@@ -548,7 +588,7 @@ class SuspendedHandler:
                 self._timer = clock.call_later(left, self._expire)
                 return
         self._expired = True
-        text = f"{cell.path} ran {cell.message[0]} past its time budget"
+        text = f"{cell.path} ran {name_of(cell.message)} past its time budget"
         cell.interrupt(BudgetExceeded(f"{text} of {cell.settings.limits.time:g} s.", "time"))
 
     def cancel(self) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
 
 from regrow.actors.actor import Actor
 from regrow.actors.ambient import current as current
-from regrow.actors.ambient import current_transaction, recorder
+from regrow.actors.ambient import recorder
 from regrow.actors.calls import checked_name, is_redefinition
 from regrow.actors.clock import Cancellable
 from regrow.actors.compat import running_loop
@@ -169,7 +169,7 @@ class Context(Directory, Generic[_A_co]):
         """Stop normally, after this message."""
         if self._live():
             if self._cell.phase is STARTING or acts_unprompted(self._cell):
-                self._cell.unprompted = True
+                self._cell.note_unprompted()
             self._cell.leave()
 
     def _arm(
@@ -182,10 +182,9 @@ class Context(Directory, Generic[_A_co]):
     ) -> Cancellable:
         cell = self._cell
         name = checked_name(message, cell.receiver(), args, kwargs)
-        if cell.durability is not None and cell.durability.stores_timers():
-            return cell.durability.ref._arm(
-                delay, period, message, args, kwargs, current_transaction()
-            )
+        if cell.durability is not None:
+            if (stored := cell.durability.arm(delay, period, message, (args, kwargs))) is not None:
+                return stored
         return Ticker(self._own(), (name, args, kwargs or None, None), delay, period)
 
     def _home(self) -> Directory:
@@ -233,9 +232,7 @@ async def spawn(
         try:
             error = await wait_until(cell, starting)
         except BaseException:
-            cell.discarded = True  # nobody will ever hold its Ref
-            spawn_parent.dismiss(cell)
-            cell.kill_overdue()
+            cell.discard(spawn_parent)
             raise
         if error is not None:
             raise error if isinstance(error, DefinitionError) else failed_start(cell, error)

@@ -8,14 +8,13 @@ from regrow.actors.calls import is_redefinition, redefined
 from regrow.actors.errors import NotFound
 from regrow.actors.node import Node
 from regrow.actors.ref import Ref
+from regrow.actors.topics.ref import TopicRef
+from regrow.actors.topics.topic import Topic
 from regrow.actors.units import suggestion
 from regrow.storage.errors import DefinitionError
 
 if TYPE_CHECKING:
-    from regrow.actors.durable.services import DurableServices
-    from regrow.actors.system import System
-    from regrow.actors.topics.ref import TopicRef
-    from regrow.actors.topics.topic import Topic
+    from regrow.actors.system import DurabilityProvider, System
 
 _A = TypeVar("_A")
 _D = TypeVar("_D", bound=DurableActor[Any])
@@ -40,7 +39,7 @@ class Directory:
     def _open_system(self) -> "System":
         return self._home()._open_system()
 
-    def _services(self, wanted_by: str) -> "DurableServices":
+    def _services(self, wanted_by: str) -> "DurabilityProvider":
         services = self._open_system().services
         if services is None:
             raise DefinitionError(
@@ -74,11 +73,9 @@ class Directory:
         """A handle on the run `id` of `workflow`, or on a new one. Making it touches nothing."""
         return self._home().run(workflow, id)
 
-    def topic(self, topic: "Topic[_H]") -> "TopicRef[_H]":
+    def topic(self, topic: Topic[_H]) -> TopicRef[_H]:
         """A handle by which to publish to `topic`, read it, and manage its subscriptions."""
-        from regrow.actors.topics.ref import TopicRef  # which needs a Context, and so this class
-
-        return TopicRef(self._home(), topic)
+        return self._home().topic(topic)
 
 
 def class_named(kind: object) -> type:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from regrow.actors.clock import Cancellable, Clock
 from regrow.actors.log import contained
@@ -23,7 +23,7 @@ EventKind: TypeAlias = Literal[
     "dead_letter",
 ]
 EVENT_KINDS: tuple[EventKind, ...] = get_args(EventKind)
-Call: TypeAlias = tuple[tuple[object, ...], Mapping[str, object] | None]  # args and kwargs
+Call: TypeAlias = tuple[tuple[Any, ...], Mapping[str, Any] | None]  # args and kwargs
 NO_CALL: Call = (), None
 
 

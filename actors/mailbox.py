@@ -1,21 +1,49 @@
 """An actor's queue of messages, its limit, and the senders who wait for room in it."""
 
 import asyncio
+import enum
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from collections.abc import Awaitable, Callable, Iterable
+from itertools import chain
+from typing import Any, Protocol, TypeAlias
 
 from regrow.actors.errors import ActorCrashed, ActorStopped, MailboxFull
 from regrow.actors.log import safely
 from regrow.actors.node import ENDED, RUNNING, Node
 from regrow.actors.settings import Settings
 
-if TYPE_CHECKING:
-    from regrow.actors.durable.cell import DurableCell
-    from regrow.actors.system import Scheduler
-
 RESTART_TIMEOUT = 30.0  # how long an ask waits for an actor that cannot restart
 _REFUSED_BY = "_refused_by"
+
+
+class Scheduler(Protocol):
+    ready: deque[Any]  # the cells that wait for a turn
+    asleep: bool  # whoever adds to `ready` must call `wake`
+    fuel: int
+    began: float  # when the running stretch of a handler did
+    deadline: float  # the end of the current slice, in `Clock.ticks`
+
+    def wake(self) -> None: ...
+
+    def pause(self) -> Awaitable[None]:
+        """Let others run, and come back with a fresh slice."""
+
+
+class Blocker(enum.Enum):
+    """Why a durable actor cannot handle its next message yet. The first that applies counts."""
+
+    WAITING = enum.auto()  # it is already waiting for one of the others to go
+    BACKLOG = enum.auto()  # older mail is still in the store
+    NOT_LOADED = enum.auto()  # it runs in another process, or is about to be loaded here
+    LEASE = enum.auto()  # another process may be taking its shard over
+    UNCOMMITTED = enum.auto()  # the message, or the count of its deliveries
+    COMMAND = enum.auto()  # it is no message, but a stop or a delete
+    PARKED = enum.auto()  # the actor's state does not fit its class
+    CROWDED = enum.auto()  # too many writes wait for the store
+    VOID = enum.auto()  # it is a timer that was cancelled after it fired
+    NO_HANDLER = enum.auto()  # here; in a rolling deploy, the shard's next owner may have one
+    UNCHECKED = enum.auto()  # it may be a repeat, be poison, or not fit its handler
+    POISON_GUARD = enum.auto()  # other work is having its last try, or must end before this one's
 
 
 class Receipt(Protocol):
@@ -49,6 +77,18 @@ Message: TypeAlias = tuple[str, Any, Any, Receipt | None]  # name, args, kwargs 
 # In place of kwargs: args is the one argument itself. The collector takes two passes to let go of
 # a tuple in a tuple, which was a third of the cost of a message in a long queue.
 ALONE = object()
+
+
+def name_of(message: Message) -> str:
+    return message[0]
+
+
+def receipt_of(message: Message) -> Receipt | None:
+    return message[3]
+
+
+def is_notice(message: Message) -> bool:
+    return isinstance(message[3], Notice)
 
 
 def arguments_of(message: Message) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -91,12 +131,11 @@ class Mailboxed(Node):
         "idle",
         "blocked",
         "attention",
-        "durability",
         "closed",
         "line",
     )
 
-    scheduler: "Scheduler"
+    scheduler: Scheduler
     settings: Settings
     first: Message | None
     queue: deque[Message] | None
@@ -104,7 +143,6 @@ class Mailboxed(Node):
     idle: bool
     blocked: bool
     attention: bool
-    durability: "DurableCell | None"  # of a durable actor
     closed: bool
     line: OrderedDict[asyncio.Future[Any], Message] | None
     restart_error: BaseException | None = None  # why it cannot restart
@@ -176,7 +214,7 @@ class Mailboxed(Node):
             )
         if policy == "drop_old":
             for position, oldest in enumerate(queue := self.mail()):
-                if not isinstance(oldest[3], Notice):
+                if not is_notice(oldest):
                     del queue[position]
                     self.dismiss(oldest, MailboxFull(f"{self.path} dropped it for a newer one."))
                     return True
@@ -217,17 +255,20 @@ class Mailboxed(Node):
                 self.accept(message)
                 if future is not reply_of(message):
                     future.set_result(None)
-                if self.durability is not None:
-                    self.durability.admitted(message)
+                self._admitted(message)
         if not line:
             self.line = None
             self.room = 0 if self.closed else capacity
 
+    def _admitted(self, message: Message) -> None:
+        """`message` has come out of the line, and into the mailbox."""
+
     def holds(self, message: Message) -> bool:
         """Whether `message` is queued, or in line."""
-        return any(each is message for each in self._waiting()) or any(
-            each is message for each in (self.line or {}).values()
-        )
+        return any(each is message for each in self._queued_or_in_line())
+
+    def _queued_or_in_line(self) -> Iterable[Message]:
+        return chain(self._waiting(), (self.line or {}).values())
 
     def _waiting(self) -> Iterable[Message]:
         """Unlike `mail`, this leaves no empty queue behind, which an idle actor must not have."""
@@ -286,7 +327,7 @@ class Mailboxed(Node):
     def restart_delayed(self, error: BaseException) -> None:
         already, self.restart_error = self.restart_error is not None, error
         if not already:
-            for message in (*self._waiting(), *(self.line or {}).values()):
+            for message in self._queued_or_in_line():
                 self._limit_wait_of(message)
 
     def _limit_wait_of(self, message: Message) -> None:

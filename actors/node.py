@@ -1,21 +1,16 @@
-"""A place in the tree: what actors, supervisors and pools have in common."""
+"""What actors, supervisors and pools have in common: their phases, and how those are awaited."""
 
 import asyncio
 import enum
 import itertools
 from collections.abc import Callable, Generator, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
-from regrow.actors.clock import Cancellable
+from regrow.actors.clock import Cancellable, Clock
 from regrow.actors.errors import ActorCrashed
-from regrow.actors.events import NO_CALL, Call, EventKind
+from regrow.actors.events import NO_CALL, Call, EventKind, Events
 from regrow.actors.log import safely
 from regrow.actors.settings import Names, Options
-
-if TYPE_CHECKING:
-    from regrow.actors.actor import Actor
-    from regrow.actors.cell import Cell
-    from regrow.actors.system import System
 
 Role: TypeAlias = Literal["supervisor", "actor", "service", "entity", "run", "step"]
 Outcome: TypeAlias = BaseException | None
@@ -32,6 +27,15 @@ class Phase(enum.Enum):
 
 
 DOWN, STARTING, RUNNING, STOPPING, ENDED = Phase
+
+# Where each phase may lead. A simulation asserts this at every change.
+TRANSITIONS: Mapping[Phase, tuple[Phase, ...]] = {
+    DOWN: (DOWN, STARTING, RUNNING, ENDED),  # straight to RUNNING if there is nothing to wait for
+    STARTING: (RUNNING, STOPPING),
+    RUNNING: (STOPPING, ENDED),  # straight to ENDED only by `Cell.abort`
+    STOPPING: (DOWN,),
+    ENDED: (DOWN,),
+}
 
 
 class Killed(ActorCrashed):
@@ -86,9 +90,23 @@ class Latch:
         return (yield from self.future().__await__())
 
 
+def when_passed(latch: Latch | None, callback: Callable[[Outcome], object]) -> None:
+    """As `passed`, with a callback."""
+    (latch or Latch.opened(None)).then(callback)
+
+
 async def passed(latch: Latch | None) -> Outcome:
     """Wait for `latch`. `None` stands for a change that went through at once."""
     return None if latch is None else await latch
+
+
+class NodeHost(Protocol):
+    """What a node needs of its `System`."""
+
+    clock: Clock
+    events: Events
+    fast_loop: object
+    simulated: bool
 
 
 class Parent(Protocol):
@@ -131,7 +149,7 @@ class Node:
     _ended: Latch | None = None
     _grace: Cancellable | None = None
 
-    def __init__(self, system: "System", parent: Parent | None, name: str, options: Options):
+    def __init__(self, system: NodeHost, parent: Parent | None, name: str, options: Options):
         self.system = system
         self.parent = parent
         self.name = name
@@ -150,6 +168,11 @@ class Node:
     def queued(self) -> int:
         return 0
 
+    def _enter(self, phase: Phase) -> None:
+        if self.system.simulated and phase not in TRANSITIONS[self.phase]:
+            raise AssertionError(f"{self.path} went from {self.phase.value} to {phase.value}.")
+        self.phase = phase
+
     def start(self) -> Latch | None:
         """Bring it up from DOWN. A failure is the latch's outcome, and leaves it DOWN."""
         raise NotImplementedError
@@ -163,7 +186,14 @@ class Node:
 
     def stop(self) -> Latch | None:
         """As `Ref.stop`: it drains and exits, and its parent decides what follows."""
-        raise NotImplementedError
+        if self.phase is ENDED or (self.phase is DOWN and self.options.restart == "permanent"):
+            return None
+        self.stop_requested = True
+        if self.phase is not DOWN:
+            return self._begin_stop(True)
+        assert self.parent is not None
+        self.parent.exited(self, self.error)
+        return None
 
     def kill(self) -> None:
         self.interrupt(Killed(f"{self.path} was killed."))
@@ -175,6 +205,20 @@ class Node:
     def kill_overdue(self) -> None:
         """Its time to stop is up: kill it and all below it."""
         raise NotImplementedError
+
+    def note_unprompted(self) -> None:
+        self.unprompted = True
+
+    def take_unprompted(self) -> bool:
+        if unprompted := self.unprompted:
+            self.unprompted = False
+        return unprompted
+
+    def discard(self, parent: "SpawnParent") -> None:
+        """Its spawn was cancelled, so nobody will ever hold its Ref."""
+        self.discarded = True
+        parent.dismiss(self)
+        self.kill_overdue()
 
     def out_of_time(self) -> Killed:
         return Killed(f"{self.path} outlasted its shutdown time, and was killed.")
@@ -188,7 +232,8 @@ class Node:
 
     def end(self, error: BaseException | None) -> None:
         """From DOWN: it is over for good."""
-        self.phase = ENDED
+        if self.phase is not ENDED:
+            self._enter(ENDED)
         if error is not None or self.error is not None:
             self.error = error
         if self.system.events.routine:
@@ -199,7 +244,7 @@ class Node:
 
     def revive(self) -> None:
         """From ENDED back to DOWN: a declared child that is wanted again keeps its `Ref`."""
-        self.phase = DOWN
+        self._enter(DOWN)
         self.stop_requested = False
 
     def ended(self) -> Latch:
@@ -219,9 +264,9 @@ class Node:
         """The class whose messages it takes, if that is known yet."""
         raise TypeError(f"{self.path} is a supervisor, and takes no messages.")
 
-    def route(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> "Cell":
+    def route(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> "Node":
         """The actor that a message sent to this address goes to."""
-        raise NotImplementedError
+        return self
 
     def holding_up(self, child: "Node") -> "Node | None":
         """The actor whose start `child` must wait for, or a supervisor stopped in its start."""
@@ -258,7 +303,7 @@ class Node:
 
     def _reach_down(self, error: BaseException | None, starting: Latch | None) -> None:
         """Tell whoever should know. `starting` is the latch of a start that has thereby failed."""
-        self.phase = DOWN
+        self._enter(DOWN)
         down, ordered = self._down, self.ordered
         if error is None and self.overdue:
             error = self.out_of_time()
@@ -283,8 +328,8 @@ class SpawnParent(Node):
     """A node that actors can be spawned under."""
 
     def spawn(
-        self, factory: "Callable[[], Actor]", name: str | None, options: Options
-    ) -> "tuple[Cell, Latch | None]":
+        self, factory: Callable[[], object], name: str | None, options: Options
+    ) -> tuple[Node, Latch | None]:
         """Start a child. If that fails, nothing is left of it."""
         raise NotImplementedError
 

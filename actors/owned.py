@@ -107,7 +107,7 @@ class Owned:
         if refused_by(error, self.cell):
             return  # it was about to be cancelled, and the mail that is queued must not suffer
         if self.ctx._live() and self.cell.fault is None:
-            self.cell.unprompted = True
+            self.cell.note_unprompted()
             self.cell.interrupt(error)
         else:
             self.cell.emit("crashed", during, error)
@@ -136,7 +136,7 @@ class Ticker(Notice):
 
     def __init__(self, owned: Owned, call: Message, delay: float, period: float | None) -> None:
         self._owned = owned
-        self._message: Message = (call[0], call[1], call[2], self)
+        self._message: Message = (*call[:3], self)
         self.unprompted = acts_unprompted(owned.cell)
         self._period = period
         self._queued = False
@@ -280,17 +280,18 @@ class LiveSubscription:
             if earlier._peers is self._peers and earlier._name == self._name:
                 earlier.cancel()
 
+    @property
+    def active(self) -> bool:
+        return self in self._peers
+
     def lapse(self) -> None:
         del self._owned.listeners[self]
         self._lapsed = True
-        self._ctx._cell.lapsed += (self,)
+        self._ctx._cell.keep_lapsed(self)
 
     def cancel(self) -> None:
         self._peers.pop(self, None)
         self._owned.listeners.pop(self, None)
-        if self._lapsed:
-            cell = self._ctx._cell
-            cell.lapsed = tuple(each for each in cell.lapsed if each is not self)
 
     def hear(self, type: str, payload: object) -> None:
         """No subscriber's trouble reaches the publisher: the event becomes its dead letter."""

@@ -19,7 +19,7 @@ from regrow.storage.errors import DefinitionError
 
 if TYPE_CHECKING:
     from regrow.actors.cell import Cell
-    from regrow.actors.durable.address import DurableRef
+    from regrow.actors.system import System
 
 _A_co = TypeVar("_A_co", covariant=True)
 _P = ParamSpec("_P")
@@ -111,9 +111,9 @@ class Ref(Generic[_A_co]):
         receipt = TOLD if cell.probation_ends and sends_unprompted(cell) else None
         envelope = (name, args, kwargs or None, receipt)
         if (transaction := current_transaction()) is not None:
-            transaction.after_commit(lambda: _tell_or_bury(cell, envelope))
+            transaction.after_commit(lambda: _tell_or_dead_letter(cell, envelope))
         elif cell.closed and _would_spoil_the_stop(cell):
-            _tell_or_bury(cell, envelope)
+            _tell_or_dead_letter(cell, envelope)
             await cell.scheduler.pause()
         elif cell.has_room():
             cell.accept(envelope)
@@ -223,7 +223,7 @@ class Ref(Generic[_A_co]):
     def _ended(self) -> Latch:
         return self._checked().ended()
 
-    def _durable(self) -> "DurableRef[Any] | None":
+    def _durable(self) -> "Ref[Any] | None":
         if isinstance(self._node, Mailboxed):
             _adopt_early(self._node)
         keeper = getattr(self._node, "durability", None)
@@ -231,8 +231,9 @@ class Ref(Generic[_A_co]):
 
     def _checked(self) -> Node:
         node: Node = self._node
-        if running_loop() is not node.system.loop:
-            node.system.check_loop(repr(self))
+        system: System = self._node.system
+        if running_loop() is not system.loop:
+            system.check_loop(repr(self))
         if (sender := _sender()) is not None and sender._guarded:
             sender._check_not_abandoned()
         return node
@@ -245,7 +246,7 @@ class Ref(Generic[_A_co]):
         name = shapes.get(len(args)) if shapes and not kwargs else None
         if name is None:
             name = checked_name(message, node.receiver(), args, kwargs)
-        cell = node.route(args, kwargs)
+        cell: Cell = self._node.route(args, kwargs)
         if cell.settings.durable:
             _adopt_early(cell)
         return cell, name
@@ -261,9 +262,9 @@ class Ref(Generic[_A_co]):
         if cell.durability is not None:
             cell.durability.address().tell(message, *args, **kwargs)
         elif (transaction := current_transaction()) is not None:
-            transaction.after_commit(lambda: _tell_or_bury(cell, envelope))
+            transaction.after_commit(lambda: _tell_or_dead_letter(cell, envelope))
         elif cell.closed and _would_spoil_the_stop(cell):
-            _tell_or_bury(cell, envelope)
+            _tell_or_dead_letter(cell, envelope)
         else:
             cell.tell(envelope)
 
@@ -274,7 +275,7 @@ def _adopt_early(cell: Any) -> None:
         cell.system.directory._services(cell.path).adopt(cell)
 
 
-def _tell_or_bury(cell: "Cell", message: Message) -> None:
+def _tell_or_dead_letter(cell: "Cell", message: Message) -> None:
     """For mail whose sender cannot be refused, such as what was held until a commit."""
     try:
         cell.tell(message)

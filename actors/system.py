@@ -3,44 +3,71 @@
 import asyncio
 import contextvars
 import os
-from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from random import Random
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from regrow.actors.clock import Clock
+from regrow.actors.baggage import Baggage
+from regrow.actors.clock import Cancellable, Clock
 from regrow.actors.compat import running_loop
 from regrow.actors.errors import ActorStopped
-from regrow.actors.events import Events
+from regrow.actors.events import Call, Events
+from regrow.actors.mailbox import Blocker, Message, Scheduler
+from regrow.actors.node import Node, SpawnParent
 from regrow.actors.waits import Deadlocks
 from regrow.storage.errors import DefinitionError, StoreError
 from regrow.storage.tasks import LostTasks
 
 if TYPE_CHECKING:
-    from regrow.actors.baggage import Baggage
+    from regrow.actors.ambient import Transaction
     from regrow.actors.cell import Cell
     from regrow.actors.directory import Directory
-    from regrow.actors.durable.services import DurableServices
-    from regrow.actors.mailbox import Message
-    from regrow.actors.node import Node, SpawnParent
     from regrow.actors.owned import LiveSubscription
+    from regrow.actors.ref import Ref
+    from regrow.storage.writer import Writer
 
 CANCEL_GRACE = 1.0  # seconds that cancelled code has to finish in
 
 _T = TypeVar("_T")
 
 
-class Scheduler(Protocol):
-    ready: deque[Any]  # the cells that wait for a turn
-    asleep: bool  # whoever adds to `ready` must call `wake`
-    fuel: int
-    began: float  # when the running stretch of a handler did
-    deadline: float  # the end of the current slice, in `Clock.ticks`
+class Durability(Protocol):
+    """Makes each message of one cell a transaction.
 
-    def wake(self) -> None: ...
+    The cell calls `load` as an instance starts, and for each message `blocker`, `begin`, `finish`.
+    """
 
-    def pause(self) -> Awaitable[None]:
-        """Let others run, and come back with a fresh slice."""
+    kind: str
+    loaded: bool
+
+    @property
+    def ref(self) -> "Ref[Any]": ...
+    @property
+    def transaction(self) -> "Transaction | None": ...
+    def address(self) -> "Ref[Any]": ...
+    def load(self) -> None: ...
+    def admitted(self, message: Message) -> None: ...
+    def blocker(self, message: Message | None) -> Blocker | None: ...
+    def resolve(self, blocker: Blocker, message: Message | None) -> None: ...
+    def begin(self, message: Message) -> Call: ...
+    def arm(
+        self, delay: float, period: float | None, message: Any, call: Call
+    ) -> Cancellable | None: ...
+    async def save(self) -> None: ...
+    def finish(
+        self, message: Message, result: object, error: BaseException | None, faulted: bool
+    ) -> BaseException | None: ...
+    def went_down(self) -> None: ...
+    def ended(self) -> None: ...
+
+
+class DurabilityProvider(Protocol):
+    """What a runtime that has a store adds to its `System`."""
+
+    writer: "Writer"
+
+    def adopt(self, cell: "Cell") -> None:
+        """Give `cell` its `Durability`, if it has none, and the mail for its address."""
 
 
 class ShutdownTask(asyncio.Task[None]):
@@ -57,7 +84,7 @@ class ShutdownTask(asyncio.Task[None]):
 class System:
     # Set by the runtime as it assembles itself.
     scheduler: Scheduler
-    root: "SpawnParent"
+    root: SpawnParent
     directory: "Directory"
     make_spawn_parent: "Callable[[Cell], SpawnParent]"
 
@@ -77,7 +104,7 @@ class System:
         self.simulated = simulated
         self.variables = clock.context.copy()  # as they were when the runtime started
         self.deadlocks = Deadlocks(clock)
-        self.services: DurableServices | None = None  # the durable actors, if there is a store
+        self.services: DurabilityProvider | None = None
         self.listeners: dict[
             str, dict[LiveSubscription, None]
         ] = {}  # to the topics in memory, by name
@@ -149,7 +176,7 @@ class System:
         if not (store_closed and isinstance(error, StoreError)):
             self.lost_tasks.note(task)
 
-    def find(self, path: str) -> "Node | None":
+    def find(self, path: str) -> Node | None:
         node: Node | None = self.root
         for name in path.split("/"):
             if name and node is not None:

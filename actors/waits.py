@@ -5,13 +5,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from regrow.actors.clock import Cancellable, Clock
-from regrow.actors.compat import holds_up
 from regrow.actors.errors import ActorCrashed, ActorStopped, Deadlock
+from regrow.actors.mailbox import Message
 from regrow.actors.node import DOWN, RUNNING, STARTING, STOPPING, Node
 
 if TYPE_CHECKING:
     from regrow.actors.cell import Cell
-    from regrow.actors.mailbox import Message
 
 # A candidate is looked at whenever one of its handlers moves. Tasks that those started move
 # unseen, so it is also looked at after doubling delays.
@@ -24,7 +23,7 @@ class Wait:
     __slots__ = ("sender", "target", "future", "message")
 
     def __init__(
-        self, sender: "Cell", target: "Cell", future: asyncio.Future[Any], message: "Message | None"
+        self, sender: "Cell", target: "Cell", future: asyncio.Future[Any], message: Message | None
     ) -> None:
         self.sender = sender
         self.target = target
@@ -33,10 +32,8 @@ class Wait:
 
     def __enter__(self) -> None:
         sender, target = self.sender, self.target
-        if sender.waits is None:
-            sender.waits = {}
-        if target.awaited is None:
-            target.awaited = {}
+        if sender.waits is NO_WAITS or target.awaited is NO_WAITS:
+            sender.track_waits_for(target)
         sender.waits[self] = target.awaited[self] = None
         if (target.held is not None or target.phase is not RUNNING) and self.fail_if_hopeless():
             return
@@ -47,7 +44,6 @@ class Wait:
             sender.system.deadlocks.consider(self)
 
     def __exit__(self, *exc_info: object) -> None:
-        assert self.sender.waits is not None and self.target.awaited is not None
         del self.sender.waits[self], self.target.awaited[self]
 
     def redirect(self, heir: "Cell") -> None:
@@ -84,6 +80,9 @@ class Wait:
         return False
 
 
+NO_WAITS: dict[Wait, None] = {}  # never filled
+
+
 def _kept_down_by(node: Node) -> Node | None:
     """The node whose actors must all stop waiting before `node` can start."""
     while node.phase is DOWN and isinstance(parent := node.parent, Node):
@@ -96,7 +95,7 @@ def _kept_down_by(node: Node) -> Node | None:
 
 
 def fail_hopeless(target: "Cell") -> None:
-    for wait in list(target.awaited or ()):
+    for wait in list(target.awaited):
         wait.fail_if_hopeless()
 
 
@@ -160,7 +159,7 @@ def _cycle(closing: Wait, counts: Callable[[Wait], bool]) -> list[Wait] | None:
             while cycle[-1] is not closing:
                 cycle.append(reached_by[cycle[-1].sender])
             return cycle[::-1]
-        frontier.extend(filter(counts, getattr(node, "waits", None) or ()))
+        frontier.extend(filter(counts, getattr(node, "waits", ())))
     return None
 
 
@@ -180,7 +179,4 @@ def _break(cycle: list[Wait]) -> None:
 
 
 def blocks(wait: Wait) -> bool:
-    suspension = wait.sender.suspension
-    if suspension is None or wait.sender.fault is not None or not wait.needs_target():
-        return False
-    return holds_up(wait.future, suspension.task)
+    return wait.needs_target() and wait.sender.is_held_up_by(wait.future)

@@ -89,12 +89,17 @@ class Assembly(Components):
         self.cleanup.push_async_callback(writer.close)
         self.scheduler.store_at_work = writer.at_work
         services = DurableServices(
-            system, writer, plan.entities, most_entities=plan.max_entities, client=plan.client
+            system,
+            writer,
+            plan.entities,
+            most_entities=plan.max_entities,
+            client=plan.client,
+            on_request=self.inspector.asked,
+            running_steps=lambda: engine.busy_shards(),
         )
         self.services = system.services = services
         self.cleanup.push_async_callback(self._leave_store, services)
-        services.router.on_request = self.inspector.asked
-        engine = self._add_workflows(services)
+        engine: Engine = self._add_workflows(services)
         await services.router.ownership.start(ready=False)
         system.task(prune_for_ever(services.router, engine.loaded.holds, plan.keep))
 

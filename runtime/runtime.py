@@ -20,7 +20,7 @@ from regrow.actors.clock import Cancellable
 from regrow.actors.context import spawn
 from regrow.actors.directory import Directory, find, walk
 from regrow.actors.durable import archive
-from regrow.actors.durable.address import DurableRef
+from regrow.actors.durable.address import DurableRef, services_of
 from regrow.actors.durable.services import DurableServices
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import EVENT_KINDS, ActorEvent, DeadLetter, EventKind, Events
@@ -31,6 +31,9 @@ from regrow.actors.policies import Scheduling
 from regrow.actors.ref import Ref
 from regrow.actors.settings import ActorOptions
 from regrow.actors.system import System
+from regrow.actors.topics.bound import BoundTopic
+from regrow.actors.topics.ref import TopicRef
+from regrow.actors.topics.topic import Topic
 from regrow.actors.units import Amount, Duration, amounts, check_choice, check_type, seconds, whole
 from regrow.runtime.dry_run import dry_run_closed
 from regrow.runtime.health import Health, examine
@@ -60,6 +63,7 @@ _A = TypeVar("_A", bound=Actor)
 _D = TypeVar("_D", bound=DurableActor[Any])
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -201,7 +205,7 @@ class Runtime(Directory):
         if assembly is None or assembly.system.closed:
             return []
         nodes = walk(assembly.root)
-        if (services := assembly.system.services) is not None:
+        if (services := assembly.services) is not None:
             for cell in list(services.entities.cells.values()):
                 nodes += [cell, *walk(cell)]
         for part in assembly.parts:
@@ -353,8 +357,12 @@ class Runtime(Directory):
 
         return [str(problem) for problem in await verify(self._stored().writer.store)]
 
+    def topic(self, topic: Topic[_T]) -> TopicRef[_T]:
+        """A handle by which to publish to `topic`, read it, and manage its subscriptions."""
+        return BoundTopic(self, topic)
+
     def _stored(self) -> DurableServices:
-        services = self._services("This call")
+        services = services_of(self, "This call")
         services.system.check_loop("The runtime")
         return services
 
@@ -387,8 +395,8 @@ async def _close(assembly: "Assembly", *, at_once: bool) -> None:
             try:
                 await asyncio.wait([closing])
             except asyncio.CancelledError as error:
-                if cancelled is not None and system.services is not None:
-                    system.services.writer.abort()  # asked twice: do not wait for the store
+                if cancelled is not None and assembly.services is not None:
+                    assembly.services.writer.abort()  # asked twice: do not wait for the store
                 cancelled = error
     if cancelled is not None:
         closing.cancelled() or closing.exception()

@@ -7,7 +7,7 @@ from typing import Any
 from regrow.actors.cell import Cell
 from regrow.actors.errors import ActorStopped
 from regrow.actors.log import LET_THROUGH, safely
-from regrow.actors.mailbox import Message, Notice, arguments_of
+from regrow.actors.mailbox import Message, arguments_of, is_notice
 from regrow.actors.node import RUNNING, Latch, Node, Parent, failed_start, passed
 from regrow.actors.ref import is_within, wait_until
 from regrow.actors.system import System
@@ -97,9 +97,9 @@ class PoolNode(SupervisorNode):
         """Pass on the mail of a worker that cannot restart, or that is gone."""
 
         def movable(message: Message) -> bool:
-            return not isinstance(message[3], Notice) and worker.durability is None
+            return not is_notice(message) and worker.durability is None
 
-        waits = {id(wait.message): wait for wait in worker.awaited or ()}
+        waits = {id(wait.message): wait for wait in worker.awaited}
         for message in worker.take_out(movable):
             try:
                 heir = self.route(*arguments_of(message))

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from regrow.actors.actor import Actor
+from regrow.actors.cell import Cell
 
 
 class ServiceActor(Actor):
@@ -15,3 +16,8 @@ class ServiceActor(Actor):
     async def _serve(self) -> None:
         await self._main()
         self.ctx.stop()
+
+
+class ServiceCell(Cell):
+    __slots__ = ()
+    role = "service"

@@ -3,9 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection, Iterable
 from itertools import chain
-from typing import Any
 
-from regrow.actors.actor import Actor
 from regrow.actors.cell import Cell
 from regrow.actors.directory import walk
 from regrow.actors.errors import ActorCrashed, ActorStopped, Conflict
@@ -23,6 +21,7 @@ from regrow.actors.node import (
     SpawnParent,
     failed_start,
     passed,
+    when_passed,
 )
 from regrow.actors.settings import Options, check_name
 from regrow.actors.system import System
@@ -42,6 +41,7 @@ class SupervisorNode(SpawnParent):
     A member that has ended, other than a temporary one, stays listed so that it can start again.
     """
 
+    system: System
     role = "supervisor"
     stops_together = False
 
@@ -96,7 +96,7 @@ class SupervisorNode(SpawnParent):
     def _fail_waits_for_later_ones(self) -> None:
         """Our start is cut short, and those after us cannot start until we are down."""
         for cell in _cells_of(self):
-            for wait in list(cell.waits or ()):
+            for wait in list(cell.waits):
                 wait.fail_if_hopeless()
 
     # Starting
@@ -105,7 +105,8 @@ class SupervisorNode(SpawnParent):
         self.attempt += 1
         self.revive()
         self.window = RestartWindow(self.policy, self.system.clock.monotonic)
-        self.phase, self._final = STARTING, False
+        self._enter(STARTING)
+        self._final = False
         self.starting = starting = Latch()
         self._starter = self.system.task(self._start_all())
         return starting
@@ -129,7 +130,7 @@ class SupervisorNode(SpawnParent):
                 self._go_down(failed_start(child, error), final=False)
                 return
         starting, self.starting, self._starter = self.starting, None, None
-        self.phase = RUNNING
+        self._enter(RUNNING)
         self.emit("restarted" if self.attempt > 1 else "started")
         assert starting is not None
         starting.open()
@@ -157,7 +158,7 @@ class SupervisorNode(SpawnParent):
             raise Conflict(f"The name {self.path}/{name} is taken. Stop or remove that one first.")
 
     def spawn(
-        self, factory: Callable[[], Actor], name: str | None, options: Options
+        self, factory: Callable[[], object], name: str | None, options: Options
     ) -> tuple[Cell, Latch | None]:
         if self.phase is not RUNNING:
             self.check_open()
@@ -187,9 +188,7 @@ class SupervisorNode(SpawnParent):
             if not self._wants_restart(child, error):
                 self.finished(child, error)
             return
-        on_message = child.role == "actor" and not child.unprompted
-        if child.unprompted:
-            child.unprompted = False
+        on_message = not child.take_unprompted() and child.role == "actor"
         self.failed(child, error, on_message=on_message)
 
     def _wants_restart(self, child: Node, error: BaseException | None) -> bool:
@@ -249,10 +248,7 @@ class SupervisorNode(SpawnParent):
 
     def dismiss(self, child: Node, *, forget: bool = False) -> Latch | None:
         down = child.stop_by_parent(True)
-        if down is None:
-            self.retire(child, None, forget=forget)
-        else:
-            down.then(lambda error: self.retire(child, error, forget=forget))
+        when_passed(down, lambda error: self.retire(child, error, forget=forget))
         return down
 
     def _give_up(self, child: Node, cause: BaseException | None) -> None:
@@ -279,16 +275,6 @@ class SupervisorNode(SpawnParent):
             if child.phase is DOWN:
                 child.restart_delayed(error)
 
-    def stop(self) -> Latch | None:
-        if self.phase is ENDED or (self.phase is DOWN and self.options.restart == "permanent"):
-            return None
-        self.stop_requested = True
-        if self.phase is not DOWN:
-            return self._begin_stop(True)
-        assert self.parent is not None
-        self.parent.exited(self, self.error)
-        return None
-
     def interrupt(self, error: BaseException) -> None:
         if self.phase is RUNNING or self.phase is STARTING:
             self.emit("crashed", error=error)
@@ -312,7 +298,8 @@ class SupervisorNode(SpawnParent):
         if self.phase is STOPPING:
             self._final |= final
             return
-        self.phase, self._final = STOPPING, final
+        self._enter(STOPPING)
+        self._final = final
         for task in (self._starter, *(restart.task for restart in self.restarts.values())):
             if task is not None:
                 task.cancel()
@@ -337,7 +324,7 @@ class SupervisorNode(SpawnParent):
         for child in reversed(list(self.members.values())):
             await passed(self._stop_child(child))
             self._fail_waits_for(child)
-        self.phase = DOWN
+        self._enter(DOWN)
         if self.held is self:
             self.hold(None)
         starting, self.starting = self.starting, None
@@ -354,6 +341,3 @@ class SupervisorNode(SpawnParent):
         for child in reversed(list(self.children())):
             self.retire(child, error)
         super().end(error)
-
-    def route(self, args: Any, kwargs: Any) -> Cell:
-        raise TypeError(f"{self.path} is a supervisor, and takes no messages.")

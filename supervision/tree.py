@@ -10,7 +10,7 @@ from regrow.actors.settings import Options
 from regrow.actors.system import System
 from regrow.supervision.policy import UNLIMITED
 from regrow.supervision.pool import PoolNode
-from regrow.supervision.service import ServiceActor
+from regrow.supervision.service import ServiceActor, ServiceCell
 from regrow.supervision.specs import Child, Pool, Service, Spec
 from regrow.supervision.supervisor import SupervisorNode
 
@@ -38,7 +38,7 @@ class ChildSupervisor(Root):
         super().__init__(owner.system, ())
         self.parent: Parent = owner  # type: ignore[assignment]
         self.ordered = True  # it goes down only with its owner, which needs no notice
-        self.phase = RUNNING
+        self._enter(RUNNING)
         above = owner.parent
         self.depth: int = above.depth + 1 if isinstance(above, ChildSupervisor) else 1
         if self.depth > DEEPEST:
@@ -57,9 +57,8 @@ def build(parent: SupervisorNode, spec: Spec) -> Node:
     if isinstance(spec, Child):
         return Cell(system, parent, spec.name, spec._factory, spec._options)
     if isinstance(spec, Service):
-        service = Cell(system, parent, spec.name, partial(ServiceActor, spec._main), spec._options)
-        service.role = "service"
-        return service
+        main = partial(ServiceActor, spec._main)
+        return ServiceCell(system, parent, spec.name, main, spec._options)
     if isinstance(spec, Pool):
         return PoolNode(system, parent, spec)
     supervisor = SupervisorNode(system, parent, spec.name, spec._options, spec._policy)

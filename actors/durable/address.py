@@ -1,20 +1,18 @@
 """The address of a durable actor, whether or not it is in memory, or in this process."""
 
 import inspect
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast
 
 from regrow.actors.actor import Exit
 from regrow.actors.ambient import current, current_transaction, recorder
-from regrow.actors.calls import is_message, lacking, message_name
+from regrow.actors.calls import message_name
 from regrow.actors.compat import running_loop
 from regrow.actors.directory import Directory, find
-from regrow.actors.durable.transaction import Transaction
 from regrow.actors.errors import MailboxFull
 from regrow.actors.mail.delivery import REDELIVERY, STOP, Delivery
 from regrow.actors.mail.router import path_of
-from regrow.actors.mailbox import Message, arguments_of
 from regrow.actors.node import Latch
-from regrow.actors.origin import TOLD, acts_unprompted, is_within, note_letter
+from regrow.actors.origin import acts_unprompted, is_within, note_letter
 from regrow.actors.ref import Handler, Ref, wait_for
 from regrow.actors.settings import check_key
 from regrow.storage.codec import Signature, pack
@@ -36,6 +34,10 @@ def check_once_key(key: str) -> str:
             " Begin it with something else."
         )
     return key
+
+
+def services_of(home: Directory, wanted_by: str) -> "DurableServices":
+    return cast("DurableServices", home._services(wanted_by))
 
 
 class DurableRef(Ref[_A_co]):
@@ -76,19 +78,17 @@ class DurableRef(Ref[_A_co]):
         if (body := recorder.get()) is not None:
             return body.tell(self, message, args, kwargs)
         services = self._services()
-        router, letter = services.router, self._letter(message, args, kwargs)
+        router, letter = services.router, self._letter(services, message, args, kwargs)
         if (transaction := current_transaction()) is not None:
             return transaction.send(letter)
         if router.writer.crowded and router.writer.failure is not None:
             raise MailboxFull(f"No more mail can wait for the store. {router.writer.failure}")
-        if (cell := services.cell_for(letter)) is None:
+        if (receiver := services.receiver_of(letter)) is None:
             return router.send(letter)
         delivery = Delivery(router, letter)
-        envelope = (letter.message, (), None, delivery)
-        assert cell.durability is not None
-        if cell.has_room() or cell.durability.overflow(envelope):
+        if receiver.cell.has_room() or receiver.overflow(delivery.message()):
             router.store(delivery)
-            cell.accept(envelope)
+            receiver.cell.accept(delivery.message())
 
     async def send(
         self, message: Handler[_A_co, _P, object], /, *args: _P.args, **kwargs: _P.kwargs
@@ -96,16 +96,16 @@ class DurableRef(Ref[_A_co]):
         if (body := recorder.get()) is not None:
             return await body.send(self, message, args, kwargs)
         services = self._services()
-        router, letter = services.router, self._letter(message, args, kwargs)
+        router, letter = services.router, self._letter(services, message, args, kwargs)
         if (transaction := current_transaction()) is not None:
             return transaction.send(letter)
         while router.writer.crowded:
             await router.writer.committed()
         delivery = Delivery(router, letter)
-        envelope = (letter.message, (), None, delivery)
-        if (cell := services.cell_for(letter)) is None:
+        envelope = delivery.message()
+        if (receiver := services.receiver_of(letter)) is None:
             router.send(letter)
-        elif cell.has_room():
+        elif (cell := receiver.cell).has_room():
             router.store(delivery)
             cell.accept(envelope)
         else:
@@ -120,23 +120,24 @@ class DurableRef(Ref[_A_co]):
     ) -> _R:
         if (body := recorder.get()) is not None:
             return await body.ask(self, message, args, kwargs)  # type: ignore[no-any-return]
-        letter = self._letter(message, args, kwargs)
-        blob = await self._request(letter)
+        services = self._services()
+        letter = self._letter(services, message, args, kwargs)
+        blob = await self._request(services, letter)
         assert blob is not None
-        codec = self._signature(letter.message, message).result
+        codec = self._signature(services, letter.message, message).result
         return codec.decode(blob, f"The reply of {self.path}")  # type: ignore[no-any-return]
 
-    async def _request(self, letter: MailRow) -> bytes | None:
-        services = self._services()
+    async def _request(self, services: "DurableServices", letter: MailRow) -> bytes | None:
         router = services.router
         while router.writer.crowded:
             await router.writer.committed()
-        if (cell := services.cell_for(letter, asked=True)) is None:
+        if (receiver := services.receiver_of(letter, asked=True)) is None:
             return await router.request(letter)
+        cell = receiver.cell
         room = cell.has_room() or letter.message == STOP
         delivery = router.open_request(letter)
         assert delivery.future is not None
-        envelope = (letter.message, (), None, delivery)
+        envelope = delivery.message()
         if room:
             cell.accept(envelope)
         else:
@@ -144,7 +145,7 @@ class DurableRef(Ref[_A_co]):
         return await wait_for(cell, delivery.future, envelope)
 
     async def _command(self, command: str) -> None:
-        """Have the keeper stop or delete it, after the messages already queued."""
+        """Stop or delete it, after the messages already queued."""
         services = self._services()
         letter = services.router.compose(self._kind, self._key, command, pack(None))
         cell = services.entities.cells.get((self._kind, self._key))
@@ -153,7 +154,7 @@ class DurableRef(Ref[_A_co]):
         elif cell is not None and is_within(cell):
             services.router.send(letter)
         else:
-            await self._request(letter)
+            await self._request(services, letter)
 
     async def stop(self) -> None:
         if (body := recorder.get()) is not None:
@@ -194,22 +195,23 @@ class DurableRef(Ref[_A_co]):
         return Ref(find(self._home._open_system(), self._key))
 
     def _services(self) -> "DurableServices":
-        services = self._home._services(self._kind)
+        services = services_of(self._home, self._kind)
         if running_loop() is not services.system.loop and recorder.get() is None:
             services.system.check_loop(repr(self))
         if (sender := current.get()) is not None and sender._guarded:
             sender._check_not_abandoned()
         return services
 
-    def _signature(self, name: str, message: Any = None) -> Signature:
+    def _signature(self, services: "DurableServices", name: str, message: Any = None) -> Signature:
         """The receiver's own annotations count, where this process has its class."""
         if self._class is not None:
             message = getattr(self._class, name)
-        codecs = self._home._services(self._kind).codecs
-        return codecs.signature(getattr(message, "__func__", message), 1)
+        return services.codecs.signature(getattr(message, "__func__", message), 1)
 
-    def _letter(self, message: Any, args: Any, kwargs: Any, **envelope: Any) -> MailRow:
-        router, kind = self._services().router, self._class
+    def _letter(
+        self, services: "DurableServices", message: Any, args: Any, kwargs: Any, **envelope: Any
+    ) -> MailRow:
+        router, kind = services.router, self._class
         names = {} if kind is None else kind._regrow_settings.names  # type: ignore[attr-defined]
         try:
             name = names[message][None]  # of any shape, since encoding checks the arguments
@@ -218,54 +220,12 @@ class DurableRef(Ref[_A_co]):
             if inspect.isfunction(message):
                 names.setdefault(message, {})[None] = name
         what = f"The call of {name} on {self.path}"
-        blob = self._signature(name, message).encode(args, kwargs, what)
+        blob = self._signature(services, name, message).encode(args, kwargs, what)
         letter = router.compose(self._kind, self._key, name, blob, once=self._once, **envelope)
-        if (sender := current.get()) is not None and (
-            keeper := sender._cell.durability
-        ) is not None:
-            to_itself = keeper.key == self._key and keeper.kind == self._kind
-            if to_itself and acts_unprompted(sender._cell):
+        if (sender := current.get()) is not None and (own := sender._cell.durability) is not None:
+            if own.kind == self._kind and own.ref == self and acts_unprompted(sender._cell):
                 note_letter(sender._cell, letter.id)
         return letter
-
-    def _decode(self, letter: MailRow) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        assert self._class is not None
-        if not is_message(self._class, letter.message):
-            raise lacking(self._class, letter.message)
-        what = f"The call of {letter.message} on {self.path}"
-        return self._signature(letter.message).decode(letter.arguments, what)
-
-    def _encode_result(self, letter: MailRow, result: object) -> bytes:
-        what = f"The reply of {self.path} to {letter.message}"
-        return self._signature(letter.message).result.encode(result, what)
-
-    def _arm(
-        self,
-        delay: float,
-        period: float | None,
-        message: Any,
-        args: Any,
-        kwargs: Any,
-        transaction: Transaction | None,
-    ) -> "StoredTimer":
-        router = self._services().router
-        due = router.system.clock.wall() + delay
-        letter = self._letter(message, args, kwargs, due=due, period=period)
-        (router.send if transaction is None else transaction.send)(letter)
-        return StoredTimer(self, letter.id)
-
-    async def _forward(self, message: Message) -> None:
-        """Send on a message that was queued before its receiver was known to be durable."""
-        name, _, _, receipt = message
-        args, kwargs = arguments_of(message)
-        try:
-            call = self.send if receipt is None or receipt is TOLD else self.ask
-            result = await call(getattr(self._class, name), *args, **kwargs)
-        except Exception as error:
-            find(self._home._open_system(), self._key).dismiss(message, error)  # type: ignore[attr-defined]
-        else:
-            if receipt is not None and not receipt.done():
-                receipt.set_result(result)
 
 
 class StoredTimer:

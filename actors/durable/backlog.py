@@ -7,9 +7,11 @@ that was consumed is committed, so every row that it finds is either in the mail
 """
 
 import math
+from collections.abc import Iterator
+from itertools import islice
 from typing import TYPE_CHECKING
 
-from regrow.actors.mail.delivery import Delivery
+from regrow.actors.mail.delivery import delivery_of
 from regrow.actors.mailbox import Message
 from regrow.storage.retry import THROUGH_OUTAGES
 from regrow.storage.table import Condition, Query
@@ -29,7 +31,7 @@ def mail_of(kind: str, key: str) -> list[Condition]:
 
 
 def _position(message: Message) -> int:
-    return message[3].row.position if isinstance(message[3], Delivery) else 0
+    return 0 if (delivery := delivery_of(message)) is None else delivery.row.position
 
 
 class Backlog:
@@ -60,12 +62,13 @@ class Backlog:
     def may_drop_oldest(self) -> None:
         """The mailbox overflows. A read that is under way must not bring back what that drops."""
         if self._dropped is not None:
-            for *_, receipt in self._keeper.cell.mail():
-                if isinstance(receipt, Delivery):
-                    self._dropped.add(receipt.row.id)
-                    return
+            self._dropped.update(islice(self._queued_ids(), 1))
 
-    async def read(self) -> None:
+    def _queued_ids(self) -> Iterator[str]:
+        return (each.row.id for each in map(delivery_of, self._keeper.cell.mail()) if each)
+
+    async def read(self) -> bool:
+        """Move a page into the mailbox. True if that was all."""
         keeper = self._keeper
         where = mail_of(keeper.kind, keeper.key)
         where += [("message", "!=", name) for name in sorted(self.skipped)]
@@ -75,13 +78,11 @@ class Backlog:
         letters = await keeper.router.writer.select(query, retry=THROUGH_OUTAGES)
         self._dropped = None
         if not keeper.loaded:
-            return
+            return False
         queue = keeper.cell.mail()
-        known.update(each[3].row.id for each in queue if isinstance(each[3], Delivery))
-        read: list[Message] = [
-            (letter.message, (), None, keeper.router.found(letter))
-            for letter in letters
-            if letter.id not in known
+        known.update(self._queued_ids())
+        read = [
+            keeper.router.found(letter).message() for letter in letters if letter.id not in known
         ]
         merged = sorted([*queue, *read], key=_position)
         queue.clear()
@@ -91,5 +92,4 @@ class Backlog:
             self._start = min(self._left, letters[-1].position)
             fit = len(letters) * PAGE_BYTES // sum(len(each.arguments) + 1 for each in letters)
             self._page = max(2, min(PAGE_MESSAGES, self._page * 8, fit))
-        if self._start == math.inf:
-            keeper.backlog = None
+        return self._start == math.inf

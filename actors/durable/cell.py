@@ -1,45 +1,65 @@
-"""Makes each message of one durable actor a transaction."""
+"""Makes each message of one durable actor a transaction, and clears the way for it first.
+
+None of the waiting before a handler begins counts against a budget.
+"""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from regrow.actors.ambient import beside, current_transaction
-from regrow.actors.durable.address import DurableRef
-from regrow.actors.durable.backlog import PAGE_BYTES, PAGE_MESSAGES, Backlog
-from regrow.actors.durable.porter import MOST_DEATHS, Porter
-from regrow.actors.durable.state_store import StateStore
-from regrow.actors.durable.transaction import Transaction
-from regrow.actors.errors import ActorStopped, BudgetExceeded
+from regrow.actors.calls import is_message, lacking
+from regrow.actors.cell import Cell
+from regrow.actors.durable.address import DurableRef, StoredTimer
+from regrow.actors.durable.backlog import PAGE_BYTES, PAGE_MESSAGES, Backlog, mail_of
+from regrow.actors.durable.state_store import StateStore, run_hooks
+from regrow.actors.durable.transaction import MessageTransaction
+from regrow.actors.errors import ActorCrashed, ActorStopped, BudgetExceeded, Conflict
+from regrow.actors.events import Call
 from regrow.actors.log import LET_THROUGH, logger
-from regrow.actors.mail.delivery import DELETE, REDELIVERY, Answer, Delivery
+from regrow.actors.mail.delivery import DELETE, REDELIVERY, STOP, Answer, Delivery, delivery_of
 from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mail.router import PROCESS
-from regrow.actors.mailbox import Message, arguments_of
+from regrow.actors.mailbox import Blocker, Message, arguments_of, name_of, receipt_of
 from regrow.actors.node import RUNNING, STARTING, Killed
-from regrow.storage.codec import encode_error, pack
+from regrow.actors.origin import TOLD
+from regrow.storage.codec import encode_error, pack, unpack
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import DefinitionError, EncodingError, Rejected, StoreError
-from regrow.storage.table import shard_of
-from regrow.storage.tables.actors import MAIL, ONCE, OnceRow
+from regrow.storage.retry import THROUGH_OUTAGES
+from regrow.storage.table import Condition, Query, shard_of
+from regrow.storage.tables.actors import MAIL, ONCE, MailRow, OnceRow
 
 if TYPE_CHECKING:
-    from regrow.actors.cell import Cell
     from regrow.actors.durable.services import DurableServices
 
-_MOST_CUTS = 5  # after that many interruptions a letter counts as their cause, and is buried
+_POISON_LIMIT = 5  # times that the process may die under one message
+_MOST_INTERRUPTIONS = 5  # after that many a message counts as their cause, and is a dead letter
+_LEASE_POLL = 0.05
+_DEAD_LETTERS_AT_ONCE = 100
+
+
+def _is_one_of(ids: set[str], message: Message) -> bool:
+    return (delivery := delivery_of(message)) is not None and delivery.row.id in ids
 
 
 class DurableCell:
-    """Its cell calls `load`, then for each message `may_run`, `begin` and `finish`."""
+    """The `Durability` of one cell."""
 
     __slots__ = (
         *("cell", "services", "router", "kind", "key", "shard", "ref", "state_store"),
-        *("loaded", "parked", "transaction", "on_rest", "on_end", "waiting", "backlog", "guarded"),
+        *("loaded", "parked", "transaction", "on_rest", "waiting", "backlog", "guarded"),
     )
 
-    def __init__(self, cell: "Cell", services: "DurableServices", kind: str, key: str) -> None:
+    def __init__(
+        self,
+        cell: Cell,
+        services: "DurableServices",
+        kind: str,
+        key: str,
+        on_rest: Callable[[Cell], None] | None = None,
+    ) -> None:
         actor_class: Any = cell.settings.kind
         self.cell = cell
         self.services = services
@@ -48,17 +68,21 @@ class DurableCell:
         self.key = key
         self.shard = shard_of(kind, key)
         self.ref: DurableRef[Any] = DurableRef(cell.system.directory, kind, key, actor_class)
-        memory: type[StateStore] = getattr(actor_class, "_regrow_state_store", StateStore)
-        self.state_store = memory(self.router, services.codecs, actor_class, kind, key)
+        state_store: type[StateStore] = getattr(actor_class, "_regrow_state_store", StateStore)
+        self.state_store = state_store(self.router, services.codecs, actor_class, kind, key)
         self.loaded = False  # else its shard is elsewhere, or its state is `parked`
         self.parked: EncodingError | None = None
-        self.transaction: Transaction | None = None
-        self.on_rest: Callable[[Cell], None] | None = None  # its mailbox has run empty
-        self.on_end: Callable[[DurableCell], None] | None = None
+        self.transaction: MessageTransaction | None = None
+        self.on_rest = on_rest  # its mailbox has run empty
         self.waiting: asyncio.Task[None] | None = None  # for the store, outside any budget
         self.backlog: Backlog | None = None
         self.guarded: tuple[Delivery, GuardedWork] | None = None  # its next or running message
-        cell.durability, cell.special = self, True
+        cell.make_durable(self)
+
+    @staticmethod
+    def of(cell: Cell) -> "DurableCell":
+        assert isinstance(cell.durability, DurableCell)
+        return cell.durability
 
     def address(self) -> DurableRef[Any]:
         """For a `Ref` into the tree. A durable sender's mail is kept for the next actor there."""
@@ -78,7 +102,7 @@ class DurableCell:
             if self.router.client:  # it registered nothing, and yet has started a durable actor
                 await self.router.ownership.stop_being_a_client()
                 self.router.client = False
-            if cell.restart_error is not None and any(each[0] == DELETE for each in cell.mail()):
+            if cell.restart_error is not None and DELETE in map(name_of, cell.mail()):
                 self.parked = EncodingError(f"{cell.path} cannot start, and is being deleted.")
             elif self.router.owns(self.shard):
                 load = partial(self.state_store.load, cell.actor)
@@ -97,7 +121,7 @@ class DurableCell:
         self.waiting = None
         cell.begin(dormant=not self.loaded)
 
-    def unloaded(self) -> None:
+    def went_down(self) -> None:
         self.loaded, self.transaction = False, None
         self._leave_guard()
         if self.waiting is not None:
@@ -105,11 +129,27 @@ class DurableCell:
             self.waiting = None
 
     def ended(self) -> None:
-        if self.on_end is not None:
-            self.on_end(self)
+        if self.kind == "/":
+            self.services.children.ended(self)
+
+    def abort(self) -> None:
+        """Its shard is lost, so it writes nothing more."""
+        self.loaded = False
+        self.evict_mail()
 
     def stores_timers(self) -> bool:
         return self.cell.phase is not STARTING
+
+    def arm(
+        self, delay: float, period: float | None, message: Any, call: Call
+    ) -> StoredTimer | None:
+        """A stored timer, unless this one belongs in memory."""
+        if not self.stores_timers():
+            return None
+        transaction, due = current_transaction(), self.cell.system.clock.wall() + delay
+        letter = self.ref._letter(self.ref._services(), message, *call, due=due, period=period)
+        (self.router.send if transaction is None else transaction.send)(letter)
+        return StoredTimer(self.ref, letter.id)
 
     # The mailbox
 
@@ -120,7 +160,7 @@ class DurableCell:
         if (full or cell.closed) and delivery.stored and not letter.due:
             self.leave_unread(letter.position)
         else:
-            cell.accept((letter.message, (), None, delivery))
+            cell.accept(delivery.message())
 
     def leave_unread(self, position: int = 0) -> Backlog:
         """The store may hold mail for it, from `position` on, that is not in the mailbox."""
@@ -128,9 +168,6 @@ class DurableCell:
             self.backlog = Backlog(self)
         self.backlog.leave(position)
         return self.backlog
-
-    def must_read(self, message: Message | None) -> bool:
-        return self.backlog is not None and self.loaded and self.backlog.precedes(message)
 
     def has_mail(self) -> bool:
         in_store = self.backlog is not None and self.backlog.is_due and self.parked is None
@@ -143,47 +180,91 @@ class DurableCell:
 
     def admitted(self, message: Message) -> None:
         """A `send` that waited for room in the mailbox has been let in, so store its letter."""
-        delivery = message[3]
-        if isinstance(delivery, Delivery) and delivery.future is None:
+        if (delivery := delivery_of(message)) is not None and delivery.future is None:
             self.router.store(delivery)
 
     def evict_mail(self) -> list[Delivery]:
         """Take every delivery from the mailbox, and from the senders who wait for room in it."""
-        cell, deliveries = self.cell, []
-        while taken := cell.take_out(lambda message: isinstance(message[3], Delivery)):
-            deliveries += [message[3] for message in taken if isinstance(message[3], Delivery)]
+        deliveries: list[Delivery] = []
+        while taken := self.cell.take_out(lambda message: delivery_of(message) is not None):
+            deliveries += filter(None, map(delivery_of, taken))
         return deliveries
 
-    def may_run(self, message: Message | None) -> bool:
-        """Whether `message` can be handled at once or, with None, the actor can rest."""
-        if self.guarded is not None and (message is None or message[3] is not self.guarded[0]):
+    # What stands between a message and its handler
+
+    def blocker(self, message: Message | None) -> Blocker | None:
+        """What keeps `message` from its handler or, with None, the actor from resting."""
+        router, delivery = self.router, None if message is None else message[3]
+        if self.guarded is not None and delivery is not self.guarded[0]:
             self._leave_guard()
-        if self.backlog is not None and self.must_read(message):
-            return False
+        if self.backlog is not None and self.loaded and self.backlog.precedes(message):
+            return Blocker.WAITING if self.waiting else Blocker.BACKLOG
         if message is None:
             if self.on_rest is not None:
                 self.on_rest(self.cell)
-            return True
-        router, delivery = self.router, message[3]
-        if not self.loaded or router.writer.crowded or self.waiting or not router.active():
-            return False
-        if self.shard in router.handover.held:
-            return False
+            return None
+        if self.waiting:
+            return Blocker.WAITING
+        if not self.loaded and self.parked is None:
+            return Blocker.NOT_LOADED
+        if not router.active() or self.shard in router.handover.held:
+            return Blocker.LEASE
+        if isinstance(delivery, Delivery):
+            if delivery.needs > router.writer.confirmed:
+                return Blocker.UNCOMMITTED
+            if delivery.row.message in (STOP, DELETE):
+                return Blocker.COMMAND
+        if not self.loaded:
+            return Blocker.PARKED
+        if router.writer.crowded:
+            return Blocker.CROWDED
         if not isinstance(delivery, Delivery):
-            return True
-        if delivery.needs > router.writer.confirmed:
-            return False
-        if delivery.call is None and not (delivery.suspect or delivery.void or delivery.row.once):
+            return None
+        if delivery.void:
+            return Blocker.VOID
+        if delivery.call is None and not (delivery.suspect or delivery.row.once):
             try:
-                delivery.call = self.ref._decode(delivery.row)
-            except LET_THROUGH:
-                raise
-            except BaseException:  # the porter tells its sender
-                return False
-        return delivery.call is not None and (not delivery.guarded or self._enter_guard(delivery))
+                delivery.call = self._decode(delivery.row)
+            except Exception:
+                pass  # `_check` tells its sender
+        if delivery.call is None:
+            others_may_have_it = delivery.stored and not router.ownership.sole
+            if others_may_have_it and not is_message(self.state_store.actor_class, message[0]):
+                return Blocker.NO_HANDLER
+            return Blocker.UNCHECKED
+        return self._enter_guard(delivery) if delivery.guarded else None
 
-    def _enter_guard(self, delivery: Delivery) -> bool:
-        """Whether the poison guard lets `delivery` run, and its delivery is on record."""
+    def resolve(self, blocker: Blocker, message: Message | None) -> None:
+        """Deal with `blocker`, and have the cell poked when it may have gone."""
+        cell, router = self.cell, self.router
+        if blocker in (Blocker.WAITING, Blocker.POISON_GUARD):
+            return  # each pokes the cell by itself
+        if blocker is Blocker.BACKLOG or message is None:
+            return self._wait(message, self._read_backlog)
+        match blocker, delivery_of(message):
+            case Blocker.NOT_LOADED, delivery:
+                self._pass_on(message, delivery)
+            case Blocker.LEASE, _:
+                self._wait(message, partial(cell.system.clock.sleep, _LEASE_POLL))
+            case Blocker.UNCOMMITTED, Delivery(needs=batch):
+                router.writer.after(cell.poke, batch)
+            case Blocker.COMMAND, Delivery() as delivery:
+                self._wait(message, partial(self._obey, message, delivery))
+            case Blocker.PARKED, delivery:
+                self._refuse(message, delivery)
+            case Blocker.CROWDED, _:
+                router.writer.after(cell.poke)
+            case Blocker.VOID, _:
+                self._take(message)
+            case Blocker.NO_HANDLER, Delivery() as delivery:
+                self._leave_for_other_code(message, delivery)
+            case Blocker.UNCHECKED, Delivery() as delivery:
+                self._wait(message, partial(self._check, message, delivery))
+            case _:
+                raise AssertionError(f"Nothing resolves {blocker} for {cell.path}.")
+
+    def _enter_guard(self, delivery: Delivery) -> Blocker | None:
+        """The poison guard must let `delivery` run, and the delivery must be on record."""
         cell, router = self.cell, self.router
 
         def count(change: int) -> None:
@@ -193,36 +274,178 @@ class DurableCell:
                 router.writer.update(MAIL, (delivery.row.id,), deliveries=deliveries)
 
         if self.guarded is None:
-            last_try = delivery.row.deliveries + delivery.suspect >= MOST_DEATHS - 1
+            last_try = delivery.row.deliveries + delivery.suspect >= _POISON_LIMIT - 1
             work = GuardedWork(last_try, cell.settings.limits.time, lambda: cell, cell.poke, count)
             self.guarded = delivery, work
         if not router.poison.enter(self.guarded[1]):
-            return False
+            return Blocker.POISON_GUARD
         if delivery.suspect:
             router.count_delivery(delivery)
-            return False
-        return True
+            return Blocker.UNCOMMITTED
+        return None
 
     def _leave_guard(self) -> None:
         if self.guarded is not None:
             work, self.guarded = self.guarded[1], None
             self.router.poison.leave(work)
 
-    def prepare(self, message: Message | None) -> None:
-        """`message` may not run yet. Have the cell poked when that may have changed."""
-        if self.waiting is None:
-            Porter(self, message).attend()
+    def _wait(self, message: Message | None, work: Callable[[], Awaitable[None]]) -> None:
+        """Do `work` on behalf of `message`, until the store lets it succeed."""
+
+        async def attempt() -> None:
+            try:
+                await work()
+            except StoreError as error:
+                if message is None and self.cell.queued:
+                    return  # and see to the one that has come meanwhile
+                if message is None or (delivery := delivery_of(message)) is None or delivery.stored:
+                    raise
+                if self._take(message):  # unlike stored mail, an ask has somebody who can be told
+                    delivery.set_exception(error)
+
+        def resume(task: asyncio.Task[None]) -> None:
+            if self.waiting is task:
+                self.waiting = None
+                if task.cancelled() or task.exception() is None:
+                    self.cell.poke()
+
+        self.waiting = self.cell.system.task(self.router.writer.retry.repeating(attempt))
+        self.waiting.add_done_callback(resume)
+
+    async def _read_backlog(self) -> None:
+        if self.shard not in self.router.local:  # its rows may be on their way here in memory
+            await self.cell.system.clock.sleep(_LEASE_POLL)
+        elif self.backlog is not None and await self.backlog.read():
+            self.backlog = None
+
+    def _take(self, message: Message) -> bool:
+        """Take `message` out of the mailbox, unless its sender or a policy has already."""
+        taken = self.cell.withdraw(message)
+        self.cell.poke()
+        return taken
+
+    def _pass_on(self, message: Message, delivery: Delivery | None) -> None:
+        if self.router.owns(self.shard):
+            return  # it is about to be loaded here
+        self._take(message)
+        if delivery is None:
+            self.cell.system.task(self._forward(message))
+        else:
+            self.router.hand_back(delivery)
+
+    async def _forward(self, message: Message) -> None:
+        """Send on a message that was queued before its receiver was known to be durable."""
+        receipt, (args, kwargs) = receipt_of(message), arguments_of(message)
+        try:
+            call = self.ref.send if receipt is None or receipt is TOLD else self.ref.ask
+            result = await call(getattr(self.ref._class, name_of(message)), *args, **kwargs)
+        except Exception as error:
+            self.cell.dismiss(message, error)
+        else:
+            if receipt is not None and not receipt.done():
+                receipt.set_result(result)
+
+    def _refuse(self, message: Message, delivery: Delivery | None) -> None:
+        """Askers are told why it is parked. Other mail stays in the store for the mended code."""
+        assert self.parked is not None
+        self._take(message)
+        if delivery is not None and delivery.stored and not delivery.awaited:
+            self.router.hand_back(delivery)
+        else:
+            self.cell.dismiss(message, EncodingError(*self.parked.args))
+
+    def _leave_for_other_code(self, message: Message, delivery: Delivery) -> None:
+        self._take(message)
+        self.router.hand_back(delivery)
+        if self.backlog is not None:
+            self.backlog.skipped.add(name_of(message))
+        self.router.warn_of_no_code(f"{self.state_store.actor_class.__name__}.{name_of(message)}")
+
+    async def _obey(self, message: Message, command: Delivery) -> None:
+        """Carry out a `STOP` or a `DELETE`."""
+        router, kind, key = self.router, self.kind, self.key
+        deleting, timers = name_of(message) == DELETE, []
+        if deleting:
+            if not self.loaded:
+                await self._dead_letter_mail_before(command.row.position)
+            where: list[Condition] = [("kind", "=", kind), ("key", "=", key), ("due", "!=", 0.0)]
+            query = Query(MAIL, where, without=("arguments",))
+            timers = await router.writer.select(query, retry=THROUGH_OUTAGES)
+        if not self._take(message):
+            return
+        if deleting:
+            for timer in timers:
+                router.cancel(kind, key, timer.id)
+            router.writer.delete(ONCE, kind, key)
+            self.state_store.delete()
+            self.loaded, self.parked = False, None  # so that on_stop cannot write it back
+        self.cell.leave()
+        self.cell.until_down().then(lambda _: router.settle(command))
+
+    async def _dead_letter_mail_before(self, position: int) -> None:
+        """It was kept for a parked actor, and must not reach the new one under that key."""
+        router, reason = self.router, f"{self.cell.path} was deleted before it could handle this."
+        where = [*mail_of(self.kind, self.key), ("position", "<", position)]
+        query = Query(MAIL, where, ("position",), limit=_DEAD_LETTERS_AT_ONCE)
+        while letters := await router.writer.select(query, retry=THROUGH_OUTAGES):
+            self.cell.take_out(partial(_is_one_of, {letter.id for letter in letters}))
+            for letter in letters:
+                router.dead_letter(Delivery(router, letter, stored=True), reason)
+
+    async def _check(self, message: Message, delivery: Delivery) -> None:
+        """Settle `delivery` without its handler, or set `delivery.call` to let that run."""
+        letter = delivery.row
+        try:
+            call = self._decode(letter)
+            if letter.once is not None and await self._answer_again(message, delivery):
+                return
+        except StoreError:
+            raise
+        except Exception as error:
+            if self._take(message):
+                delivery.set_exception(error)
+            return
+        if delivery.suspect and letter.deliveries + 1 >= _POISON_LIMIT:  # the first is not counted
+            reason = f"The process died {_POISON_LIMIT} times while it was being handled."
+            if self._take(message):
+                self.router.dead_letter(delivery, reason, ActorCrashed(reason))
+        elif not delivery.void:
+            delivery.call = call
+
+    def _decode(self, letter: MailRow) -> Call:
+        name, actor_class = letter.message, self.state_store.actor_class
+        if not is_message(actor_class, name):
+            raise lacking(actor_class, name)
+        what = f"The call of {name} on {self.ref.path}"
+        decode = self.ref._signature(self.services, name).decode
+        return run_hooks(what, "read", decode, letter.arguments, what)
+
+    async def _answer_again(self, message: Message, delivery: Delivery) -> bool:
+        """Repeat the reply that is remembered under its `once` key. False if there is none."""
+        name, once, path = name_of(message), delivery.row.once, self.cell.path
+        kept = await self.router.writer.fetch(ONCE, self.kind, self.key, once)
+        if kept is None:
+            return False
+        answer = unpack(kept.answer, f"The reply that {path} kept for {once!r}", Answer)
+        if not self._take(message):
+            return True
+        if kept.message != name:
+            text = f"{path} used the key {once!r} for {kept.message}. Give {name} its own."
+            delivery.set_exception(Conflict(text))
+        else:
+            self.router.settle(delivery, answer.value, answer.failure())
+        return True
 
     # The transaction
 
-    def begin(self, message: Message) -> tuple[tuple[Any, ...], dict[str, Any] | None]:
+    def begin(self, message: Message) -> Call:
         delivery = message[3]
         if isinstance(delivery, Delivery):
             assert delivery.call is not None
-            self.transaction = Transaction(self.router, delivery.row)
+            self.transaction = MessageTransaction(self.router, delivery.row)
             call, delivery.call = delivery.call, None  # the handler may change its arguments
             return call
-        self.transaction = Transaction(self.router, None)
+        self.transaction = MessageTransaction(self.router, None)
         return arguments_of(message)
 
     async def save(self) -> None:
@@ -255,7 +478,7 @@ class DurableCell:
             try:
                 once = delivery.row.once
                 wanted = delivery.awaited or (once and not once.startswith(REDELIVERY))
-                value = self._encode_reply(delivery, result) if wanted else None
+                value = self._encode_reply(message[0], result) if wanted else None
                 self._write()
             except EncodingError as refusal:
                 self._roll_back()
@@ -279,9 +502,9 @@ class DurableCell:
         cell = self.cell
         if isinstance(error, Rejected):
             if not delivery.awaited:
-                cell.answer((message[0], (), None, None), None, error)
+                cell.answer((name_of(message), (), None, None), None, error)
             self._settle(delivery, None, error)
-        elif delivery.stored and self._was_cut_off(delivery, error, faulted):
+        elif delivery.stored and self._was_interrupted(delivery, error, faulted):
             if delivery.row.deliveries and not delivery.void:
                 self.router.writer.update(MAIL, (delivery.row.id,), deliveries=0)
                 delivery.counted = delivery.guarded = False
@@ -292,27 +515,15 @@ class DurableCell:
                 self.router.hand_back(each)
             self.leave_unread().put_off = True
         else:
-            self._fail(delivery, error, cell.for_asker(message[0], error))
+            self._fail(delivery, error, cell.for_asker(name_of(message), error))
 
-    # These three run users' code, such as a `__post_init__`, where nothing may escape.
-
-    def _encode_reply(self, delivery: Delivery, result: object) -> bytes:
-        try:
-            return self.ref._encode_result(delivery.row, result)
-        except (EncodingError, *LET_THROUGH):
-            raise
-        except BaseException as error:
-            what = f"The reply of {self.cell.path} to {delivery.row.message}"
-            raise EncodingError(f"{what} cannot be stored: {text_of(error)}.") from error
+    def _encode_reply(self, name: str, result: object) -> bytes:
+        what = f"The reply of {self.ref.path} to {name}"
+        encode = self.ref._signature(self.services, name).result.encode
+        return run_hooks(what, "stored", encode, result, what)
 
     def _write(self) -> None:
-        try:
-            self.state_store.write(self.cell.actor)
-        except (EncodingError, *LET_THROUGH):
-            raise
-        except BaseException as error:
-            text = f"{self.state_store.what} cannot be stored: {text_of(error)}."
-            raise EncodingError(text) from error
+        run_hooks(self.state_store.what, "stored", self.state_store.write, self.cell.actor)
 
     def _roll_back(self) -> None:
         try:
@@ -329,18 +540,18 @@ class DurableCell:
         self.services.kinds_with_unread.add(self.kind)
         logger("regrow.actors", actor=self.cell.path).error("parked", reason=str(reason))
 
-    def _was_cut_off(self, delivery: Delivery, error: BaseException, faulted: bool) -> bool:
+    def _was_interrupted(self, delivery: Delivery, error: BaseException, faulted: bool) -> bool:
         """Whether the failure was not its own doing. `faulted`: its handler was interrupted."""
         if isinstance(error, Killed):
             return faulted
         delivery.cuts += 1
         bystander = faulted and not isinstance(error, BudgetExceeded)
-        return (bystander or isinstance(error, StoreError)) and delivery.cuts < _MOST_CUTS
+        return (bystander or isinstance(error, StoreError)) and delivery.cuts < _MOST_INTERRUPTIONS
 
     def _finish_unstored(
         self,
         message: Message,
-        transaction: Transaction,
+        transaction: MessageTransaction,
         result: object,
         error: BaseException | None,
     ) -> BaseException | None:
@@ -355,8 +566,8 @@ class DurableCell:
         if error is not None:
             self._roll_back()
         if cell.phase is RUNNING:
-            if error is None and isinstance(message[3], asyncio.Future):
-                self.router.writer.watch(message[3])
+            if error is None and isinstance(reply := receipt_of(message), asyncio.Future):
+                self.router.writer.watch(reply)
                 self.router.writer.after(lambda: cell.answer(message, result, None))
             else:
                 cell.answer(message, result, error)

@@ -10,7 +10,7 @@ from regrow.actors.cell import Cell
 from regrow.actors.durable.cell import DurableCell
 from regrow.actors.errors import ActorStopped
 from regrow.actors.mail.delivery import Delivery
-from regrow.actors.node import DOWN, RUNNING, STARTING, Latch, Node, Outcome, passed
+from regrow.actors.node import DOWN, RUNNING, STARTING, Latch, Node, Outcome, passed, when_passed
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import check_text
 
@@ -24,11 +24,11 @@ class DurableChildren:
     def __init__(self, services: "DurableServices") -> None:
         self.services = services
         self.router = services.router
-        self.keepers: dict[str, DurableCell] = {}
+        self.by_path: dict[str, DurableCell] = {}
         # Asks and timers, for paths with no actor yet.
         self._unclaimed: dict[str, list[Delivery]] = {}
 
-    def adopt(self, cell: Cell, address: str | None = None) -> None:
+    def adopt(self, cell: Cell, address: str | None = None) -> DurableCell:
         """A subscription has an `address` that does not depend on its place in the tree."""
         path = check_text(address or cell.path, "The path of a durable actor")
         if "/$" in path:
@@ -36,20 +36,20 @@ class DurableChildren:
                 f"A durable actor is stored under its path, and {path} has a part with no name."
                 " Spawn it, and each actor above it, with a name."
             )
-        DurableCell(cell, self.services, "/", path).on_end = self._ended
+        return DurableCell(cell, self.services, "/", path)
 
     def claim(self, keeper: DurableCell) -> None:
         """Its actor is starting, and takes the mail for its path from now on."""
-        if self.keepers.get(keeper.key) is not keeper:
-            self.keepers[keeper.key] = keeper
+        if self.by_path.get(keeper.key) is not keeper:
+            self.by_path[keeper.key] = keeper
             keeper.leave_unread()
         for delivery in self._unclaimed.pop(keeper.key, ()):
             keeper.deliver(delivery)
 
-    def _ended(self, keeper: DurableCell) -> None:
+    def ended(self, keeper: DurableCell) -> None:
         """Its stored mail is kept for the next actor at that path."""
-        if self.keepers.get(keeper.key) is keeper:
-            del self.keepers[keeper.key]
+        if self.by_path.get(keeper.key) is keeper:
+            del self.by_path[keeper.key]
         keeper.state_store.forget()
         for delivery in keeper.evict_mail():
             if delivery.row.due:
@@ -61,7 +61,7 @@ class DurableChildren:
 
     def deliver(self, delivery: Delivery) -> None:
         path = delivery.row.key
-        if (keeper := self.keepers.get(path)) is not None:
+        if (keeper := self.by_path.get(path)) is not None:
             keeper.deliver(delivery)
             return
         running = self.router.system.root.phase is RUNNING or self.router.system.closing
@@ -81,18 +81,18 @@ class DurableChildren:
                 self.deliver(delivery)
 
     def mail_found(self, shards: frozenset[int]) -> None:
-        for keeper in self.keepers.values():
+        for keeper in self.by_path.values():
             if keeper.shard in shards:
                 keeper.leave_unread()
                 keeper.cell.poke()
 
     async def acquire(self, shards: frozenset[int]) -> None:
-        for keeper in list(self.keepers.values()):
+        for keeper in list(self.by_path.values()):
             if keeper.shard in shards and keeper.cell.phase is RUNNING:
                 self._start_afresh(keeper)
 
     async def release(self, shards: frozenset[int]) -> None:
-        leaving = [keeper for keeper in self.keepers.values() if keeper.shard in shards]
+        leaving = [keeper for keeper in self.by_path.values() if keeper.shard in shards]
         for keeper, down in [(keeper, self._start_afresh(keeper)) for keeper in leaving]:
             await passed(down)
             keeper.state_store.forget()
@@ -105,10 +105,9 @@ class DurableChildren:
 
     def abort(self) -> None:
         self._unclaimed.clear()
-        for keeper in list(self.keepers.values()):
-            keeper.loaded = False
+        for keeper in list(self.by_path.values()):
             keeper.state_store.forget()
-            keeper.evict_mail()
+            keeper.abort()
             if self._start_afresh(keeper) is not None:
                 keeper.cell.kill_overdue()
 
@@ -117,7 +116,7 @@ class DurableChildren:
         cell, parent = keeper.cell, keeper.cell.parent
         if cell.phase is not RUNNING and cell.phase is not STARTING:
             return None if cell.phase is DOWN else cell.until_down()
-        if cell.ordered or cell.leaving:
+        if cell.ordered or cell.pending_stop:
             return cell.until_down()
         assert isinstance(parent, Node)
 
@@ -128,9 +127,8 @@ class DurableChildren:
         def start(_: Outcome) -> None:
             wanted = parent.phase is RUNNING or parent.phase is STARTING
             if wanted and cell.phase is DOWN and cell.held is None and not cell.closed:
-                cell.attempt -= 1
-                (cell.start() or Latch.opened(None)).then(started)
+                when_passed(cell.start_uncounted(), started)
 
         down = cell.stop_by_parent(False)
-        (down or Latch.opened(None)).then(start)
+        when_passed(down, start)
         return down

@@ -10,8 +10,17 @@ from regrow.actors.clock import Cancellable
 from regrow.actors.durable.cell import DurableCell
 from regrow.actors.durable.scanner import MailScanner
 from regrow.actors.mail.delivery import DELETE, Delivery
-from regrow.actors.mailbox import Message, reply_of
-from regrow.actors.node import DOWN, RUNNING, Latch, Node, Outcome, failed_start, passed
+from regrow.actors.mailbox import Message, name_of, reply_of
+from regrow.actors.node import (
+    DOWN,
+    RUNNING,
+    Latch,
+    Node,
+    Outcome,
+    failed_start,
+    passed,
+    when_passed,
+)
 from regrow.actors.policies import Backoff, next_delay
 from regrow.actors.settings import Options
 from regrow.storage.tables.actors import MailRow
@@ -20,14 +29,14 @@ if TYPE_CHECKING:
     from regrow.actors.durable.services import DurableServices
 
 _OPTIONS = Options("permanent")
-_DRAINING = Options("permanent", None)  # at shutdown, the runtime's own time limit applies
+_DRAINING = Options("permanent", None)
 _BACKOFF = Backoff()
 _UNLOADED_AT_ONCE = 200  # then the host's loop gets a pass
 _FEWEST_WOKEN = 256  # however low the cap: a busy entity may be waiting for one that has mail
 
 
 def _needs_it_started(message: Message) -> bool:
-    return reply_of(message) is not None and message[0] != DELETE
+    return reply_of(message) is not None and name_of(message) != DELETE
 
 
 class EntityCell(Cell):
@@ -37,6 +46,23 @@ class EntityCell(Cell):
     parent: "EntityGroup"
     failures = 0  # starts that have failed in a row
     own_crashes = 0  # in a row, that no outside message caused
+
+    def count_start(self, *, failed: bool) -> None:
+        if failed or self.failures:
+            self.failures = self.failures + 1 if failed else 0
+
+    def count_own_crash(self) -> int:
+        lately = self.system.clock.monotonic() < self.probation_ends
+        self.own_crashes = self.own_crashes + 1 if lately else 1
+        return self.own_crashes
+
+    def reset(self) -> None:
+        """Its next start is a first one."""
+        self.attempt, self.stop_requested = 0, False
+
+    def lift_shutdown_time(self) -> None:
+        """At the runtime's shutdown, only the runtime's own time limit applies."""
+        self.options = _DRAINING
 
 
 class EntityGroup:
@@ -103,7 +129,7 @@ class Entities:
             return cell
         group = self.groups[kind]
         cell = EntityCell(self.system, group, key, group.actor_class, _OPTIONS)
-        DurableCell(cell, self.services, kind, key).on_rest = group.rest
+        DurableCell(cell, self.services, kind, key, group.rest)
         if self.closed:
             cell.close()
         else:
@@ -143,8 +169,7 @@ class Entities:
 
     def _started(self, cell: EntityCell, error: Outcome) -> None:
         if error is None:
-            if cell.failures:
-                cell.failures = 0
+            cell.count_start(failed=False)
         else:
             # Not at once: the message that it is loaded for may not be in the mailbox yet.
             self.system.clock.call_soon(lambda: self._failed_to_start(cell, error))
@@ -152,7 +177,7 @@ class Entities:
     def _failed_to_start(self, cell: EntityCell, error: BaseException) -> None:
         if cell.phase is not DOWN or not self._is_listed(cell):
             return
-        cell.failures += 1
+        cell.count_start(failed=True)
         if cell.failures == cell.attempt:  # it has never run: tell those who woke it
             for message in cell.take_out(_needs_it_started):
                 cell.dismiss(message, failed_start(cell, error))
@@ -167,13 +192,10 @@ class Entities:
         self.system.clock.call_later(delay, lambda: self._start(cell))
 
     def went_down(self, cell: EntityCell, error: BaseException | None) -> None:
-        if unprompted := cell.unprompted:
-            cell.unprompted = False
+        unprompted = cell.take_unprompted()
         if error is not None and not self.closed:
             if unprompted:  # it would come again with each restart
-                lately = self.system.clock.monotonic() < cell.probation_ends
-                cell.own_crashes = cell.own_crashes + 1 if lately else 1
-                self._start_later(cell, error, cell.own_crashes)
+                self._start_later(cell, error, cell.count_own_crash())
             else:
                 self._start(cell)
             return
@@ -183,17 +205,13 @@ class Entities:
 
     def unload(self, cell: EntityCell) -> None:
         cell.parent.resting.pop(cell, None)
-        if cell.phase is not RUNNING:
-            return
-        if (down := cell.stop_by_parent(False)) is None:
-            self._unloaded(cell)
-        else:
-            down.then(lambda _: self._unloaded(cell))
+        if cell.phase is RUNNING:
+            when_passed(cell.stop_by_parent(False), lambda _: self._unloaded(cell))
 
     def _unloaded(self, cell: EntityCell) -> None:
         # Mail may have raced the unloading.
         if cell.durability.has_mail() and not self.closed and self._is_listed(cell):
-            cell.attempt, cell.stop_requested = 0, False
+            cell.reset()
             self._start(cell)
         else:
             self._forget(cell)
@@ -203,7 +221,6 @@ class Entities:
 
     def _unlist(self, cell: EntityCell) -> None:
         cell.parent.resting.pop(cell, None)
-        cell.durability.on_rest = None
         if self._is_listed(cell):
             del self.cells[cell.durability.kind, cell.name]
             self.scanner.room.set()
@@ -244,8 +261,7 @@ class Entities:
         self.scanner.stop()
         for cell in list(self.cells.values()):
             self._unlist(cell)
-            cell.durability.loaded = False
-            cell.durability.evict_mail()
+            cell.durability.abort()
             cell.stop_by_parent(False)
             cell.kill_overdue()
 
@@ -265,7 +281,7 @@ class Entities:
     async def close(self) -> None:
         self.closed = True
         for cell in self.cells.values():
-            cell.options = _DRAINING
+            cell.lift_shutdown_time()
         await self._stop(list(self.cells.values()), drain=True)
         for group in self.groups.values():
             if group.timer is not None:

@@ -8,7 +8,7 @@ import asyncio
 from datetime import datetime
 from functools import partial
 
-from regrow.actors.mail.router import MailRouter
+from regrow.actors.system import System
 from regrow.storage.paging import pages
 from regrow.storage.retry import FOREVER
 from regrow.storage.table import Condition, Query, shard_of
@@ -39,14 +39,13 @@ class LogCursor:
 
 
 class EventLog:
-    def __init__(self, router: MailRouter) -> None:
-        self._system = router.system
-        self._writer = router.writer
+    def __init__(self, system: System, writer: Writer) -> None:
+        self._system = system
+        self._writer = writer
         self.readers: dict[str, dict[LogCursor, None]] = {}  # by topic
         self._announced: dict[str, int] = {}  # the last batch that will wake a topic's readers
         self._seen = 0
         self._looking = self._look_again = False
-        router.on_poll = self.look
 
     def event(self, topic: str, type: str, payload: bytes, key: str | None = None) -> EventRow:
         system = self._system

@@ -1,5 +1,6 @@
 """A durable actor's state: where it is read from, how it is migrated, and when it is written."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -12,6 +13,18 @@ from regrow.storage.codec.seal import unseal
 from regrow.storage.errors import DefinitionError, EncodingError
 from regrow.storage.table import shard_of
 from regrow.storage.tables.actors import STATES, StateRow
+
+_T = TypeVar("_T")
+
+
+def run_hooks(what: str, verb: str, function: Callable[..., _T], *args: object) -> _T:
+    """Call what runs users' code, such as a `__post_init__`. It fails only as `EncodingError`."""
+    try:
+        return function(*args)
+    except (EncodingError, *LET_THROUGH):
+        raise
+    except BaseException as error:
+        raise EncodingError(f"{what} cannot be {verb}: {text_of(error)}.") from error
 
 
 def type_argument(kind: type, generic: type, position: int = 0) -> Any:

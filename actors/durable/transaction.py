@@ -2,21 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from regrow.actors.errors import ResourceExhausted
+from regrow.actors.mail.router import MailRouter
 from regrow.storage.tables.actors import MailRow
-
-if TYPE_CHECKING:
-    from regrow.actors.mail.router import MailRouter
 
 MOST_EFFECTS = 100_000
 
 
-class Transaction:
+class MessageTransaction:
     __slots__ = ("_router", "_cause", "_effects", "_held", "_derived")
 
-    def __init__(self, router: "MailRouter", cause: MailRow | None) -> None:
+    def __init__(self, router: MailRouter, cause: MailRow | None) -> None:
         self._router = router
         self._cause = cause
         self._effects: list[Callable[[], object]] = []

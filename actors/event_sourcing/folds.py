@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from regrow.actors.actor import DurableActor
+from regrow.actors.durable.cell import DurableCell
 from regrow.actors.durable.event_log import EventLog
 from regrow.actors.durable.history import history_query
 from regrow.actors.durable.state_store import StateStore
@@ -42,6 +43,10 @@ def _equal(one: object, other: object) -> bool:
         return False
 
 
+def _log_of(actor: DurableActor[Any]) -> EventLog:
+    return DurableCell.of(actor.ctx._cell).services.log
+
+
 class Folds(StateStore):
     """`blob` is the last snapshot. That and the events since are what a restart begins from."""
 
@@ -60,11 +65,6 @@ class Folds(StateStore):
     @property
     def _sourcing(self) -> Sourcing:
         return self.actor_class._regrow_sourcing  # type: ignore[attr-defined,no-any-return]
-
-    @property
-    def _log(self) -> EventLog:
-        assert self.router.system.services is not None
-        return self.router.system.services.log
 
     # Reading
 
@@ -163,7 +163,7 @@ class Folds(StateStore):
             )
         catalog, topic, _ = self._sourcing
         type, blob = catalog.encode(self.codecs, event)
-        entry = self._log.event(topic.name if topic else "", type, blob, self.key)
+        entry = _log_of(actor).event(topic.name if topic else "", type, blob, self.key)
         number = self.length + len(self._pending) + 1
         row = ActorEventRow(self.kind, self.key, number, entry.id, type, entry.time, blob)
         try:
@@ -186,7 +186,7 @@ class Folds(StateStore):
         for row, entry in self._pending:
             self.router.writer.put(ACTOR_EVENTS, row)
             if topic is not None:
-                self._log.append(topic._row, entry)
+                _log_of(actor).append(topic._row, entry)
         self._pending.clear()
 
     def _snapshot(self, actor: DurableActor[Any], rows: list[ActorEventRow]) -> None:

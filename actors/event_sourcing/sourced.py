@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from regrow.actors.actor import DurableActor
 from regrow.actors.ambient import current, current_transaction
+from regrow.actors.durable.cell import DurableCell
 from regrow.actors.durable.history import page, specialise
 from regrow.actors.durable.state_store import type_argument
 from regrow.actors.event_sourcing.folds import Folds, Sourcing
@@ -99,9 +100,7 @@ class EventSourcedActor(DurableActor[_S], Generic[_S, _E]):
         return cast(_S, await folds.state_at(position))
 
     def _folds(self) -> Folds:
-        keeper = self.ctx._cell.durability
-        assert keeper is not None
-        return cast(Folds, keeper.state_store)
+        return cast(Folds, DurableCell.of(self.ctx._cell).state_store)
 
 
 def _check(kind: Any, catalog: Catalog, topic: Topic[Any] | None) -> None:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from regrow.actors.actor import DurableActor
+from regrow.actors.durable.cell import DurableCell
 from regrow.actors.durable.history import page, specialise
 from regrow.actors.durable.state_store import type_argument
 from regrow.actors.errors import InvalidTransition as InvalidTransition
@@ -146,9 +147,7 @@ class Machine(DurableActor[_S], Generic[_S, _E]):
         self._moves().note(row, payload)
 
     def _moves(self) -> Moves:
-        keeper = self.ctx._cell.durability
-        assert keeper is not None
-        return cast(Moves, keeper.state_store)
+        return cast(Moves, DurableCell.of(self.ctx._cell).state_store)
 
 
 # Stored mail needs a name that counts as a message, and users are not to send this one.

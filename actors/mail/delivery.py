@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
-from regrow.storage.codec import unpack
+from regrow.actors.events import Call
+from regrow.actors.mailbox import Message, receipt_of
+from regrow.storage.codec import decode_error, unpack
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import EncodingError
 from regrow.storage.tables.actors import MailRow
@@ -24,6 +26,9 @@ class Answer(msgspec.Struct, array_like=True):
     value: bytes | None = None
     error: bytes | None = None
 
+    def failure(self) -> Exception | None:
+        return None if self.error is None else decode_error(self.error)
+
 
 class Delivery:
     """A letter, and how far it has come. In a mailbox it is also the `Receipt` of its message."""
@@ -38,24 +43,30 @@ class Delivery:
         router: "MailRouter",
         row: MailRow,
         future: asyncio.Future[bytes | None] | None = None,
+        *,
+        stored: bool = False,
     ) -> None:
         self.router = router
         self.row = row
         self.future = future  # of an asker in this process
-        self.stored = False  # it has a row in the mail table
+        self.stored = stored  # it has a row in the mail table
         self.needs = 0  # the batch that must be confirmed before a handler may see it
         self.guarded = False  # found at a start: the process may have died under it
         self.suspect = False  # guarded, and this delivery has yet to be counted
         self.counted = False  # its `deliveries` includes this one
         self.void = False  # a timer that was cancelled or replaced after it fired
         self.cuts = 0  # times that a fault beside its handler has cut that off
-        self.call: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # once it may be handled
+        self.call: Call | None = None  # once it may be handled
 
     @property
     def awaited(self) -> bool:
         """Whether anybody is there to be given its outcome."""
         future = self.future
         return self.row.reply_to is not None or (future is not None and not future.done())
+
+    def message(self) -> Message:
+        """As it waits in a mailbox. Its arguments are decoded when its turn comes."""
+        return self.row.message, (), None, self
 
     def return_address(self) -> tuple[str, str, Any] | None:
         """The kind and key of a stored asker, and its token."""
@@ -80,6 +91,10 @@ class Delivery:
             self.router.settle(self, None, error)
         else:
             self.router.dead_letter(self, text_of(error, str))
+
+
+def delivery_of(message: Message) -> Delivery | None:
+    return receipt if isinstance(receipt := receipt_of(message), Delivery) else None
 
 
 class Recipient(Protocol):

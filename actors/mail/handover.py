@@ -8,6 +8,7 @@ answering. What is running may need one of those steps, so draining takes turns 
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from typing import TypeAlias
 
 from regrow.actors.clock import Clock
 
@@ -15,11 +16,13 @@ from regrow.actors.clock import Clock
 FIRST_TURN, LONGEST_TURN = 1.0, 32.0
 HOLD = 0.5  # how long, in each turn, a shard's actors may be kept from their next message
 
+Shards: TypeAlias = Callable[[], Iterable[int]]  # gives the shard of each one that is running
+
 
 class Handover:
-    def __init__(self, clock: Clock) -> None:
-        self.steps: Callable[[], Iterable[int]] = tuple  # the shard of each one that is running
-        self.handlers: Callable[[], Iterable[int]] = tuple
+    def __init__(self, clock: Clock, steps: Shards, handlers: Shards) -> None:
+        self.steps = steps
+        self._handlers = handlers
         self.draining: frozenset[int] = frozenset()  # their runs start nothing
         self.held: frozenset[int] = frozenset()  # nor do their actors
         self._clock = clock
@@ -44,7 +47,7 @@ class Handover:
             self._turn_ends = now + min(FIRST_TURN * 2 ** min(self._turn // 2, 16), LONGEST_TURN)
             self._held_since.clear()
         steps = Counter(self.steps())
-        load = steps + Counter(self.handlers())
+        load = steps + Counter(self._handlers())
         chosen = sorted(
             shards,
             key=lambda shard: (shard in load, shard not in self.draining, load[shard], -shard),

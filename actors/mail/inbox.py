@@ -24,7 +24,7 @@ def _mail_in(shards: frozenset[int]) -> list[Condition]:
 
 
 class InboxReader:
-    """The `Listener` that `Ownership` calls."""
+    """The `ShardListener` that `Ownership` calls."""
 
     def __init__(self, router: "MailRouter") -> None:
         self._router = router

@@ -10,21 +10,24 @@ off the count until it is alone again. Asks and waits for a run's result are see
 in some other way, work is taken to be waiting once it has used half of its time budget.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from regrow.actors.ambient import current
 from regrow.actors.clock import Cancellable, Clock
 from regrow.storage.writer import Writer
 
-if TYPE_CHECKING:
-    from regrow.actors.cell import Cell
-
 _LOOK_SECONDS = 0.1  # between looks at who waits for whom, while any work is kept out
 _USUAL_TIME = 300.0  # for work that has no time budget
+
+
+class Waiter(Protocol):
+    """The actor in which guarded work runs."""
+
+    def waits_for(self) -> "Iterable[Waiter]": ...
 
 
 @dataclass(eq=False, slots=True)
@@ -33,7 +36,7 @@ class GuardedWork:
 
     last_try: bool
     time: float | None  # its budget
-    cell: "Callable[[], Cell | None]"  # where it runs, once it does
+    cell: Callable[[], Waiter | None]  # where it runs, once it does
     admitted: Callable[[], object]  # called when it may enter, if it had to wait
     count: Callable[[int], object]  # adds to its stored count of deaths
     run: str | None = None  # the id of a step's run
@@ -47,7 +50,7 @@ class PoisonGuard:
         self._waiting: dict[GuardedWork, None] = {}
         self._last_tries: dict[GuardedWork, bool] = {}  # that are running: is each one counted?
         self._uncommitted: set[GuardedWork] = set()  # last tries that have ended
-        self._awaited_runs: dict[object, tuple[Cell, str]] = {}
+        self._awaited_runs: dict[object, tuple[Waiter, str]] = {}
         self._timer: Cancellable | None = None
         self._soon = False
 
@@ -149,11 +152,11 @@ class PoisonGuard:
     def _survey(self) -> tuple[list[GuardedWork], list[GuardedWork]]:
         """The running work that waits for no other, and the waiting work that is waited for."""
         now = self._clock.monotonic()
-        by_target: dict[Hashable, list[GuardedWork]] = {}
+        by_target: dict[object, list[GuardedWork]] = {}
         for work in (*self._running, *self._waiting) if self._running else ():
             target = work.cell() if work.run is None else _top_run(work.run)
             by_target.setdefault(target, []).append(work)
-        runs: dict[Cell, list[str]] = {}
+        runs: dict[Waiter, list[str]] = {}
         for cell, id in self._awaited_runs.values():
             runs.setdefault(cell, []).append(_top_run(id))
         active: list[GuardedWork] = []
@@ -171,14 +174,14 @@ def _top_run(id: str) -> str:
     return id.partition("~")[0]
 
 
-def _waited_for(start: "Cell | None", runs: "dict[Cell, list[str]]") -> Iterator[Hashable]:
+def _waited_for(start: Waiter | None, runs: dict[Waiter, list[str]]) -> Iterator[object]:
     """The cells and runs that `start` waits for, also through the actors between."""
     cells = [] if start is None else [start]
     seen = set(cells)
     for cell in cells:
         yield from runs.get(cell, ())
-        for wait in cell.waits or ():
-            if wait.target not in seen and wait.needs_target():
-                seen.add(wait.target)
-                cells.append(wait.target)
-                yield wait.target
+        for target in cell.waits_for():
+            if target not in seen:
+                seen.add(target)
+                cells.append(target)
+                yield target

@@ -6,7 +6,7 @@ mail table. An ask that stays within the process is never stored.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from regrow.actors.errors import ActorStopped
@@ -17,7 +17,7 @@ from regrow.actors.mail.inbox import InboxReader
 from regrow.actors.mail.poison import PoisonGuard
 from regrow.actors.mail.timers import StoredTimers
 from regrow.actors.system import System
-from regrow.storage.codec import decode_error, encode_error, pack, readable, unpack
+from regrow.storage.codec import encode_error, pack, readable, unpack
 from regrow.storage.errors import EncodingError
 from regrow.storage.ownership import Ownership
 from regrow.storage.table import SHARDS, shard_of
@@ -42,20 +42,31 @@ def as_kwargs(arguments: bytes) -> dict[str, Any]:
 
 
 class MailRouter:
-    def __init__(self, system: System, writer: Writer, *, client: bool) -> None:
+    def __init__(
+        self,
+        system: System,
+        writer: Writer,
+        handover: Handover,
+        *,
+        client: bool,
+        on_request: Callable[[MailRow], object],  # takes those for the process itself
+        on_left_unread: Callable[[MailRow], object],  # it was stored while `sealed`
+        on_poll: Callable[[], object],  # another process may have published events
+        # The kinds whose recipients read stored mail for themselves, once told where there is some.
+        on_mail_found: Mapping[str, Callable[[frozenset[int]], None]],
+    ) -> None:
         self.system = system
         self.writer = writer
         self.client = client
         self.inbox = InboxReader(self)
         self.ownership = Ownership(writer.store, writer, self.inbox, client=client)
         self.recipients: dict[str, Recipient] = {}
-        self.on_request: Callable[[MailRow], object] = bool  # takes those for the process itself
-        # The kinds whose recipients read stored mail for themselves, once told where there is some.
-        self.on_mail_found: dict[str, Callable[[frozenset[int]], None]] = {}
-        self.on_left_unread: Callable[[MailRow], object] = bool  # stored while `sealed`
-        self.on_poll: Callable[[], object] = bool  # another process may have published events
+        self.on_request = on_request
+        self.on_left_unread = on_left_unread
+        self.on_poll = on_poll
+        self.on_mail_found = on_mail_found
         self.timers = StoredTimers(self)
-        self.handover = Handover(system.clock)
+        self.handover = handover
         self.poison = PoisonGuard(system.clock, writer)
         self.local: set[int] = set()  # shards whose mail is delivered at once
         self.sealed = False  # shutting down: what `send` stores waits for the next start
@@ -259,8 +270,7 @@ class MailRouter:
             self.warn_once(str(damage))
             return
         if (future := self._asked.get(answer.token)) is not None:
-            error = None if answer.error is None else decode_error(answer.error)
-            _resolve(future, answer.value, error)
+            _resolve(future, answer.value, answer.failure())
 
     def refuse_requests(self, error: Exception) -> None:
         for future in list(self._asked.values()):
@@ -274,8 +284,7 @@ class MailRouter:
         The first time that it is found is counted now, so that a whole page shares one commit.
         After that the keeper counts each delivery as its turn comes.
         """
-        delivery = Delivery(self, letter)
-        delivery.stored = True
+        delivery = Delivery(self, letter, stored=True)
         if letter.deliveries:
             delivery.suspect = delivery.guarded = True
         elif letter.position <= self.inherited:

@@ -167,8 +167,7 @@ class StoredTimers:
         letters = await router.writer.select(query, retry=FOREVER)
         for letter in letters:
             if letter.id not in self._changed and letter.id not in self._fired:
-                delivery = self._waiting[letter.id] = Delivery(router, letter)
-                delivery.stored = True
+                delivery = self._waiting[letter.id] = Delivery(router, letter, stored=True)
                 delivery.suspect = delivery.guarded = letter.due <= self._acquired
         self._loading = None
         self._trim(_place(letters[-1]) if len(letters) == _WINDOW else _END)

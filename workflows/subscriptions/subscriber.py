@@ -13,6 +13,8 @@ from typing import Any, cast
 
 from regrow.actors.actor import DurableActor
 from regrow.actors.context import context
+from regrow.actors.durable.address import services_of
+from regrow.actors.durable.cell import DurableCell
 from regrow.actors.durable.event_log import LogCursor
 from regrow.actors.durable.state_store import StateStore
 from regrow.actors.errors import ActorCrashed, ActorStopped, Conflict
@@ -22,7 +24,7 @@ from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mailbox import Notice
 from regrow.actors.node import Killed
 from regrow.actors.policies import next_delay
-from regrow.actors.topics.ref import address_of
+from regrow.actors.topics.bound import address_of
 from regrow.actors.topics.topic import Event, Start, Topic
 from regrow.storage.codec import pack, unpack
 from regrow.storage.codec.attributes import text_of
@@ -68,13 +70,13 @@ class PositionStore(StateStore):
         self.failures: tuple[int, int, str] = (0, 0, "")  # the position, how many, and the last
 
     async def load(self, actor: DurableActor[Any]) -> None:
-        terms, writer = cast(Subscriber, actor).terms, self.router.writer
+        subscriber, writer = cast(Subscriber, actor), self.router.writer
+        terms, log = subscriber.terms, subscriber._services.log
         if self.row is None:
-            topic, services = terms.topic.name, self.router.system.services
+            topic = terms.topic.name
             row = await writer.fetch(SUBSCRIPTIONS, topic, terms.name)
             if row is None:
-                assert services is not None
-                position = await services.log.position_of(topic, terms.start)
+                position = await log.position_of(topic, terms.start)
                 writer.put(SUBSCRIPTIONS, row := SubscriptionRow(topic, terms.name, position, 0))
             self.row = row
         self.roll_back(actor)
@@ -126,20 +128,17 @@ class Subscriber(DurableActor[Place], name="@subscription"):
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self._cell = cell = context()._cell
-        self._services = services = cell.system.directory._services(cell.path)
+        self._services = services = services_of(cell.system.directory, cell.path)
         address = address_of(terms.topic.name, terms.name)
         if cell.durability is None:
-            if (other := services.children.keepers.get(address)) is not None:
+            if (other := services.children.by_path.get(address)) is not None:
                 raise Conflict(
                     f"Topic {terms.topic.name!r} has the subscription {terms.name!r} already, at"
                     f" {other.cell.path}. Give {cell.path} another name."
                 )
             services.children.adopt(cell, address)
-        assert cell.durability is not None
-        self._keeper, self._bookmark = (
-            cell.durability,
-            cast(PositionStore, cell.durability.state_store),
-        )
+        self._keeper = DurableCell.of(cell)
+        self._bookmark = cast(PositionStore, self._keeper.state_store)
         self._reader = LogCursor()
         self._sought = False  # what the task has read is out of date
         self._caught_up = False  # until then, an event may be one that the process died under
@@ -284,7 +283,7 @@ class Subscriber(DurableActor[Place], name="@subscription"):
         outcome = _Outcome(None if deaths is None else partial(self._note, args[0], deaths))
         if baggage is not None and deaths is not None:
             args = baggage.laden(args, args[0].baggage)
-        if not cell.leaving:  # else the task is about to be cancelled
+        if not cell.pending_stop:  # else the task is about to be cancelled
             cell.accept((name, args, None, outcome))
         return outcome.future
 
