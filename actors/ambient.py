@@ -50,7 +50,7 @@ def current_transaction() -> Transaction | None:
     if ctx is None or not ctx._guarded:
         return None
     ctx._check_not_abandoned()
-    keeper = ctx._cell.durability
-    if keeper is None or beside.get() or ctx._cell.ctx is not ctx:
+    durability = ctx._cell.durability
+    if durability is None or beside.get() or ctx._cell.ctx is not ctx:
         return None
-    return keeper.transaction
+    return durability.transaction

@@ -8,7 +8,7 @@ from regrow.actors.log import LET_THROUGH, logger, safely
 from regrow.storage.codec import Codecs, pack, unpack
 from regrow.storage.errors import DefinitionError, EncodingError
 
-MOST_BYTES = 8_192  # of one stored value, since each letter and run keeps its own copy
+MOST_BYTES = 8_192  # of one stored value, since each message and run keeps its own copy
 ABSENT = object()
 
 Carry: TypeAlias = Iterable[ContextVar[Any]] | Mapping[ContextVar[Any], Any]
@@ -142,7 +142,7 @@ class Baggage:
 
     def _entries(self, blob: bytes | None) -> dict[str, bytes]:
         try:
-            return {} if blob is None else unpack(blob, "A letter's baggage", dict[str, bytes])
+            return {} if blob is None else unpack(blob, "A message's baggage", dict[str, bytes])
         except EncodingError as error:
             self._warn_once("", error)
             return {}

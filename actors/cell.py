@@ -70,7 +70,7 @@ class Cell(Mailboxed):
     waits = NO_WAITS  # what it waits for
     awaited = NO_WAITS  # who waits for it
     probation_ends = 0.0  # while it is on probation; see `origin.py`
-    own_letters: tuple[str, ...] = ()  # the ids of what it has lately sent itself unprompted
+    own_ids: tuple[str, ...] = ()  # the ids of what it has lately sent itself unprompted
     lapsed: tuple[LiveSubscription, ...] = ()  # of an instance that is gone, until the next runs
     _hook: Message | None = None
     _hook_done: Latch | None = None
@@ -330,7 +330,7 @@ class Cell(Mailboxed):
         self.attention = True
         if suspension is not None:
             self.suspension = None
-            suspension.land()
+            suspension.cancel_timer()
         if fault is not None:
             self.fault = None
             if error is not None and error is not fault and fault.__cause__ is None:
@@ -504,7 +504,7 @@ class Cell(Mailboxed):
         if (owned := self.ctx._owned) is not None:
             owned.cancel_notices()
         if not stops and (owned is None or owned.empty):
-            self._gone(error)
+            self._went_down(error)
             return
         fail_hopeless(self)
         self.system.shutdown_task(self._tear_down(self.ctx, error, stops), self.kill_overdue)
@@ -522,9 +522,9 @@ class Cell(Mailboxed):
             self._report(self.out_of_time(), "on_stop")
         if ctx._owned is not None:
             await ctx._owned.release()
-        self._gone(error)
+        self._went_down(error)
 
-    def _gone(self, error: BaseException | None) -> None:
+    def _went_down(self, error: BaseException | None) -> None:
         assert self.ctx is not None
         if self.ctx._owned is not None:
             self.take_out(is_notice)
@@ -592,7 +592,7 @@ class SuspendedHandler:
         cell.interrupt(BudgetExceeded(f"{text} of {cell.settings.limits.time:g} s.", "time"))
 
     def cancel(self) -> None:
-        self.land()
+        self.cancel_timer()
         if isinstance(self.cell.fault, BudgetExceeded) and not self._expired:
             # It overran while it ran, so the interrupt may be on its way out through an `await`.
             self._timer = later = AfterCleanup(self.task, self.cell.system.clock, self._cancel_now)
@@ -604,7 +604,7 @@ class SuspendedHandler:
         self.task.cancel()
         self._timer = self.cell.system.clock.call_later(CANCEL_GRACE, self.cell.abandon)
 
-    def land(self) -> None:
+    def cancel_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None

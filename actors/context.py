@@ -52,8 +52,12 @@ class Context(Directory, Generic[_A_co]):
     @property
     def me(self) -> Ref[_A_co]:
         """This actor's own address."""
-        keeper = self._cell.durability
-        return keeper.ref if keeper is not None and self._cell.role == "entity" else Ref(self._cell)
+        durability = self._cell.durability
+        return (
+            durability.ref
+            if durability is not None and self._cell.role == "entity"
+            else Ref(self._cell)
+        )
 
     @property
     def key(self) -> str:
@@ -110,12 +114,12 @@ class Context(Directory, Generic[_A_co]):
     async def save(self) -> None:
         """In a durable actor: commit the state and the mail so far, in the middle of a handler."""
         self._check_not_abandoned()
-        keeper = self._cell.durability
-        if keeper is None:
+        durability = self._cell.durability
+        if durability is None:
             raise DefinitionError(f"save() needs a DurableActor, and {self._cell.path} is not one.")
         if self._cell.ctx is not self:
             raise ActorStopped(f"This instance of {self._cell.path} has been replaced.")
-        await keeper.save()
+        await durability.save()
 
     def watch(self, other: Ref[object]) -> None:
         """Have `on_exit` called when `other` has ended for good, even if it already has."""

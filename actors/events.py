@@ -23,8 +23,8 @@ EventKind: TypeAlias = Literal[
     "dead_letter",
 ]
 EVENT_KINDS: tuple[EventKind, ...] = get_args(EventKind)
-Call: TypeAlias = tuple[tuple[Any, ...], Mapping[str, Any] | None]  # args and kwargs
-NO_CALL: Call = (), None
+Arguments: TypeAlias = tuple[tuple[Any, ...], Mapping[str, Any] | None]  # args and kwargs
+NO_ARGUMENTS: Arguments = (), None
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ class DeadLetter:
     id: str | None = None
 
 
-Subscriber: TypeAlias = Callable[[ActorEvent], object]
+EventCallback: TypeAlias = Callable[[ActorEvent], object]
 
 
 class Events:
@@ -69,17 +69,17 @@ class Events:
         self.clock: Clock | None = None
         self.dead_letters: deque[DeadLetter] = deque(maxlen=KEPT_DEAD_LETTERS)
         self.routine = False  # someone wants starts and stops, which are too many to make unasked
-        self._subscribers: dict[_Subscription, None] = {}
+        self._subscribers: dict[_Registration, None] = {}
 
     def subscribe(
-        self, call: Subscriber, kinds: Iterable[EventKind] = EVENT_KINDS, *, later: bool = False
+        self, call: EventCallback, kinds: Iterable[EventKind] = EVENT_KINDS, *, later: bool = False
     ) -> Cancellable:
         """One that is called `later`, from the event loop, may do as it likes."""
-        subscription = _Subscription(self, call, frozenset(kinds), later)
+        subscription = _Registration(self, call, frozenset(kinds), later)
         self._replace({**self._subscribers, subscription: None})
         return subscription
 
-    def _replace(self, subscribers: "dict[_Subscription, None]") -> None:
+    def _replace(self, subscribers: "dict[_Registration, None]") -> None:
         self._subscribers = subscribers
         self.routine = any(each.kinds & {"started", "stopped"} for each in subscribers)
 
@@ -96,7 +96,7 @@ class Events:
         error: BaseException | None = None,
         reason: str | None = None,
         labels: Mapping[str, object] | None = None,
-        call: Call = NO_CALL,
+        call: Arguments = NO_ARGUMENTS,
     ) -> None:
         event = None
         for subscription in self._subscribers:
@@ -133,9 +133,9 @@ class Events:
 
 
 @dataclass(eq=False, slots=True)
-class _Subscription:
+class _Registration:
     events: Events
-    call: Subscriber
+    call: EventCallback
     kinds: frozenset[EventKind]
     later: bool
 

@@ -54,7 +54,7 @@ class Receipt(Protocol):
     def set_exception(self, error: BaseException, /) -> None: ...
 
 
-class Notice:
+class InstanceReceipt:
     """The receipt of a tick or an exit notice, which is meant for one instance alone."""
 
     __slots__ = ("unprompted",)
@@ -88,7 +88,7 @@ def receipt_of(message: Message) -> Receipt | None:
 
 
 def is_notice(message: Message) -> bool:
-    return isinstance(message[3], Notice)
+    return isinstance(message[3], InstanceReceipt)
 
 
 def arguments_of(message: Message) -> tuple[tuple[Any, ...], dict[str, Any]]:

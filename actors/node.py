@@ -8,12 +8,12 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from regrow.actors.clock import Cancellable, Clock
 from regrow.actors.errors import ActorCrashed
-from regrow.actors.events import NO_CALL, Call, EventKind, Events
+from regrow.actors.events import NO_ARGUMENTS, Arguments, EventKind, Events
 from regrow.actors.log import safely
 from regrow.actors.settings import Names, Options
 
 Role: TypeAlias = Literal["supervisor", "actor", "service", "entity", "run", "step"]
-Outcome: TypeAlias = BaseException | None
+MaybeError: TypeAlias = BaseException | None
 SERIALS = itertools.count(1)  # tell apart the actors that have had one name
 NO_NAMES: Names = {}  # never filled: it sends every message down the slow path
 
@@ -48,36 +48,36 @@ class Latch:
     __slots__ = ("_callbacks", "outcome")
 
     def __init__(self) -> None:
-        self._callbacks: dict[Callable[[Outcome], object], None] | None = {}
-        self.outcome: Outcome = None
+        self._callbacks: dict[Callable[[MaybeError], object], None] | None = {}
+        self.outcome: MaybeError = None
 
     @classmethod
-    def opened(cls, outcome: Outcome) -> "Latch":
+    def opened(cls, outcome: MaybeError) -> "Latch":
         latch = cls()
         latch.open(outcome)
         return latch
 
-    def open(self, outcome: Outcome = None) -> None:
+    def open(self, outcome: MaybeError = None) -> None:
         callbacks, self._callbacks = self._callbacks, None
         if callbacks is not None:
             self.outcome = outcome
             for callback in callbacks:
                 callback(outcome)
 
-    def then(self, callback: Callable[[Outcome], object]) -> None:
+    def then(self, callback: Callable[[MaybeError], object]) -> None:
         if self._callbacks is None:
             callback(self.outcome)
         else:
             self._callbacks[callback] = None
 
-    def forget(self, callback: Callable[[Outcome], object]) -> None:
+    def forget(self, callback: Callable[[MaybeError], object]) -> None:
         if self._callbacks is not None:
             self._callbacks.pop(callback, None)
 
-    def future(self) -> asyncio.Future[Outcome]:
-        future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+    def future(self) -> asyncio.Future[MaybeError]:
+        future: asyncio.Future[MaybeError] = asyncio.get_running_loop().create_future()
 
-        def resolve(outcome: Outcome) -> None:
+        def resolve(outcome: MaybeError) -> None:
             if not future.done():
                 future.set_result(outcome)
 
@@ -86,16 +86,16 @@ class Latch:
             future.add_done_callback(lambda _: self.forget(resolve))
         return future
 
-    def __await__(self) -> Generator[Any, None, Outcome]:
+    def __await__(self) -> Generator[Any, None, MaybeError]:
         return (yield from self.future().__await__())
 
 
-def when_passed(latch: Latch | None, callback: Callable[[Outcome], object]) -> None:
+def when_passed(latch: Latch | None, callback: Callable[[MaybeError], object]) -> None:
     """As `passed`, with a callback."""
     (latch or Latch.opened(None)).then(callback)
 
 
-async def passed(latch: Latch | None) -> Outcome:
+async def passed(latch: Latch | None) -> MaybeError:
     """Wait for `latch`. `None` stands for a change that went through at once."""
     return None if latch is None else await latch
 
@@ -281,7 +281,7 @@ class Node:
         kind: EventKind,
         message: str | None = None,
         error: BaseException | None = None,
-        call: Call = NO_CALL,
+        call: Arguments = NO_ARGUMENTS,
     ) -> None:
         self.system.events.emit(
             kind, self.path, message=message, error=error, labels=self.labels, call=call

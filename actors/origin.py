@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from regrow.actors.cell import Cell
 
 PROBATION = 5.0  # seconds; a slower round of crashes needs no back-off
-MOST_LETTERS = 64  # unprompted stored messages that one actor remembers
+MOST_OWN_IDS = 64  # unprompted stored messages that one actor remembers
 
 
 class _Told:
@@ -54,8 +54,8 @@ def is_within(ancestor: Node) -> bool:
 def handles_unprompted(cell: "Cell") -> bool:
     """Whether the message that `cell` is handling goes back to no message from outside."""
     receipt = cell.message and cell.message[3]
-    if cell.own_letters and (letter := getattr(receipt, "row", None)) is not None:
-        return letter.id in cell.own_letters
+    if cell.own_ids and (letter := getattr(receipt, "row", None)) is not None:
+        return letter.id in cell.own_ids
     return getattr(receipt, "unprompted", False)
 
 
@@ -81,4 +81,4 @@ def sends_unprompted(cell: "Cell") -> bool:
 
 def note_letter(cell: "Cell", id: str) -> None:
     """`cell` has sent itself this stored message unprompted."""
-    cell.own_letters = (*cell.own_letters[1 - MOST_LETTERS :], id)
+    cell.own_ids = (*cell.own_ids[1 - MOST_OWN_IDS :], id)

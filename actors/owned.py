@@ -14,8 +14,8 @@ from regrow.actors.compat import cancel_task_group
 from regrow.actors.errors import ActorStopped, MailboxFull
 from regrow.actors.interrupt import Interrupt
 from regrow.actors.log import LET_THROUGH, safely
-from regrow.actors.mailbox import Message, Notice, refused_by
-from regrow.actors.node import Latch, Outcome, SpawnParent, passed
+from regrow.actors.mailbox import InstanceReceipt, Message, refused_by
+from regrow.actors.node import Latch, MaybeError, SpawnParent, passed
 from regrow.actors.origin import acts_unprompted
 from regrow.actors.system import CANCEL_GRACE
 from regrow.actors.topics.catalog import annotation_of
@@ -39,7 +39,7 @@ class Owned:
         self.spawn_parent: SpawnParent | None = None
         self.timers: dict[Cancellable, None] = {}  # watches too
         self.watched: set[Latch] = set()  # not Refs, which are equal for all actors of one name
-        self.listeners: dict[LiveSubscription, None] = {}
+        self.subscriptions: dict[LiveSubscription, None] = {}
         self.tasks: dict[Background, None] = {}
         self.entered: list[_Entered] = []
         self._out_of_time = Latch()
@@ -54,8 +54,8 @@ class Owned:
     def cancel_notices(self) -> None:
         for timer in list(self.timers):
             timer.cancel()
-        for listener in list(self.listeners):
-            listener.lapse()
+        for subscription in list(self.subscriptions):
+            subscription.lapse()
 
     async def stop_work(self) -> None:
         """Stop its children, and then its tasks."""
@@ -129,7 +129,7 @@ class Owned:
             raise
 
 
-class Ticker(Notice):
+class Ticker(InstanceReceipt):
     """A timer in memory. It has at most one tick in the mailbox, so ticks coalesce."""
 
     __slots__ = ("_owned", "_message", "_period", "_due", "_timer", "_queued")
@@ -171,7 +171,7 @@ class Ticker(Notice):
             self._owned.cell.withdraw(self._message)
 
 
-class Watch(Notice):
+class Watch(InstanceReceipt):
     __slots__ = ("_owned", "_other", "_ended")
 
     def __init__(self, owned: Owned, other: "Ref[Any]", ended: Latch) -> None:
@@ -183,7 +183,7 @@ class Watch(Notice):
         owned.watched.add(ended)
         self._ended.then(self._notify)
 
-    def _notify(self, error: Outcome) -> None:
+    def _notify(self, error: MaybeError) -> None:
         self.cancel()
         self._owned.cell.accept(("on_exit", (self._other._exit(error),), None, self))
 
@@ -274,8 +274,8 @@ class LiveSubscription:
         self._lapsed = False
         self._ctx, self._me, self._message, self._where = ctx, ctx.me, message, where
         self._owned = ctx._own()
-        self._peers = ctx._cell.system.listeners.setdefault(topic.name, {})
-        self._peers[self] = self._owned.listeners[self] = None
+        self._peers = ctx._cell.system.subscriptions.setdefault(topic.name, {})
+        self._peers[self] = self._owned.subscriptions[self] = None
         for earlier in ctx._cell.lapsed:
             if earlier._peers is self._peers and earlier._name == self._name:
                 earlier.cancel()
@@ -285,13 +285,13 @@ class LiveSubscription:
         return self in self._peers
 
     def lapse(self) -> None:
-        del self._owned.listeners[self]
+        del self._owned.subscriptions[self]
         self._lapsed = True
         self._ctx._cell.keep_lapsed(self)
 
     def cancel(self) -> None:
         self._peers.pop(self, None)
-        self._owned.listeners.pop(self, None)
+        self._owned.subscriptions.pop(self, None)
 
     def hear(self, type: str, payload: object) -> None:
         """No subscriber's trouble reaches the publisher: the event becomes its dead letter."""
@@ -314,5 +314,5 @@ class LiveSubscription:
 
 
 def broadcast(system: "System", topic: str, type: str, payload: object) -> None:
-    for listener in list(system.listeners.get(topic, ())):
-        listener.hear(type, payload)
+    for subscription in list(system.subscriptions.get(topic, ())):
+        subscription.hear(type, payload)

@@ -226,8 +226,8 @@ class Ref(Generic[_A_co]):
     def _durable(self) -> "Ref[Any] | None":
         if isinstance(self._node, Mailboxed):
             _adopt_early(self._node)
-        keeper = getattr(self._node, "durability", None)
-        return None if keeper is None else keeper.ref
+        durability = getattr(self._node, "durability", None)
+        return None if durability is None else durability.ref
 
     def _checked(self) -> Node:
         node: Node = self._node

@@ -11,7 +11,7 @@ from regrow.actors.baggage import Baggage
 from regrow.actors.clock import Cancellable, Clock
 from regrow.actors.compat import running_loop
 from regrow.actors.errors import ActorStopped
-from regrow.actors.events import Call, Events
+from regrow.actors.events import Arguments, Events
 from regrow.actors.mailbox import Blocker, Message, Scheduler
 from regrow.actors.node import Node, SpawnParent
 from regrow.actors.waits import Deadlocks
@@ -49,9 +49,9 @@ class Durability(Protocol):
     def admitted(self, message: Message) -> None: ...
     def blocker(self, message: Message | None) -> Blocker | None: ...
     def resolve(self, blocker: Blocker, message: Message | None) -> None: ...
-    def begin(self, message: Message) -> Call: ...
+    def begin(self, message: Message) -> Arguments: ...
     def arm(
-        self, delay: float, period: float | None, message: Any, call: Call
+        self, delay: float, period: float | None, message: Any, call: Arguments
     ) -> Cancellable | None: ...
     async def save(self) -> None: ...
     def finish(
@@ -71,13 +71,13 @@ class DurabilityProvider(Protocol):
 
 
 class ShutdownTask(asyncio.Task[None]):
-    """Stops something. A host that cancels every Task hurries it, and cannot leave it half done."""
+    """Stops something. A host that cancels every Task has that killed, and not left half done."""
 
-    hurry: Callable[[], object]
+    kill: Callable[[], object]
 
     def cancel(self, msg: Any = None) -> bool:
         if not self.done():
-            self.get_loop().call_soon(self.hurry)
+            self.get_loop().call_soon(self.kill)
         return False
 
 
@@ -105,7 +105,7 @@ class System:
         self.variables = clock.context.copy()  # as they were when the runtime started
         self.deadlocks = Deadlocks(clock)
         self.services: DurabilityProvider | None = None
-        self.listeners: dict[
+        self.subscriptions: dict[
             str, dict[LiveSubscription, None]
         ] = {}  # to the topics in memory, by name
         self.tasks: dict[asyncio.Task[Any], None] = {}
@@ -146,10 +146,10 @@ class System:
         return task
 
     def shutdown_task(
-        self, work: Coroutine[Any, Any, None], hurry: Callable[[], object]
+        self, work: Coroutine[Any, Any, None], kill: Callable[[], object]
     ) -> ShutdownTask:
         shutdown_task = ShutdownTask(work, loop=self.loop, context=self.variables.copy())
-        shutdown_task.hurry = hurry
+        shutdown_task.kill = kill
         self._watch(shutdown_task)
         return shutdown_task
 

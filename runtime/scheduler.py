@@ -55,14 +55,14 @@ class Scheduler:
         self._system = system
         self._slice = seconds(scheduling.slice, "slice")
         self._ticks = system.clock.ticks
-        self._parked: asyncio.Future[None] | None = None
+        self._sleeping: asyncio.Future[None] | None = None
         self._line: deque[asyncio.Future[None]] = deque()
 
     def wake(self) -> None:
         self.asleep = False
-        parked, self._parked = self._parked, None
-        if parked is not None and not parked.done():
-            parked.set_result(None)
+        sleeping, self._sleeping = self._sleeping, None
+        if sleeping is not None and not sleeping.done():
+            sleeping.set_result(None)
         elif not self._system.closed and not self._system.loop.is_closed():
             system = self._system
             carrier = _Carrier(self._carry(), loop=system.loop, context=system.clock.context)
@@ -73,7 +73,7 @@ class Scheduler:
     def _relieve(self, carrier: object) -> None:
         """`carrier` serves the queue no longer."""
         if self.carrier is carrier:
-            self.carrier = self._parked = None
+            self.carrier = self._sleeping = None
             self.asleep = True
             if self.ready:
                 self.wake()
@@ -109,8 +109,8 @@ class Scheduler:
             yield  # the host's pass; lingering for it spares a reply-and-ask loop a second one
             if not ready:
                 self.asleep = True
-                self._parked = self._system.loop.create_future()
-                yield from self._parked
+                self._sleeping = self._system.loop.create_future()
+                yield from self._sleeping
 
     @types.coroutine
     def _turns(self) -> _Turns:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from regrow.supervision.supervisor import SupervisorNode
 
 
-class Restart:
+class PendingRestart:
     """It runs in its own Task, so its supervisor answers requests and can be stopped meanwhile.
 
     `key` is the child if that restarts alone, and the supervisor if its children restart in groups.
@@ -20,7 +20,7 @@ class Restart:
     def __init__(self, supervisor: "SupervisorNode", key: Node) -> None:
         self.supervisor = supervisor
         self.key = key
-        self.owed: dict[Node, None] = {}  # stopping or down, and to be started by this restart
+        self.to_start: dict[Node, None] = {}  # stopping or down, and to be started by this restart
         self.failed: dict[Node, BaseException | None] = {}  # since the last try was planned
         self._on_message = True
         self.task = supervisor.system.task(self._run())
@@ -51,10 +51,10 @@ class Restart:
         group = [self.key]
         if self.key is supervisor:
             children = list(supervisor.members.values())
-            due = [n for n, each in enumerate(children) if each in failed or each in self.owed]
+            due = [n for n, each in enumerate(children) if each in failed or each in self.to_start]
             group = list(to_restart(supervisor.policy.strategy, children, due[0])) if due else []
-        self.owed = {child: None for child in group if child.phase is not ENDED}
-        return list(self.owed)
+        self.to_start = {child: None for child in group if child.phase is not ENDED}
+        return list(self.to_start)
 
     async def _stop(self, group: list[Node]) -> None:
         if len(group) == 1 and group[0].phase is DOWN:
@@ -99,8 +99,8 @@ class Restart:
                 return  # one that was started has failed already: plan again
             error = None
             if child.phase is DOWN:
-                error = await supervisor.start_child(child, self.owed)
-            del self.owed[child]
+                error = await supervisor.start_child(child, self.to_start)
+            del self.to_start[child]
             if error is not None:
                 child.restart_delayed(error)
                 supervisor.failed(child, error, on_message=False)

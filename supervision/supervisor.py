@@ -15,8 +15,8 @@ from regrow.actors.node import (
     STARTING,
     STOPPING,
     Latch,
+    MaybeError,
     Node,
-    Outcome,
     Parent,
     SpawnParent,
     failed_start,
@@ -27,7 +27,7 @@ from regrow.actors.settings import Options, check_name
 from regrow.actors.system import System
 from regrow.actors.waits import fail_hopeless
 from regrow.supervision.policy import Policy, RestartWindow, wants_restart
-from regrow.supervision.restart import Restart
+from regrow.supervision.restart import PendingRestart
 from regrow.supervision.specs import check_factory
 
 
@@ -53,7 +53,7 @@ class SupervisorNode(SpawnParent):
         self.declared: dict[Node, None] = {}  # what it has after each start
         self.members: dict[str, Node] = {}
         self.spawned: dict[str, Node] = {}
-        self.restarts: dict[Node, Restart] = {}
+        self.restarts: dict[Node, PendingRestart] = {}
         self.streaks: dict[Node, tuple[int, float]] = {}  # back-offs in a row, and the last's end
         self.window = RestartWindow(policy, system.clock.monotonic)
         self.starting: Latch | None = None
@@ -94,7 +94,7 @@ class SupervisorNode(SpawnParent):
             fail_hopeless(cell)
 
     def _fail_waits_for_later_ones(self) -> None:
-        """Our start is cut short, and those after us cannot start until we are down."""
+        """Our start is interrupted, and those after us cannot start until we are down."""
         for cell in _cells_of(self):
             for wait in list(cell.waits):
                 wait.fail_if_hopeless()
@@ -135,7 +135,7 @@ class SupervisorNode(SpawnParent):
         assert starting is not None
         starting.open()
 
-    async def start_child(self, child: Node, after_it: Collection[Node]) -> Outcome:
+    async def start_child(self, child: Node, after_it: Collection[Node]) -> MaybeError:
         self._in_order[child] = after_it
         try:
             error = await passed(starting := child.start())
@@ -147,7 +147,7 @@ class SupervisorNode(SpawnParent):
             del self._in_order[child]
         return None if child.phase is ENDED else error
 
-    def _failed_unawaited(self, child: Node, error: Outcome) -> None:
+    def _failed_unawaited(self, child: Node, error: MaybeError) -> None:
         if error is not None and self.phase is STOPPING and child.phase is DOWN:
             self.exited(child, error)
 
@@ -183,7 +183,7 @@ class SupervisorNode(SpawnParent):
                 self.retire(child, error)
             return
         restart = self.restarts.get(self._restart_key(child))
-        if restart is not None and child in restart.owed and child.held is not None:
+        if restart is not None and child in restart.to_start and child.held is not None:
             # The restart was about to stop it anyway, so its exit counts only if it is final.
             if not self._wants_restart(child, error):
                 self.finished(child, error)
@@ -207,7 +207,7 @@ class SupervisorNode(SpawnParent):
         if not (restart and restart.failed) and not self.window.allows_another():
             self._give_up(child, error)
             return
-        restart = restart or self.restarts.setdefault(key, Restart(self, key))
+        restart = restart or self.restarts.setdefault(key, PendingRestart(self, key))
         restart.add(child, error, on_message=on_message)
         if self.keeps_down(child):
             self._fail_waits_for(child)

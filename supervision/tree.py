@@ -15,12 +15,12 @@ from regrow.supervision.specs import Child, Pool, Service, Spec
 from regrow.supervision.supervisor import SupervisorNode
 
 DEEPEST = 100  # levels of actors below actors; stopping them recurses
-_UNHURRIED = Options("temporary", None)
+_NO_TIME_LIMIT = Options("temporary", None)
 
 
 class Root(SupervisorNode):
     def __init__(self, system: System, children: Sequence[Spec]) -> None:
-        super().__init__(system, None, "", _UNHURRIED, UNLIMITED)
+        super().__init__(system, None, "", _NO_TIME_LIMIT, UNLIMITED)
         self.declare([build(self, child) for child in children])
 
     @property

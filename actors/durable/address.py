@@ -78,14 +78,14 @@ class DurableRef(Ref[_A_co]):
         if (body := recorder.get()) is not None:
             return body.tell(self, message, args, kwargs)
         services = self._services()
-        router, letter = services.router, self._letter(services, message, args, kwargs)
+        router, row = services.router, self._compose(services, message, args, kwargs)
         if (transaction := current_transaction()) is not None:
-            return transaction.send(letter)
+            return transaction.send(row)
         if router.writer.crowded and router.writer.failure is not None:
             raise MailboxFull(f"No more mail can wait for the store. {router.writer.failure}")
-        if (receiver := services.receiver_of(letter)) is None:
-            return router.send(letter)
-        delivery = Delivery(router, letter)
+        if (receiver := services.receiver_of(row)) is None:
+            return router.send(row)
+        delivery = Delivery(router, row)
         if receiver.cell.has_room() or receiver.overflow(delivery.message()):
             router.store(delivery)
             receiver.cell.accept(delivery.message())
@@ -96,15 +96,15 @@ class DurableRef(Ref[_A_co]):
         if (body := recorder.get()) is not None:
             return await body.send(self, message, args, kwargs)
         services = self._services()
-        router, letter = services.router, self._letter(services, message, args, kwargs)
+        router, row = services.router, self._compose(services, message, args, kwargs)
         if (transaction := current_transaction()) is not None:
-            return transaction.send(letter)
+            return transaction.send(row)
         while router.writer.crowded:
             await router.writer.committed()
-        delivery = Delivery(router, letter)
+        delivery = Delivery(router, row)
         envelope = delivery.message()
-        if (receiver := services.receiver_of(letter)) is None:
-            router.send(letter)
+        if (receiver := services.receiver_of(row)) is None:
+            router.send(row)
         elif (cell := receiver.cell).has_room():
             router.store(delivery)
             cell.accept(envelope)
@@ -121,21 +121,21 @@ class DurableRef(Ref[_A_co]):
         if (body := recorder.get()) is not None:
             return await body.ask(self, message, args, kwargs)  # type: ignore[no-any-return]
         services = self._services()
-        letter = self._letter(services, message, args, kwargs)
-        blob = await self._request(services, letter)
+        row = self._compose(services, message, args, kwargs)
+        blob = await self._request(services, row)
         assert blob is not None
-        codec = self._signature(services, letter.message, message).result
+        codec = self._signature(services, row.message, message).result
         return codec.decode(blob, f"The reply of {self.path}")  # type: ignore[no-any-return]
 
-    async def _request(self, services: "DurableServices", letter: MailRow) -> bytes | None:
+    async def _request(self, services: "DurableServices", row: MailRow) -> bytes | None:
         router = services.router
         while router.writer.crowded:
             await router.writer.committed()
-        if (receiver := services.receiver_of(letter, asked=True)) is None:
-            return await router.request(letter)
+        if (receiver := services.receiver_of(row, asked=True)) is None:
+            return await router.request(row)
         cell = receiver.cell
-        room = cell.has_room() or letter.message == STOP
-        delivery = router.open_request(letter)
+        room = cell.has_room() or row.message == STOP
+        delivery = router.open_request(row)
         assert delivery.future is not None
         envelope = delivery.message()
         if room:
@@ -147,14 +147,14 @@ class DurableRef(Ref[_A_co]):
     async def _command(self, command: str) -> None:
         """Stop or delete it, after the messages already queued."""
         services = self._services()
-        letter = services.router.compose(self._kind, self._key, command, pack(None))
+        row = services.router.compose(self._kind, self._key, command, pack(None))
         cell = services.entities.cells.get((self._kind, self._key))
         if (transaction := current_transaction()) is not None:
-            transaction.send(letter)
+            transaction.send(row)
         elif cell is not None and is_within(cell):
-            services.router.send(letter)
+            services.router.send(row)
         else:
-            await self._request(services, letter)
+            await self._request(services, row)
 
     async def stop(self) -> None:
         if (body := recorder.get()) is not None:
@@ -208,7 +208,7 @@ class DurableRef(Ref[_A_co]):
             message = getattr(self._class, name)
         return services.codecs.signature(getattr(message, "__func__", message), 1)
 
-    def _letter(
+    def _compose(
         self, services: "DurableServices", message: Any, args: Any, kwargs: Any, **envelope: Any
     ) -> MailRow:
         router, kind = services.router, self._class
@@ -221,11 +221,11 @@ class DurableRef(Ref[_A_co]):
                 names.setdefault(message, {})[None] = name
         what = f"The call of {name} on {self.path}"
         blob = self._signature(services, name, message).encode(args, kwargs, what)
-        letter = router.compose(self._kind, self._key, name, blob, once=self._once, **envelope)
+        row = router.compose(self._kind, self._key, name, blob, once=self._once, **envelope)
         if (sender := current.get()) is not None and (own := sender._cell.durability) is not None:
             if own.kind == self._kind and own.ref == self and acts_unprompted(sender._cell):
-                note_letter(sender._cell, letter.id)
-        return letter
+                note_letter(sender._cell, row.id)
+        return row
 
 
 class StoredTimer:
@@ -247,10 +247,10 @@ class StoredTimer:
         owner = self.owner
         router = owner._services().router
 
-        def drop() -> None:
+        def cancel() -> None:
             router.cancel(owner._kind, owner._key, self.id)
 
         if (transaction := current_transaction()) is None:
-            drop()
+            cancel()
         else:
-            transaction.write(drop)
+            transaction.write(cancel)

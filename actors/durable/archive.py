@@ -1,4 +1,4 @@
-"""Reading and tidying what durable actors have stored: keys, dead letters and `once` replies."""
+"""Reading and pruning what durable actors have stored: keys, dead letters and `once` replies."""
 
 from datetime import UTC, datetime
 
@@ -39,13 +39,13 @@ def dead_letter(row: DeadLetterRow) -> DeadLetter:
 
 
 async def dead_letters(writer: Writer, after: DeadLetter | None, limit: int) -> list[DeadLetter]:
-    place = None
+    last = None
     if after is not None:
         if getattr(after, "id", None) is None:
             raise DefinitionError("`after` takes the last stored dead letter of the page before.")
         row = await writer.get(DEAD_LETTERS, after.id)
-        place = (row.created if row else after.time.timestamp() - 1e-6, after.id)
-    query = Query(DEAD_LETTERS, (), ("created", "id"), after=place, limit=check_page(limit))
+        last = (row.created if row else after.time.timestamp() - 1e-6, after.id)
+    query = Query(DEAD_LETTERS, (), ("created", "id"), after=last, limit=check_page(limit))
     return [dead_letter(row) for row in await writer.select(query)]
 
 
@@ -61,9 +61,9 @@ async def redeliver(services: DurableServices, id: str) -> None:
     if row is None:
         raise NotFound(f"There is no stored dead letter {id!r}. It may have been delivered again.")
     router.writer.delete(DEAD_LETTERS, id)
-    once = row.once or REDELIVERY + id  # another process may be sending the same letter again
-    letter = router.compose(row.kind, row.key, row.message, row.arguments, once=once)
-    router.send(letter._replace(baggage=row.baggage))
+    once = row.once or REDELIVERY + id  # another process may be sending the same one again
+    again = router.compose(row.kind, row.key, row.message, row.arguments, once=once)
+    router.send(again._replace(baggage=row.baggage))
     await router.writer.committed()
 
 
@@ -77,8 +77,8 @@ async def prune(writer: Writer, before: float, shards: list[int], *, except_keys
     dead = await writer.select(
         Query(DEAD_LETTERS, old, limit=_PRUNED_AT_ONCE, without=("arguments",))
     )
-    for letter in dead:
-        writer.delete(DEAD_LETTERS, letter.id)
+    for row in dead:
+        writer.delete(DEAD_LETTERS, row.id)
     unread: list[Condition] = [("shard", ">=", SHARDS), ("sent", "<", before - _REPLY_LIFETIME)]
     orphans = await writer.select(Query(INBOX, unread, limit=_PRUNED_AT_ONCE, without=("letter",)))
     for orphan in orphans:

@@ -1,7 +1,7 @@
 """One actor's stored mail that is not in its mailbox, and is read in as the mailbox drains.
 
 A durable sender cannot be made to wait for room, since its mail commits with its own message. So
-past a few letters in memory, the rest stay in the store. A message may run only if no such letter
+past a few messages in memory, the rest stay in the store. A message may run only if none of those
 is older than it, which keeps each sender's order. A read happens between two messages, after all
 that was consumed is committed, so every row that it finds is either in the mailbox or still to do.
 """
@@ -35,24 +35,24 @@ def _position(message: Message) -> int:
 
 
 class Backlog:
-    __slots__ = ("_keeper", "_start", "_left", "_page", "_dropped", "skipped", "put_off")
+    __slots__ = ("_durable", "_start", "_left", "_page", "_dropped", "skipped", "put_off")
 
-    def __init__(self, keeper: "DurableCell") -> None:
-        self._keeper = keeper
-        self._start = math.inf  # every letter before this position is in the mailbox
+    def __init__(self, durable: "DurableCell") -> None:
+        self._durable = durable
+        self._start = math.inf  # every message before this position is in the mailbox
         self._left = math.inf  # the oldest that was left in the store since the read began
         self._page = _FIRST_PAGE
         self._dropped: set[str] | None = None  # while reading
         self.skipped: set[str] = set()  # messages that are left for a process with their code
-        self.put_off = False  # a shutdown got in the way of its first letter
+        self.put_off = False  # a shutdown got in the way of its first message
 
     @property
     def is_due(self) -> bool:
         """Whether to read it once the mailbox is empty. If not, only later mail has it read."""
-        return not (self.put_off or self._keeper.router.sealed)
+        return not (self.put_off or self._durable.router.sealed)
 
     def leave(self, position: int) -> None:
-        """Note that the letter at `position` is in the store, and not in the mailbox."""
+        """Note that the message at `position` is in the store, and not in the mailbox."""
         self._start, self._left = min(self._start, position), min(self._left, position)
 
     def precedes(self, message: Message | None) -> bool:
@@ -65,31 +65,29 @@ class Backlog:
             self._dropped.update(islice(self._queued_ids(), 1))
 
     def _queued_ids(self) -> Iterator[str]:
-        return (each.row.id for each in map(delivery_of, self._keeper.cell.mail()) if each)
+        return (each.row.id for each in map(delivery_of, self._durable.cell.mail()) if each)
 
     async def read(self) -> bool:
         """Move a page into the mailbox. True if that was all."""
-        keeper = self._keeper
-        where = mail_of(keeper.kind, keeper.key)
+        durable = self._durable
+        where = mail_of(durable.kind, durable.key)
         where += [("message", "!=", name) for name in sorted(self.skipped)]
         query = Query(MAIL, where, ("position",), limit=self._page)
         self._left = math.inf
         known = self._dropped = set()
-        letters = await keeper.router.writer.select(query, retry=THROUGH_OUTAGES)
+        rows = await durable.router.writer.select(query, retry=THROUGH_OUTAGES)
         self._dropped = None
-        if not keeper.loaded:
+        if not durable.loaded:
             return False
-        queue = keeper.cell.mail()
+        queue = durable.cell.mail()
         known.update(self._queued_ids())
-        read = [
-            keeper.router.found(letter).message() for letter in letters if letter.id not in known
-        ]
+        read = [durable.router.found(row).message() for row in rows if row.id not in known]
         merged = sorted([*queue, *read], key=_position)
         queue.clear()
         queue.extend(merged)
         self._start = self._left
-        if len(letters) == self._page:
-            self._start = min(self._left, letters[-1].position)
-            fit = len(letters) * PAGE_BYTES // sum(len(each.arguments) + 1 for each in letters)
+        if len(rows) == self._page:
+            self._start = min(self._left, rows[-1].position)
+            fit = len(rows) * PAGE_BYTES // sum(len(each.arguments) + 1 for each in rows)
             self._page = max(2, min(PAGE_MESSAGES, self._page * 8, fit))
         return self._start == math.inf

@@ -16,7 +16,7 @@ from regrow.actors.durable.backlog import PAGE_BYTES, PAGE_MESSAGES, Backlog, ma
 from regrow.actors.durable.state_store import StateStore, run_hooks
 from regrow.actors.durable.transaction import MessageTransaction
 from regrow.actors.errors import ActorCrashed, ActorStopped, BudgetExceeded, Conflict
-from regrow.actors.events import Call
+from regrow.actors.events import Arguments
 from regrow.actors.log import LET_THROUGH, logger
 from regrow.actors.mail.delivery import DELETE, REDELIVERY, STOP, Answer, Delivery, delivery_of
 from regrow.actors.mail.poison import GuardedWork
@@ -141,24 +141,24 @@ class DurableCell:
         return self.cell.phase is not STARTING
 
     def arm(
-        self, delay: float, period: float | None, message: Any, call: Call
+        self, delay: float, period: float | None, message: Any, call: Arguments
     ) -> StoredTimer | None:
         """A stored timer, unless this one belongs in memory."""
         if not self.stores_timers():
             return None
         transaction, due = current_transaction(), self.cell.system.clock.wall() + delay
-        letter = self.ref._letter(self.ref._services(), message, *call, due=due, period=period)
-        (self.router.send if transaction is None else transaction.send)(letter)
-        return StoredTimer(self.ref, letter.id)
+        row = self.ref._compose(self.ref._services(), message, *call, due=due, period=period)
+        (self.router.send if transaction is None else transaction.send)(row)
+        return StoredTimer(self.ref, row.id)
 
     # The mailbox
 
     def deliver(self, delivery: Delivery) -> None:
-        cell, letter = self.cell, delivery.row
+        cell, row = self.cell, delivery.row
         queued = cell.queued
-        full = queued >= PAGE_MESSAGES or queued * len(letter.arguments) > PAGE_BYTES
-        if (full or cell.closed) and delivery.stored and not letter.due:
-            self.leave_unread(letter.position)
+        full = queued >= PAGE_MESSAGES or queued * len(row.arguments) > PAGE_BYTES
+        if (full or cell.closed) and delivery.stored and not row.due:
+            self.leave_unread(row.position)
         else:
             cell.accept(delivery.message())
 
@@ -179,7 +179,7 @@ class DurableCell:
         return self.cell.overflow(message)
 
     def admitted(self, message: Message) -> None:
-        """A `send` that waited for room in the mailbox has been let in, so store its letter."""
+        """A `send` that waited for room in the mailbox has been let in, so store its message."""
         if (delivery := delivery_of(message)) is not None and delivery.future is None:
             self.router.store(delivery)
 
@@ -222,7 +222,7 @@ class DurableCell:
             return None
         if delivery.void:
             return Blocker.VOID
-        if delivery.call is None and not (delivery.suspect or delivery.row.once):
+        if delivery.call is None and not (delivery.uncounted or delivery.row.once):
             try:
                 delivery.call = self._decode(delivery.row)
             except Exception:
@@ -274,12 +274,12 @@ class DurableCell:
                 router.writer.update(MAIL, (delivery.row.id,), deliveries=deliveries)
 
         if self.guarded is None:
-            last_try = delivery.row.deliveries + delivery.suspect >= _POISON_LIMIT - 1
+            last_try = delivery.row.deliveries + delivery.uncounted >= _POISON_LIMIT - 1
             work = GuardedWork(last_try, cell.settings.limits.time, lambda: cell, cell.poke, count)
             self.guarded = delivery, work
         if not router.poison.enter(self.guarded[1]):
             return Blocker.POISON_GUARD
-        if delivery.suspect:
+        if delivery.uncounted:
             router.count_delivery(delivery)
             return Blocker.UNCOMMITTED
         return None
@@ -387,17 +387,17 @@ class DurableCell:
         router, reason = self.router, f"{self.cell.path} was deleted before it could handle this."
         where = [*mail_of(self.kind, self.key), ("position", "<", position)]
         query = Query(MAIL, where, ("position",), limit=_DEAD_LETTERS_AT_ONCE)
-        while letters := await router.writer.select(query, retry=THROUGH_OUTAGES):
-            self.cell.take_out(partial(_is_one_of, {letter.id for letter in letters}))
-            for letter in letters:
-                router.dead_letter(Delivery(router, letter, stored=True), reason)
+        while rows := await router.writer.select(query, retry=THROUGH_OUTAGES):
+            self.cell.take_out(partial(_is_one_of, {row.id for row in rows}))
+            for row in rows:
+                router.dead_letter(Delivery(router, row, stored=True), reason)
 
     async def _check(self, message: Message, delivery: Delivery) -> None:
         """Settle `delivery` without its handler, or set `delivery.call` to let that run."""
-        letter = delivery.row
+        row = delivery.row
         try:
-            call = self._decode(letter)
-            if letter.once is not None and await self._answer_again(message, delivery):
+            call = self._decode(row)
+            if row.once is not None and await self._answer_again(message, delivery):
                 return
         except StoreError:
             raise
@@ -405,20 +405,20 @@ class DurableCell:
             if self._take(message):
                 delivery.set_exception(error)
             return
-        if delivery.suspect and letter.deliveries + 1 >= _POISON_LIMIT:  # the first is not counted
+        if delivery.uncounted and row.deliveries + 1 >= _POISON_LIMIT:  # the first is not counted
             reason = f"The process died {_POISON_LIMIT} times while it was being handled."
             if self._take(message):
                 self.router.dead_letter(delivery, reason, ActorCrashed(reason))
         elif not delivery.void:
             delivery.call = call
 
-    def _decode(self, letter: MailRow) -> Call:
-        name, actor_class = letter.message, self.state_store.actor_class
+    def _decode(self, row: MailRow) -> Arguments:
+        name, actor_class = row.message, self.state_store.actor_class
         if not is_message(actor_class, name):
             raise lacking(actor_class, name)
         what = f"The call of {name} on {self.ref.path}"
         decode = self.ref._signature(self.services, name).decode
-        return run_hooks(what, "read", decode, letter.arguments, what)
+        return run_hooks(what, "read", decode, row.arguments, what)
 
     async def _answer_again(self, message: Message, delivery: Delivery) -> bool:
         """Repeat the reply that is remembered under its `once` key. False if there is none."""
@@ -438,7 +438,7 @@ class DurableCell:
 
     # The transaction
 
-    def begin(self, message: Message) -> Call:
+    def begin(self, message: Message) -> Arguments:
         delivery = message[3]
         if isinstance(delivery, Delivery):
             assert delivery.call is not None
@@ -498,7 +498,7 @@ class DurableCell:
     def _finish_failed(
         self, message: Message, delivery: Delivery, error: BaseException, faulted: bool
     ) -> None:
-        """Consume `delivery`, try it again, leave it for the next start, or bury it."""
+        """Consume `delivery`, try it again, leave it for the next start, or give up on it."""
         cell = self.cell
         if isinstance(error, Rejected):
             if not delivery.awaited:
@@ -544,9 +544,11 @@ class DurableCell:
         """Whether the failure was not its own doing. `faulted`: its handler was interrupted."""
         if isinstance(error, Killed):
             return faulted
-        delivery.cuts += 1
+        delivery.interruptions += 1
         bystander = faulted and not isinstance(error, BudgetExceeded)
-        return (bystander or isinstance(error, StoreError)) and delivery.cuts < _MOST_INTERRUPTIONS
+        return (
+            bystander or isinstance(error, StoreError)
+        ) and delivery.interruptions < _MOST_INTERRUPTIONS
 
     def _finish_unstored(
         self,
@@ -574,12 +576,12 @@ class DurableCell:
         return error
 
     def _settle(self, delivery: Delivery, value: bytes | None, refusal: Rejected | None) -> None:
-        letter = delivery.row
-        if letter.once is not None:
+        row = delivery.row
+        if row.once is not None:
             answer = pack(Answer(None, value, None if refusal is None else encode_error(refusal)))
             now = self.cell.system.clock.wall()
-            row = OnceRow(self.kind, self.key, letter.once, self.shard, letter.message, answer, now)
-            self.router.writer.put(ONCE, row)
+            kept = OnceRow(self.kind, self.key, row.once, self.shard, row.message, answer, now)
+            self.router.writer.put(ONCE, kept)
         self.router.settle(delivery, value, refusal)
 
     def _fail(self, delivery: Delivery, error: BaseException, reply: BaseException) -> None:

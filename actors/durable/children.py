@@ -10,7 +10,7 @@ from regrow.actors.cell import Cell
 from regrow.actors.durable.cell import DurableCell
 from regrow.actors.errors import ActorStopped
 from regrow.actors.mail.delivery import Delivery
-from regrow.actors.node import DOWN, RUNNING, STARTING, Latch, Node, Outcome, passed, when_passed
+from regrow.actors.node import DOWN, RUNNING, STARTING, Latch, MaybeError, Node, passed, when_passed
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import check_text
 
@@ -38,31 +38,31 @@ class DurableChildren:
             )
         return DurableCell(cell, self.services, "/", path)
 
-    def claim(self, keeper: DurableCell) -> None:
+    def claim(self, durable: DurableCell) -> None:
         """Its actor is starting, and takes the mail for its path from now on."""
-        if self.by_path.get(keeper.key) is not keeper:
-            self.by_path[keeper.key] = keeper
-            keeper.leave_unread()
-        for delivery in self._unclaimed.pop(keeper.key, ()):
-            keeper.deliver(delivery)
+        if self.by_path.get(durable.key) is not durable:
+            self.by_path[durable.key] = durable
+            durable.leave_unread()
+        for delivery in self._unclaimed.pop(durable.key, ()):
+            durable.deliver(delivery)
 
-    def ended(self, keeper: DurableCell) -> None:
+    def ended(self, durable: DurableCell) -> None:
         """Its stored mail is kept for the next actor at that path."""
-        if self.by_path.get(keeper.key) is keeper:
-            del self.by_path[keeper.key]
-        keeper.state_store.forget()
-        for delivery in keeper.evict_mail():
+        if self.by_path.get(durable.key) is durable:
+            del self.by_path[durable.key]
+        durable.state_store.forget()
+        for delivery in durable.evict_mail():
             if delivery.row.due:
-                self._unclaimed.setdefault(keeper.key, []).append(delivery)
+                self._unclaimed.setdefault(durable.key, []).append(delivery)
             elif delivery.stored:
                 self.router.hand_back(delivery)
             else:
-                delivery.set_exception(keeper.cell.stopped())
+                delivery.set_exception(durable.cell.stopped())
 
     def deliver(self, delivery: Delivery) -> None:
         path = delivery.row.key
-        if (keeper := self.by_path.get(path)) is not None:
-            keeper.deliver(delivery)
+        if (durable := self.by_path.get(path)) is not None:
+            durable.deliver(delivery)
             return
         running = self.router.system.root.phase is RUNNING or self.router.system.closing
         if running and not delivery.stored:
@@ -81,22 +81,22 @@ class DurableChildren:
                 self.deliver(delivery)
 
     def mail_found(self, shards: frozenset[int]) -> None:
-        for keeper in self.by_path.values():
-            if keeper.shard in shards:
-                keeper.leave_unread()
-                keeper.cell.poke()
+        for durable in self.by_path.values():
+            if durable.shard in shards:
+                durable.leave_unread()
+                durable.cell.poke()
 
     async def acquire(self, shards: frozenset[int]) -> None:
-        for keeper in list(self.by_path.values()):
-            if keeper.shard in shards and keeper.cell.phase is RUNNING:
-                self._start_afresh(keeper)
+        for durable in list(self.by_path.values()):
+            if durable.shard in shards and durable.cell.phase is RUNNING:
+                self._start_afresh(durable)
 
     async def release(self, shards: frozenset[int]) -> None:
-        leaving = [keeper for keeper in self.by_path.values() if keeper.shard in shards]
-        for keeper, down in [(keeper, self._start_afresh(keeper)) for keeper in leaving]:
+        leaving = [durable for durable in self.by_path.values() if durable.shard in shards]
+        for durable, down in [(durable, self._start_afresh(durable)) for durable in leaving]:
             await passed(down)
-            keeper.state_store.forget()
-            for delivery in keeper.evict_mail():
+            durable.state_store.forget()
+            for delivery in durable.evict_mail():
                 self.router.hand_back(delivery)
         for path, deliveries in list(self._unclaimed.items()):
             if deliveries[0].row.shard in shards:
@@ -105,26 +105,26 @@ class DurableChildren:
 
     def abort(self) -> None:
         self._unclaimed.clear()
-        for keeper in list(self.by_path.values()):
-            keeper.state_store.forget()
-            keeper.abort()
-            if self._start_afresh(keeper) is not None:
-                keeper.cell.kill_overdue()
+        for durable in list(self.by_path.values()):
+            durable.state_store.forget()
+            durable.abort()
+            if self._start_afresh(durable) is not None:
+                durable.cell.kill_overdue()
 
-    def _start_afresh(self, keeper: DurableCell) -> Latch | None:
+    def _start_afresh(self, durable: DurableCell) -> Latch | None:
         """Restart it, unknown to its supervisor, to wake it or to make it dormant."""
-        cell, parent = keeper.cell, keeper.cell.parent
+        cell, parent = durable.cell, durable.cell.parent
         if cell.phase is not RUNNING and cell.phase is not STARTING:
             return None if cell.phase is DOWN else cell.until_down()
         if cell.ordered or cell.pending_stop:
             return cell.until_down()
         assert isinstance(parent, Node)
 
-        def started(error: Outcome) -> None:
+        def started(error: MaybeError) -> None:
             if error is not None:
                 parent.exited(cell, error)
 
-        def start(_: Outcome) -> None:
+        def start(_: MaybeError) -> None:
             wanted = parent.phase is RUNNING or parent.phase is STARTING
             if wanted and cell.phase is DOWN and cell.held is None and not cell.closed:
                 when_passed(cell.start_uncounted(), started)

@@ -1,4 +1,4 @@
-"""Durable actors found by class and key: loaded by their first message, and unloaded when idle."""
+"""Durable actors found by class and key: loaded by their first message, and evicted when idle."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
@@ -15,8 +15,8 @@ from regrow.actors.node import (
     DOWN,
     RUNNING,
     Latch,
+    MaybeError,
     Node,
-    Outcome,
     failed_start,
     passed,
     when_passed,
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _OPTIONS = Options("permanent")
 _DRAINING = Options("permanent", None)
 _BACKOFF = Backoff()
-_UNLOADED_AT_ONCE = 200  # then the host's loop gets a pass
+_EVICTED_AT_ONCE = 200  # then the host's loop gets a pass
 _FEWEST_WOKEN = 256  # however low the cap: a busy entity may be waiting for one that has mail
 
 
@@ -91,21 +91,21 @@ class EntityGroup:
     def _arm(self) -> None:
         clock = self.entities.system.clock
         due = next(iter(self.resting.values())) + self.actor_class._regrow_stored.idle
-        self.timer = clock.call_later(max(0.0, due - clock.monotonic()), self._sweep)
+        self.timer = clock.call_later(max(0.0, due - clock.monotonic()), self._evict_idle)
 
-    def _sweep(self) -> None:
+    def _evict_idle(self) -> None:
         self.timer = None
         latest = self.entities.system.clock.monotonic() - self.actor_class._regrow_stored.idle
-        for _ in range(_UNLOADED_AT_ONCE):
+        for _ in range(_EVICTED_AT_ONCE):
             if not self.resting or next(iter(self.resting.values())) > latest + 1e-9:
                 break
-            self.entities.unload(next(iter(self.resting)))
+            self.entities.evict(next(iter(self.resting)))
         if self.resting and self.timer is None:
             self._arm()
 
 
 class Entities:
-    """The `Recipient` of every entity's mail. It starts, restarts and unloads their cells."""
+    """The `Recipient` of every entity's mail. It starts, restarts and evicts their cells."""
 
     def __init__(
         self, services: "DurableServices", classes: Mapping[str, type[DurableActor[Any]]], most: int
@@ -140,18 +140,18 @@ class Entities:
         return cell
 
     def deliver(self, delivery: Delivery) -> None:
-        letter = delivery.row
+        row = delivery.row
         if self.closed:
             self.router.hand_back(delivery)
-        elif not delivery.stored or letter.due or self.has_room_for(letter):
-            self.cell(letter.kind, letter.key).durability.deliver(delivery)
+        elif not delivery.stored or row.due or self.has_room_for(row):
+            self.cell(row.kind, row.key).durability.deliver(delivery)
         else:
             self.scanner.start()
 
-    def has_room_for(self, letter: MailRow) -> bool:
+    def has_room_for(self, row: MailRow) -> bool:
         """Whether stored mail may wake its entity now. An asker's own message always may."""
         loaded = len(self.cells)
-        if loaded < self._most_busy or (letter.kind, letter.key) in self.cells:
+        if loaded < self._most_busy or (row.kind, row.key) in self.cells:
             return True
         return loaded - sum(len(each.resting) for each in self.groups.values()) < self._most_busy
 
@@ -167,7 +167,7 @@ class Entities:
             assert starting is not None
             starting.then(lambda error: self._started(cell, error))
 
-    def _started(self, cell: EntityCell, error: Outcome) -> None:
+    def _started(self, cell: EntityCell, error: MaybeError) -> None:
         if error is None:
             cell.count_start(failed=False)
         else:
@@ -201,15 +201,15 @@ class Entities:
             return
         if (ended := self._endings.pop((cell.durability.kind, cell.name), None)) is not None:
             ended.open(error)
-        self._unloaded(cell)
+        self._evicted(cell)
 
-    def unload(self, cell: EntityCell) -> None:
+    def evict(self, cell: EntityCell) -> None:
         cell.parent.resting.pop(cell, None)
         if cell.phase is RUNNING:
-            when_passed(cell.stop_by_parent(False), lambda _: self._unloaded(cell))
+            when_passed(cell.stop_by_parent(False), lambda _: self._evicted(cell))
 
-    def _unloaded(self, cell: EntityCell) -> None:
-        # Mail may have raced the unloading.
+    def _evicted(self, cell: EntityCell) -> None:
+        # Mail may have raced the eviction.
         if cell.durability.has_mail() and not self.closed and self._is_listed(cell):
             cell.reset()
             self._start(cell)
@@ -240,13 +240,13 @@ class Entities:
             self.system.clock.call_soon(self._trim)
 
     def _trim(self) -> None:
-        """Busy entities are never unloaded: they may wait for the very one that needs the room."""
+        """Busy entities are never evicted: they may wait for the very one that needs the room."""
         self._trimming = False
         for _ in range(len(self.cells) - self._most):
             resting = [group.resting for group in self.groups.values() if group.resting]
             if not resting:
                 return
-            self.unload(next(iter(min(resting, key=lambda each: next(iter(each.values()))))))
+            self.evict(next(iter(min(resting, key=lambda each: next(iter(each.values()))))))
 
     async def acquire(self, shards: frozenset[int]) -> None:
         pass  # their mail and timers wake those that have any

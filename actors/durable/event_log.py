@@ -140,8 +140,8 @@ async def _prune_topic(writer: Writer, topic: TopicRow, before: float) -> int:
         if await writer.select(oldest) and await writer.fetch(TOPICS, topic.name) is None:
             writer.put(TOPICS, topic)
         return 1
-    places = [] if topic.drop_unread else await writer.select(Query(SUBSCRIPTIONS, its_own))
-    read = min((place.position for place in places), default=None)
+    positions = [] if topic.drop_unread else await writer.select(Query(SUBSCRIPTIONS, its_own))
+    read = min((each.position for each in positions), default=None)
     pruned = 0
     for row in rows:
         if row.time >= before or (read is not None and row.position > read):

@@ -58,16 +58,16 @@ class MailScanner:
         where: list[Condition] = [("due", "=", 0.0), ("kind", "=", kind)]
         # A page that ends within one key's mail skips the rest of it, which the entity reads.
         query = Query(MAIL, where, ("key",), limit=_PAGE, without=("arguments",))
-        async for letters in pages(self._read_ours, query):
-            for count, letter in enumerate({each.key: each for each in letters}.values(), 1):
+        async for rows in pages(self._read_ours, query):
+            for count, row in enumerate({each.key: each for each in rows}.values(), 1):
                 if count % _WOKEN_AT_ONCE == 0:
                     await asyncio.sleep(0)
-                while not entities.has_room_for(letter):
+                while not entities.has_room_for(row):
                     self.room.clear()
                     await self.room.wait()
-                wanted = letter.shard in router.local and not router.sealed
-                if wanted and (kind, letter.key) not in entities.cells:
-                    entities.cell(kind, letter.key)
+                wanted = row.shard in router.local and not router.sealed
+                if wanted and (kind, row.key) not in entities.cells:
+                    entities.cell(kind, row.key)
 
     async def _read_ours(self, query: Query[MailRow]) -> list[MailRow]:
         router = self._entities.router

@@ -68,12 +68,12 @@ class DurableServices:
         cell = self.entities.cells.get((kind, key))
         return None if cell is None else cell.durability
 
-    def _note_unread(self, letter: MailRow) -> None:
-        """`letter` is left for the next start, unless later mail would overtake it."""
-        if (durable := self.in_memory(letter.kind, letter.key)) is not None:
-            durable.leave_unread(letter.position)
+    def _note_unread(self, row: MailRow) -> None:
+        """`row` is left for the next start, unless later mail would overtake it."""
+        if (durable := self.in_memory(row.kind, row.key)) is not None:
+            durable.leave_unread(row.position)
         else:
-            self.kinds_with_unread.add(letter.kind)
+            self.kinds_with_unread.add(row.kind)
 
     def _busy_shards(self) -> Iterator[int]:
         entities = (cell.durability for cell in self.entities.cells.values())
@@ -86,14 +86,14 @@ class DurableServices:
         if durable.kind == "/":
             self.children.claim(durable)
 
-    def receiver_of(self, letter: MailRow, *, asked: bool = False) -> DurableCell | None:
-        """The actor whose mailbox `letter` can go straight into."""
-        if letter.shard not in self.router.local:
+    def receiver_of(self, row: MailRow, *, asked: bool = False) -> DurableCell | None:
+        """The actor whose mailbox `row` can go straight into."""
+        if row.shard not in self.router.local:
             return None
-        if letter.kind == "/":
-            return self.children.by_path.get(letter.key)
-        if letter.kind in self.entities.groups and (asked or self.entities.has_room_for(letter)):
-            return self.entities.cell(letter.kind, letter.key).durability
+        if row.kind == "/":
+            return self.children.by_path.get(row.key)
+        if row.kind in self.entities.groups and (asked or self.entities.has_room_for(row)):
+            return self.entities.cell(row.kind, row.key).durability
         return None
 
     def _unpack_ref(self, data: Any) -> DurableRef[Any]:

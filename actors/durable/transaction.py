@@ -28,8 +28,8 @@ class MessageTransaction:
             )
         self._effects.append(effect)
 
-    def send(self, letter: MailRow) -> None:
-        self.write(partial(self._router.send, letter))
+    def send(self, row: MailRow) -> None:
+        self.write(partial(self._router.send, row))
 
     def after_commit(self, effect: Callable[[], object]) -> None:
         if self._held is None:

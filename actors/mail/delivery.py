@@ -1,11 +1,11 @@
-"""A letter in memory, on its way to a handler, and the answer that goes back."""
+"""A stored message in memory, on its way to a handler, and the answer that goes back."""
 
 import asyncio
 from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
-from regrow.actors.events import Call
+from regrow.actors.events import Arguments
 from regrow.actors.mailbox import Message, receipt_of
 from regrow.storage.codec import decode_error, unpack
 from regrow.storage.codec.attributes import text_of
@@ -15,14 +15,14 @@ from regrow.storage.tables.actors import MailRow
 if TYPE_CHECKING:
     from regrow.actors.mail.router import MailRouter
 
-REPLY = "reply"  # the message of a letter whose arguments are an `Answer`
-CANCEL = "!cancel"  # that of one which drops a timer in another process, and has the timer's id
+REPLY = "reply"  # the name of a message whose arguments are an `Answer`
+CANCEL = "!cancel"  # that of one which ends a timer in another process, and has the timer's id
 STOP, DELETE = "!stop", "!delete"  # commands to a durable actor, which no handler sees
 REDELIVERY = "!redelivery "  # begins the `once` key that a dead letter gets if it had none
 
 
 class Answer(msgspec.Struct, array_like=True):
-    token: Any  # from the `reply_to` of the letter that it answers
+    token: Any  # from the `reply_to` of the message that it answers
     value: bytes | None = None
     error: bytes | None = None
 
@@ -31,11 +31,11 @@ class Answer(msgspec.Struct, array_like=True):
 
 
 class Delivery:
-    """A letter, and how far it has come. In a mailbox it is also the `Receipt` of its message."""
+    """A stored message, and how far it has come. In a mailbox it is also its own `Receipt`."""
 
     __slots__ = (
         *("router", "row", "future", "stored", "needs"),
-        *("guarded", "suspect", "counted", "void", "cuts", "call"),
+        *("guarded", "uncounted", "counted", "void", "interruptions", "call"),
     )
 
     def __init__(
@@ -52,11 +52,11 @@ class Delivery:
         self.stored = stored  # it has a row in the mail table
         self.needs = 0  # the batch that must be confirmed before a handler may see it
         self.guarded = False  # found at a start: the process may have died under it
-        self.suspect = False  # guarded, and this delivery has yet to be counted
+        self.uncounted = False  # guarded, and this delivery has yet to be counted
         self.counted = False  # its `deliveries` includes this one
         self.void = False  # a timer that was cancelled or replaced after it fired
-        self.cuts = 0  # times that a fault beside its handler has cut that off
-        self.call: Call | None = None  # once it may be handled
+        self.interruptions = 0  # times that a fault beside its handler has interrupted that
+        self.call: Arguments | None = None  # once it may be handled
 
     @property
     def awaited(self) -> bool:
@@ -70,11 +70,11 @@ class Delivery:
 
     def return_address(self) -> tuple[str, str, Any] | None:
         """The kind and key of a stored asker, and its token."""
-        letter = self.row
-        if letter.reply_to is None:
+        row = self.row
+        if row.reply_to is None:
             return None
         try:
-            kind, key, token = unpack(letter.reply_to, f"The return address of letter {letter.id}")
+            kind, key, token = unpack(row.reply_to, f"The return address of message {row.id}")
         except EncodingError as error:
             self.router.warn_once(str(error))
             return None
@@ -98,10 +98,10 @@ def delivery_of(message: Message) -> Delivery | None:
 
 
 class Recipient(Protocol):
-    """Whoever handles the letters of one kind of address."""
+    """Whoever handles the stored messages of one kind of address."""
 
     def deliver(self, delivery: Delivery) -> None:
-        """Take `delivery`, and in the end `settle`, `bury` or `hand_back` it.
+        """Take `delivery`, and in the end `settle`, `dead_letter` or `hand_back` it.
 
         It may not be committed yet. Nothing outside the store may learn of it until the writer has
         confirmed `delivery.needs`.
@@ -114,4 +114,4 @@ class Recipient(Protocol):
         """Finish what is running in these shards, forget them, and hand back their deliveries."""
 
     def abort(self) -> None:
-        """Drop everything, and write nothing. `acquire` may follow."""
+        """Forget everything, and write nothing. `acquire` may follow."""

@@ -44,7 +44,7 @@ class InboxReader:
             await recipient.acquire(shards)
         newer = [delivery for shard in sorted(shards) for delivery in router.arriving.pop(shard)]
         in_memory = {delivery.row.id for delivery in newer}
-        older = [router.found(letter) for letter in stored if letter.id not in in_memory]
+        older = [router.found(row) for row in stored if row.id not in in_memory]
         router.local |= shards
         for kind in kinds:
             if kind in router.on_mail_found:
@@ -59,9 +59,9 @@ class InboxReader:
         """Note how far the mail goes that the last owner of `shards` left unhandled."""
         router, mail = self._router, _mail_in(shards)
         newest = Query(MAIL, mail, ("position",), descending=True, limit=1, without=("arguments",))
-        for letter in await self._writer.select(newest, retry=FOREVER):
-            router.inherited = max(router.inherited, letter.position)
-            router.continue_after(letter)
+        for row in await self._writer.select(newest, retry=FOREVER):
+            router.inherited = max(router.inherited, row.position)
+            router.continue_after(row)
 
     async def _empty_inbox(self, shards: frozenset[int]) -> None:
         query = Query(INBOX, [("shard", "in", sorted(shards))], ("number",), limit=_PAGE)
@@ -118,25 +118,25 @@ class InboxReader:
             if len(rows) < _PAGE:
                 return
 
-    def _take_in(self, rows: Iterable[InboxRow]) -> list[Delivery]:
-        """Move `rows` out of the inbox, and return the mail among them, to be delivered."""
+    def _take_in(self, entries: Iterable[InboxRow]) -> list[Delivery]:
+        """Move `entries` out of the inbox, and return the mail among them, to be delivered."""
         router, deliveries = self._router, []
-        for row in rows:
-            self._writer.delete(INBOX, row.number)
+        for entry in entries:
+            self._writer.delete(INBOX, entry.number)
             try:
-                letter = MailRow(*unpack(row.letter, f"A letter for {row.kind} {row.key!r}"))
+                row = MailRow(*unpack(entry.letter, f"A message for {entry.kind} {entry.key!r}"))
             except (EncodingError, TypeError) as error:
-                damaged = router.compose(row.kind, row.key, "(unreadable)", pack(None))
+                damaged = router.compose(entry.kind, entry.key, "(unreadable)", pack(None))
                 router.dead_letter(Delivery(router, damaged), str(error))
                 continue
-            if row.shard >= SHARDS:
-                (router.answered if letter.message == REPLY else router.on_request)(letter)
-            elif letter.message == CANCEL:
-                router.cancel(letter.kind, letter.key, letter.id)
-            elif letter.due:
-                router.send(letter)
+            if entry.shard >= SHARDS:
+                (router.answered if row.message == REPLY else router.on_request)(row)
+            elif row.message == CANCEL:
+                router.cancel(row.kind, row.key, row.id)
+            elif row.due:
+                router.send(row)
             else:
-                deliveries.append(delivery := Delivery(router, letter))
+                deliveries.append(delivery := Delivery(router, row))
                 router.store(delivery)
                 delivery.needs = 0  # the inbox row was committed, so it may be seen at once
         return deliveries

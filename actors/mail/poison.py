@@ -80,7 +80,7 @@ class PoisonGuard:
         self._look_soon()
 
     def clear(self) -> None:
-        """All work in memory is being dropped, and so are the writes that were not confirmed."""
+        """All work in memory is being aborted, and the writes that were not confirmed are lost."""
         for each in (self._running, self._waiting, self._last_tries, self._uncommitted):
             each.clear()
 

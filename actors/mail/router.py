@@ -1,7 +1,7 @@
-"""The router office for durable addresses. It hides which process owns which shard.
+"""Routes stored messages to durable addresses, and hides which process owns which shard.
 
-A letter for a shard of ours is a row of the mail table until it is consumed, and is delivered from
-memory. One for any other shard is appended to the inbox, from which its owner moves it into the
+Mail for a shard of ours is a row of the mail table until it is consumed, and is delivered from
+memory. Mail for any other shard is appended to the inbox, from which its owner moves it into the
 mail table. An ask that stays within the process is never stored.
 """
 
@@ -27,8 +27,8 @@ from regrow.storage.writer import Writer
 PROCESS = "@process"  # the kind of a `reply_to` whose key is an epoch
 
 
-def inbox_row(letter: MailRow, now: float) -> InboxRow:
-    return InboxRow(0, letter.shard, letter.kind, letter.key, pack(list(letter)), now)
+def inbox_row(row: MailRow, now: float) -> InboxRow:
+    return InboxRow(0, row.shard, row.kind, row.key, pack(list(row)), now)
 
 
 def path_of(kind: str, key: str) -> str:
@@ -36,7 +36,7 @@ def path_of(kind: str, key: str) -> str:
 
 
 def as_kwargs(arguments: bytes) -> dict[str, Any]:
-    """A letter's arguments as plain data, for a dead letter."""
+    """A stored message's arguments as plain data, for a dead letter."""
     shown = readable(arguments)
     return shown if isinstance(shown, dict) else {"arguments": shown}
 
@@ -120,85 +120,85 @@ class MailRouter:
             baggage,
         )
 
-    def continue_after(self, letter: MailRow) -> None:
-        """Make our next letters newer than another process's, even if our clock is behind."""
-        self._position = max(self._position, letter.position)
+    def continue_after(self, row: MailRow) -> None:
+        """Make our next messages newer than another process's, even if our clock is behind."""
+        self._position = max(self._position, row.position)
 
     # Sending
 
-    def send(self, letter: MailRow) -> None:
-        """Store `letter`, in one commit with the caller's other writes, and have it delivered."""
-        shard = letter.shard
-        if self.owns(shard) or (letter.due and shard in self.leaving):
-            delivery = Delivery(self, letter)
+    def send(self, row: MailRow) -> None:
+        """Store `row`, in one commit with the caller's other writes, and have it delivered."""
+        shard = row.shard
+        if self.owns(shard) or (row.due and shard in self.leaving):
+            delivery = Delivery(self, row)
             self.store(delivery)
-            if letter.due:
+            if row.due:
                 self.timers.add(delivery)
             elif self.sealed:
-                self.on_left_unread(letter)
+                self.on_left_unread(row)
             else:
                 self.deliver(delivery)
         else:
-            self.writer.append(INBOX, inbox_row(letter, self.system.clock.wall()))
+            self.writer.append(INBOX, inbox_row(row, self.system.clock.wall()))
 
     def store(self, delivery: Delivery) -> None:
         self.writer.put(MAIL, delivery.row)
         delivery.stored, delivery.needs = True, self.writer.handed
 
     def cancel(self, kind: str, key: str, id: str) -> None:
-        """Drop the timer `id` of that address, if there is one."""
+        """Cancel the timer `id` of that address, if there is one."""
         shard = shard_of(kind, key)
         if self.owns(shard) or shard in self.leaving:
-            self.timers.drop(id)
+            self.timers.cancel(id)
             self.writer.delete(MAIL, id)
         else:
             self.send(self.compose(kind, key, CANCEL, pack(None), id=id))
 
-    async def request(self, letter: MailRow) -> bytes | None:
-        """Deliver `letter`, and return or raise its outcome once that is committed."""
-        delivery = self.open_request(letter)
+    async def request(self, row: MailRow) -> bytes | None:
+        """Deliver `row`, and return or raise its outcome once that is committed."""
+        delivery = self.open_request(row)
         assert delivery.future is not None
-        if self.owns(letter.shard):
+        if self.owns(row.shard):
             self.deliver(delivery)
         else:
             self.hand_back(delivery)
         return await delivery.future
 
-    def open_request(self, letter: MailRow) -> Delivery:
+    def open_request(self, row: MailRow) -> Delivery:
         if self.system.closed:
             raise ActorStopped("The runtime has been closed.")
-        future = self._asked[letter.id] = self.system.loop.create_future()
+        future = self._asked[row.id] = self.system.loop.create_future()
         self.writer.watch(future)
-        future.add_done_callback(lambda _: self._asked.pop(letter.id, None))
-        return Delivery(self, letter, future)
+        future.add_done_callback(lambda _: self._asked.pop(row.id, None))
+        return Delivery(self, row, future)
 
     def deliver(self, delivery: Delivery) -> None:
-        letter = delivery.row
-        if letter.shard not in self.local:
-            if (waiting := self.arriving.get(letter.shard)) is None:
+        row = delivery.row
+        if row.shard not in self.local:
+            if (waiting := self.arriving.get(row.shard)) is None:
                 self.hand_back(delivery)
             else:
                 waiting.append(delivery)
-        elif (recipient := self.recipients.get(letter.kind)) is not None:
+        elif (recipient := self.recipients.get(row.kind)) is not None:
             recipient.deliver(delivery)
         else:
             if not delivery.stored:
-                delivery.row = self._addressed_back(letter)
+                delivery.row = self._addressed_back(row)
                 self.store(delivery)
-            self.warn_of_no_code(letter.kind)
+            self.warn_of_no_code(row.kind)
 
     def hand_back(self, delivery: Delivery) -> None:
         """Leave `delivery` to whoever owns its shard next."""
         if delivery.stored:
-            self.timers.landed(delivery)
+            self.timers.forget_fired(delivery)
             if delivery.counted and not delivery.void:  # and yet the process has not died
-                letter = delivery.row
-                self.writer.update(MAIL, (letter.id,), deliveries=letter.deliveries - 1)
+                row = delivery.row
+                self.writer.update(MAIL, (row.id,), deliveries=row.deliveries - 1)
         elif self.system.closing and self.owns(delivery.row.shard):
             delivery.set_exception(ActorStopped("The runtime is shutting down."))
         else:
-            letter = self._addressed_back(delivery.row) if delivery.future else delivery.row
-            self.writer.append(INBOX, inbox_row(letter, self.system.clock.wall()))
+            row = self._addressed_back(delivery.row) if delivery.future else delivery.row
+            self.writer.append(INBOX, inbox_row(row, self.system.clock.wall()))
             self.warn_if_unserved()
 
     def warn_if_unserved(self) -> None:
@@ -209,8 +209,8 @@ class MailRouter:
                 " work here, pass Runtime(entities=[...], workflows=[...])."
             )
 
-    def _addressed_back(self, letter: MailRow) -> MailRow:
-        return letter._replace(reply_to=pack([PROCESS, str(self.ownership.epoch), letter.id]))
+    def _addressed_back(self, row: MailRow) -> MailRow:
+        return row._replace(reply_to=pack([PROCESS, str(self.ownership.epoch), row.id]))
 
     def warn_of_no_code(self, kind: str) -> None:
         self.warn_once(f"Mail for {kind} waits, as this process has no code for it.")
@@ -226,11 +226,11 @@ class MailRouter:
         self, delivery: Delivery, value: bytes | None = None, error: BaseException | None = None
     ) -> None:
         """Consume `delivery`, and answer it once all that was handed to the writer is committed."""
-        letter = delivery.row
-        if letter.due:
+        row = delivery.row
+        if row.due:
             self.timers.consumed(delivery)
         elif delivery.stored:
-            self.writer.delete(MAIL, letter.id)
+            self.writer.delete(MAIL, row.id)
         if (future := delivery.future) is not None:
             self.writer.after(lambda: _resolve(future, value, error))
         elif (return_address := delivery.return_address()) is not None:
@@ -249,14 +249,14 @@ class MailRouter:
         self, delivery: Delivery, reason: str, error: BaseException | None = None
     ) -> None:
         """Make `delivery` a stored dead letter. Whoever awaits it is given `error`."""
-        letter = delivery.row
-        _, shard, kind, key, message, arguments, *_ = letter
-        id = self.compose(kind, key, message, arguments).id if letter.due else letter.id
+        row = delivery.row
+        _, shard, kind, key, message, arguments, *_ = row
+        id = self.compose(kind, key, message, arguments).id if row.due else row.id
         now = self.system.clock.wall()
-        row = DeadLetterRow(
-            id, shard, kind, key, message, arguments, reason, now, letter.once, letter.baggage
+        dead = DeadLetterRow(
+            id, shard, kind, key, message, arguments, reason, now, row.once, row.baggage
         )
-        self.writer.put(DEAD_LETTERS, row)
+        self.writer.put(DEAD_LETTERS, dead)
         self.settle(delivery, None, error or ActorStopped(reason))
         self.system.events.dead_letter(
             path_of(kind, key), message, (), as_kwargs(arguments), reason, id
@@ -278,16 +278,16 @@ class MailRouter:
 
     # Mail that is read from the store
 
-    def found(self, letter: MailRow) -> Delivery:
+    def found(self, row: MailRow) -> Delivery:
         """A delivery for a row of the mail table, which the process may have died under.
 
         The first time that it is found is counted now, so that a whole page shares one commit.
-        After that the keeper counts each delivery as its turn comes.
+        After that its actor counts each delivery as its turn comes.
         """
-        delivery = Delivery(self, letter, stored=True)
-        if letter.deliveries:
-            delivery.suspect = delivery.guarded = True
-        elif letter.position <= self.inherited:
+        delivery = Delivery(self, row, stored=True)
+        if row.deliveries:
+            delivery.uncounted = delivery.guarded = True
+        elif row.position <= self.inherited:
             delivery.guarded = True
             self.count_delivery(delivery)
         return delivery
@@ -295,7 +295,7 @@ class MailRouter:
     def count_delivery(self, delivery: Delivery) -> None:
         """Put on record, before its handler runs, that the process may die under `delivery`."""
         delivery.row = delivery.row._replace(deliveries=delivery.row.deliveries + 1)
-        delivery.suspect, delivery.counted = False, True
+        delivery.uncounted, delivery.counted = False, True
         self.store(delivery)
 
 

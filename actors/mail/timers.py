@@ -20,13 +20,13 @@ _FIRED_AT_ONCE = 100  # then the host's loop gets a pass
 _CLOCK_SKEW = 60.0  # between hosts, and so not worth a word
 _LONGEST_NAP = 30.0  # the wall clock may be set forward meanwhile
 
-_Place: TypeAlias = tuple[float, int, str]
-_START: _Place = (0.0, 2**62, "")  # after all mail that is no timer
-_END: _Place = (math.inf, 0, "")
+_Position: TypeAlias = tuple[float, int, str]
+_START: _Position = (0.0, 2**62, "")  # after all mail that is no timer
+_END: _Position = (math.inf, 0, "")
 
 
-def _place(letter: MailRow) -> _Place:
-    return letter.due, letter.position, letter.id
+def _position(row: MailRow) -> _Position:
+    return row.due, row.position, row.id
 
 
 class StoredTimers:
@@ -35,8 +35,8 @@ class StoredTimers:
         self._clock = router.system.clock
         self._waiting: dict[str, Delivery] = {}  # every timer up to the horizon that has not fired
         self._fired: dict[str, Delivery] = {}  # and is not consumed yet
-        self._heap: list[_Place] = []  # may hold places that `_waiting` no longer does
-        self._horizon = _END  # timers beyond this place are only in the store
+        self._heap: list[_Position] = []  # may hold positions that `_waiting` no longer does
+        self._horizon = _END  # timers beyond this position are only in the store
         self._alarm: Cancellable | None = None
         self._alarm_due = math.inf
         self._loading: asyncio.Task[None] | None = None
@@ -47,8 +47,8 @@ class StoredTimers:
     def _problems(self) -> list[str]:
         """A timer that repeats is never further off than its period, unless the clock went back."""
         now = self._clock.wall() + _CLOCK_SKEW
-        letters = (delivery.row for delivery in self._waiting.copy().values())
-        late = {each.message for each in letters if each.period and each.due > now + each.period}
+        rows = (delivery.row for delivery in self._waiting.copy().values())
+        late = {each.message for each in rows if each.period and each.due > now + each.period}
         return [
             f"A repeating timer for {message} waits for a time that the clock had reached before it"
             " was set back. If the clock is right, cancel the timer and arm it again."
@@ -56,16 +56,16 @@ class StoredTimers:
         ]
 
     def add(self, delivery: Delivery) -> None:
-        self.drop(delivery.row.id)
-        place = _place(delivery.row)
-        if place <= self._horizon or self._loading is not None:
+        self.cancel(delivery.row.id)
+        position = _position(delivery.row)
+        if position <= self._horizon or self._loading is not None:
             self._waiting[delivery.row.id] = delivery
-            heapq.heappush(self._heap, place)
+            heapq.heappush(self._heap, position)
             if len(self._heap) > 2 * _WINDOW and self._loading is None:
                 self._trim(self._horizon)
             self._arm()
 
-    def drop(self, id: str) -> None:
+    def cancel(self, id: str) -> None:
         if self._waiting.pop(id, None) is not None and not self._waiting:
             self._heap.clear()
             self._disarm()
@@ -76,7 +76,7 @@ class StoredTimers:
         if self._loading is not None:
             self._changed.add(id)
 
-    def landed(self, delivery: Delivery) -> None:
+    def forget_fired(self, delivery: Delivery) -> None:
         """`delivery` is no longer on its way to a handler."""
         if self._fired.get(delivery.row.id) is delivery:
             del self._fired[delivery.row.id]
@@ -89,14 +89,14 @@ class StoredTimers:
     def consumed(self, delivery: Delivery) -> None:
         if delivery.void:
             return
-        letter = delivery.row
-        self.landed(delivery)
-        if letter.period is None:
-            self._router.cancel(letter.kind, letter.key, letter.id)
+        row = delivery.row
+        self.forget_fired(delivery)
+        if row.period is None:
+            self._router.cancel(row.kind, row.key, row.id)
         else:  # ticks that were missed count as this one
-            missed = max(0.0, (self._clock.wall() - letter.due) // letter.period)
-            due = letter.due + letter.period * (missed + 1)
-            self._router.send(letter._replace(due=due, deliveries=0))
+            missed = max(0.0, (self._clock.wall() - row.due) // row.period)
+            due = row.due + row.period * (missed + 1)
+            self._router.send(row._replace(due=due, deliveries=0))
 
     def reload(self) -> None:
         """Our shards have changed."""
@@ -116,11 +116,13 @@ class StoredTimers:
         self._waiting, self._heap = {}, []
         self._horizon, self._loading = _END, None
 
-    def _trim(self, horizon: _Place) -> None:
-        places = sorted(_place(delivery.row) for delivery in self._waiting.values())
-        self._horizon = min(horizon, places[_WINDOW - 1]) if len(places) > _WINDOW else horizon
-        self._heap = [place for place in places if place <= self._horizon]
-        self._waiting = {place[2]: self._waiting[place[2]] for place in self._heap}
+    def _trim(self, horizon: _Position) -> None:
+        positions = sorted(_position(delivery.row) for delivery in self._waiting.values())
+        self._horizon = (
+            min(horizon, positions[_WINDOW - 1]) if len(positions) > _WINDOW else horizon
+        )
+        self._heap = [position for position in positions if position <= self._horizon]
+        self._waiting = {position[2]: self._waiting[position[2]] for position in self._heap}
 
     def _disarm(self) -> None:
         if self._alarm is not None:
@@ -154,23 +156,23 @@ class StoredTimers:
         for _ in range(min(_FIRED_AT_ONCE, _MOST_FIRED - len(self._fired))):
             if not self._heap or self._heap[0][0] > now or self._loading is not None:
                 break
-            place = heapq.heappop(self._heap)
-            delivery = self._waiting.get(place[2])
-            if delivery is not None and _place(delivery.row) == place:
-                self._fired[place[2]] = self._waiting.pop(place[2])
+            position = heapq.heappop(self._heap)
+            delivery = self._waiting.get(position[2])
+            if delivery is not None and _position(delivery.row) == position:
+                self._fired[position[2]] = self._waiting.pop(position[2])
                 self._router.deliver(delivery)
 
     async def _load(self) -> None:
         router = self._router
         mine = [("due", ">", 0.0), ("shard", "in", sorted(router.local))]
         query = Query(MAIL, mine, ("due", "position", "id"), after=self._horizon, limit=_WINDOW)  # type: ignore[arg-type]
-        letters = await router.writer.select(query, retry=FOREVER)
-        for letter in letters:
-            if letter.id not in self._changed and letter.id not in self._fired:
-                delivery = self._waiting[letter.id] = Delivery(router, letter, stored=True)
-                delivery.suspect = delivery.guarded = letter.due <= self._acquired
+        rows = await router.writer.select(query, retry=FOREVER)
+        for row in rows:
+            if row.id not in self._changed and row.id not in self._fired:
+                delivery = self._waiting[row.id] = Delivery(router, row, stored=True)
+                delivery.uncounted = delivery.guarded = row.due <= self._acquired
         self._loading = None
-        self._trim(_place(letters[-1]) if len(letters) == _WINDOW else _END)
+        self._trim(_position(rows[-1]) if len(rows) == _WINDOW else _END)
         self._disarm()
         self._arm()
         for problem in self._problems():

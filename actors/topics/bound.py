@@ -71,7 +71,7 @@ class BoundTopic(TopicRef[_T]):
 
     async def subscriptions(self) -> dict[str, int]:
         writer, unread = self._stored("subscriptions()").writer, {}
-        for topic, name, position, _ in await self._places():
+        for topic, name, position, _ in await self._positions():
             later: list[Condition] = [("topic", "=", topic), ("position", ">", position)]
             unread[name] = (await writer.count(Query(EVENTS, later)))[()]
         return unread
@@ -79,7 +79,7 @@ class BoundTopic(TopicRef[_T]):
     async def drain(self) -> None:
         services = self._stored("drain()")
         end, pause = await services.log.position_of(self._topic.name, "end"), _FIRST_PAUSE
-        while any(place.position < end for place in await self._places()):
+        while any(each.position < end for each in await self._positions()):
             await services.system.clock.sleep(pause)
             pause = min(pause * 1.5, _LONGEST_PAUSE)
 
@@ -89,13 +89,13 @@ class BoundTopic(TopicRef[_T]):
         await self._check_known(subscription)
         router, address = services.router, address_of(topic, subscription)
         position = await services.log.position_of(topic, start)
-        letter = router.compose("/", address, "seek", pack({"position": position}))
+        row = router.compose("/", address, "seek", pack({"position": position}))
         if (transaction := current_transaction()) is not None:
-            transaction.send(letter)
+            transaction.send(row)
         elif address in services.children.by_path:
-            await router.request(letter)
+            await router.request(row)
         else:
-            router.send(letter)
+            router.send(row)
             await router.writer.committed()
 
     async def unsubscribe(self, subscription: str) -> None:
@@ -108,12 +108,12 @@ class BoundTopic(TopicRef[_T]):
         services.writer.delete(SUBSCRIPTIONS, topic, subscription)
         await services.writer.committed()
 
-    async def _places(self) -> list[SubscriptionRow]:
+    async def _positions(self) -> list[SubscriptionRow]:
         its_own = Query(SUBSCRIPTIONS, [("topic", "=", self._topic.name)], ("name",))
         return await self._stored("This call").writer.select(its_own)
 
     async def _check_known(self, subscription: str) -> None:
-        if subscription not in (names := [place.name for place in await self._places()]):
+        if subscription not in (names := [each.name for each in await self._positions()]):
             raise NotFound(
                 f"Topic {self._topic.name!r} has no subscription {subscription!r}."
                 f"{suggestion(subscription, names)}"

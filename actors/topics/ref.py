@@ -44,9 +44,9 @@ class TopicRef(ABC, Generic[_T]):
         """Have a subscription go on from `"beginning"`, `"end"`, an event's position or a time.
 
         Going back handles events again, effects and all. If no process runs the subscription, the
-        order waits in the store.
+        command waits in the store.
         """
 
     @abstractmethod
     async def unsubscribe(self, subscription: str) -> None:
-        """Forget the place of a subscription that no longer runs, so that it holds no events."""
+        """Forget the position of a subscription that no longer runs, so that it holds no events."""

@@ -20,7 +20,7 @@ from regrow.actors.units import (
 )
 from regrow.storage.errors import DefinitionError
 from regrow.supervision.specs import check_size
-from regrow.workflows.pipelines.runner import Layout, PipelineRunner, Stage, StageStats
+from regrow.workflows.pipelines.runner import PipelineLayout, PipelineRunner, Stage, StageStats
 from regrow.workflows.steps import Retry
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -62,7 +62,7 @@ class Pipeline(Generic[_T_co]):
                 f"The source of {owner} is {source!r}. Give an iterable or an async iterable."
             )
         size = whole(queue, f"The queue of {owner}")
-        self._layout = Layout(name, source, ordered, size, errors == "raise", ())
+        self._layout = PipelineLayout(name, source, ordered, size, errors == "raise", ())
         self._stats: dict[str, StageStats] = {}
 
     @overload
@@ -116,15 +116,15 @@ class Pipeline(Generic[_T_co]):
         outcome = system.loop.create_future()
         stats = {stage.name: StageStats() for stage in layout.stages}
 
-        def conveyor() -> PipelineRunner:
+        def runner() -> PipelineRunner:
             return PipelineRunner(layout, stats, outcome)
 
         if isinstance(host, Context):
-            ref = await host.spawn(conveyor, layout.name, restart="temporary")
+            ref = await host.spawn(runner, layout.name, restart="temporary")
         else:
-            ref = await spawn(system.root, conveyor, layout.name, {"restart": "temporary"})
+            ref = await spawn(system.root, runner, layout.name, {"restart": "temporary"})
         self._stats = stats
-        await PipelineRunner.attend(ref, outcome)
+        await PipelineRunner.wait_for_end(ref, outcome)
 
     def stats(self) -> dict[str, StageStats]:
         """The figures of each stage by name, as they stand now or as its last run left them."""

@@ -56,7 +56,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PipelineLayout:
     name: str
     source: Iterable[Any] | AsyncIterable[Any]
     ordered: bool
@@ -65,7 +65,7 @@ class Layout:
     stages: tuple[Stage, ...]
 
 
-class _Slot:
+class _Placeholder:
     """Keeps an item's place in a queue while it is worked on."""
 
     __slots__ = ("item", "filled")
@@ -75,7 +75,7 @@ class _Slot:
         self.filled = asyncio.Event()
 
 
-class _Belt:
+class _StageQueue:
     """A bounded queue with one reader at a time, who may be cancelled without losing an item."""
 
     def __init__(self, size: int) -> None:
@@ -88,7 +88,7 @@ class _Belt:
                 item = self._head = await self.queue.get()
             if item is _END:
                 return item
-            if type(item) is _Slot:
+            if type(item) is _Placeholder:
                 await item.filled.wait()
                 item = item.item
             self._head = _NOTHING
@@ -111,7 +111,7 @@ class PipelineRunner(Actor):
     """`outcome` is given the error that `run` raises, or None."""
 
     def __init__(
-        self, layout: Layout, stats: dict[str, StageStats], outcome: asyncio.Future[Any]
+        self, layout: PipelineLayout, stats: dict[str, StageStats], outcome: asyncio.Future[Any]
     ) -> None:
         self._layout = layout
         self._stats = stats
@@ -119,7 +119,7 @@ class PipelineRunner(Actor):
         self._source_error: Exception | None = None
 
     @staticmethod
-    async def attend(ref: "Ref[PipelineRunner]", outcome: asyncio.Future[Any]) -> None:
+    async def wait_for_end(ref: "Ref[PipelineRunner]", outcome: asyncio.Future[Any]) -> None:
         """Wait until it has ended and all of it is gone, even if the caller is cancelled."""
         ended = ref._ended()
         try:
@@ -140,11 +140,11 @@ class PipelineRunner(Actor):
     async def on_start(self) -> None:
         layout, ctx = self._layout, self.ctx
         self._clock = ctx._cell.system.clock
-        inlet = _Belt(layout.queue)
-        jobs = [partial(self._pour, inlet)]
+        inlet = _StageQueue(layout.queue)
+        jobs = [partial(self._read_source, inlet)]
         for stage in layout.stages:
             # In order, each item being worked on holds a place in the queue after its stage.
-            outlet = _Belt(layout.queue + (stage.workers if layout.ordered else 0))
+            outlet = _StageQueue(layout.queue + (stage.workers if layout.ordered else 0))
             if stage.kind == "batch":
                 jobs.append(partial(self._batch, stage, inlet, outlet))
             else:
@@ -162,7 +162,7 @@ class PipelineRunner(Actor):
             self._outcome.set_result(error)
         self.ctx.stop()
 
-    async def _pour(self, outlet: _Belt) -> None:
+    async def _read_source(self, outlet: _StageQueue) -> None:
         source, items = self._layout.source, None
         try:
             if isinstance(source, AsyncIterable):
@@ -180,19 +180,19 @@ class PipelineRunner(Actor):
                 await items.aclose()
         await outlet.queue.put(_END)
 
-    async def _drain(self, inlet: _Belt) -> None:
+    async def _drain(self, inlet: _StageQueue) -> None:
         while await inlet.take() is not _END:
             pass
         self._end(self._source_error)
 
-    async def _put(self, outlet: _Belt, item: object, stats: StageStats) -> None:
+    async def _put(self, outlet: _StageQueue, item: object, stats: StageStats) -> None:
         if not outlet.queue.full():
             return outlet.queue.put_nowait(item)
         began = self._clock.monotonic()
         await outlet.queue.put(item)
         stats.blocked += self._clock.monotonic() - began
 
-    async def _batch(self, stage: Stage, inlet: _Belt, outlet: _Belt) -> None:
+    async def _batch(self, stage: Stage, inlet: _StageQueue, outlet: _StageQueue) -> None:
         stats = self._stats[stage.name]
         while (item := await inlet.take()) is not _END:
             items = [item]
@@ -210,8 +210,8 @@ class PipelineRunner(Actor):
         self,
         stage: Stage,
         worker: Ref[Worker],
-        inlet: _Belt,
-        outlet: _Belt,
+        inlet: _StageQueue,
+        outlet: _StageQueue,
         turn: asyncio.Lock,
         working: set[int],
     ) -> None:
@@ -222,15 +222,15 @@ class PipelineRunner(Actor):
                 if (item := await inlet.take()) is _END:
                     break
                 stats.received += 1
-                if (slot := _Slot() if in_order else None) is not None:
-                    await self._put(outlet, slot, stats)
+                if (placeholder := _Placeholder() if in_order else None) is not None:
+                    await self._put(outlet, placeholder, stats)
             try:
                 result = await self._process(stage, worker, item, stats)
             except ActorStopped:  # the pipeline is going
                 return self.ctx.stop()
-            if slot is not None:
-                slot.item = result
-                slot.filled.set()
+            if placeholder is not None:
+                placeholder.item = result
+                placeholder.filled.set()
             elif result is not _NOTHING:
                 await self._put(outlet, result, stats)
         working.pop()

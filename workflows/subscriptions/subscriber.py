@@ -1,4 +1,4 @@
-"""The durable actor behind a subscription. Its state is its place in the topic.
+"""The durable actor behind a subscription. Its state is its position in the topic.
 
 A task beside the mailbox reads the log, and gives the actor one event at a time. The log already
 holds each event, so these messages are not stored, and the task does not wait for their commits.
@@ -21,7 +21,7 @@ from regrow.actors.errors import ActorCrashed, ActorStopped, Conflict
 from regrow.actors.log import LET_THROUGH
 from regrow.actors.mail.delivery import Delivery
 from regrow.actors.mail.poison import GuardedWork
-from regrow.actors.mailbox import Notice
+from regrow.actors.mailbox import InstanceReceipt
 from regrow.actors.node import Killed
 from regrow.actors.policies import next_delay
 from regrow.actors.topics.bound import address_of
@@ -35,7 +35,7 @@ from regrow.workflows.steps import Retry
 
 _FIRST_PAGE, _LARGEST_PAGE = 8, 512
 _PAGE_BYTES = 4 << 20
-_BLAMELESS_DELAY = 1.0  # after a failure that was no fault of the event's
+_RETRY_DELAY = 1.0  # after a failure that was no fault of the event's
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,13 @@ class Terms:
 
 
 @dataclass
-class Place:
+class Progress:
     position: int = 0
     deaths: int = 0
 
 
 class PositionStore(StateStore):
-    """Keeps the place in the table that pruning reads. It outlives the actor's restarts."""
+    """Keeps the position in the table that pruning reads. It outlives the actor's restarts."""
 
     __slots__ = ("row", "failures")
 
@@ -90,7 +90,7 @@ class PositionStore(StateStore):
 
     def roll_back(self, actor: DurableActor[Any]) -> None:
         assert self.row is not None
-        actor.state = Place(self.row.position, self.row.deaths)
+        actor.state = Progress(self.row.position, self.row.deaths)
 
     def forget(self) -> None:
         self.row = None
@@ -100,7 +100,7 @@ class _Failed(Rejected):
     """Rolls the handler's transaction back without a crash, which a supervisor would count."""
 
 
-class _Outcome(Notice):
+class _TaskReceipt(InstanceReceipt):
     """Takes note at once, since an overrun budget is about to end the task that waits."""
 
     __slots__ = ("future", "_note")
@@ -122,7 +122,7 @@ class _Outcome(Notice):
             self.future.set_result(error)
 
 
-class Subscriber(DurableActor[Place], name="@subscription"):
+class Subscriber(DurableActor[Progress], name="@subscription"):
     _regrow_state_store = PositionStore
 
     def __init__(self, terms: Terms) -> None:
@@ -137,9 +137,9 @@ class Subscriber(DurableActor[Place], name="@subscription"):
                     f" {other.cell.path}. Give {cell.path} another name."
                 )
             services.children.adopt(cell, address)
-        self._keeper = DurableCell.of(cell)
-        self._bookmark = cast(PositionStore, self._keeper.state_store)
-        self._reader = LogCursor()
+        self._durable = DurableCell.of(cell)
+        self._positions = cast(PositionStore, self._durable.state_store)
+        self._cursor = LogCursor()
         self._sought = False  # what the task has read is out of date
         self._caught_up = False  # until then, an event may be one that the process died under
 
@@ -149,9 +149,9 @@ class Subscriber(DurableActor[Place], name="@subscription"):
     # Stored mail
 
     async def seek(self, position: int) -> None:
-        self.state = Place(position)
-        self._sought, self._bookmark.failures = True, (0, 0, "")
-        self._reader.news.set()
+        self.state = Progress(position)
+        self._sought, self._positions.failures = True, (0, 0, "")
+        self._cursor.news.set()
 
     async def handle(
         self, id: str, type: str, time: float, position: int, payload: Any, key: str | None = None
@@ -159,79 +159,79 @@ class Subscriber(DurableActor[Place], name="@subscription"):
         """A dead letter that is delivered again."""
         try:
             await self._call(EventRow(position, "", id, type, time, key, pack(payload), None))
-        except Rejected as error:  # which would be taken for an answer, and lose the letter
+        except Rejected as error:  # which would be taken for an answer, and lose the event
             raise ActorCrashed(f"It was rejected again: {text_of(error)}") from error
 
     # The task
 
     async def _follow(self) -> None:
-        log, reader, topic = self._services.log, self._reader, self.terms.topic.name
+        log, cursor, topic = self._services.log, self._cursor, self.terms.topic.name
         readers = log.readers.setdefault(topic, {})
-        readers[reader] = None
+        readers[cursor] = None
         limit, first, repeating = _FIRST_PAGE, True, self._services.writer.retry.repeating
         try:
             while True:
-                reader.news.clear()
-                self._sought, reader.position = False, self.state.position
-                rows = await repeating(partial(log.read, topic, reader.position, limit))
+                cursor.news.clear()
+                self._sought, cursor.position = False, self.state.position
+                rows = await repeating(partial(log.read, topic, cursor.position, limit))
                 if rows:
-                    reader.position = rows[-1].position
+                    cursor.position = rows[-1].position
                     await self._go_through(rows, first)
                     first = False
                 if len(rows) < limit and not self._sought:
                     self._caught_up = True
-                    await reader.rest()
+                    await cursor.rest()
                 elif rows:
                     fitting = len(rows) * _PAGE_BYTES // sum(len(row.payload) + 1 for row in rows)
                     limit = max(1, min(_LARGEST_PAGE, limit * 4, fitting))
         finally:
-            del readers[reader]
-            # The process has outlived the event. Not in on_stop, which a hurried stop skips.
-            if self._keeper.loaded and self._bookmark.row is not None:
-                self.state = Place(self._bookmark.row.position)
-                self._bookmark.write(self)
+            del readers[cursor]
+            # The process has outlived the event. Not in on_stop, which a kill skips.
+            if self._durable.loaded and self._positions.row is not None:
+                self.state = Progress(self._positions.row.position)
+                self._positions.write(self)
 
     async def _go_through(self, rows: list[EventRow], first: bool) -> None:
-        """Each read waits for the place to be committed, so an event that kills the process soon
-        is on the first page after a start. If the last start died on that, go event by event.
+        """Each read waits for the position to be committed, so an event that kills the process
+        soon is on the first page after a start. If the last start died there, go event by event.
         """
         retry = self.terms.retry
-        wary = first and (self.state.deaths > 0 or retry.interruptions == 1)
+        one_by_one = first and (self.state.deaths > 0 or retry.interruptions == 1)
         for row in rows:
             if self._sought:
                 return
             if not self.terms.wants(row.type):
                 continue
-            deaths = self.state.deaths if wary else 0
+            deaths = self.state.deaths if one_by_one else 0
             if deaths >= retry.interruptions:
                 reason = f"The process died {deaths} times while it was being handled."
-                await self._have("_bury", row, reason)
+                await self._run_message("_dead_letter", row, reason)
             else:
-                await self._deliver(row, deaths + 1 if first else 0, int(first and not wary))
-        await self._have("_move", rows[-1].position, 0)
+                await self._deliver(row, deaths + 1 if first else 0, int(first and not one_by_one))
+        await self._run_message("_move", rows[-1].position, 0)
 
     async def _deliver(self, row: EventRow, deaths: int, deaths_after: int) -> None:
         """The store holds `deaths` while the handler runs, and `deaths_after` once it has."""
         retry, system = self.terms.retry, self._cell.system
         attempt = partial(self._attempt, row, deaths, deaths_after)
         while not self._sought:
-            position, failures, reason = self._bookmark.failures
+            position, failures, reason = self._positions.failures
             if position == row.position:
                 if failures >= retry.attempts:
-                    await self._have("_bury", row, reason)
+                    await self._run_message("_dead_letter", row, reason)
                     return
                 delay = next_delay(retry.backoff, failures, system.random) if failures else None
-                await self._pause(_BLAMELESS_DELAY if delay is None else delay)
+                await self._pause(_RETRY_DELAY if delay is None else delay)
             if await self._services.writer.retry.repeating(attempt):
                 return
 
     async def _attempt(self, row: EventRow, deaths: int, deaths_after: int) -> bool:
         """Whether the event is dealt with. A `StoreError` from the handler is raised."""
         if self._caught_up and not deaths:
-            error = await self._have("_take", row, deaths_after, deaths=deaths)
+            error = await self._run_message("_take", row, deaths_after, deaths=deaths)
         else:
             async with self._guarded(row, deaths):
-                error = await self._have("_take", row, deaths_after, deaths=deaths)
+                error = await self._run_message("_take", row, deaths_after, deaths=deaths)
         if isinstance(error, StoreError):
             raise error
         return error is None
@@ -242,7 +242,7 @@ class Subscriber(DurableActor[Place], name="@subscription"):
         cell, router = self._cell, self._services.router
 
         def count(change: int) -> None:
-            if self._keeper.loaded and not self._sought and self.state.position < row.position:
+            if self._durable.loaded and not self._sought and self.state.position < row.position:
                 self._set_deaths(max(0, self.state.deaths + change))
 
         last_try = deaths > 1 and deaths >= self.terms.retry.interruptions
@@ -252,7 +252,7 @@ class Subscriber(DurableActor[Place], name="@subscription"):
             if not router.poison.enter(work):
                 await admitted.wait()
             if deaths != self.state.deaths:
-                await self._have("_move", self.state.position, deaths)
+                await self._run_message("_move", self.state.position, deaths)
                 router.writer.after(committed.set)
                 await committed.wait()
             yield
@@ -261,11 +261,11 @@ class Subscriber(DurableActor[Place], name="@subscription"):
 
     def _set_deaths(self, deaths: int) -> None:
         self.state.deaths = deaths
-        self._bookmark.write(self)
+        self._positions.write(self)
 
     async def _pause(self, delay: float) -> None:
-        """A seek cuts it short."""
-        clock, news = self._cell.system.clock, self._reader.news
+        """A seek ends it early."""
+        clock, news = self._cell.system.clock, self._cursor.news
         until, heard = clock.monotonic() + delay, news.is_set()
         while not self._sought and (left := until - clock.monotonic()) > 0:
             news.clear()
@@ -275,12 +275,12 @@ class Subscriber(DurableActor[Place], name="@subscription"):
         if heard:
             news.set()
 
-    def _have(
+    def _run_message(
         self, name: str, *args: Any, deaths: int | None = None
     ) -> Awaitable[BaseException | None]:
         """Have the actor run a private message, and give its error. With `deaths`, a handler's."""
         cell, baggage = self._cell, self._cell.system.baggage
-        outcome = _Outcome(None if deaths is None else partial(self._note, args[0], deaths))
+        outcome = _TaskReceipt(None if deaths is None else partial(self._note, args[0], deaths))
         if baggage is not None and deaths is not None:
             args = baggage.laden(args, args[0].baggage)
         if not cell.pending_stop:  # else the task is about to be cancelled
@@ -289,12 +289,12 @@ class Subscriber(DurableActor[Place], name="@subscription"):
 
     def _note(self, row: EventRow, deaths: int, error: BaseException) -> None:
         # It has outlived this try, and may die of anything in the pause.
-        if self._keeper.loaded:
+        if self._durable.loaded:
             self._set_deaths(max(0, deaths - 1))
         if isinstance(error, StoreError):
             return
         retry, shown = self.terms.retry, text_of(error)
-        position, failures, _ = self._bookmark.failures
+        position, failures, _ = self._positions.failures
         failures = failures if position == row.position else 0
         if isinstance(error, Killed | CircuitOpen) or self._cell.system.closing:
             pass  # no fault of the event's
@@ -302,13 +302,13 @@ class Subscriber(DurableActor[Place], name="@subscription"):
             failures = retry.attempts
         elif (failures := failures + 1) < retry.attempts:
             self.ctx.log.warning("an event will be tried again", id=row.id, error=shown)
-        self._bookmark.failures = row.position, failures, f"Its handler failed: {shown}"
+        self._positions.failures = row.position, failures, f"Its handler failed: {shown}"
 
     # The task's messages. Each is void if a seek has come between.
 
     async def _move(self, position: int, deaths: int) -> None:
         if not self._sought:
-            self.state = Place(position, deaths)
+            self.state = Progress(position, deaths)
 
     async def _take(self, row: EventRow, deaths: int) -> None:
         if self._sought:
@@ -319,7 +319,7 @@ class Subscriber(DurableActor[Place], name="@subscription"):
             raise
         except BaseException as error:  # if the cell cancelled it, the cell's reason prevails
             raise _Failed from error
-        self.state = Place(row.position, deaths)
+        self.state = Progress(row.position, deaths)
 
     async def _call(self, row: EventRow) -> None:
         terms = self.terms
@@ -327,7 +327,7 @@ class Subscriber(DurableActor[Place], name="@subscription"):
         if terms.where is None or terms.where(event.payload):
             await terms.handler(event)
 
-    async def _bury(self, row: EventRow, reason: str) -> None:
+    async def _dead_letter(self, row: EventRow, reason: str) -> None:
         if self._sought:
             return
         fields = {"id": row.id, "type": row.type, "time": row.time, "position": row.position}
@@ -343,8 +343,8 @@ class Subscriber(DurableActor[Place], name="@subscription"):
         except EncodingError:  # it only just fitted into the log
             arguments = holding(None)
             reason += " The payload is too large for a dead letter. Read it from the topic."
-        router, keeper = self._services.router, self._keeper
-        letter = router.compose("/", keeper.key, "handle", arguments, baggage=row.baggage)
-        assert keeper.transaction is not None
-        keeper.transaction.write(lambda: router.dead_letter(Delivery(router, letter), reason))
-        self.state, self._bookmark.failures = Place(row.position), (0, 0, "")
+        router, durable = self._services.router, self._durable
+        mail = router.compose("/", durable.key, "handle", arguments, baggage=row.baggage)
+        assert durable.transaction is not None
+        durable.transaction.write(lambda: router.dead_letter(Delivery(router, mail), reason))
+        self.state, self._positions.failures = Progress(row.position), (0, 0, "")

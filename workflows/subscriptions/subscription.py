@@ -24,13 +24,13 @@ class Subscription(Child):
     The handler's annotation picks the types, as `event: Event[Paid | Refunded]` does, and `where`
     picks among their payloads. Each call is a transaction, as a durable actor's message is: what it
     tells durable actors, starts, signals or publishes through `context()` commits with the
-    subscription's place, and so takes effect exactly once. All else happens at least once.
+    subscription's position, and so takes effect exactly once. All else happens at least once.
 
     A call that fails, or overruns `budget`, is repeated as `retry` says. After that, or at once for
     a `Rejected`, the event becomes a stored dead letter and the next is handled. A
     `CircuitOpen` is no fault of the event's, so it only makes the subscription wait.
 
-    Its place is stored under `name`. `start` counts only the first time: `"beginning"`, `"end"`,
+    Its position is stored under `name`. `start` counts only the first time: `"beginning"`, `"end"`,
     an event's position or a time. Of several processes, one runs it.
     """
 
