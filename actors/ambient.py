@@ -1,11 +1,19 @@
-"""Who is running now. A `Ref` acts for its caller, and these say who that is."""
+"""Who is running now. A `Ref` acts for its caller, and these say who that is.
 
+They also tell a crash that an actor brought on itself from one that an outside message caused. The
+first kind comes again with each restart, so it has to back off. Noting who sent each message would
+slow every `tell`. So only an actor that has just been restarted is on *probation*: its mail takes
+the slow path, where what it sends itself unprompted gets a receipt that says so.
+"""
+
+from regrow.actors.node import RUNNING, Node
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from regrow.actors.actor import Exit
+    from regrow.actors.cell import Cell
     from regrow.actors.context import Context
     from regrow.actors.ref import Ref
     from regrow.actors.topics.topic import Topic
@@ -54,3 +62,32 @@ def current_transaction() -> Transaction | None:
     if durability is None or beside.get() or ctx._cell.ctx is not ctx:
         return None
     return durability.transaction
+
+
+def is_within(ancestor: Node) -> bool:
+    """Whether the caller is part of `ancestor`, which therefore cannot stop before it returns."""
+    sender = current.get()
+    node: object = sender._cell if sender is not None and sender._cell.ctx is sender else None
+    while isinstance(node, Node) and node is not ancestor:
+        node = node.parent
+    return node is ancestor
+
+
+def acts_unprompted(cell: "Cell") -> bool:
+    """Whether the caller is `cell` or a child of it, and acts on no message from outside."""
+    sender = current.get()
+    if sender is None or not is_within(cell):
+        return False
+    if sender._cell is not cell or beside.get() or cell.phase is not RUNNING:
+        return True
+    return cell.handles_unprompted()
+
+
+def sends_unprompted(cell: "Cell") -> bool:
+    """As `acts_unprompted`, while `cell` is on probation. It also ends one that has run out."""
+    if not cell.probation_ends:
+        return False
+    if cell.phase is RUNNING and cell.system.clock.monotonic() > cell.probation_ends:
+        cell.end_probation()
+        return False
+    return acts_unprompted(cell)

@@ -1,5 +1,6 @@
 """One actor behind its address: each instance's start, messages, crash and stop."""
 
+from regrow.actors.mailbox import receipt_of
 import asyncio
 import contextvars
 import enum
@@ -29,12 +30,14 @@ from regrow.actors.node import (
     Parent,
     passed,
 )
-from regrow.actors.origin import PROBATION, handles_unprompted
 from regrow.actors.owned import LiveSubscription
 from regrow.actors.settings import UNKNOWN, Options, Settings
 from regrow.actors.system import CANCEL_GRACE, Durability, System
 from regrow.actors.waits import NO_WAITS, fail_hopeless
 from regrow.storage.errors import DefinitionError, Rejected
+
+
+PROBATION = 5.0  # seconds; a slower round of crashes needs no back-off
 
 
 class PendingStop(enum.Enum):
@@ -69,8 +72,7 @@ class Cell(Mailboxed):
     fault: BaseException | None = None  # what the running message is being ended with
     waits = NO_WAITS  # what it waits for
     awaited = NO_WAITS  # who waits for it
-    probation_ends = 0.0  # while it is on probation; see `origin.py`
-    own_ids: tuple[str, ...] = ()  # the ids of what it has lately sent itself unprompted
+    probation_ends = 0.0  # while it is on probation; see `ambient.py`
     lapsed: tuple[LiveSubscription, ...] = ()  # of an instance that is gone, until the next runs
     _hook: Message | None = None
     _hook_done: Latch | None = None
@@ -108,6 +110,14 @@ class Cell(Mailboxed):
         self.room = 0 if self.closed or self.line else settings.capacity
         if settings.limits.cpu is not None or settings.limits.fuel is not None:
             self.special = True
+
+    def handles_unprompted(self) -> bool:
+        """Whether the message that it is handling goes back to no message from outside."""
+        if self.message is None:
+            return False
+        if self.durability is not None and self.durability.is_unprompted(self.message):
+            return True
+        return getattr(receipt_of(self.message), "unprompted", False)
 
     def end_probation(self) -> None:
         self.probation_ends = 0.0
@@ -325,7 +335,7 @@ class Cell(Mailboxed):
             return True  # it was abandoned
         suspension, fault = self.suspension, self.fault
         crashed = error is not None or fault is not None
-        unprompted = crashed and not isinstance(fault, Killed) and handles_unprompted(self)
+        unprompted = crashed and not isinstance(fault, Killed) and self.handles_unprompted()
         self.message = None
         self.attention = True
         if suspension is not None:
@@ -483,8 +493,8 @@ class Cell(Mailboxed):
 
     def _report_message(self, error: BaseException, message: Message) -> None:
         if self.role in ("run", "step"):  # their messages are regrow's own
-            return self._report(error, message[0])
-        name, call = message[0], arguments_of(message)
+            return self._report(error, name_of(message))
+        name, call = name_of(message), arguments_of(message)
         if isinstance(error, BudgetExceeded) and error.__traceback__ is None:
             self.emit("budget_exceeded", name, error, call)
         self.emit("crashed", name, error, call)

@@ -16,7 +16,7 @@ from regrow.actors.directory import Directory
 from regrow.actors.errors import ActorStopped, Conflict, NotFound
 from regrow.actors.log import logger
 from regrow.actors.node import RUNNING, STARTING, SpawnParent, failed_start
-from regrow.actors.origin import acts_unprompted
+from regrow.actors.ambient import acts_unprompted
 from regrow.actors.owned import Background, LiveSubscription, Owned, Ticker, Watch
 from regrow.actors.ref import Handler, Ref, wait_until
 from regrow.actors.settings import SPAWNED, ActorOptions, Options

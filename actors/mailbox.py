@@ -54,12 +54,12 @@ class Receipt(Protocol):
     def set_exception(self, error: BaseException, /) -> None: ...
 
 
-class InstanceReceipt:
-    """The receipt of a tick or an exit notice, which is meant for one instance alone."""
+class _Unheard:
+    """A receipt that does nothing with the outcome."""
 
     __slots__ = ("unprompted",)
 
-    unprompted: bool  # no message from outside had it armed
+    unprompted: bool  # no message from outside set it off
 
     def done(self) -> bool:
         return False
@@ -69,6 +69,30 @@ class InstanceReceipt:
 
     def set_exception(self, error: BaseException, /) -> None:
         pass
+
+
+class InstanceReceipt(_Unheard):
+    """The receipt of a tick or an exit notice, which is meant for one instance alone."""
+
+    __slots__ = ()
+
+
+class _Told(_Unheard):
+    """The receipt of an unprompted `tell`, for which nobody waits."""
+
+    unprompted = True
+
+    def done(self) -> bool:
+        return True
+
+
+TOLD = _Told()
+
+
+class Asked(asyncio.Future[Any]):
+    """The receipt of an unprompted `ask`."""
+
+    unprompted = True
 
 
 # The name and not the function, so that the collector can stop tracking most of these tuples.

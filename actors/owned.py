@@ -16,7 +16,7 @@ from regrow.actors.interrupt import Interrupt
 from regrow.actors.log import LET_THROUGH, safely
 from regrow.actors.mailbox import InstanceReceipt, Message, refused_by
 from regrow.actors.node import Latch, MaybeError, SpawnParent, passed
-from regrow.actors.origin import acts_unprompted
+from regrow.actors.ambient import acts_unprompted
 from regrow.actors.system import CANCEL_GRACE
 from regrow.actors.topics.catalog import annotation_of
 from regrow.actors.topics.topic import Topic, check_topic

@@ -12,8 +12,11 @@ from regrow.actors.compat import running_loop
 from regrow.actors.errors import ActorStopped, Deadlock, MailboxFull
 from regrow.actors.mailbox import ALONE, Mailboxed, Message
 from regrow.actors.node import SERIALS, Latch, Node
-from regrow.actors.origin import TOLD, Asked, acts_unprompted, sends_unprompted
-from regrow.actors.origin import is_within as is_within
+from regrow.actors.mailbox import TOLD
+from regrow.actors.mailbox import Asked
+from regrow.actors.ambient import acts_unprompted
+from regrow.actors.ambient import sends_unprompted
+from regrow.actors.ambient import is_within
 from regrow.actors.waits import Wait
 from regrow.storage.errors import DefinitionError
 

@@ -2,7 +2,8 @@
 
 from regrow.actors.errors import Conflict, NotFound
 from regrow.actors.node import ENDED, Node, failed_start
-from regrow.actors.ref import is_within, wait_until
+from regrow.actors.ambient import is_within
+from regrow.actors.ref import wait_until
 from regrow.actors.units import suggestion
 from regrow.storage.errors import DefinitionError
 from regrow.supervision.pool import PoolNode

@@ -9,7 +9,8 @@ from regrow.actors.errors import ActorStopped
 from regrow.actors.log import LET_THROUGH, safely
 from regrow.actors.mailbox import Message, arguments_of, is_notice
 from regrow.actors.node import RUNNING, Latch, Node, Parent, failed_start, passed
-from regrow.actors.ref import is_within, wait_until
+from regrow.actors.ambient import is_within
+from regrow.actors.ref import wait_until
 from regrow.actors.system import System
 from regrow.supervision.policy import UNLIMITED
 from regrow.supervision.specs import Pool

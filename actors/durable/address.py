@@ -12,7 +12,8 @@ from regrow.actors.errors import MailboxFull
 from regrow.actors.mail.delivery import REDELIVERY, STOP, Delivery
 from regrow.actors.mail.router import path_of
 from regrow.actors.node import Latch
-from regrow.actors.origin import acts_unprompted, is_within, note_letter
+from regrow.actors.ambient import acts_unprompted
+from regrow.actors.ambient import is_within
 from regrow.actors.ref import Handler, Ref, wait_for
 from regrow.actors.settings import check_key
 from regrow.storage.codec import Signature, pack
@@ -20,6 +21,7 @@ from regrow.storage.errors import EncodingError
 from regrow.storage.tables.actors import MailRow
 
 if TYPE_CHECKING:
+    from regrow.actors.durable.cell import DurableCell
     from regrow.actors.durable.services import DurableServices
 
 _A_co = TypeVar("_A_co", covariant=True)
@@ -223,8 +225,7 @@ class DurableRef(Ref[_A_co]):
         blob = self._signature(services, name, message).encode(args, kwargs, what)
         row = router.compose(self._kind, self._key, name, blob, once=self._once, **envelope)
         if (sender := current.get()) is not None and (own := sender._cell.durability) is not None:
-            if own.kind == self._kind and own.ref == self and acts_unprompted(sender._cell):
-                note_letter(sender._cell, row.id)
+            cast("DurableCell", own).note_sent(row)
         return row
 
 

@@ -1,8 +1,8 @@
 """Reading and pruning what durable actors have stored: keys, dead letters and `once` replies."""
 
+from typing import TYPE_CHECKING
 from datetime import UTC, datetime
 
-from regrow.actors.durable.services import DurableServices
 from regrow.actors.errors import NotFound
 from regrow.actors.events import DeadLetter
 from regrow.actors.mail.delivery import REDELIVERY
@@ -12,6 +12,9 @@ from regrow.storage.errors import DefinitionError
 from regrow.storage.table import SHARDS, Condition, Query, check_text
 from regrow.storage.tables.actors import DEAD_LETTERS, INBOX, ONCE, STATES, DeadLetterRow
 from regrow.storage.writer import Writer
+
+if TYPE_CHECKING:
+    from regrow.actors.durable.services import DurableServices
 
 LARGEST_PAGE = 10_000
 _PRUNED_AT_ONCE = 500
@@ -49,7 +52,7 @@ async def dead_letters(writer: Writer, after: DeadLetter | None, limit: int) -> 
     return [dead_letter(row) for row in await writer.select(query)]
 
 
-async def redeliver(services: DurableServices, id: str) -> None:
+async def redeliver(services: "DurableServices", id: str) -> None:
     router = services.router
     row = None
     if id not in services.redelivering:

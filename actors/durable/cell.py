@@ -3,6 +3,8 @@
 None of the waiting before a handler begins counts against a budget.
 """
 
+from collections.abc import Container
+from regrow.actors.ambient import acts_unprompted
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -23,7 +25,7 @@ from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mail.router import PROCESS
 from regrow.actors.mailbox import Blocker, Message, arguments_of, name_of, receipt_of
 from regrow.actors.node import RUNNING, STARTING, Killed
-from regrow.actors.origin import TOLD
+from regrow.actors.mailbox import TOLD
 from regrow.storage.codec import encode_error, pack, unpack
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import DefinitionError, EncodingError, Rejected, StoreError
@@ -36,11 +38,12 @@ if TYPE_CHECKING:
 
 _POISON_LIMIT = 5  # times that the process may die under one message
 _MOST_INTERRUPTIONS = 5  # after that many a message counts as their cause, and is a dead letter
+_MOST_OWN_IDS = 64
 _LEASE_POLL = 0.05
 _DEAD_LETTERS_AT_ONCE = 100
 
 
-def _is_one_of(ids: set[str], message: Message) -> bool:
+def _is_one_of(ids: Container[str], message: Message) -> bool:
     return (delivery := delivery_of(message)) is not None and delivery.row.id in ids
 
 
@@ -49,7 +52,7 @@ class DurableCell:
 
     __slots__ = (
         *("cell", "services", "router", "kind", "key", "shard", "ref", "state_store"),
-        *("loaded", "parked", "transaction", "on_rest", "waiting", "backlog", "guarded"),
+        *("loaded", "parked", "transaction", "on_rest", "own_ids", "waiting", "backlog", "guarded"),
     )
 
     def __init__(
@@ -75,6 +78,7 @@ class DurableCell:
         self.transaction: MessageTransaction | None = None
         self.on_rest = on_rest  # its mailbox has run empty
         self.waiting: asyncio.Task[None] | None = None  # for the store, outside any budget
+        self.own_ids: tuple[str, ...] = ()  # of what it has lately sent itself unprompted
         self.backlog: Backlog | None = None
         self.guarded: tuple[Delivery, GuardedWork] | None = None  # its next or running message
         cell.make_durable(self)
@@ -150,6 +154,13 @@ class DurableCell:
         row = self.ref._compose(self.ref._services(), message, *call, due=due, period=period)
         (self.router.send if transaction is None else transaction.send)(row)
         return StoredTimer(self.ref, row.id)
+
+    def note_sent(self, row: MailRow) -> None:
+        if row.key == self.key and row.kind == self.kind and acts_unprompted(self.cell):
+            self.own_ids = (*self.own_ids[1 - _MOST_OWN_IDS :], row.id)
+
+    def is_unprompted(self, message: Message) -> bool:
+        return _is_one_of(self.own_ids, message)
 
     # The mailbox
 

@@ -1,5 +1,12 @@
 """A durable actor's state: where it is read from, how it is migrated, and when it is written."""
 
+from collections.abc import Mapping
+from types import FunctionType
+from regrow.actors.durable.archive import check_page
+from regrow.actors.units import whole
+from regrow.storage.errors import Rejected
+from regrow.storage.retry import THROUGH_OUTAGES
+from regrow.storage.table import Condition, Query, Row, Table
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, get_args, get_origin
@@ -42,6 +49,16 @@ def type_argument(kind: type, generic: type, position: int = 0) -> Any:
                 return found[tuple(given.get(each, each) for each in open_ones)]
             return found
     raise TypeError(f"{kind.__name__} is no {generic.__name__}.")
+
+
+def specialise(kind: type, base: type, message: str, annotations: Mapping[str, Any]) -> None:
+    """Give `kind` its own copy of a generic message, as calls are stored by their annotations."""
+    generic: FunctionType = vars(base)[message]
+    if generic.__code__ is getattr(getattr(kind, message), "__code__", message):
+        copy = FunctionType(generic.__code__, generic.__globals__, message, generic.__defaults__)
+        copy.__doc__, copy.__qualname__ = generic.__doc__, f"{kind.__qualname__}.{message}"
+        copy.__annotations__ = dict(annotations)
+        setattr(kind, message, copy)
 
 
 def state_type(kind: type[DurableActor[Any]]) -> Any:
@@ -151,14 +168,30 @@ class StateStore:
         """Hand the state to the writer if it has changed. An `EncodingError` writes nothing."""
         blob = self.codec.encode(actor.state, self.what)
         if blob != self.blob or self._stale:
-            self.blob, self._stale = blob, False
-            kind, key, router = self.kind, self.key, self.router
-            version, now = self.actor_class._regrow_stored.version, router.system.clock.wall()
-            router.writer.put(STATES, StateRow(kind, key, shard_of(kind, key), version, blob, now))
+            self._put(blob)
+
+    def _put(self, blob: bytes) -> None:
+        self.blob, self._stale = blob, False
+        kind, key, router = self.kind, self.key, self.router
+        version, now = self.actor_class._regrow_stored.version, router.system.clock.wall()
+        router.writer.put(STATES, StateRow(kind, key, shard_of(kind, key), version, blob, now))
 
     def roll_back(self, actor: DurableActor[Any]) -> None:
         assert self.blob is not None
         actor.state = self.codec.decode(self.blob, self.what)
+
+    async def history(self, table: Table[Row], after: int, limit: int) -> list[Row]:
+        """A page of the actor's own history. A caller's mistake is refused, and crashes nothing."""
+        try:
+            after, limit = min(whole(after, "`after`", 0), 2**63 - 1), check_page(limit)
+        except DefinitionError as error:
+            raise Rejected(*error.args) from None
+        query = self.history_query(table, after, limit)
+        return await self.router.writer.select(query, retry=THROUGH_OUTAGES)
+
+    def history_query(self, table: Table[Row], after: int, limit: int) -> Query[Row]:
+        where: list[Condition] = [("kind", "=", self.kind), ("key", "=", self.key)]
+        return Query(table, [*where, ("number", ">", after)], ("number",), limit=limit)
 
     def forget(self) -> None:
         """Another process may change the row from now on."""

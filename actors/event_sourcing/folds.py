@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from regrow.actors.actor import DurableActor
 from regrow.actors.durable.cell import DurableCell
 from regrow.actors.durable.event_log import EventLog
-from regrow.actors.durable.history import history_query
 from regrow.actors.durable.state_store import StateStore
 from regrow.actors.durable.transaction import MOST_EFFECTS
 from regrow.actors.errors import ResourceExhausted
@@ -105,7 +104,7 @@ class Folds(StateStore):
         self._covered, self._since = covered, since
 
     async def _pages(self, after: int) -> AsyncIterator[list[ActorEventRow]]:
-        query = history_query(self, ACTOR_EVENTS, after, _PAGE)
+        query = self.history_query(ACTOR_EVENTS, after, _PAGE)
         async for rows in pages(partial(self.router.writer.select, retry=THROUGH_OUTAGES), query):
             for row in rows:
                 if row.number != (after := after + 1):
@@ -196,14 +195,10 @@ class Folds(StateStore):
         if blob != self.codec.encode(actor.state, self.what) and not _equal(state, actor.state):
             actor.ctx.log.error("the state was changed outside apply(), and that is dropped")
             actor.state = state
-        self.blob, self._stale = blob, False
+        self._put(blob)
         self._covered, self._since = self._covered + len(rows), []
-        kind, key, writer = self.kind, self.key, self.router.writer
-        shard, version = shard_of(kind, key), self.actor_class._regrow_stored.version
-        writer.put(
-            STATES, StateRow(kind, key, shard, version, blob, self.router.system.clock.wall())
-        )
-        writer.put(HISTORIES, HistoryRow(kind, key, shard, self._covered, None))
+        head = HistoryRow(self.kind, self.key, shard_of(self.kind, self.key), self._covered, None)
+        self.router.writer.put(HISTORIES, head)
 
     def roll_back(self, actor: DurableActor[Any]) -> None:
         if self._pending:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 from regrow.actors.actor import DurableActor
 from regrow.actors.ambient import current, current_transaction
 from regrow.actors.durable.cell import DurableCell
-from regrow.actors.durable.history import page, specialise
+from regrow.actors.durable.state_store import specialise
 from regrow.actors.durable.state_store import type_argument
 from regrow.actors.event_sourcing.folds import Folds, Sourcing
 from regrow.actors.policies import Budget, Mailbox
@@ -85,7 +85,7 @@ class EventSourcedActor(DurableActor[_S], Generic[_S, _E]):
     async def history(self, after: int = 0, limit: int = 1_000) -> list[Event[_E]]:
         """A page of its events, oldest first, from beyond the position `after`."""
         folds, events = self._folds(), []
-        for row in await page(folds, ACTOR_EVENTS, after, limit):
+        for row in await folds.history(ACTOR_EVENTS, after, limit):
             time = datetime.fromtimestamp(row.time, UTC)
             events.append(Event(row.id, row.type, time, row.number, folds.decode(row), row.key))
         return events

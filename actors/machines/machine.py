@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from regrow.actors.actor import DurableActor
 from regrow.actors.durable.cell import DurableCell
-from regrow.actors.durable.history import page, specialise
+from regrow.actors.durable.state_store import specialise
 from regrow.actors.durable.state_store import type_argument
 from regrow.actors.errors import InvalidTransition as InvalidTransition
 from regrow.actors.machines.chart import TIMEOUT, Chart, Transition, label_of, name_of
@@ -123,7 +123,7 @@ class Machine(DurableActor[_S], Generic[_S, _E]):
 
     async def history(self, after: int = 0, limit: int = 1_000) -> list[TransitionRecord]:
         """A page of its transitions, oldest first, from beyond the number `after`."""
-        return [_record(row) for row in await page(self._moves(), TRANSITIONS, after, limit)]
+        return [_record(row) for row in await self._moves().history(TRANSITIONS, after, limit)]
 
     async def _timed_out(self, length: int) -> None:
         if length == self._moves().length:  # else it is a dead letter from an earlier stay
