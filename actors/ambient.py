@@ -6,10 +6,11 @@ slow every `tell`. So only an actor that has just been restarted is on *probatio
 the slow path, where what it sends itself unprompted gets a receipt that says so.
 """
 
-from regrow.actors.node import RUNNING, Node
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
+
+from regrow.actors.node import RUNNING, Node
 
 if TYPE_CHECKING:
     from regrow.actors.actor import Exit

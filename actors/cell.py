@@ -1,6 +1,5 @@
 """One actor behind its address: each instance's start, messages, crash and stop."""
 
-from regrow.actors.mailbox import receipt_of
 import asyncio
 import contextvars
 import enum
@@ -16,7 +15,7 @@ from regrow.actors.context import Context, current
 from regrow.actors.errors import ActorCrashed, ActorStopped, BudgetExceeded
 from regrow.actors.interrupt import AfterCleanup, Interrupt, enter
 from regrow.actors.log import logger, safely
-from regrow.actors.mailbox import Mailboxed, Message, arguments_of, is_notice, name_of
+from regrow.actors.mailbox import Mailboxed, Message, arguments_of, is_notice, name_of, receipt_of
 from regrow.actors.node import (
     DOWN,
     ENDED,
@@ -35,7 +34,6 @@ from regrow.actors.settings import UNKNOWN, Options, Settings
 from regrow.actors.system import CANCEL_GRACE, Durability, System
 from regrow.actors.waits import NO_WAITS, fail_hopeless
 from regrow.storage.errors import DefinitionError, Rejected
-
 
 PROBATION = 5.0  # seconds; a slower round of crashes needs no back-off
 

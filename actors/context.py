@@ -7,8 +7,8 @@ from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
 
 from regrow.actors.actor import Actor
+from regrow.actors.ambient import acts_unprompted, recorder
 from regrow.actors.ambient import current as current
-from regrow.actors.ambient import recorder
 from regrow.actors.calls import checked_name, is_redefinition
 from regrow.actors.clock import Cancellable
 from regrow.actors.compat import running_loop
@@ -16,7 +16,6 @@ from regrow.actors.directory import Directory
 from regrow.actors.errors import ActorStopped, Conflict, NotFound
 from regrow.actors.log import logger
 from regrow.actors.node import RUNNING, STARTING, SpawnParent, failed_start
-from regrow.actors.ambient import acts_unprompted
 from regrow.actors.owned import Background, LiveSubscription, Owned, Ticker, Watch
 from regrow.actors.ref import Handler, Ref, wait_until
 from regrow.actors.settings import SPAWNED, ActorOptions, Options

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from regrow.actors.ambient import beside
+from regrow.actors.ambient import acts_unprompted, beside
 from regrow.actors.calls import checked_name, message_name
 from regrow.actors.clock import Cancellable
 from regrow.actors.compat import cancel_task_group
@@ -16,7 +16,6 @@ from regrow.actors.interrupt import Interrupt
 from regrow.actors.log import LET_THROUGH, safely
 from regrow.actors.mailbox import InstanceReceipt, Message, refused_by
 from regrow.actors.node import Latch, MaybeError, SpawnParent, passed
-from regrow.actors.ambient import acts_unprompted
 from regrow.actors.system import CANCEL_GRACE
 from regrow.actors.topics.catalog import annotation_of
 from regrow.actors.topics.topic import Topic, check_topic

@@ -6,17 +6,20 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar
 
 from regrow.actors.actor import Exit
-from regrow.actors.ambient import beside, current, current_transaction, recorder
+from regrow.actors.ambient import (
+    acts_unprompted,
+    beside,
+    current,
+    current_transaction,
+    is_within,
+    recorder,
+    sends_unprompted,
+)
 from regrow.actors.calls import checked_name
 from regrow.actors.compat import running_loop
 from regrow.actors.errors import ActorStopped, Deadlock, MailboxFull
-from regrow.actors.mailbox import ALONE, Mailboxed, Message
+from regrow.actors.mailbox import ALONE, TOLD, Asked, Mailboxed, Message
 from regrow.actors.node import SERIALS, Latch, Node
-from regrow.actors.mailbox import TOLD
-from regrow.actors.mailbox import Asked
-from regrow.actors.ambient import acts_unprompted
-from regrow.actors.ambient import sends_unprompted
-from regrow.actors.ambient import is_within
 from regrow.actors.waits import Wait
 from regrow.storage.errors import DefinitionError
 

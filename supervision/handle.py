@@ -1,8 +1,8 @@
 """Changing a supervisor's children while it runs."""
 
+from regrow.actors.ambient import is_within
 from regrow.actors.errors import Conflict, NotFound
 from regrow.actors.node import ENDED, Node, failed_start
-from regrow.actors.ambient import is_within
 from regrow.actors.ref import wait_until
 from regrow.actors.units import suggestion
 from regrow.storage.errors import DefinitionError

@@ -4,12 +4,12 @@ import hashlib
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from regrow.actors.ambient import is_within
 from regrow.actors.cell import Cell
 from regrow.actors.errors import ActorStopped
 from regrow.actors.log import LET_THROUGH, safely
 from regrow.actors.mailbox import Message, arguments_of, is_notice
 from regrow.actors.node import RUNNING, Latch, Node, Parent, failed_start, passed
-from regrow.actors.ambient import is_within
 from regrow.actors.ref import wait_until
 from regrow.actors.system import System
 from regrow.supervision.policy import UNLIMITED

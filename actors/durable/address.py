@@ -4,7 +4,7 @@ import inspect
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast
 
 from regrow.actors.actor import Exit
-from regrow.actors.ambient import current, current_transaction, recorder
+from regrow.actors.ambient import current, current_transaction, is_within, recorder
 from regrow.actors.calls import message_name
 from regrow.actors.compat import running_loop
 from regrow.actors.directory import Directory, find
@@ -12,8 +12,6 @@ from regrow.actors.errors import MailboxFull
 from regrow.actors.mail.delivery import REDELIVERY, STOP, Delivery
 from regrow.actors.mail.router import path_of
 from regrow.actors.node import Latch
-from regrow.actors.ambient import acts_unprompted
-from regrow.actors.ambient import is_within
 from regrow.actors.ref import Handler, Ref, wait_for
 from regrow.actors.settings import check_key
 from regrow.storage.codec import Signature, pack

@@ -1,7 +1,7 @@
 """Reading and pruning what durable actors have stored: keys, dead letters and `once` replies."""
 
-from typing import TYPE_CHECKING
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
 from regrow.actors.errors import NotFound
 from regrow.actors.events import DeadLetter

@@ -3,14 +3,12 @@
 None of the waiting before a handler begins counts against a budget.
 """
 
-from collections.abc import Container
-from regrow.actors.ambient import acts_unprompted
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from regrow.actors.ambient import beside, current_transaction
+from regrow.actors.ambient import acts_unprompted, beside, current_transaction
 from regrow.actors.calls import is_message, lacking
 from regrow.actors.cell import Cell
 from regrow.actors.durable.address import DurableRef, StoredTimer
@@ -23,9 +21,8 @@ from regrow.actors.log import LET_THROUGH, logger
 from regrow.actors.mail.delivery import DELETE, REDELIVERY, STOP, Answer, Delivery, delivery_of
 from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mail.router import PROCESS
-from regrow.actors.mailbox import Blocker, Message, arguments_of, name_of, receipt_of
+from regrow.actors.mailbox import TOLD, Blocker, Message, arguments_of, name_of, receipt_of
 from regrow.actors.node import RUNNING, STARTING, Killed
-from regrow.actors.mailbox import TOLD
 from regrow.storage.codec import encode_error, pack, unpack
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import DefinitionError, EncodingError, Rejected, StoreError

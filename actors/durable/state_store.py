@@ -1,24 +1,21 @@
 """A durable actor's state: where it is read from, how it is migrated, and when it is written."""
 
-from collections.abc import Mapping
-from types import FunctionType
-from regrow.actors.durable.archive import check_page
-from regrow.actors.units import whole
-from regrow.storage.errors import Rejected
-from regrow.storage.retry import THROUGH_OUTAGES
-from regrow.storage.table import Condition, Query, Row, Table
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from types import FunctionType
 from typing import Any, TypeVar, get_args, get_origin
 
 from regrow.actors.actor import DurableActor
+from regrow.actors.durable.archive import check_page
 from regrow.actors.log import LET_THROUGH
 from regrow.actors.mail.router import MailRouter
+from regrow.actors.units import whole
 from regrow.storage.codec import Codecs, plain
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.codec.seal import unseal
-from regrow.storage.errors import DefinitionError, EncodingError
-from regrow.storage.table import shard_of
+from regrow.storage.errors import DefinitionError, EncodingError, Rejected
+from regrow.storage.retry import THROUGH_OUTAGES
+from regrow.storage.table import Condition, Query, Row, Table, shard_of
 from regrow.storage.tables.actors import STATES, StateRow
 
 _T = TypeVar("_T")

@@ -19,7 +19,7 @@ from regrow.storage.errors import DefinitionError, EncodingError
 from regrow.storage.paging import pages
 from regrow.storage.retry import THROUGH_OUTAGES
 from regrow.storage.table import shard_of
-from regrow.storage.tables.actors import STATES, StateRow
+from regrow.storage.tables.actors import STATES
 from regrow.storage.tables.histories import ACTOR_EVENTS, HISTORIES, ActorEventRow, HistoryRow
 from regrow.storage.tables.topics import EventRow
 

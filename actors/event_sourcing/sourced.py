@@ -6,8 +6,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 from regrow.actors.actor import DurableActor
 from regrow.actors.ambient import current, current_transaction
 from regrow.actors.durable.cell import DurableCell
-from regrow.actors.durable.state_store import specialise
-from regrow.actors.durable.state_store import type_argument
+from regrow.actors.durable.state_store import specialise, type_argument
 from regrow.actors.event_sourcing.folds import Folds, Sourcing
 from regrow.actors.policies import Budget, Mailbox
 from regrow.actors.topics.catalog import Catalog

@@ -8,8 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from regrow.actors.actor import DurableActor
 from regrow.actors.durable.cell import DurableCell
-from regrow.actors.durable.state_store import specialise
-from regrow.actors.durable.state_store import type_argument
+from regrow.actors.durable.state_store import specialise, type_argument
 from regrow.actors.errors import InvalidTransition as InvalidTransition
 from regrow.actors.machines.chart import TIMEOUT, Chart, Transition, label_of, name_of
 from regrow.actors.machines.moves import TIMED_OUT, Moves

@@ -32,7 +32,7 @@ def _under(parent: SpanContext) -> context.Context:
     return trace.set_span_in_context(NonRecordingSpan(parent), context.Context())
 
 
-class Parent:
+class ParentSpan:
     """The sender's span, as a passenger."""
 
     name = "regrow.trace"
@@ -57,7 +57,7 @@ class Parent:
         return trace.get_current_span(_W3C.extract(headers)).get_span_context()
 
 
-class Opened(NamedTuple):
+class OpenSpan(NamedTuple):
     spans: "Spans"
     span: Span
     token: Any
@@ -70,7 +70,7 @@ class Opened(NamedTuple):
 
 class Spans:
     def __init__(self, tracing: Tracing, system: System) -> None:
-        self.parent = Parent()
+        self.parent = ParentSpan()
         self._system = system
         self._tracer = trace.get_tracer("regrow", tracer_provider=tracing._provider)
         # A span around the service's start-up is no parent to all that the service ever does.
@@ -79,7 +79,7 @@ class Spans:
     def _now(self) -> int:
         return _nanoseconds(self._system.clock.wall())
 
-    def open(self, cell: Cell, message: Message) -> Opened | None:
+    def open(self, cell: Cell, message: Message) -> OpenSpan | None:
         """Messages join the trace that they came with, and begin none."""
         if cell.role == "run":
             return None
@@ -102,7 +102,7 @@ class Spans:
         span = self._tracer.start_span(
             name, kind=SpanKind.CONSUMER, attributes=attributes, start_time=self._now()
         )
-        return Opened(self, span, context.attach(trace.set_span_in_context(span)))
+        return OpenSpan(self, span, context.attach(trace.set_span_in_context(span)))
 
     def end(self, span: Span, outcome: str, error: BaseException | None) -> None:
         now = self._now()

@@ -16,7 +16,7 @@ from regrow.runtime.monitoring.listener import MonitorListener, label_of, outcom
 from regrow.workflows.execution.cells import RunCell, StepCell
 
 if TYPE_CHECKING:
-    from regrow.runtime.monitoring.spans import Opened, Spans
+    from regrow.runtime.monitoring.spans import OpenSpan, Spans
 
 _HOOKS = ("on_start", "on_stop")
 
@@ -70,7 +70,7 @@ class Tap:
         cell: Cell,
         message: Message,
         began: float,
-        span: "Opened | None",
+        span: "OpenSpan | None",
         tokens: list[Any],
         error: BaseException | None,
     ) -> None:

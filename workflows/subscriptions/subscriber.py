@@ -54,7 +54,7 @@ class Terms:
 
 
 @dataclass
-class Progress:
+class Position:
     position: int = 0
     deaths: int = 0
 
@@ -90,7 +90,7 @@ class PositionStore(StateStore):
 
     def roll_back(self, actor: DurableActor[Any]) -> None:
         assert self.row is not None
-        actor.state = Progress(self.row.position, self.row.deaths)
+        actor.state = Position(self.row.position, self.row.deaths)
 
     def forget(self) -> None:
         self.row = None
@@ -122,7 +122,7 @@ class _TaskReceipt(InstanceReceipt):
             self.future.set_result(error)
 
 
-class Subscriber(DurableActor[Progress], name="@subscription"):
+class Subscriber(DurableActor[Position], name="@subscription"):
     _regrow_state_store = PositionStore
 
     def __init__(self, terms: Terms) -> None:
@@ -149,7 +149,7 @@ class Subscriber(DurableActor[Progress], name="@subscription"):
     # Stored mail
 
     async def seek(self, position: int) -> None:
-        self.state = Progress(position)
+        self.state = Position(position)
         self._sought, self._positions.failures = True, (0, 0, "")
         self._cursor.news.set()
 
@@ -188,7 +188,7 @@ class Subscriber(DurableActor[Progress], name="@subscription"):
             del readers[cursor]
             # The process has outlived the event. Not in on_stop, which a kill skips.
             if self._durable.loaded and self._positions.row is not None:
-                self.state = Progress(self._positions.row.position)
+                self.state = Position(self._positions.row.position)
                 self._positions.write(self)
 
     async def _go_through(self, rows: list[EventRow], first: bool) -> None:
@@ -308,7 +308,7 @@ class Subscriber(DurableActor[Progress], name="@subscription"):
 
     async def _move(self, position: int, deaths: int) -> None:
         if not self._sought:
-            self.state = Progress(position, deaths)
+            self.state = Position(position, deaths)
 
     async def _take(self, row: EventRow, deaths: int) -> None:
         if self._sought:
@@ -319,7 +319,7 @@ class Subscriber(DurableActor[Progress], name="@subscription"):
             raise
         except BaseException as error:  # if the cell cancelled it, the cell's reason prevails
             raise _Failed from error
-        self.state = Progress(row.position, deaths)
+        self.state = Position(row.position, deaths)
 
     async def _call(self, row: EventRow) -> None:
         terms = self.terms
@@ -347,4 +347,4 @@ class Subscriber(DurableActor[Progress], name="@subscription"):
         mail = router.compose("/", durable.key, "handle", arguments, baggage=row.baggage)
         assert durable.transaction is not None
         durable.transaction.write(lambda: router.dead_letter(Delivery(router, mail), reason))
-        self.state, self._positions.failures = Progress(row.position), (0, 0, "")
+        self.state, self._positions.failures = Position(row.position), (0, 0, "")
