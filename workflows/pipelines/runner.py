@@ -130,9 +130,10 @@ class PipelineRunner(Actor):
             await ended
             raise
         if not outcome.done():
-            kind, how = (
-                (ActorStopped, "was stopped") if crash is None else (ActorCrashed, "crashed")
-            )
+            cell = ref._node
+            overdue = isinstance(crash, Killed) and (cell.stop_requested or cell.system.closing)
+            stopped = crash is None or overdue
+            kind, how = (ActorStopped, "was stopped") if stopped else (ActorCrashed, "crashed")
             raise kind(f"The pipeline {ref.path} {how} before its source had ended.") from crash
         if (error := outcome.result()) is not None:
             raise error
