@@ -21,7 +21,7 @@ from regrow.actors.units import (
 from regrow.storage.errors import DefinitionError
 from regrow.supervision.specs import check_size
 from regrow.workflows.pipelines.runner import PipelineLayout, PipelineRunner, Stage, StageStats
-from regrow.workflows.steps import Retry
+from regrow.workflows.specs import Retry
 
 _T_co = TypeVar("_T_co", covariant=True)
 _R = TypeVar("_R")

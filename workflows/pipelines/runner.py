@@ -18,7 +18,7 @@ from regrow.actors.ref import Ref
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import Rejected
 from regrow.workflows.errors import StepFailed
-from regrow.workflows.steps import Retry
+from regrow.workflows.specs import Retry
 
 _END, _NOTHING = object(), object()
 

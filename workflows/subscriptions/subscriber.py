@@ -31,7 +31,7 @@ from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import EncodingError, Rejected, StoreError
 from regrow.storage.tables.topics import SUBSCRIPTIONS, EventRow, SubscriptionRow
 from regrow.supervision.breaker import CircuitOpen
-from regrow.workflows.steps import Retry
+from regrow.workflows.specs import Retry
 
 _FIRST_PAGE, _LARGEST_PAGE = 8, 512
 _PAGE_BYTES = 4 << 20

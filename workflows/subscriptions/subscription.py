@@ -12,7 +12,7 @@ from regrow.actors.units import Duration, check_type
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import check_text
 from regrow.supervision.specs import Child
-from regrow.workflows.steps import Retry
+from regrow.workflows.specs import Retry
 from regrow.workflows.subscriptions.subscriber import Subscriber, Terms
 
 _T = TypeVar("_T")
