@@ -176,7 +176,10 @@ def crowded(tmp_path_factory):
         async def fill():
             await asyncio.gather(
                 *(runtime.run(shop.pay, f"Old-{n:03}").execute(0) for n in range(120)),
-                *(runtime.entity(shop.Inventory, f"k{n:02}").ask(shop.Inventory.add, 1) for n in range(60)),
+                *(
+                    runtime.entity(shop.Inventory, f"k{n:02}").ask(shop.Inventory.add, 1)
+                    for n in range(60)
+                ),
             )
             await runtime.entity(troubled.Reminder, MARKUP).ask(troubled.Reminder.arm, MARKUP)
             await runtime.entity(shop.Inventory, "k00").send(shop.Inventory.spoil, MARKUP)
@@ -249,7 +252,7 @@ def test_the_tree_leads_with_trouble_and_opens_and_equal_crashes_are_counted(bus
     busy.get_by_text("Show fewer").click()
     expect(teams).to_have_count(40)
     go(busy, "errors")
-    expect(busy.locator("tr", has_text="no rates").locator(".figure")).to_have_text("×3")
+    expect(busy.locator("tr", has_text="no rates").locator(".figure")).to_have_text("\u00d73")
 
 
 @pytest.mark.slow
@@ -310,7 +313,9 @@ def test_on_a_phone_nothing_is_off_the_screen_and_a_state_opens_in_sight(busy):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not NGINX, reason="no nginx")
-def test_behind_a_proxy_it_shows_and_steers_two_workers_on_postgres(browser, postgres_url, tmp_path):
+def test_behind_a_proxy_it_shows_and_steers_two_workers_on_postgres(
+    browser, postgres_url, tmp_path
+):
     with (
         troubled_service(postgres_url) as one,
         troubled_service(postgres_url),
@@ -322,7 +327,9 @@ def test_behind_a_proxy_it_shows_and_steers_two_workers_on_postgres(browser, pos
         expect(page.get_by_role("link", name="20 more")).to_have_count(2)
         page.get_by_role("link", name="20 more").first.click()
         expect(page.locator(".branch .name", has_text="team-")).to_have_count(120)
-        one.do(lambda: one.runtime.entity(troubled.Reminder, "a").ask(troubled.Reminder.arm, "brew"))
+        one.do(
+            lambda: one.runtime.entity(troubled.Reminder, "a").ask(troubled.Reminder.arm, "brew")
+        )
         go(page, "entities?kind=Reminder&key=a")
         expect(page.locator(".sticky")).to_contain_text("brew")
         go(page, "runs?search=ORDER")

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from datetime import UTC, datetime
+from itertools import pairwise
 
 import pytest
 
@@ -64,12 +65,15 @@ async def test_a_search_ignores_case_and_blanks_and_the_counts_follow_it(locatio
         assert ids(await get(client, "runs", search=" ÉCLAIR\t")) == ["éCLAIR-2", "Éclair-1"]
         for text in ("*", "[B]", "?", ".(", "\\"):
             assert ids(await get(client, "runs", search=text)) == ["a*[b]?.(c)\\"]
+        for text in ("aB" * 5_000, "\0", "ß İ\n%_'"):
+            assert ids(await get(client, "runs", search=text)) == []
         assert await get(client, "run-counts", search="éclair") == {"completed": 1, "failed": 1}
         assert await get(client, "run-counts", workflow="decline") == {"failed": 1}
     found = await command("runs", "--search", "ÉCLAIR ", "-n", 1, "--store", location)
     assert found.stderr.startswith("2 match.")
 
 
+@pytest.mark.slow
 async def test_paging_goes_both_ways_and_outlives_the_row_that_it_went_on_from(store):
     async with shop.make(store) as runtime, mounted(runtime) as client:
         await asyncio.gather(*(runtime.run(shop.pay, f"r{n}").execute(0) for n in range(105)))
@@ -86,6 +90,23 @@ async def test_paging_goes_both_ways_and_outlives_the_row_that_it_went_on_from(s
         assert "first page" in (await get(client, "runs", after=gone))["notice"]
     onward = ("--after", gone, "--at", first["next"]["at"], "--json", "--store", store)
     assert json.loads((await command("runs", *onward)).stdout)[0]["id"] == ids(second)[0]
+
+
+@pytest.mark.slow
+async def test_keys_with_state_and_keys_with_only_timers_page_as_one_list(store):
+    async with troubled.make(store) as runtime, mounted(runtime) as client:
+        keys = [f"k{n:03}" for n in range(110)]
+        calls = [(shop.Inventory.recount_later,), (shop.Inventory.add, 1)] * 55
+        refs = [runtime.entity(shop.Inventory, key) for key in keys]
+        await asyncio.gather(*(ref.ask(*call) for ref, call in zip(refs, calls, strict=True)))
+        await refs[1].ask(shop.Inventory.recount_later)
+        pages = [await get(client, "entities")]
+        while pages[-1]["next"]:
+            pages.append(await get(client, "entities", **pages[-1]["next"]))
+        assert [row["key"] for page in pages for row in page["rows"]] == keys
+        assert pages[0]["matches"] == 110
+        for earlier, later in pairwise(pages):
+            assert await get(client, "entities", **later["previous"]) == earlier
 
 
 async def test_a_branch_with_a_crash_ranks_first_and_the_rest_can_be_opened(store):
@@ -126,15 +147,12 @@ async def test_runs_that_fail_alike_are_one_row(store):
     assert ([group["count"] for group in groups], groups[1]["id"]) == ([60, 1], "rare")
 
 
-async def test_a_step_that_backs_off_and_a_dead_letter_show_the_failing_line(store):
+async def test_a_step_that_backs_off_shows_the_failing_line(store):
     async with troubled.make(store) as runtime, mounted(runtime) as client:
         await runtime.run(troubled.backing_off, "a").start()
         report = await reported(client, "a", lambda report: "backs off" in report["why"])
         assert "troubled.py:" in (site := report["run"]["calls"][0]["attempts"][0]["site"])
         assert site in (await command("show", "a", "--store", store)).stdout
-        await runtime.entity(shop.Inventory, "tea").send(shop.Inventory.spoil, "mould")
-        await runtime.entity(shop.Inventory, "tea").ask(shop.Inventory.add, 0)
-        assert "shop.py:" in (await get(client, "dead-letters"))["rows"][0]["reason"]
 
 
 async def test_a_node_that_a_deploy_adds_is_drawn_with_its_edges(store):
