@@ -101,10 +101,11 @@ class Children:
             self._run.host.send(call.detail.child, command, CommandOptions(accept_changes, PARENT))
 
     def call_for(self, child: "Execution") -> Call | None:
-        """The call that still waits for `child`."""
+        """The call that still waits for `child`. Another may have taken its number since."""
         run, call = self._run, child.parent_call
-        waits = call is not None and call.number in run.journal.open and not run.residency.evicted
-        return call if waits else None
+        if call is None or run.residency.evicted or run.journal.open.get(call.number) is not call:
+            return None
+        return call if call.ensure_detail().child == child.id else None
 
     def changed(self, child: "Execution", reason: str | None) -> None:
         """`child` has a new status."""
