@@ -1,11 +1,10 @@
 """The workflows of one open runtime: it takes their commands, and starts and stops their runs."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from regrow.actors.directory import walk
-from regrow.actors.durable.services import DurableServices
 from regrow.actors.log import logger
 from regrow.actors.mail.delivery import Delivery
 from regrow.actors.node import Node
@@ -18,9 +17,6 @@ from regrow.workflows.engine.loaded_runs import LoadedRuns
 from regrow.workflows.engine.recovery import Recovery
 from regrow.workflows.engine.results import RunResults
 from regrow.workflows.execution.host import RunHost
-from regrow.workflows.execution.isolation import Isolator
-from regrow.workflows.execution.observing import Observer
-from regrow.workflows.specs import WorkflowSpec
 from regrow.workflows.store.names import RUN
 
 if TYPE_CHECKING:
@@ -31,16 +27,9 @@ class Engine(RunHost):
     loaded: LoadedRuns
     body_host: EngineBodyHost
 
-    def __init__(
-        self,
-        services: DurableServices,
-        workflows: Mapping[str, WorkflowSpec],
-        capacity: Mapping[str, float],
-        isolator: Isolator,
-        observers: list[Observer],
-        substitutes: Mapping[str, Callable[..., Any]],
-    ) -> None:
-        super().__init__(services, workflows, capacity, isolator, observers, substitutes)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        workflows = self.workflows
         self.body_host = EngineBodyHost(workflows, self.codecs, self.system.directory, lambda: self)
         self.loaded = LoadedRuns(self)
         self.recovery = Recovery(self)
@@ -54,7 +43,7 @@ class Engine(RunHost):
         }
         self._shards: set[int] = set()
         self._held: dict[str, list[Delivery]] | None = {}  # until the supervision tree is up
-        self._stopping = self._rushed = False
+        self._stopping = self._overdue = False
         for workflow in workflows.values():
             workflow.check()
             workflow.signature(self.codecs)
@@ -142,7 +131,7 @@ class Engine(RunHost):
         self.writer.after(partial(self.results.wake_all, closing=True))
 
     def kill_overdue(self) -> None:
-        self._rushed = True
+        self._overdue = True
         self._kill_steps()
         self.loaded.changed()
 
@@ -180,9 +169,9 @@ class Engine(RunHost):
         for run in reversed(runs):
             run.stop_launching()
             run.residency.review()
-        if self._rushed:
+        if self._overdue:
             self._kill_steps()
         while any(map(evicted, [*loaded.runs, *loaded.visits])):
-            if closing and self._rushed and not any(r.attempts for r in loaded.runs.values()):
+            if closing and self._overdue and not any(r.attempts for r in loaded.runs.values()):
                 break  # what is left waits for the store, or replays; its rows say so
             await loaded.next_change()

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from regrow.storage.errors import EncodingError
-from regrow.storage.tables.runs import CALLS
+from regrow.storage.retry import FOREVER
+from regrow.storage.tables.runs import CALLS, RUNS
 from regrow.workflows.engine.loading import RunLoader
 from regrow.workflows.execution.execution import Execution
 from regrow.workflows.execution.state import RunState
@@ -125,7 +126,7 @@ class LoadedRuns:
 
     async def _load(self, id: str, deep: bool) -> Execution | None:
         engine = self._engine
-        row = await self.loader.row(id)
+        row = await engine.writer.get(RUNS, id, retry=FOREVER)
         if row is None:
             return None
         ended = row.status in FINAL and not (deep and row.status != "completed")
@@ -230,7 +231,7 @@ class LoadedRuns:
         """What to await, if anything, before the run's row says where it stands under this code."""
         if id in self.recovering:
             del self.recovering[id]
-            self.visit(id, wake)
+            self.visit(id, _wake)
         run = self.runs.get(id)
         if id not in self.visits and (run is None or not run.busy):
             return None
@@ -239,6 +240,6 @@ class LoadedRuns:
         return future
 
 
-def wake(run: Execution | None) -> None:
+def _wake(run: Execution | None) -> None:
     if run is not None:
         run.poke()

@@ -1,7 +1,6 @@
 """Reads the journals of the runs that are wanted in memory, many to one trip to the store."""
 
 import asyncio
-from collections.abc import Awaitable
 from functools import partial
 from itertools import islice
 from typing import TypeAlias
@@ -10,7 +9,7 @@ from regrow.actors.system import System
 from regrow.storage.paging import read_all
 from regrow.storage.retry import FOREVER
 from regrow.storage.table import Condition, Query, Row
-from regrow.storage.tables.runs import CALLS, RUNS, SIGNALS, CallRow, RunRow, SignalRow
+from regrow.storage.tables.runs import CALLS, SIGNALS, CallRow, SignalRow
 from regrow.storage.writer import Writer
 
 _RUNS_A_TRIP = 128
@@ -26,9 +25,6 @@ class RunLoader:
         self._system = system
         self._wanted: dict[str, asyncio.Future[Rows]] = {}
         self._reader: asyncio.Task[None] | None = None
-
-    def row(self, id: str) -> Awaitable[RunRow | None]:
-        return self._writer.get(RUNS, id, retry=FOREVER)
 
     async def all(self, query: Query[Row]) -> list[Row]:
         return await read_all(partial(self._writer.select, retry=FOREVER), query)

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Container, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import ref
 
@@ -48,31 +48,26 @@ class Runs(Protocol):
     def remove(self, id: str) -> None: ...
 
 
+@dataclass(eq=False, repr=False)
 class RunHost:
+    services: DurableServices
+    workflows: Mapping[str, WorkflowSpec]
+    capacity: Mapping[str, float]
+    isolator: Isolator
+    observers: list[Observer]
+    substitutes: Mapping[str, Callable[..., Any]]  # by a step's name: what to call on the loop
     # The engine provides these.
-    loaded: Runs
-    body_host: BodyHost
-    gates: Mapping[str, RunGate]
+    loaded: Runs = field(init=False)
+    body_host: BodyHost = field(init=False)
+    gates: Mapping[str, RunGate] = field(init=False)
 
-    def __init__(
-        self,
-        services: DurableServices,
-        workflows: Mapping[str, WorkflowSpec],
-        capacity: Mapping[str, float],
-        isolator: Isolator,
-        observers: list[Observer],
-        substitutes: Mapping[str, Callable[..., Any]],
-    ) -> None:
-        self.services = services
+    def __post_init__(self) -> None:
+        services = self.services
         self.system = system = services.system
         self.clock = clock = system.clock
         self.wall, self.random = clock.wall, system.random
         self.router, self.writer, self.codecs = services.router, services.writer, services.codecs
-        self.workflows = workflows
-        self.isolator = isolator
-        self.observers = observers
-        self.substitutes = substitutes  # by a step's name: what to call, on the loop, in its place
-        self.admission = Admission(capacity, clock.monotonic, clock.call_later)
+        self.admission = Admission(self.capacity, clock.monotonic, clock.call_later)
         self.cache = Cache(self.writer, clock)
         self.durations = Durations(self.writer, clock)
         self.idle: OrderedDict[str, Execution] = OrderedDict()  # the longest idle first

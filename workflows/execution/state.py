@@ -23,7 +23,7 @@ from regrow.workflows.store.records import (
 
 KEPT_NOTES = 100
 _NO_DETAIL = pack(RunDetail())
-_ENDS: tuple[RunStatus, ...] = ("completed", "failed", "cancelled")
+_ENDS = cast(tuple[RunStatus, ...], FINAL)
 
 # Where a run may go from each status. A status is stored only when the run comes to rest, so it
 # may seem to skip one, as from "pending" to "completed".
@@ -61,16 +61,15 @@ class RunState:
         self.version, self.generation, self.input = row.version, row.generation, row.input
         self.created, self.started, self.deadline = row.created, row.started, row.deadline
         self.status = cast(RunStatus, row.status)
-        self.awake = bool(row.awake)
+        self.awake, self.final = bool(row.awake), row.status in FINAL
         self.outcome, self.baggage, self.parent = row.outcome, row.baggage, row.parent
         self.detail = detail
         self.damage = damage  # its rows cannot be read, so `detail` is not theirs
         self.accept_changes = False  # the next replay may differ from the journal
-        self._derive()
+        self._derive_held()
 
-    def _derive(self) -> None:
-        self.final = self.status in FINAL
-        # Whether its row says that its body must stand still.
+    def _derive_held(self) -> None:
+        """Whether its row says that its body must stand still."""
         self.held = self.started is None or self.detail.paused or self.detail.stuck_on is not None
 
     @classmethod
@@ -116,7 +115,7 @@ class RunState:
         return RunFacts(self.id, self.workflow, self.status, self.parent, self.detail.undone, input)
 
     def _write(self, **columns: object) -> None:
-        self._derive()
+        self._derive_held()
         self._writer.update(RUNS, (self.id,), **columns)
 
     def _save(self, **columns: object) -> None:
@@ -129,7 +128,7 @@ class RunState:
         """The one place where the status changes. Returns the columns to write."""
         if status != self.status and status not in TRANSITIONS.get(self.status, (status,)):
             raise AssertionError(f"Run {self.id!r} cannot go from {self.status} to {status}.")
-        self.status, self.outcome = status, outcome
+        self.status, self.outcome, self.final = status, outcome, status in FINAL
         return {"status": status, "outcome": outcome}
 
     # Changes of status

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from datetime import UTC, datetime, tzinfo
 from itertools import count, islice, takewhile
-from typing import Protocol
+from typing import TypeAlias
 
 from regrow.actors.units import suggestion
 from regrow.storage.errors import DefinitionError
@@ -20,13 +20,9 @@ _NICKNAMES = {
 }
 
 
-class Calendar(Protocol):
-    times: str  # stored, to tell at the next start whether they have changed
-
-    def after(self, time: float) -> Iterator[float]: ...
-
-    def back_from(self, time: float) -> Iterator[float]:
-        """The ticks up to and including `time`, latest first."""
+# A calendar's `times` is stored, to tell at the next start whether they have changed. `after` gives
+# the ticks after a time, and `back_from` those up to and including it, latest first.
+Calendar: TypeAlias = "Interval | Cron"
 
 
 def due(calendar: Calendar, after: float, until: float, most: int) -> list[float]:

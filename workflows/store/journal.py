@@ -1,20 +1,14 @@
 """A run's recorded calls: what was asked, how it ended, and in what order the body saw that."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Literal, TypeAlias, cast
 
 from regrow.storage.codec import pack, unpack
 from regrow.storage.tables.runs import CALLS, CallRow
 from regrow.storage.writer import Writer
-from regrow.workflows.store.kinds import (
-    ATTEMPT,
-    KINDS,
-    SKIP,
-    STOP,
-    Kind,
-    kind_named,
-)
+from regrow.workflows.store.kinds import ATTEMPT, KINDS, SKIP, STOP, Kind, kind_named
 from regrow.workflows.store.records import (
     CallDetail,
     Cause,
@@ -34,46 +28,34 @@ _WATCHING = "watching"  # as the `note` of a call
 _COLUMNS = attrgetter("number", "kind.name", *CallRow._fields[3:-1])
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Call:
     """A `CallRow` that can change. A step is "running" only while an attempt may be under way."""
 
-    __slots__ = CallRow._fields[1:]
-
-    def __init__(
-        self,
-        number: int,
-        kind: Kind,
-        name: str,
-        arguments: bytes | None,
-        made_after: int,
-        site: str | None,
-    ) -> None:
-        self.number = number
-        self.kind = kind
-        self.name = name
-        self.arguments = arguments
-        self.status: Status = "pending"
-        self.made_after = made_after
-        self.position: int | None = None
-        self.attempts = 0
-        self.started: float | None = None
-        self.ended: float | None = None
-        self.due: float | None = None
-        self.wall = 0.0
-        self.cpu: float | None = None
-        self.site = site
-        self.outcome: bytes | None = None
-        self.detail: CallDetail | None = None
+    number: int
+    kind: Kind
+    name: str
+    arguments: bytes | None
+    made_after: int
+    site: str | None
+    status: Status = "pending"
+    position: int | None = None
+    attempts: int = 0
+    started: float | None = None
+    ended: float | None = None
+    due: float | None = None
+    wall: float = 0.0
+    cpu: float | None = None
+    outcome: bytes | None = None
+    detail: CallDetail | None = None
 
     @classmethod
     def of(cls, row: CallRow) -> "Call":
         call = cls(
-            row.number, kind_named(row.kind), row.name, row.arguments, row.made_after, row.site
-        )
-        call.status = cast(Status, row.status)
-        call.position, call.attempts = row.position, row.attempts
-        call.started, call.ended, call.due = row.started, row.ended, row.due
-        call.wall, call.cpu, call.outcome = row.wall, row.cpu, row.outcome
+            row.number, kind_named(row.kind), row.name, row.arguments, row.made_after, row.site,
+            cast(Status, row.status), row.position, row.attempts, row.started, row.ended, row.due,
+            row.wall, row.cpu, row.outcome,
+        )  # fmt: skip
         if row.detail is not None:
             call.detail = unpack(row.detail, f"Call {row.number} of run {row.run!r}", CallDetail)
         return call

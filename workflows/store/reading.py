@@ -14,10 +14,7 @@ from regrow.storage.paging import read_all
 from regrow.storage.table import Condition, Key, Query, Row
 from regrow.storage.tables.runs import CALLS, RUNS, RunRow
 from regrow.workflows.store.journal import OPEN, Call
-from regrow.workflows.store.kinds import (
-    ATTEMPT,
-    IN_HISTORY,
-)
+from regrow.workflows.store.kinds import ATTEMPT, IN_HISTORY
 from regrow.workflows.store.records import ResourceUsage, RunDetail, RunStatus, add_usage, sum_usage
 from regrow.workflows.store.wording import as_datetime
 

@@ -95,23 +95,23 @@ class Program:
 
     @functools.cached_property
     def compiled(self) -> "Compiled":
-        self._require_wasmtime()
+        try:
+            import wasmtime  # noqa: F401
+        except ImportError as error:
+            raise DefinitionError(
+                f"Wasm step {self.name!r} needs wasmtime. Install it: pip install 'regrow[wasm]'"
+            ) from error
         from regrow.workflows.wasm.module import compile_program
 
         return compile_program(self)
 
-    def check(self, limits: Limits | None) -> None:
-        self._check_grants(limits)
-        _ = self.compiled
-
     def sandbox(self, limits: Limits, usage: Usage) -> "Sandbox":
-        self._check_grants(limits)
-        self._require_wasmtime()
+        self.check(limits)
         from regrow.workflows.wasm.sandbox import Sandbox
 
         return Sandbox(self, limits, usage)
 
-    def _check_grants(self, limits: Limits | None) -> None:
+    def check(self, limits: Limits | None) -> None:
         if self.folders and limits is not None and limits.files is not None:
             raise DefinitionError(
                 f"Wasm step {self.name!r} has a files budget, but the files that it opens in a"
@@ -122,14 +122,7 @@ class Program:
                 raise DefinitionError(
                     f"Wasm step {self.name!r} is granted {host}, which is not a folder. Create it."
                 )
-
-    def _require_wasmtime(self) -> None:
-        try:
-            import wasmtime  # noqa: F401
-        except ImportError as error:
-            raise DefinitionError(
-                f"Wasm step {self.name!r} needs wasmtime. Install it: pip install 'regrow[wasm]'"
-            ) from error
+        _ = self.compiled
 
 
 def _check_module(module: object, decorator: str) -> None:
