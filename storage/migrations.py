@@ -33,7 +33,8 @@ def _to_format_2(text: str, integer: str, position: str) -> list[str]:
         "CREATE INDEX run_holds_by_holder ON run_holds (holder)",
         # An operation on a run is recorded under a name such as "start run ID".
         f"INSERT INTO run_holds SELECT DISTINCT substr(name, {position}(name, ' run ') + 5), id, "
-        "generation FROM runs JOIN calls ON run = id WHERE runs.status != 'completed' "
+        "generation FROM runs JOIN calls ON run = id "
+        "WHERE (runs.status != 'completed' OR parent IS NOT NULL) "
         "AND kind = 'op' AND name LIKE '% run %' AND length(name) < 1024",
     ]
 

@@ -6,21 +6,16 @@ The annotations are the inner function's, but the wrapper gets each call just as
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from inspect import Parameter
-from typing import Any
+from typing import Any, TypeVar
 
 from regrow.storage.codec import Codec, Codecs, Signature, pack, plain, signature_of
-from regrow.storage.codec.shape import Room, Shape
+from regrow.storage.codec.signature import _POSITIONAL, _VARIADIC, LAYOUT, Arguments
 from regrow.storage.errors import EncodingError
 
-_Call = tuple[tuple[Any, ...], dict[str, Any]]
-
-# Stored beside the arguments where their names alone do not give the call back: how many leading
-# parameters the wrapper supplies, and how many arguments went by position.
-_LAYOUT = "_regrow_call"
-_UNTYPED = -1  # as the first of those: the wrapper has parameters of its own
-_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_T = TypeVar("_T")
+_UNTYPED = -1  # in place of a number of supplied parameters: the wrapper has parameters of its own
 _SUPPLIED = object()
 _MOST_LAYERS = 100
 
@@ -42,52 +37,39 @@ def is_decorated(function: object) -> bool:
 
 
 def is_async(function: object) -> bool:
-    """Whether calling it gives something to await on the caller's event loop."""
-    for layer in layers(function):
-        call = getattr(type(layer), "__call__", None)  # noqa: B004
-        if inspect.iscoroutinefunction(layer) or inspect.iscoroutinefunction(call):
-            return True
-        if _runs_a_loop(layer if inspect.isfunction(layer) else call):
-            return False
-    return False
+    """Whether it is an `async def`, or wraps one."""
+    return any(map(_is_async_def, layers(function)))
 
 
-def _runs_a_loop(wrapper: object) -> bool:
-    """Such a wrapper makes a blocking function of an async one."""
-    if not inspect.isfunction(wrapper):
+def may_block(function: object) -> bool:
+    """Whether a call of it starts in a plain `def`, as it does under a plain wrapper."""
+    outer = (layer for layer in layers(function) if not isinstance(layer, functools.partial))
+    return not _is_async_def(next(outer))
+
+
+def _is_async_def(layer: object) -> bool:
+    return any(map(inspect.iscoroutinefunction, (layer, type(layer).__call__)))
+
+
+def is_wrong_call(function: object, error: BaseException | None) -> bool:
+    """Whether `error` is Python's refusal of the arguments that reached `function`."""
+    if type(error) is not TypeError:
         return False
-    code = wrapper.__code__
-    names = {*code.co_names, *code.co_freevars}
-    return bool(
-        names & {"run_until_complete", "run_coroutine_threadsafe"}
-        or ("run" in names and names & {"asyncio", "anyio", "trio", "uvloop"})
-    )
+    names = (f"{layer.__qualname__}() " for layer in layers(function) if inspect.isfunction(layer))
+    return str(error).startswith(tuple(names))
 
 
 def signature_for(codecs: Codecs, function: Callable[..., Any], skip: int) -> Signature:
     """The signature of a function for which `is_decorated` holds."""
-    return codecs.derived((function, skip, _LAYOUT), lambda: _Decorated(codecs, function, skip))
-
-
-class _ByName(Shape):
-    """Reads the arguments without their layout, which plays no part in comparing two calls."""
-
-    def __init__(self, variants: Mapping[int, Shape]) -> None:
-        self.name, self._variants = variants[0].name, variants
-
-    def pack(self, value: Any, depth: int, room: Room) -> Any:
-        return self._variants[0].pack(value, depth, room)
-
-    def unpack(self, data: Any, loose: bool) -> Any:
-        supplied = 0
-        if type(data) is dict and _LAYOUT in data:
-            data = dict(data)
-            supplied = data.pop(_LAYOUT)[0]
-        return self._variants.get(supplied, self._variants[0]).unpack(data, loose)
+    return codecs.derived((function, skip, LAYOUT), lambda: _Decorated(codecs, function, skip))
 
 
 class _Decorated(Signature):
-    """Tries a call against the inner parameters, less none, one or more of the leading ones."""
+    """Stores a call under the inner parameters, less as few of the leading ones as make it fit.
+
+    Where that does not give the call back, `LAYOUT` holds how many were left out, how many
+    arguments went by position, and an untyped copy of each of those that came back changed.
+    """
 
     def __init__(self, codecs: Codecs, function: Callable[..., Any], skip: int) -> None:
         whole = signature_of(function)
@@ -97,85 +79,71 @@ class _Decorated(Signature):
         variants = {at: [*positions[at:], *others] for at in range(len(positions) + 1)}
         if _has_own_parameters(function, skip, [one.name for one in listed]):
             variants[_UNTYPED] = [Parameter("args", Parameter.VAR_POSITIONAL)]
-        self._declared = whole.replace(parameters=variants[0])
         self._variants = {
             supplied: codecs.signature(_stand_in(function, whole, parameters))
             for supplied, parameters in variants.items()
         }
-        self._names = {
-            supplied: [one.name for one in parameters if one.kind in _POSITIONAL]
-            for supplied, parameters in variants.items()
-        }
+        self._required = codecs.signature(function, skip)._arguments.required
+        self._untyped: Codec = codecs.value(Any)
         vars(self).update(vars(self._variants[0]))
-        self._codec = Codec(_ByName({at: each._arguments for at, each in self._variants.items()}))
 
     def encode(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> bytes:
-        fitting: bytes | None = None
-        refusals: list[Exception] = []
-        for supplied, variant in self._possible(kwargs):
-            try:
-                blob = variant.encode(args, kwargs, what)
-                if supplied or (kwargs and len(args) < len(self._names[0])):
-                    blob = pack(plain(blob, what) | {_LAYOUT: [supplied, len(args)]})
-                # Under another parameter's annotation, an int might come back as a float.
-                if (not supplied and self._complete(args, kwargs)) or (
-                    [*map(type, self.decode(blob, what)[0])] == [*map(type, args)]
-                ):
-                    return blob
-                fitting = fitting or blob
-            except (EncodingError, TypeError) as refusal:
-                refusals.append(refusal)
-        if fitting is None:
-            raise _likeliest(refusals, self._complete(args, kwargs))
-        return fitting
+        supplied, blob = self._fit(Signature.encode, args, kwargs, what)
+        back = self._variants[supplied].decode(blob, what)[0]
+        copies = [*self._copies(args, back, what)]
+        if supplied or copies or len(back) != len(args):
+            return pack(plain(blob, what) | {LAYOUT: [supplied, len(args), copies]})
+        return blob
 
-    def decode(self, blob: bytes, what: str) -> _Call:
-        blob, supplied, count = _split(blob, what)
+    def decode(self, blob: bytes, what: str) -> Arguments:
+        variant, count, copies = self._layout(blob, what)
+        args, kwargs = _as_made(variant, variant.decode(blob, what), count)
+        exact = {at: self._untyped.decode(copy, what) for at, copy in copies}
+        return tuple(exact.get(at, value) for at, value in enumerate(args)), kwargs
+
+    def from_plain(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> Arguments:
+        supplied, call = self._fit(Signature.from_plain, args, kwargs, what)
+        return _as_made(self._variants[supplied], call, len(args))
+
+    def arguments(self, blob: bytes) -> dict[str, Any]:
+        return self._layout(blob, "The call")[0].arguments(blob)
+
+    def _fit(
+        self, convert: Callable[..., _T], args: Sequence[Any], kwargs: Mapping[str, Any], what: str
+    ) -> tuple[int, _T]:
+        refusals: list[Exception] = []
+        for supplied, variant in self._variants.items():
+            # The wrapper does not supply a parameter that the caller names.
+            if kwargs.keys().isdisjoint(self._positions[: max(supplied, 0)]):
+                try:
+                    return supplied, convert(variant, args, kwargs, what)
+                except (EncodingError, TypeError) as refusal:
+                    refusals.append(refusal)
+        # The wrapper is taken to supply only as many as the call leaves without a value.
+        given = {*self._positions[: len(args)], *kwargs}
+        raise refusals[min(len(self._required - given), len(refusals) - 1)]
+
+    def _copies(self, args: Sequence[Any], back: Sequence[Any], what: str) -> Iterator[list[Any]]:
+        """An annotation may be a neighbour's, so it must not turn an int into a float."""
+        for at, (given, read) in enumerate(zip(args, back, strict=False)):
+            with suppress(EncodingError):  # it fits only an annotation that names its class
+                if (copy := self._untyped.encode(given, what)) != self._untyped.encode(read, what):
+                    yield [at, copy]
+
+    def _layout(self, blob: bytes, what: str) -> tuple[Signature, int | None, list[Any]]:
+        data = plain(blob, what) if LAYOUT.encode() in blob else {}
+        supplied, count, copies = data.get(LAYOUT, (0, None, []))
         if supplied not in self._variants:
             raise EncodingError(f"{what} was stored for other parameters than it has today.")
-        return self._as_made(self._variants[supplied].decode(blob, what), supplied, count)
-
-    def from_plain(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> _Call:
-        refusals: list[Exception] = []
-        for supplied, variant in self._possible(kwargs):
-            try:
-                return self._as_made(variant.from_plain(args, kwargs, what), supplied, len(args))
-            except (EncodingError, TypeError) as refusal:
-                refusals.append(refusal)
-        raise _likeliest(refusals, self._complete(args, kwargs))
-
-    def _possible(self, kwargs: Mapping[str, Any]) -> Iterator[tuple[int, Signature]]:
-        """The wrapper does not supply a parameter that the caller names."""
-        for supplied, variant in self._variants.items():
-            if supplied <= 0 or kwargs.keys().isdisjoint(self._names[0][:supplied]):
-                yield supplied, variant
-
-    def _complete(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        try:
-            self._declared.bind(*args, **kwargs)
-        except TypeError:
-            return False
-        return True
-
-    def _as_made(self, call: _Call, supplied: int, count: int | None) -> _Call:
-        (args, kwargs), names = call, self._names[supplied]
-        if count is None or len(args) > len(names):
-            return call
-        return args[:count], dict(zip(names[count:], args[count:], strict=False)) | kwargs
+        return self._variants[supplied], count, copies
 
 
-def _likeliest(refusals: list[Exception], complete: bool) -> Exception:
-    """Where parameters are left over, the wrapper supplies the leading ones as a rule."""
-    misfits = [refusal for refusal in refusals if isinstance(refusal, EncodingError)]
-    return refusals[0] if complete or not misfits else misfits[-1]
-
-
-def _split(blob: bytes, what: str) -> tuple[bytes, int, int | None]:
-    data = plain(blob, what) if _LAYOUT.encode() in blob else None
-    if not isinstance(data, dict) or _LAYOUT not in data:
-        return blob, 0, None
-    supplied, count = data.pop(_LAYOUT)
-    return pack(data), supplied, count
+def _as_made(variant: Signature, call: Arguments, count: int | None) -> Arguments:
+    """`call` with only `count` arguments by position."""
+    (args, kwargs), names = call, variant._positions
+    if count is None or len(args) > len(names):
+        return call
+    return args[:count], dict(zip(names[count:], args[count:], strict=False)) | kwargs
 
 
 def _has_own_parameters(function: object, skip: int, inner: list[str]) -> bool:

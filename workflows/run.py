@@ -7,18 +7,19 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, cast
 
-from regrow.actors.ambient import current_transaction
-from regrow.actors.errors import Conflict
+from regrow.actors.ambient import current, current_transaction
 from regrow.actors.settings import check_key
 from regrow.storage.codec import Codecs, decode_error, pack
 from regrow.storage.errors import DefinitionError
 from regrow.storage.tables.runs import HOLDS, HoldRow
+from regrow.workflows.execution.cells import StepCell
 from regrow.workflows.replay.body import Body
 from regrow.workflows.replay.loop import user_site
 from regrow.workflows.replay.request import BODY, Operation, Request
 from regrow.workflows.signals import Signal
 from regrow.workflows.specs import WorkflowSpec
 from regrow.workflows.store import reading, sending
+from regrow.workflows.store.commands import other_workflow
 from regrow.workflows.store.explain import explain
 from regrow.workflows.store.names import RESULT_OF, RUN, call_of_child, check_run_id
 from regrow.workflows.store.reading import Progress, Reader, StepRecord
@@ -109,7 +110,7 @@ class Run(Generic[_P, _R_co]):
         with engine.router.poison.awaiting_run(self._id):
             result = await engine.results.wait(self._id)
         if result.workflow != name:
-            raise Conflict(f"Run {self._id!r} is a run of {result.workflow}, not of {name}.")
+            raise other_workflow(self._id, result.workflow, name)
         if result.status != "completed":
             raise decode_error(result.blob or b"")
         return cast(_R_co, decode(result.blob or b"", f"The result of run {self._id!r}"))
@@ -218,6 +219,7 @@ class Run(Generic[_P, _R_co]):
         router = self._open().router
         if (transaction := current_transaction()) is None:
             signature = self._workflow.signature(self._codecs()) if command == "start" else None
+            self._hold_for_a_step()
             await sending.send(router, self._id, command, payload, signature)
         else:
             transaction.send(router.compose(RUN, self._id, command, pack(payload)))
@@ -236,10 +238,17 @@ class Run(Generic[_P, _R_co]):
 
     def _watch(self, body: Body, token: str) -> None:
         self._hold(body)
-        self._open().send(self._id, "watch", Watcher(body.header.id, token))
+        self._open().send(self._id, "watch", Watcher(body.header.id, token, self._workflow.name))
 
     def _hold(self, body: Body) -> None:
         self._open().writer.put(HOLDS, HoldRow(self._id, body.header.id, body.header.generation))
+
+    def _hold_for_a_step(self) -> None:
+        """A step may return the id to its body."""
+        cell, engine = getattr(current.get(), "_cell", None), self._open()
+        if isinstance(cell, StepCell) and cell.system is engine.system:
+            run = cell.owner.run
+            engine.writer.put(HOLDS, HoldRow(self._id, run.id, run.state.generation))
 
     async def _read(
         self, what: str, read: Callable[[Reader, str], Awaitable[_T]], kind: Any, unstarted: _T

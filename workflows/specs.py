@@ -25,7 +25,7 @@ from regrow.actors.units import (
 from regrow.storage.codec import Codecs, Signature, signature_of
 from regrow.storage.errors import DefinitionError, Rejected
 from regrow.workflows.admission.accounts import Demand
-from regrow.workflows.decorated import is_async, is_decorated, layers, signature_for
+from regrow.workflows.decorated import is_async, is_decorated, layers, may_block, signature_for
 from regrow.workflows.store.names import check_name
 from regrow.workflows.store.records import StartCommand
 
@@ -128,6 +128,10 @@ class StepSpec:
         self.limits: Limits = declared.limits if declared and own else Limits.of(self.budget)
         usual = getattr(work, "__regrow_isolation__", "loop" if self.is_async else "thread")
         self.isolation: str = options.get("isolation", usual)
+        # A plain wrapper of an `async def` may block, so it is called in a thread first.
+        self.starts_in_thread = (
+            self.is_async and not self.is_class and may_block(work) and "isolation" not in options
+        )
         self.interruptible = bool(options.get("interruptible", False))
         lifetime = options.get("cache")
         self.cache = None if lifetime is None else positive_seconds(lifetime, f"{owner}: cache")

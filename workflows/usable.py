@@ -6,87 +6,79 @@ from contextlib import suppress
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from regrow.storage.codec import Codecs, Signature
+from regrow.storage.codec import Codecs
 from regrow.storage.codec.compiler import Deferred
+from regrow.storage.codec.containers import Dict, Items
 from regrow.storage.codec.records import DictRecord, Record
 from regrow.storage.codec.shape import Shape, Unstorable
 from regrow.storage.codec.unions import Union
-from regrow.workflows.decorated import is_decorated, layers
+from regrow.workflows.decorated import layers
 from regrow.workflows.specs import Definition, StepSpec, WorkflowSpec
 
 _MOST_FUNCTIONS = 1_000  # that are searched for steps, for one workflow
+_NO_VALUE = ("typing.Never", "typing.NoReturn")
 
 
 class _Flaw(NamedTuple):
     problem: str
     path: tuple[str, ...] = ()
-    unresolved: bool = False  # a name is missing, which is a mistake wherever it stands
+    unresolved: bool = False  # a name is missing
 
 
-def _flaw(shape: Shape, seen: set[Shape], in_record: bool) -> _Flaw | None:
-    """An annotation that takes some useful value has none: `Socket | None` takes None."""
+def _flaw(shape: Shape, seen: set[Shape], strict: bool, in_record: bool = False) -> _Flaw | None:
     settled = shape.settled()
+    if settled in seen or settled.name in _NO_VALUE:
+        return None
     if isinstance(settled, Unstorable):
         return _Flaw(settled.problem, (), isinstance(shape, Deferred) and shape._shape is None)
-    if settled in seen:
-        return None
     seen.add(settled)
     if isinstance(settled, Record):
         for field in settled.fields:
-            if field.required or not isinstance(settled, DictRecord):
-                if flaw := _flaw(field.shape, seen, True):
-                    return flaw._replace(path=(field.name, *flaw.path))
+            needed = field.required or not isinstance(settled, DictRecord)
+            if needed and (flaw := _flaw(field.shape, seen, strict, True)):
+                return flaw._replace(path=(field.name, *flaw.path))
         return None
-    parts = [*dict.fromkeys(_parts(settled))]
-    flaws = [flaw for part in parts if (flaw := _flaw(part, seen, in_record))]
-    if isinstance(settled, Union):
-        optional = any(part.settled().types == frozenset({type(None)}) for part in parts)
-        if len(flaws) + optional < len(parts):
-            return None
-        in_record = optional
-    # A record's collection of what cannot be stored may always be empty.
-    return next((flaw for flaw in flaws if flaw.unresolved or not in_record), None)
+    found = [_flaw(part, seen, strict, in_record) for part in _parts(settled)]
+    flaws = [flaw for flaw in found if flaw]
+    may_be_empty = isinstance(settled, Items | Dict) and (in_record or not strict)
+    if may_be_empty or (isinstance(settled, Union) and None in found):
+        # Some value fits. A missing name is still a mistake, but records often leave one unused.
+        flaws = [flaw for flaw in flaws if flaw.unresolved and (strict or not in_record)]
+    return next(iter(flaws), None)
 
 
 def _parts(shape: Shape) -> Iterator[Shape]:
-    if isinstance(shape, Union):
-        yield from shape._given
-        return
-    for held in list(vars(shape).values()):
-        for part in held if isinstance(held, list | tuple) else (held,):
-            if isinstance(part, Shape):
-                yield part
+    for held in [shape._given] if isinstance(shape, Union) else list(vars(shape).values()):
+        parts = held if isinstance(held, list | tuple) else (held,)
+        yield from (part for part in parts if isinstance(part, Shape))
 
 
-def _objection(shape: Shape, what: str) -> str | None:
-    try:
-        flaw = _flaw(shape, set(), False)
-    except Exception:  # a class that cannot be examined is judged by its values
-        return None
-    if flaw is None:
-        return None
-    subject = f"`{'.'.join(flaw.path)}`" if flaw.path else "it"
-    return f"{what} can never be stored: {subject} {flaw.problem.rstrip('.')}."
+def _objection(shape: Shape, what: str, strict: bool) -> str | None:
+    with suppress(Exception):  # a class that cannot be examined is judged by its values
+        if flaw := _flaw(shape, set(), strict):
+            subject = f"`{'.'.join(flaw.path)}`" if flaw.path else "it"
+            return f"{what} can never be stored: {subject} {flaw.problem.rstrip('.')}."
+    return None
 
 
 def unusable_result(codecs: Codecs, step: StepSpec) -> str | None:
     """Why `step` must not start: its effect would be had, and its result lost."""
-    return _objection(step.signature(codecs).result._shape, f"the result of step {step.name}")
-
-
-def _unusable(signature: Signature, function: object, owner: str) -> Iterator[str | None]:
-    yield _objection(signature.result._shape, f"the result of {owner}")
-    if not is_decorated(function):  # else any argument may be the wrapper's to supply
-        for name in sorted(signature._arguments.required):
-            yield _objection(signature._arguments._shapes[name], f"the argument {name} of {owner}")
+    what = f"the result of step {step.name}"
+    return _objection(step.signature(codecs).result._shape, what, strict=False)
 
 
 def unusable_annotations(workflow: WorkflowSpec, codecs: Codecs) -> list[str]:
-    """Its own, and those of the steps that it names."""
-    found = [*_unusable(workflow.signature(codecs), workflow.body, f"workflow {workflow.name}")]
-    for step in workflow.steps() or _named_steps(workflow.body):
-        found += _unusable(step.signature(codecs), step.function, f"step {step.name}")
-    return [reason for reason in dict.fromkeys(found) if reason is not None]
+    """Its own, and those of the steps that it names, even if an empty value would fit."""
+    shapes: list[tuple[Shape, str]] = []
+    specs: list[WorkflowSpec | StepSpec] = [workflow]
+    for spec in [*specs, *(workflow.steps() or _named_steps(workflow.body))]:
+        signature = spec.signature(codecs)
+        owner = f"{'workflow' if spec is workflow else 'step'} {spec.name}"
+        shapes.append((signature.result._shape, f"the result of {owner}"))
+        for name in sorted(signature._arguments.required):  # under a decorator, none is
+            shapes.append((signature._arguments._shapes[name], f"the argument {name} of {owner}"))
+    reasons = (_objection(shape, what, strict=True) for shape, what in shapes)
+    return list(dict.fromkeys(filter(None, reasons)))
 
 
 def _named_steps(body: object) -> list[StepSpec]:

@@ -8,11 +8,12 @@ from regrow.actors.mail.delivery import REPLY, Answer, Delivery
 from regrow.storage.codec import encode_error, pack, unpack
 from regrow.storage.errors import EncodingError, RegrowError
 from regrow.storage.tables.actors import ONCE, MailRow, OnceRow
+from regrow.workflows.execution.cells import Errand
 from regrow.workflows.execution.children import PARENT
 from regrow.workflows.execution.execution import Execution
 from regrow.workflows.replay.endings import Ending
 from regrow.workflows.store import audit
-from regrow.workflows.store.commands import check_join, has_effect, once_key
+from regrow.workflows.store.commands import check_join, has_effect, once_key, other_workflow
 from regrow.workflows.store.names import RUN
 from regrow.workflows.store.reading import missing
 from regrow.workflows.store.records import CommandOptions, Signalled, StartCommand, Watcher
@@ -52,6 +53,8 @@ class Control:
             seen.extend(filter(None, [await engine.writer.retry.repeating(fetch)]))
 
         def act(run: Execution | None) -> None:
+            if run and row.message == "start" and self._compare(delivery, payload, run):
+                return
             record = getattr(payload, "audit", None)
             audit.record(engine.writer, record, "taken")  # unless what follows says otherwise
             try:
@@ -73,20 +76,15 @@ class Control:
         id, command = row.key, row.message
         if command == "start":
             self.start(id, run, payload, row.baggage)
+        elif command == "watch":
+            self._watch(id, run, payload)
         elif run is None:
-            if command == "watch":
-                answer = Answer(payload.token, None, encode_error(missing(id)))
-                self._engine.send(payload.run, REPLY, answer)
-            elif command not in (REPLY, "wake") and getattr(payload, "by", "") != PARENT:
+            if command not in (REPLY, "wake") and getattr(payload, "by", "") != PARENT:
                 raise missing(id)
         elif command == REPLY:
             run.launcher.reply(payload.token, payload.value, payload.error)
         elif command == "wake":
             run.poke()
-        elif command == "watch" and run.state.final:
-            self._engine.answer_watcher(payload, run.state)
-        elif command == "watch":
-            run.state.add_watcher(payload)
         elif not seen:
             if command == "cancel":
                 run.limits.check_deadline()
@@ -105,8 +103,32 @@ class Control:
         if run is None:
             self._engine.loaded.create(id, start, baggage, None)
         else:
-            signature = run.workflow.signature(self._engine.codecs) if run.workflow else None
-            check_join(run.state.facts(), start, signature)
+            check_join(run.state.facts(), start, None)
+
+    def _compare(self, delivery: Delivery, start: StartCommand, run: Execution) -> bool:
+        """Whether answering a second start takes the user's code, and is left to an `Errand`."""
+        facts, engine = run.state.facts(), self._engine
+        if run.workflow is None or facts.first_input == start.input:
+            return False
+
+        def answer(error: BaseException | None) -> None:
+            if error is None:
+                engine.router.settle(delivery)
+            else:
+                delivery.set_exception(error)
+
+        check = partial(check_join, facts, start, run.workflow.signature(engine.codecs))
+        Errand(engine.system, run.id, check, answer)
+        return True
+
+    def _watch(self, id: str, run: Execution | None, watcher: Watcher) -> None:
+        if run is None or watcher.workflow not in (None, run.name):
+            error = other_workflow(id, run.name, watcher.workflow or "") if run else missing(id)
+            self._engine.send(watcher.run, REPLY, Answer(watcher.token, None, encode_error(error)))
+        elif run.state.final:
+            self._engine.answer_watcher(watcher, run.state)
+        else:
+            run.state.add_watcher(watcher)
 
     def signal(self, run: Execution, signal: Signalled) -> None:
         if run.state.damage is not None:

@@ -1,23 +1,20 @@
 """Finds runs that wait for each other's results or slots, and fails one of those waits.
 
 A run may be racing its calls, so it counts as blocked only if every one of them waits for a
-blocked run. One that waits for a slot is blocked if all the runs that hold one are.
+blocked run. One that waits for a slot is blocked if all the runs that hold one are. A
+step that waits is never blocked, since it may have a timeout, and its `time` budget ends it.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple
 
-from regrow.actors.ambient import current
 from regrow.actors.errors import Deadlock
 from regrow.actors.mail.delivery import REPLY, Answer
-from regrow.actors.waits import blocks
 from regrow.storage.codec import encode_error
 from regrow.storage.errors import EncodingError, StoreError
 from regrow.storage.tables.runs import RUNS, RunRow
-from regrow.workflows.execution.cells import StepCell
 from regrow.workflows.execution.state import RunState
 from regrow.workflows.store.journal import OPEN, Call
 from regrow.workflows.store.kinds import CHILD, OPERATION
@@ -39,53 +36,19 @@ class _Edge(NamedTuple):
     fail: Callable[[Deadlock], object] | None = None
 
 
-class _StepWait(NamedTuple):
-    sender: StepCell
-    future: asyncio.Future[Any]
-    target: str
-
-    def needs_target(self) -> bool:
-        return not self.future.done()
-
-    def fail(self, error: Deadlock) -> None:
-        if not self.future.done():
-            self.future.set_exception(error)
-
-
 class RunDeadlocks:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
         self._candidates: dict[str, None] = {}
-        self._step_waits: dict[str, list[_StepWait]] = {}  # by the step's run
         self._task: asyncio.Task[None] | None = None
 
     def review(self, run: "Execution") -> None:
         """`run` has come to rest, which may have closed a cycle."""
-        if run.state.status == "waiting":
-            if all(
-                call.kind.launch in (OPERATION, CHILD) or call.loose
-                for call in run.journal.open.values()
-            ):
-                self.consider([run.id])
-        elif self._step_waits and (run.residency.pins or run.id in self._step_waits):
+        if run.state.status in ("pending", "waiting", "undoing") and all(
+            call.kind.launch in (OPERATION, CHILD) or call.loose
+            for call in run.journal.open.values()
+        ):
             self.consider([run.id])
-
-    @contextmanager
-    def waiting(self, target: str, future: asyncio.Future[Any]) -> Iterator[None]:
-        """The caller, which may be a step, awaits `future` for the result of run `target`."""
-        cell = getattr(current.get(), "_cell", None)
-        if not isinstance(cell, StepCell) or cell.system is not self._engine.system:
-            yield
-            return
-        id, wait = cell.owner.run.id, _StepWait(cell, future, target)
-        self._step_waits.setdefault(id, []).append(wait)
-        self.consider([id])
-        try:
-            yield
-        finally:
-            self._step_waits[id].remove(wait)
-            if not self._step_waits[id]:
-                del self._step_waits[id]
 
     def consider(self, ids: Iterable[str]) -> None:
         self._candidates.update(dict.fromkeys(ids))
@@ -175,23 +138,19 @@ class RunDeadlocks:
         for call in calls:
             if call.loose:
                 continue
-            if call.status != "running" or not (found := self._edges_of(run, call)):
+            if call.status != "running" or (edge := self._edge(run, call)) is None:
                 return None
-            edges += found
+            edges.append(edge)
         return edges or None
 
-    def _edges_of(self, run: RunState | RunRow, call: Call) -> list[_Edge]:
+    def _edge(self, run: RunState | RunRow, call: Call) -> _Edge | None:
         if call.detail is not None and call.detail.child is not None:
-            return [_Edge(call.detail.child, "waits for its child")]
+            return _Edge(call.detail.child, "waits for its child")
         if call.kind.launch is OPERATION and call.name.startswith(prefix := f"{RESULT_OF} run "):
             token = reply_token(run.nonce, run.generation, call.number, call.attempts)
             fail = partial(self._answer, run.id, token)
-            return [_Edge(call.name.removeprefix(prefix), "waits for the result of", fail)]
-        return [
-            _Edge(wait.target, f"waits, in step {call.name}, for the result of", wait.fail)
-            for wait in self._step_waits.get(run.id, ())
-            if wait.sender.owner.call is call and blocks(cast(Any, wait))
-        ]
+            return _Edge(call.name.removeprefix(prefix), "waits for the result of", fail)
+        return None
 
     def _answer(self, id: str, token: str, error: Deadlock) -> None:
         self._engine.send(id, REPLY, Answer(token, None, encode_error(error)))

@@ -123,9 +123,8 @@ class RunResults:
                     delay = max(pause, len(self.waiters) / _POLLS_A_SECOND)
                     timer = engine.clock.call_later(delay, partial(_resolve, [waiter], None))
                     pause = min(pause * 1.5, _LONGEST_POLL)
-                with engine.deadlocks.waiting(id, waiter):
-                    if (result := await waiter) is not None:
-                        return result
+                if (result := await waiter) is not None:
+                    return result
             except Fenced:
                 pass  # this process has lost its shards, which says nothing about the run
             finally:

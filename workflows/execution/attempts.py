@@ -14,9 +14,10 @@ from regrow.storage.errors import EncodingError, Rejected, StoreError
 from regrow.storage.tables.actors import STATES
 from regrow.storage.tables.runs import CacheRow
 from regrow.workflows.admission.accounts import Ticket
+from regrow.workflows.decorated import is_wrong_call
 from regrow.workflows.errors import StepFailed
 from regrow.workflows.execution.cells import Halted, StepActor, StepCell
-from regrow.workflows.execution.isolation import Job, Usage
+from regrow.workflows.execution.isolation import Job, Usage, call_wrapper
 from regrow.workflows.replay.endings import Ending, raised_at, summary
 from regrow.workflows.replay.request import Request
 from regrow.workflows.specs import StepSpec, actor_options
@@ -195,6 +196,8 @@ class Attempt:
             factory = step.work
         elif work is None and step.isolation != "loop" and not host.runs_inline(step):
             self.on_loop, self._job, options = False, limits, _WAITING
+        elif work is None and step.starts_in_thread and not host.runs_inline(step):
+            self._job, self._work = limits, partial(call_wrapper, host.isolator)
         else:
             self._work = step.work if work is None else work
         cell = self.cell = StepCell(self, factory, options)
@@ -218,7 +221,7 @@ class Attempt:
                 *(step.isolation, step.name, step.work, args, kwargs, self._job),
                 *(self.key, call.attempts, self.labels(), self.usage),
             )
-            return (self.host.isolator.run, (job,), {}), {}
+            return (self._work or self.host.isolator.run, (job,), {}), {}
         return (args, kwargs) if self._work is None else ((self._work, args, kwargs), {})
 
     def encode_result(self, result: object) -> bytes | None:
@@ -375,6 +378,15 @@ class Attempt:
             return
         killed = isinstance(error, Killed)
         call.record_failure("kill" if killed else "error", summary(error), now, raised_at(error))
+        if self._was_wrong_call(error):
+            # A bug in the body, like a wrong call of any step. Its fix makes another call.
+            call.count(interruptions=self.step.at_most_once, spared=True)
+            run.journal.loosen(call)
+            run.postpone(call, None)
+            if run.state.detail.stuck_on is None:
+                reason = f"step {call.name} was called wrongly: {summary(error)}"
+                run.lifecycle.get_stuck(Ending("stuck", error=error, reason=reason))
+            return
         if isinstance(error, Rejected):
             run.close(call, "failed", encode_error(error))
             return
@@ -389,6 +401,12 @@ class Attempt:
         else:
             delay = 0.0 if killed else next_delay(retry.backoff, max(used, 1), host.random)
             run.postpone(call, now + delay)
+
+    def _was_wrong_call(self, error: BaseException) -> bool:
+        """Under a decorator, only the call itself shows whether the arguments fit."""
+        refused = partial(is_wrong_call, self.step.function)
+        wanted = self.step.is_decorated and not self.withdrawn
+        return wanted and (refused(error) or refused(error.__cause__))
 
     def _wait_out_outage(self) -> None:
         """The store failed under it. That costs no attempt, and is none of the step's errors."""

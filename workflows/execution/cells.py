@@ -5,6 +5,7 @@ import time
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from regrow.actors.actor import Actor
@@ -14,17 +15,20 @@ from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import enter
 from regrow.actors.mailbox import Message
 from regrow.actors.node import Node
-from regrow.actors.policies import Budget
-from regrow.actors.settings import Options
+from regrow.actors.policies import Budget, Limits
+from regrow.actors.settings import Options, Settings
 from regrow.storage.errors import RegrowError
 from regrow.workflows.store.names import step_states
 
 if TYPE_CHECKING:
+    from regrow.actors.system import System
     from regrow.workflows.execution.attempts import Attempt
     from regrow.workflows.execution.execution import Execution
 
 ADVANCE: Message = ("advance", (), None, None)
 _TEMPORARY = Options("temporary")
+# For reading, storing and comparing values, which is regrow's work but runs their classes' code.
+_CODING = Limits.of(Budget(time=None))
 
 
 class Halted(RegrowError):
@@ -79,6 +83,37 @@ class StepActor(Actor):
         result = enter(work, args, kwargs)
         waits = type(result) is types.CoroutineType or inspect.isawaitable(result)
         return await result if waits else result
+
+
+class Errand:
+    """Calls `work` in an actor of its own, which is stopped if it spins, and then calls `then`."""
+
+    path = "/$runs"
+
+    def __init__(
+        self,
+        system: "System",
+        name: str,
+        work: Callable[[], object],
+        then: Callable[[BaseException | None], object],
+    ) -> None:
+        self._work, self._then = work, then
+        self._error: BaseException | None = None
+        options = Options("temporary", overrides={"limits": _CODING})
+        self._cell = Cell(system, self, name, StepActor, options)
+        self._cell.accept(("run", (self._run, (), {}), None, None))
+        self._cell.start()
+
+    def _run(self) -> None:
+        self._cell.leave()
+        try:
+            self._work()
+        except RegrowError as error:  # an answer, and no crash
+            self._error = error
+
+    def exited(self, child: Node, error: BaseException | None) -> None:
+        self._cell.abort()
+        self._then(error or self._error)
 
 
 class StepCell(Cell):
@@ -141,8 +176,12 @@ class StepCell(Cell):
 
     async def _perform(self, message: Message) -> bytes | None:
         """Reading and storing the step's values runs the user's code, so it is in the message."""
-        attempt = self.owner
+        attempt, own = self.owner, self.settings
+        coding = self.settings = _for_coding(own)
         args, kwargs = attempt.arguments()
+        if coding is not own:
+            await self.scheduler.pause()  # the step's `block` counts from here
+            self.settings = own
         unread: Any = message
         unread[1].extend(args)
         unread[2].update(kwargs)
@@ -152,13 +191,26 @@ class StepCell(Cell):
         except Exception as raised:
             error = raised
         else:
+            self.settings = coding
             return attempt.encode_result(result)
         # Outside the `except`, so that an interrupt does not have this error as its context.
         try:
+            if not attempt.on_loop:  # the error's hooks are the step's own code
+                self.settings = _with_block(own, attempt.step.limits.block or _CODING.block)
             attempt.examine(error)
             raise error
         finally:
             del error
+
+
+def _for_coding(own: Settings) -> Settings:
+    """A `block` that is tighter than the default is meant for the step's own code."""
+    block = own.limits.block
+    return _with_block(own, _CODING.block) if block and block < (_CODING.block or 0) else own
+
+
+def _with_block(settings: Settings, block: float | None) -> Settings:
+    return replace(settings, limits=replace(settings.limits, block=block))
 
 
 class DurableStepCell(DurableCell):

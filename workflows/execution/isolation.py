@@ -1,12 +1,18 @@
 """What a step needs from whoever can run it away from the event loop."""
 
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextvars import copy_context
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from msgspec import Struct
 
+from regrow.actors.interrupt import enter
 from regrow.actors.policies import Limits
+
+# How asyncio refuses a wrapper that makes a task or a future in a thread.
+_NEEDS_A_LOOP = ("no running event loop", "There is no current event loop")
 
 
 class Usage(Struct):
@@ -50,3 +56,22 @@ class Isolator(Protocol):
         It enforces all of `job.limits`, `time` included, counted from when a worker takes the job.
         Cancelling it stops the work as far as that isolation can.
         """
+
+
+async def call_wrapper(isolator: Isolator, job: Job) -> object:
+    """Call a plain wrapper of an `async def` in a thread, and await its awaitable on the loop."""
+
+    def call() -> object:
+        return enter(job.function, job.args, job.kwargs), copy_context()
+
+    in_thread = replace(job, isolation="thread", function=call, args=(), kwargs={})
+    try:
+        outcome: Any = await isolator.run(in_thread)
+    except RuntimeError as error:
+        if not str(error).startswith(_NEEDS_A_LOOP):
+            raise
+        outcome = call()
+    result, variables = outcome
+    for variable, value in variables.items():  # the wrapper may have set some for the function
+        variable.set(value)
+    return await result if inspect.isawaitable(result) else result

@@ -3,8 +3,12 @@
 from typing import NamedTuple
 
 from regrow.actors.errors import Conflict
-from regrow.storage.codec import Signature
+from regrow.actors.interrupt import enter
+from regrow.storage.codec import Signature, unpack
+from regrow.storage.tables.actors import MailRow
+from regrow.storage.tables.runs import RunRow
 from regrow.workflows.store.names import digest
+from regrow.workflows.store.reading import detail_of
 from regrow.workflows.store.records import FINAL, Signalled, StartCommand
 
 _VERBS = {"pause": "be paused", "resume": "be resumed", "abandon": "be abandoned"}
@@ -19,6 +23,26 @@ class RunFacts(NamedTuple):
     parent: str | None
     undone: bool
     first_input: bytes
+
+
+def facts_of(row: RunRow) -> RunFacts:
+    detail = detail_of(row)
+    input = detail.first_input or row.input
+    return RunFacts(row.id, row.workflow, row.status, row.parent, detail.undone, input)
+
+
+def after_commands(id: str, run: RunFacts | None, letters: list[MailRow]) -> RunFacts | None:
+    """How it will stand once `letters` are taken, which are to it or to the runs above it."""
+    for letter in letters:
+        if run is None:
+            if letter.message == "start" and letter.key == id:
+                start = unpack(letter.arguments, "A stored start", StartCommand)
+                run = RunFacts(id, start.workflow, "pending", None, False, start.input)
+        elif letter.message == "abandon" and run.status not in FINAL:
+            run = run._replace(status="cancelled")
+        elif letter.message == "retry" and run.status == "failed" and not run.undone:
+            run = run._replace(status="pending")
+    return run
 
 
 def has_effect(run: RunFacts, command: str, payload: object) -> bool:
@@ -49,6 +73,10 @@ def _check_retry(run: RunFacts) -> None:
         raise Conflict(f"Run {run.id!r} is a child. Retry its parent, {run.parent!r}.")
 
 
+def other_workflow(id: str, actual: str, expected: str) -> Conflict:
+    return Conflict(f"Run {id!r} is a run of {actual}, not of {expected}.")
+
+
 def check_join(run: RunFacts, start: StartCommand, signature: Signature | None) -> None:
     """Raise `Conflict` unless `start` repeats the one that began the run."""
     if run.workflow != start.workflow:
@@ -56,11 +84,17 @@ def check_join(run: RunFacts, start: StartCommand, signature: Signature | None) 
             f"The id {run.id!r} is taken by a run of {run.workflow}. Give this one another id."
         )
     first, given = run.first_input, start.input
-    if first != given and (signature is None or not signature.same(first, given)):
+    if first != given and (signature is None or not enter(signature.same, (first, given), {})):
         raise Conflict(
             f"Run {run.id!r} of {run.workflow} was started with other arguments. "
             "Give the same ones to join it, or another id to start a new run."
         )
+
+
+def signal_keys(id: str, letters: list[MailRow]) -> set[str]:
+    """The `once_key` of each signal to run `id` among `letters`."""
+    signals = (each for each in letters if each.message == "signal" and each.key == id)
+    return {once_key(unpack(each.arguments, "A stored signal", Signalled)) for each in signals}
 
 
 def once_key(signal: Signalled) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterator
 
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import check_text
@@ -37,6 +38,13 @@ def call_of_child(id: str) -> int | None:
     """The number of the call that started it, if `id` has the form of a child run's."""
     found = _CHILD.search(id)
     return None if found is None else int(found[2])
+
+
+def ancestors(id: str) -> Iterator[tuple[str, int]]:
+    """The runs above a child, the nearest first, each with the generation that it came from."""
+    while (found := _CHILD.search(id)) is not None:
+        id = id[: found.start()]
+        yield id, int(found[1])
 
 
 def call_key(run: str, nonce: str | None, generation: int, number: int) -> str:

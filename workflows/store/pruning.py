@@ -5,10 +5,19 @@ from collections.abc import AsyncIterator, Callable
 from regrow.storage.paging import pages, read_all
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.actors import ONCE, STATES
-from regrow.storage.tables.runs import CACHE, CALLS, HOLDS, RUNS, SIGNALS, RunRow, SignalRow
+from regrow.storage.tables.runs import (
+    CACHE,
+    CALLS,
+    HOLDS,
+    RUNS,
+    SIGNALS,
+    HoldRow,
+    RunRow,
+    SignalRow,
+)
 from regrow.storage.writer import Writer
 from regrow.workflows.store import audit
-from regrow.workflows.store.names import RUN, step_states
+from regrow.workflows.store.names import RUN, ancestors, step_states
 from regrow.workflows.store.reading import LARGE, Reader
 
 _AT_ONCE = 200
@@ -34,21 +43,25 @@ async def _needed(reader: Reader, parents: dict[str, str | None], before: float)
     `continue_as_new` lets go of them, but for those whose ids it passes on.
     """
     query = Query(HOLDS, [("run", "in", list(parents))], ("run", "holder"))
-    holds = await read_all(reader.select, query)
-    holders = await _unfinished(
-        reader, {*filter(None, parents.values()), *(hold.holder for hold in holds)}, before
-    )
-    needed = {
+    holds = await _in_force(reader, await read_all(reader.select, query), before)
+    above = await _unfinished(reader, {*filter(None, parents.values())}, before)
+    return {hold.run for hold in holds} | {
         id
         for id, parent in parents.items()
-        if parent in holders and id.startswith(f"{parent}~{holders[parent].generation}.")
+        if parent in above and id.startswith(f"{parent}~{above[parent].generation}.")
     }
-    for run, holder, generation in holds:
-        if (row := holders.get(holder)) and (
-            row.generation == generation or run.encode() in row.input
-        ):
-            needed.add(run)
-    return needed
+
+
+async def _in_force(reader: Reader, holds: list[HoldRow], before: float) -> set[HoldRow]:
+    """A child that has finished leaves its holds to the run above, which may have their ids."""
+    heirs = {hold: [(hold.holder, hold.generation), *ancestors(hold.holder)] for hold in holds}
+    live = await _unfinished(reader, {id for line in heirs.values() for id, _ in line}, before)
+    kept = set()
+    for hold, line in heirs.items():
+        row, generation = next(((live[id], at) for id, at in line if id in live), (None, 0))
+        if row and (row.generation == generation or hold.run.encode() in row.input):
+            kept.add(hold)
+    return kept
 
 
 async def _unfinished(reader: Reader, ids: set[str], before: float) -> dict[str, RunRow]:
@@ -76,6 +89,7 @@ async def prune_runs(
         signals = await _audited_signals(writer, unfinished)
         theirs = Query(HOLDS, [("holder", "in", [row.id for row in rows])], ("run", "holder"))
         holds = await read_all(writer.select, theirs)
+        passed_on = await _in_force(writer, holds, before)
         # A retry may have reopened one since that read, and only a fetch sees writes on their way.
         fetches = [writer.fetch(RUNS, id) for id in unfinished]
         reopened = {row.id for fetch in fetches if (row := await fetch) and row.ended is None}
@@ -86,7 +100,7 @@ async def prune_runs(
             writer.delete(ONCE, RUN, id)
             writer.delete(STATES, step_states(id))
         for hold in holds:
-            if hold.holder in ids:
+            if hold.holder in ids and hold not in passed_on:
                 writer.delete(HOLDS, hold.run, hold.holder)
         for signal in signals:
             if signal.run in ids:

@@ -108,6 +108,7 @@ class Watcher(Struct):
 
     run: str
     token: str
+    workflow: str | None = None  # whose result it expects
 
 
 class RunDetail(Struct, omit_defaults=True):

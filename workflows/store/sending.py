@@ -3,13 +3,20 @@
 from regrow.actors.mail.router import MailRouter
 from regrow.storage.codec import Signature, pack, unpack
 from regrow.storage.errors import EncodingError
-from regrow.storage.paging import pages
+from regrow.storage.paging import read_all
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.actors import INBOX, MAIL, ONCE, MailRow
 from regrow.storage.tables.runs import RUNS
-from regrow.workflows.store.commands import RunFacts, check_join, has_effect, once_key
-from regrow.workflows.store.names import RUN, call_of_child
-from regrow.workflows.store.reading import Reader, detail_of, missing
+from regrow.workflows.store.commands import (
+    after_commands,
+    check_join,
+    facts_of,
+    has_effect,
+    once_key,
+    signal_keys,
+)
+from regrow.workflows.store.names import RUN, ancestors
+from regrow.workflows.store.reading import Reader, missing
 from regrow.workflows.store.records import CommandOptions, Signalled, StartCommand
 
 
@@ -47,42 +54,34 @@ async def foresee(
 ) -> bool:
     """Raise what the run's owner is sure to raise. False if the owner is sure to do nothing."""
     # The mail is read first, since taking a command changes the row.
-    on_its_way, reopening = await has_mail(reader, id), await _retry_waits(reader, id)
+    letters = await _letters(reader, id)
     rows = await reader.select(Query(RUNS, [("id", "=", id)], without=("outcome", "structure")))
-    if not rows:
-        if command != "start" and not on_its_way:
-            raise missing(id)
-        return True
     try:
-        detail = detail_of(row := rows[0])
+        run = after_commands(id, facts_of(rows[0]) if rows else None, letters)
     except EncodingError:
         return True  # it can still be abandoned
-    input = detail.first_input or row.input
-    run = RunFacts(id, row.workflow, row.status, row.parent, detail.undone, input)
+    if run is None:
+        if command != "start":
+            raise missing(id)
+        return True
     if isinstance(payload, StartCommand):
-        if signature is not None or payload.workflow != row.workflow:
+        if signature is not None or payload.workflow != run.workflow:
             check_join(run, payload, signature)
         return False
     if isinstance(payload, Signalled) and payload.key is not None:
-        key: list[Condition] = [("key", "=", id), ("once", "=", once_key(payload))]
-        if await reader.select(Query(ONCE, [("kind", "=", RUN), *key])):
+        once = once_key(payload)
+        key: list[Condition] = [("kind", "=", RUN), ("key", "=", id), ("once", "=", once)]
+        if once in signal_keys(id, letters) or await reader.select(Query(ONCE, key)):
             return False
-    if reopening and row.status == "failed" and not detail.undone:
-        run = run._replace(status="pending")
     return has_effect(run, command, payload)
 
 
-async def _retry_waits(reader: Reader, id: str) -> bool:
-    """Whether a retry of the run, or of a run above it, is stored and not yet taken."""
-    ids = [id]
-    while call_of_child(ids[-1]) is not None:
-        ids.append(ids[-1].rpartition("~")[0])
-    address: list[Condition] = [("kind", "=", RUN), ("key", "in", ids)]
-    async for rows in pages(reader.select, Query(INBOX, address, ("number",), limit=100)):
-        if any(MailRow(*unpack(row.letter, "A stored message")).message == "retry" for row in rows):
-            return True
-    retries = Query(MAIL, [*address, ("message", "=", "retry")], limit=1)
-    return bool(await reader.select(retries))
+async def _letters(reader: Reader, id: str) -> list[MailRow]:
+    """The commands that are stored and not yet taken, for the run and the runs above it."""
+    address: list[Condition] = [("kind", "=", RUN), ("key", "in", [id, *dict(ancestors(id))])]
+    inbox = await read_all(reader.select, Query(INBOX, address, ("number",)))
+    mail = await read_all(reader.select, Query(MAIL, address, ("position", "id")))
+    return mail + [MailRow(*unpack(row.letter, "A stored message")) for row in inbox]
 
 
 async def has_mail(reader: Reader, id: str) -> bool:
