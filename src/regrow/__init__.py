@@ -38,7 +38,8 @@ from regrow.workflows.flow import Flow
 from regrow.workflows.run import Run
 from regrow.workflows.schedules.schedule import Schedule, Tick
 from regrow.workflows.signals import Signal
-from regrow.workflows.steps import Retry, Step, step
+from regrow.workflows.specs import Retry
+from regrow.workflows.steps import Step, step
 from regrow.workflows.store.reading import Progress, RunInfo, StepRecord
 from regrow.workflows.store.records import ResourceUsage, RunStatus
 

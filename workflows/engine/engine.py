@@ -48,7 +48,6 @@ class Engine(RunHost):
             workflow.check()
             workflow.signature(self.codecs)
         self.router.recipients[RUN] = self
-        self.router.handover.steps = self.busy_shards
 
     def log(self, **fields: object) -> "FilteringBoundLogger":
         return logger("regrow.workflows", **fields)
