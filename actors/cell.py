@@ -15,7 +15,16 @@ from regrow.actors.context import Context, current
 from regrow.actors.errors import ActorCrashed, ActorStopped, BudgetExceeded
 from regrow.actors.interrupt import AfterCleanup, Interrupt, enter
 from regrow.actors.log import logger, safely
-from regrow.actors.mailbox import Mailboxed, Message, arguments_of, is_notice, name_of, receipt_of
+from regrow.actors.mailbox import (
+    Mailboxed,
+    Message,
+    absorb_refusal,
+    arguments_of,
+    is_notice,
+    name_of,
+    receipt_of,
+    refused_by,
+)
 from regrow.actors.node import (
     DOWN,
     ENDED,
@@ -351,6 +360,8 @@ class Cell(Mailboxed):
             error = None
         elif self.phase is RUNNING:
             self.answer(message, result, error)
+        if error is not None and self.phase is not STARTING and absorb_refusal(error, self):
+            error = None
         if self.phase is not RUNNING:
             if (done := self._hook_done) is not None and name_of(message) in (
                 "on_start",
@@ -390,6 +401,8 @@ class Cell(Mailboxed):
             isinstance(error, BudgetExceeded) and error.__traceback__ is None  # not passed through
         ):
             return error
+        if isinstance(error, ActorStopped) and refused_by(error, self):
+            return error  # which is no crash
         if isinstance(error, Killed) and self.overdue and self.closed:
             reply: Exception = ActorStopped(f"{self.path} was stopped while it handled {name}.")
         else:

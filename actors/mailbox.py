@@ -6,6 +6,7 @@ from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Iterable
 from itertools import chain
 from typing import Any, Protocol, TypeAlias
+from weakref import WeakKeyDictionary
 
 from regrow.actors.errors import ActorCrashed, ActorStopped, MailboxFull
 from regrow.actors.log import safely
@@ -13,7 +14,6 @@ from regrow.actors.node import ENDED, RUNNING, Node
 from regrow.actors.settings import Settings
 
 RESTART_TIMEOUT = 30.0  # how long an ask waits for an actor that cannot restart
-_REFUSED_BY = "_refused_by"
 
 
 class Scheduler(Protocol):
@@ -120,16 +120,36 @@ def arguments_of(message: Message) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return ((args,), {}) if kwargs is ALONE else (args, kwargs or {})
 
 
+# The path that raised each `ActorStopped`, and the call that it refused. Not attributes of the
+# error, which may be stored or logged.
+_REFUSALS: WeakKeyDictionary[ActorStopped, tuple[str, tuple[str, Any, Any] | None]]
+_REFUSALS = WeakKeyDictionary()
+
+
 def refused_by(error: BaseException, node: object) -> bool:
     """Whether `error` only says that `node`, or an actor above it, has closed its mailbox."""
     if isinstance(error, BaseExceptionGroup):
         return all(refused_by(each, node) for each in error.exceptions)
-    path = vars(error).get(_REFUSED_BY) if isinstance(error, ActorStopped) else None
-    while path is not None and isinstance(node, Node):
-        if isinstance(node, Mailboxed) and node.closed and node.path == path:
+    refusal = _REFUSALS.get(error) if type(error) is ActorStopped else None
+    while refusal is not None and isinstance(node, Node):
+        if isinstance(node, Mailboxed) and node.closed and node.path == refusal[0]:
             return True
         node = node.parent
     return False
+
+
+def absorb_refusal(error: BaseException, node: Node) -> bool:
+    """As `refused_by`. If so it is no crash, and what was refused becomes a dead letter."""
+    if not refused_by(error, node):
+        return False
+    for each in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
+        absorb_refusal(each, node)
+    if type(error) is ActorStopped:
+        path, call = _REFUSALS[error]
+        if call is not None:
+            _REFUSALS[error] = path, None  # it may go on to an asker
+            node.system.events.dead_letter(path, *call, str(error))
+    return True
 
 
 def reply_of(message: Message) -> asyncio.Future[Any] | None:
@@ -211,21 +231,21 @@ class Mailboxed(Node):
         elif self.restart_error is not None:
             self._limit_wait_of(message)
 
-    def has_room(self) -> bool:
+    def has_room(self, message: Message | None = None) -> bool:
         if self.closed:
-            raise self.stopped()
+            raise self.stopped(message)
         return self.queued < self.room
 
-    def stopped(self) -> ActorStopped:
+    def stopped(self, refused: Message | None = None) -> ActorStopped:
         error = ActorStopped(
             f"{self.path} {'has ended' if self.phase is ENDED else 'is stopping'}."
         )
         error.__cause__ = self.error
-        vars(error)[_REFUSED_BY] = self.path
+        _REFUSALS[error] = self.path, refused and (name_of(refused), *arguments_of(refused))
         return error
 
     def tell(self, message: Message) -> None:
-        if self.has_room() or self.overflow(message):
+        if self.has_room(message) or self.overflow(message):
             self.accept(message)
 
     def overflow(self, message: Message) -> bool:
@@ -340,9 +360,9 @@ class Mailboxed(Node):
             self.idle, self.blocked = False, True
         if (line := self.line) is not None:
             self.line = None
-            for future in line:
+            for future, message in line.items():
                 if not future.done():
-                    future.set_exception(self.stopped())
+                    future.set_exception(self.stopped(message))
 
     def reopen(self) -> None:
         self.closed = False

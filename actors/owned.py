@@ -14,7 +14,7 @@ from regrow.actors.compat import cancel_task_group
 from regrow.actors.errors import ActorStopped, MailboxFull
 from regrow.actors.interrupt import Interrupt
 from regrow.actors.log import LET_THROUGH, safely
-from regrow.actors.mailbox import InstanceReceipt, Message, refused_by
+from regrow.actors.mailbox import InstanceReceipt, Message, absorb_refusal
 from regrow.actors.node import Latch, MaybeError, SpawnParent, passed
 from regrow.actors.system import CANCEL_GRACE
 from regrow.actors.topics.catalog import annotation_of
@@ -103,7 +103,7 @@ class Owned:
         if isinstance(error, Interrupt) and error.overrun is not None:
             error.overrun.__cause__ = error  # the watchdog makes that the crash
             return
-        if refused_by(error, self.cell):
+        if absorb_refusal(error, self.cell):
             return  # it was about to be cancelled, and the mail that is queued must not suffer
         if self.ctx._live() and self.cell.fault is None:
             self.cell.note_unprompted()

@@ -18,7 +18,7 @@ from regrow.actors.ambient import (
 from regrow.actors.calls import checked_name
 from regrow.actors.compat import running_loop
 from regrow.actors.errors import ActorStopped, Deadlock, MailboxFull
-from regrow.actors.mailbox import ALONE, TOLD, Asked, Mailboxed, Message
+from regrow.actors.mailbox import ALONE, TOLD, Asked, Mailboxed, Message, absorb_refusal
 from regrow.actors.node import SERIALS, Latch, Node
 from regrow.actors.waits import Wait
 from regrow.storage.errors import DefinitionError
@@ -111,29 +111,21 @@ class Ref(Generic[_A_co]):
             return await body.send(self, message, args, kwargs)
         cell, name = self._resolve(message, args, kwargs)
         if cell.durability is not None:
-            return await cell.durability.address().send(message, *args, **kwargs)
+            return await cell.durability.ref.send(message, *args, **kwargs)
         if cell.system.baggage is not None:
             args = cell.system.baggage.load(args)  # type: ignore[assignment]
         receipt = TOLD if cell.probation_ends and sends_unprompted(cell) else None
         envelope = (name, args, kwargs or None, receipt)
         if (transaction := current_transaction()) is not None:
             transaction.after_commit(lambda: _tell_or_dead_letter(cell, envelope))
-        elif cell.closed and _would_spoil_the_stop(cell):
-            _tell_or_dead_letter(cell, envelope)
-            await cell.scheduler.pause()
-        elif cell.has_room():
+        elif cell.has_room(envelope):
             cell.accept(envelope)
             if cell.system.clock.ticks() > cell.scheduler.deadline:
                 await cell.scheduler.pause()
         else:
             admitted = cell.system.loop.create_future()
             cell.stand_in_line(admitted, envelope)
-            try:
-                await wait_for(cell, admitted, envelope)
-            except ActorStopped as error:
-                if not _would_spoil_the_stop(cell):
-                    raise
-                cell.dismiss(envelope, error)
+            await wait_for(cell, admitted, envelope)
 
     async def ask(
         self, message: Handler[_A_co, _P, _R], /, *args: _P.args, **kwargs: _P.kwargs
@@ -153,7 +145,7 @@ class Ref(Generic[_A_co]):
                 return await body.ask(self, message, args, kwargs)  # type: ignore[no-any-return]
             cell, name = self._resolve(message, args, kwargs)
             if cell.durability is not None:
-                return await cell.durability.address().ask(message, *args, **kwargs)
+                return await cell.durability.ref.ask(message, *args, **kwargs)
             if cell.system.baggage is not None:
                 args = cell.system.baggage.load(args)  # type: ignore[assignment]
             reply: asyncio.Future[_R] = (Asked if sends_unprompted(cell) else asyncio.Future)()
@@ -167,7 +159,7 @@ class Ref(Generic[_A_co]):
             scheduler.ready.append(cell)
             if scheduler.asleep:
                 scheduler.wake()
-        elif cell.has_room():
+        elif cell.has_room(envelope):
             cell.accept(envelope)
         else:
             cell.stand_in_line(reply, envelope)
@@ -255,22 +247,28 @@ class Ref(Generic[_A_co]):
         cell: Cell = self._node.route(args, kwargs)
         if cell.settings.durable:
             _adopt_early(cell)
+        if cell.closed and current_transaction() is None:  # a durable handler is never refused
+            raise cell.stopped((name, args, kwargs, None))
         return cell, name
 
     def _tell(self, message: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if (body := recorder.get()) is not None:
             return body.tell(self, message, args, kwargs)
-        cell, name = self._resolve(message, args, kwargs)
+        try:
+            cell, name = self._resolve(message, args, kwargs)
+        except ActorStopped as error:
+            # The refusal would end a `ctx.task`, which the handlers that drain may need.
+            if beside.get() and (sender := _sender()) and absorb_refusal(error, sender._cell):
+                return None
+            raise
         if cell.system.baggage is not None:
             args = cell.system.baggage.load(args)
         receipt = TOLD if cell.probation_ends and sends_unprompted(cell) else None
         envelope = (name, args, kwargs or None, receipt)
         if cell.durability is not None:
-            cell.durability.address().tell(message, *args, **kwargs)
+            cell.durability.ref.tell(message, *args, **kwargs)
         elif (transaction := current_transaction()) is not None:
             transaction.after_commit(lambda: _tell_or_dead_letter(cell, envelope))
-        elif cell.closed and _would_spoil_the_stop(cell):
-            _tell_or_dead_letter(cell, envelope)
         else:
             cell.tell(envelope)
 
@@ -287,14 +285,6 @@ def _tell_or_dead_letter(cell: "Cell", message: Message) -> None:
         cell.tell(message)
     except (ActorStopped, MailboxFull) as error:
         cell.dismiss(message, error)
-
-
-def _would_spoil_the_stop(cell: "Cell") -> bool:
-    """Whether a refusal would crash a handler or hook of the closed `cell`, or of a child of it.
-
-    A `ctx.task` is refused all the same: that ends it, so it takes in nothing more to be lost.
-    """
-    return not beside.get() and is_within(cell)
 
 
 def _note_unprompted(node: Any) -> None:

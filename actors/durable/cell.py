@@ -85,12 +85,6 @@ class DurableCell:
         assert isinstance(cell.durability, DurableCell)
         return cell.durability
 
-    def address(self) -> DurableRef[Any]:
-        """For a `Ref` into the tree. A durable sender's mail is kept for the next actor there."""
-        if self.cell.closed and current_transaction() is None:
-            raise self.cell.stopped()
-        return self.ref
-
     def load(self) -> None:
         self.waiting = self.cell.system.task(self._load())
 
