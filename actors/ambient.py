@@ -81,7 +81,8 @@ def acts_unprompted(cell: "Cell") -> bool:
         return False
     if sender._cell is not cell or beside.get() or cell.phase is not RUNNING:
         return True
-    return cell.handles_unprompted()
+    # With no message, the caller is a Task or a callback that the actor has left behind.
+    return cell.message is None or cell.handles_unprompted()
 
 
 def sends_unprompted(cell: "Cell") -> bool:

@@ -113,6 +113,8 @@ BEGINNINGS = {
     "timer": lambda ctx: ctx.after(0, Probe.fail),
     "period": lambda ctx: ctx.every(0.001, Probe.fail),
     "task": lambda ctx: ctx.task(lambda: ctx.me.ask(Probe.fail)),
+    "create_task": lambda ctx: asyncio.create_task(ctx.me.send(Probe.fail)),
+    "call_soon": lambda ctx: asyncio.get_running_loop().call_soon(ctx.me.tell, Probe.fail),
     "quit": lambda ctx: ctx.me.tell(Probe.quit),
     "kill": lambda ctx: ctx.task(lambda: kill(ctx.me)),
     "watch": watch_the_dead,
