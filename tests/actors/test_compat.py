@@ -1,0 +1,158 @@
+"""Each thing that regrow assumes of asyncio's and anyio's private parts."""
+
+import asyncio
+import gc
+import types
+
+import anyio
+import pytest
+
+from regrow.actors import compat
+
+
+async def settled():
+    for _ in range(5):
+        await asyncio.sleep(0)
+
+
+async def waiting_for(future):
+    await future
+
+
+async def ended(task):
+    task.cancel()
+    await asyncio.wait([task])
+
+
+def test_outside_a_loop_the_running_loop_is_none():
+    assert compat.running_loop() is None
+
+
+async def test_the_running_loop_can_be_exchanged():
+    host, other = asyncio.get_running_loop(), asyncio.AbstractEventLoop()
+    compat.set_running_loop(other)
+    seen = compat.running_loop()
+    compat.set_running_loop(host)
+    assert (seen, compat.running_loop()) == (other, host)
+
+
+async def test_the_current_task_can_be_left_and_entered_again():
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    compat.leave_task(loop, task)
+    between = asyncio.current_task()
+    compat.enter_task(loop, task)
+    assert (between, asyncio.current_task()) == (None, task)
+
+
+async def test_a_task_shows_the_future_that_it_waits_for():
+    task = asyncio.create_task(waiting_for(future := asyncio.Future()))
+    assert compat.awaited_by(task) is None
+    await settled()
+    assert compat.awaited_by(task) is future
+    await ended(task)
+
+
+@pytest.mark.parametrize("forgotten", [False, True])
+def test_only_a_forgotten_task_is_collected_without_a_complaint(forgotten):
+    loop, complaints = asyncio.new_event_loop(), []
+    loop.set_exception_handler(lambda _, context: complaints.append(context["message"]))
+    gc.freeze()  # so that the collection looks at this test's objects alone
+    try:
+        task = loop.create_task(waiting_for(loop.create_future()))
+        loop.run_until_complete(settled())
+        if forgotten:
+            compat.forget_task(task)
+        del task
+        gc.collect()
+    finally:
+        gc.unfreeze()
+        loop.close()
+    assert len(complaints) == (0 if forgotten else 1)
+
+
+async def test_the_message_of_a_pending_cancel_can_be_replaced():
+    async def cancelled():
+        asyncio.current_task().cancel("first")
+        compat.set_cancel_message(asyncio.current_task(), "second")
+        try:
+            await asyncio.sleep(0)
+        except asyncio.CancelledError as error:
+            return error.args
+
+    assert await asyncio.create_task(cancelled()) == ("second",)
+
+
+async def test_a_future_that_is_yielded_by_hand_needs_only_its_blocking_flag():
+    @types.coroutine
+    def by_hand(future):
+        future._asyncio_future_blocking = True
+        yield future
+
+    future = asyncio.Future()
+    asyncio.get_running_loop().call_soon(future.set_result, 1)
+    await by_hand(future)
+    assert future.done()
+
+
+async def test_an_asyncio_task_group_can_be_cancelled_from_inside_its_block():
+    async with asyncio.TaskGroup() as group:
+        task = group.create_task(waiting_for(asyncio.Future()))
+        await settled()
+        compat.cancel_task_group(group)
+    assert task.cancelled()
+
+
+async def test_an_anyio_task_group_can_be_cancelled_from_inside_its_block():
+    async with anyio.create_task_group() as group:
+        group.start_soon(waiting_for, future := asyncio.Future())
+        await settled()
+        compat.cancel_task_group(group)
+    assert future.cancelled()
+
+
+async def in_a_task_group(future):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(waiting_for(future))
+
+
+async def in_an_anyio_group(future):
+    async with anyio.create_task_group() as group:
+        group.start_soon(waiting_for, future)
+
+
+async def as_completed(future):
+    await next(iter(asyncio.as_completed([future])))
+
+
+def first_of(*futures):
+    return asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+
+
+WAYS = {
+    "await": (True, lambda future: future),
+    "a task": (True, lambda future: asyncio.create_task(waiting_for(future))),
+    "gather": (True, lambda future: asyncio.gather(future, asyncio.Future())),
+    "shield": (True, asyncio.shield),
+    "wait": (True, lambda future: asyncio.wait([future, asyncio.Future()])),
+    "wait_for": (True, lambda future: asyncio.wait_for(future, 60)),
+    "as_completed": (True, as_completed),
+    "TaskGroup": (True, in_a_task_group),
+    "anyio": (True, in_an_anyio_group),
+    "the first of one": (True, first_of),
+    "the first of two": (False, lambda future: first_of(future, asyncio.Future())),
+    "something else": (False, lambda future: asyncio.Future()),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_a_futures_callbacks_show_whether_it_holds_up_a_task(way):
+    (holds, wait), future = WAYS[way], asyncio.Future()
+
+    async def main():
+        await wait(future)
+
+    task = asyncio.create_task(main())
+    await settled()
+    assert compat.holds_up(future, task) is holds
+    await ended(task)
+    future.cancel()
