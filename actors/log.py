@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 LET_THROUGH = (KeyboardInterrupt, Interrupt)
 
 _RESERVED = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
+_NOT_USERS = ("regrow.", "asyncio.", "importlib.")
 _BARE = re.compile(r"[\w./:@$~#+-]+")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -24,6 +25,21 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 def printable(text: str) -> str:
     """`text` with its control characters escaped, so that it cannot forge a line or drive a tty."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def raised_at(error: BaseException) -> str | None:
+    """`file:line` of the innermost frame of the user's own code in its traceback."""
+    site = None
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_NOT_USERS):
+            site = f"{frame.f_code.co_filename}:{line}"
+    return site
+
+
+def handler_failed(error: BaseException, shown: str) -> str:
+    """The reason of a dead letter whose handler raised `error`, which reads as `shown`."""
+    where = f" (raised at {site})" if (site := raised_at(error)) else ""
+    return f"Its handler failed: {shown}{where}"
 
 
 def safely(show: Callable[[Any], str], value: object) -> str:

@@ -17,7 +17,7 @@ from regrow.actors.durable.state_store import StateStore, run_hooks
 from regrow.actors.durable.transaction import MessageTransaction
 from regrow.actors.errors import ActorCrashed, ActorStopped, BudgetExceeded, Conflict
 from regrow.actors.events import Arguments
-from regrow.actors.log import LET_THROUGH, logger
+from regrow.actors.log import LET_THROUGH, handler_failed, logger
 from regrow.actors.mail.delivery import DELETE, REDELIVERY, STOP, Answer, Delivery, delivery_of
 from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mail.router import PROCESS
@@ -592,4 +592,4 @@ class DurableCell:
         if delivery.awaited and (delivery.future or (back is not None and back[0] == PROCESS)):
             self.router.settle(delivery, None, reply)
         else:
-            self.router.dead_letter(delivery, f"Its handler failed: {text_of(error)}", reply)
+            self.router.dead_letter(delivery, handler_failed(error, text_of(error)), reply)

@@ -18,7 +18,7 @@ from regrow.actors.durable.cell import DurableCell
 from regrow.actors.durable.event_log import LogCursor
 from regrow.actors.durable.state_store import StateStore
 from regrow.actors.errors import ActorCrashed, ActorStopped, Conflict
-from regrow.actors.log import LET_THROUGH
+from regrow.actors.log import LET_THROUGH, handler_failed
 from regrow.actors.mail.delivery import Delivery
 from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mailbox import InstanceReceipt
@@ -302,7 +302,7 @@ class Subscriber(DurableActor[Position], name="@subscription"):
             failures = retry.attempts
         elif (failures := failures + 1) < retry.attempts:
             self.ctx.log.warning("an event will be tried again", id=row.id, error=shown)
-        self._positions.failures = row.position, failures, f"Its handler failed: {shown}"
+        self._positions.failures = row.position, failures, handler_failed(error, shown)
 
     # The task's messages. Each is void if a seek has come between.
 
