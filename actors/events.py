@@ -23,8 +23,8 @@ EventKind: TypeAlias = Literal[
     "dead_letter",
 ]
 EVENT_KINDS: tuple[EventKind, ...] = get_args(EventKind)
-Arguments: TypeAlias = tuple[tuple[Any, ...], Mapping[str, Any] | None]  # args and kwargs
-NO_ARGUMENTS: Arguments = (), None
+CallArguments: TypeAlias = tuple[tuple[Any, ...], Mapping[str, Any] | None]  # args and kwargs
+NO_ARGUMENTS: CallArguments = (), None
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +96,7 @@ class Events:
         error: BaseException | None = None,
         reason: str | None = None,
         labels: Mapping[str, object] | None = None,
-        call: Arguments = NO_ARGUMENTS,
+        call: CallArguments = NO_ARGUMENTS,
     ) -> None:
         event = None
         for subscription in self._subscribers:

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from regrow.actors.clock import Cancellable, Clock
 from regrow.actors.errors import ActorCrashed
-from regrow.actors.events import NO_ARGUMENTS, Arguments, EventKind, Events
+from regrow.actors.events import NO_ARGUMENTS, CallArguments, EventKind, Events
 from regrow.actors.log import safely
 from regrow.actors.settings import Names, Options
 
@@ -281,7 +281,7 @@ class Node:
         kind: EventKind,
         message: str | None = None,
         error: BaseException | None = None,
-        call: Arguments = NO_ARGUMENTS,
+        call: CallArguments = NO_ARGUMENTS,
     ) -> None:
         self.system.events.emit(
             kind, self.path, message=message, error=error, labels=self.labels, call=call

@@ -16,7 +16,7 @@ from regrow.actors.durable.backlog import PAGE_BYTES, PAGE_MESSAGES, Backlog, ma
 from regrow.actors.durable.state_store import StateStore, run_hooks
 from regrow.actors.durable.transaction import MessageTransaction
 from regrow.actors.errors import ActorCrashed, ActorStopped, BudgetExceeded, Conflict
-from regrow.actors.events import Arguments
+from regrow.actors.events import CallArguments
 from regrow.actors.log import LET_THROUGH, handler_failed, logger
 from regrow.actors.mail.delivery import DELETE, REDELIVERY, STOP, Answer, Delivery, delivery_of
 from regrow.actors.mail.poison import GuardedWork
@@ -136,7 +136,7 @@ class DurableCell:
         return self.cell.phase is not STARTING
 
     def arm(
-        self, delay: float, period: float | None, message: Any, call: Arguments
+        self, delay: float, period: float | None, message: Any, call: CallArguments
     ) -> StoredTimer | None:
         """A stored timer, unless this one belongs in memory."""
         if not self.stores_timers():
@@ -414,7 +414,7 @@ class DurableCell:
         elif not delivery.void:
             delivery.call = call
 
-    def _decode(self, row: MailRow) -> Arguments:
+    def _decode(self, row: MailRow) -> CallArguments:
         name, actor_class = row.message, self.state_store.actor_class
         if not is_message(actor_class, name):
             raise lacking(actor_class, name)
@@ -440,7 +440,7 @@ class DurableCell:
 
     # The transaction
 
-    def begin(self, message: Message) -> Arguments:
+    def begin(self, message: Message) -> CallArguments:
         delivery = message[3]
         if isinstance(delivery, Delivery):
             assert delivery.call is not None

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
-from regrow.actors.events import Arguments
+from regrow.actors.events import CallArguments
 from regrow.actors.mailbox import Message, receipt_of
 from regrow.storage.codec import decode_error, unpack
 from regrow.storage.codec.attributes import text_of
@@ -56,7 +56,7 @@ class Delivery:
         self.counted = False  # its `deliveries` includes this one
         self.void = False  # a timer that was cancelled or replaced after it fired
         self.interruptions = 0  # times that a fault beside its handler has interrupted that
-        self.call: Arguments | None = None  # once it may be handled
+        self.call: CallArguments | None = None  # once it may be handled
 
     @property
     def awaited(self) -> bool:

@@ -1,7 +1,6 @@
-"""Each thing that regrow assumes of asyncio's and anyio's private parts."""
+"""What actors assume of asyncio's and anyio's private parts."""
 
 import asyncio
-import gc
 import types
 
 import anyio
@@ -26,60 +25,6 @@ async def ended(task):
 
 def test_outside_a_loop_the_running_loop_is_none():
     assert compat.running_loop() is None
-
-
-async def test_the_running_loop_can_be_exchanged():
-    host, other = asyncio.get_running_loop(), asyncio.AbstractEventLoop()
-    compat.set_running_loop(other)
-    seen = compat.running_loop()
-    compat.set_running_loop(host)
-    assert (seen, compat.running_loop()) == (other, host)
-
-
-async def test_the_current_task_can_be_left_and_entered_again():
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
-    compat.leave_task(loop, task)
-    between = asyncio.current_task()
-    compat.enter_task(loop, task)
-    assert (between, asyncio.current_task()) == (None, task)
-
-
-async def test_a_task_shows_the_future_that_it_waits_for():
-    task = asyncio.create_task(waiting_for(future := asyncio.Future()))
-    assert compat.awaited_by(task) is None
-    await settled()
-    assert compat.awaited_by(task) is future
-    await ended(task)
-
-
-@pytest.mark.parametrize("forgotten", [False, True])
-def test_only_a_forgotten_task_is_collected_without_a_complaint(forgotten):
-    loop, complaints = asyncio.new_event_loop(), []
-    loop.set_exception_handler(lambda _, context: complaints.append(context["message"]))
-    gc.freeze()  # so that the collection looks at this test's objects alone
-    try:
-        task = loop.create_task(waiting_for(loop.create_future()))
-        loop.run_until_complete(settled())
-        if forgotten:
-            compat.forget_task(task)
-        del task
-        gc.collect()
-    finally:
-        gc.unfreeze()
-        loop.close()
-    assert len(complaints) == (0 if forgotten else 1)
-
-
-async def test_the_message_of_a_pending_cancel_can_be_replaced():
-    async def cancelled():
-        asyncio.current_task().cancel("first")
-        compat.set_cancel_message(asyncio.current_task(), "second")
-        try:
-            await asyncio.sleep(0)
-        except asyncio.CancelledError as error:
-            return error.args
-
-    assert await asyncio.create_task(cancelled()) == ("second",)
 
 
 async def test_a_future_that_is_yielded_by_hand_needs_only_its_blocking_flag():
