@@ -1,5 +1,6 @@
 """The benchmark's command line."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -14,7 +15,7 @@ from benchmarks.catalog import SUITES, WORKLOADS
 from benchmarks.measure import POSTGRES
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_LATEST = runner.ROOT / "benchmarks" / "results" / "latest.json"
+_LATEST = runner.RESULTS / "latest.json"
 
 
 def _read(path):
@@ -39,29 +40,52 @@ def _chosen(names, console):
     return found
 
 
+def _countable(workloads, console):
+    if left_out := [each.name for each in workloads if each.small is None]:
+        console.print(f"Skipping what can only be timed: {', '.join(left_out)}.")
+    small = [each for each in workloads if each.small is not None]
+    return [dataclasses.replace(each, size=each.small, peers={}) for each in small]
+
+
 @click.command()
 @click.argument(
     "names", nargs=-1, type=click.Choice(["all", *SUITES, *WORKLOADS]), metavar="[NAMES]"
 )
 @click.option("--peers", is_flag=True, help="Install the other libraries, and run them too.")
-@click.option("--repeat", default=3, type=click.IntRange(1), help="Runs to take the median of.")
+@click.option("--against", metavar="COMMIT", help="Run that commit's regrow too, in turn.")
+@click.option("--instructions", is_flag=True, help="Count instructions, at a small size.")
+@click.option("--repeat", type=click.IntRange(1), help="Runs to take the median of: 3, or 1 count.")
+@click.option("--size", type=click.IntRange(1), help="Run regrow at this size.")
 @click.option("--scale", is_flag=True, help="Run each at ten times its size too.")
 @click.option("--json", "output", type=_FILE, default=_LATEST, help="Where to write the results.")
 @click.option("--chart", "picture", type=_FILE, help="Draw the results as SVG.")
 @click.option("--compare", nargs=2, type=_FILE, help="Compare two result files, and run nothing.")
-def main(names, peers, repeat, scale, output, picture, compare):
-    """Run workloads, or suites: core (default), savina, load, durable, processes, pooler, all."""
+def main(names, peers, against, instructions, repeat, size, scale, output, picture, compare):
+    """Run workloads, or suites of them.
+
+    The suites are core (default), realistic, savina, load, durable, processes, pooler and all.
+    """
     console, errors = Console(width=None if sys.stdout.isatty() else 160), Console(stderr=True)
     if compare:
         console.print(tables.comparison_table(*map(_read, compare)))
         return
+    if instructions and (peers or scale or picture):
+        raise click.UsageError("--instructions does not go with --peers, --scale or --chart.")
     python = runner.peers_python(errors) if peers else sys.executable
     about = runner.describe(python)
     present = {"baseline", *about["versions"]} if peers else {"baseline"}
     if peers and (missing := {"casty", "erlang"} - present):
         errors.print(f"Not here: {', '.join(sorted(missing))}. casty needs Python 3.12 or later.")
-    results = runner.run(python, _chosen(names or ["core"], errors), present, repeat, scale, errors)
-    console.print(tables.results_table(results))
+    if against:
+        present.add(runner.other_commit(against))
+    workloads = _chosen(names or ["core"], errors)
+    if instructions:
+        workloads = _countable(workloads, errors)
+    if size:
+        workloads = [dataclasses.replace(each, size=size) for each in workloads]
+    repeat = repeat or (1 if instructions else 3)
+    results = runner.run(python, workloads, present, repeat, scale, errors, instructions)
+    console.print((tables.instructions_table if instructions else tables.results_table)(results))
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(json.dumps({**about, "results": results}, indent=1))
     console.print(f"Python {about['versions']['python']}, {about['machine']}. Saved in {output}")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+RELEASE = "b5ae604"  # the commit that each `gain` is over
 PEER_MODULES = {
     "baseline": "peers.baseline",
     "casty": "peers.with_casty",
@@ -20,6 +21,8 @@ class Workload:
     peers: dict[str, int] = field(default_factory=dict)  # and the size that each runs at
     floors: dict[str, float] = field(default_factory=dict)  # times a peer's rate
     ceilings: dict[str, float] = field(default_factory=dict)  # on its other measures
+    gain: float = 1  # the floor on its rate, in times that of RELEASE
+    small: int | None = None  # its size under `--instructions`, if it can be counted
     postgres: bool = False
     scales: bool = True  # its size is an amount of work, which `--scale` multiplies
 
@@ -35,6 +38,15 @@ def _steps(name, size, over_dbos, **more):
     return Workload(name, "workloads.workflows", size, "steps", peers, {"dbos": over_dbos}, **more)
 
 
+def _with_order(name):
+    peers = {"dbos": 200}
+    return Workload(name, "workloads.payloads", 200, "steps", peers, gain=2.5, small=100)
+
+
+def _signals(name, size):
+    return Workload(name, "workloads.signals", size, "signals", gain=5, small=size // 10)
+
+
 def _on_both(name, size, unit, **more):
     return [
         Workload(name, "workloads.processes", size, unit, **more),
@@ -48,37 +60,67 @@ def _pooled(name, module, size, unit, **more):
 
 SUITES = {
     "core": [
-        _actors("count", 1_000_000, 200_000, 200_000, 0.5, 2),
-        _actors("ask", 200_000, 50_000, 20_000, 1, 2),
-        _actors("pingpong", 500_000, 100_000, 50_000, 2.5, 5),
-        _actors("ring", 500_000, 100_000, 50_000, 2.5, 5),
-        _actors("spawn", 100_000, 50_000, 3_000, 3, 2, "actors", ceilings={"bytes_each": 1_500}),
-        _steps("chain", 200, 25),
-        _steps("latency", 100, 3, ceilings={"commits_a_step": 1.05}),
-        _steps("fanout", 500, 30),
+        _actors("count", 1_000_000, 200_000, 200_000, 0.5, 2, small=20_000),
+        _actors("ask", 200_000, 50_000, 20_000, 1, 2, small=5_000),
+        _actors("pingpong", 500_000, 100_000, 50_000, 2.5, 5, small=20_000),
+        _actors("ring", 500_000, 100_000, 50_000, 2.5, 5, small=20_000),
+        _actors(
+            "spawn",
+            100_000,
+            50_000,
+            3_000,
+            3,
+            2,
+            "actors",
+            ceilings={"bytes_each": 1_500},
+            gain=1.15,
+            small=5_000,
+        ),
+        _steps("chain", 200, 25, gain=2.5, small=100),
+        _steps("latency", 100, 3, ceilings={"commits_a_step": 1.05}, gain=1.3, small=200),
+        _steps("fanout", 500, 30, gain=2, small=500),
         Workload("import_time", "workloads.importing", 5, "", ceilings={"cost": 1.3}, scales=False),
+    ],
+    "realistic": [
+        _with_order("chain_struct"),
+        _with_order("chain_pydantic"),
+        Workload("read_large", "workloads.durable", 20, "asks", gain=4, small=2),
+        Workload("awaiting", "workloads.actors", 50_000, "messages", gain=1.3, small=2_000),
+        Workload("actor_ask", "workloads.actors", 50_000, "asks", small=2_000),
+        Workload("actor_ask_eager", "workloads.actors", 50_000, "asks", gain=4, small=2_000),
+        _signals("signal_long_run", 5_000),
+        _signals("signal_child", 10_000),
+        Workload(
+            "parked_runs",
+            "workloads.workflows",
+            100_000,
+            "runs",
+            ceilings={"grown_mb": 100},
+            small=500,
+            scales=False,
+        ),
     ],
     "savina": [
         Workload("ping_pong", "workloads.savina", 40_000, "messages"),
         Workload("counting", "workloads.savina", 1_000_000, "messages"),
         Workload("fork_join_throughput", "workloads.savina", 10_000, "messages"),
-        Workload("fork_join_create", "workloads.savina", 40_000, "actors"),
+        Workload("fork_join_create", "workloads.savina", 40_000, "actors", small=2_000),
         Workload("thread_ring", "workloads.savina", 100_000, "messages"),
         Workload("chameneos", "workloads.savina", 200_000, "meetings"),
         Workload("big", "workloads.savina", 20_000, "messages"),
-        Workload("fibonacci", "workloads.savina", 75_025, "actors"),
+        Workload("fibonacci", "workloads.savina", 75_025, "actors", gain=1.5, small=1_597),
         Workload("bounded_buffer", "workloads.savina", 1_000, "items"),
         Workload("bank_transactions", "workloads.savina", 50_000, "transfers"),
     ],
     "load": [
         Workload("ask_under_load", "workloads.actors", 500, ""),
         Workload("host_ticker", "workloads.actors", 500, "", ceilings={"p50_ms": 5}),
-        Workload("restarts", "workloads.actors", 10_000, "restarts"),
+        Workload("restarts", "workloads.actors", 10_000, "restarts", small=500),
         Workload("churn", "workloads.actors", 100_000, "actors", ceilings={"grown_mb": 2}),
     ],
     "durable": [
-        Workload("durable_ask", "workloads.durable", 1_000, "asks"),
-        Workload("durable_ask_many", "workloads.durable", 20_000, "asks"),
+        Workload("durable_ask", "workloads.durable", 1_000, "asks", small=200),
+        Workload("durable_ask_many", "workloads.durable", 20_000, "asks", gain=1.5, small=5_000),
         Workload(
             "entities", "workloads.durable", 100_000, "entities", ceilings={"process_mb": 300}
         ),
@@ -90,7 +132,7 @@ SUITES = {
             ceilings={"p99_ms": 25, "first_ms": 50},
         ),
         Workload("process_step", "workloads.workflows", 300, "steps", ceilings={"added_ms": 1}),
-        Workload("recovery", "workloads.workflows", 10_000, "runs"),
+        Workload("recovery", "workloads.workflows", 10_000, "runs", small=200),
         Workload(
             "waiting_runs",
             "workloads.workflows",
@@ -98,8 +140,8 @@ SUITES = {
             "",
             ceilings={"seconds": 1, "grown_mb": 100},
         ),
-        Workload("long_run", "workloads.workflows", 5_000, "steps"),
-        Workload("replay", "workloads.workflows", 5_000, "steps"),
+        Workload("long_run", "workloads.workflows", 5_000, "steps", small=500),
+        Workload("replay", "workloads.workflows", 5_000, "steps", small=500),
     ],
     "processes": [
         Workload("fencing", "workloads.processes", 500, ""),

@@ -28,7 +28,9 @@ def _panel(name, rates):
 
 def draw(results):
     panels = {
-        name: {who: found["rate"] for who, found in subjects.items() if " x" not in who}
+        name: {
+            who: found["rate"] for who, found in subjects.items() if not who.startswith("regrow ")
+        }
         for name, subjects in results.items()
         if not WORKLOADS[name].postgres and any(peer in subjects for peer in WORKLOADS[name].peers)
     }

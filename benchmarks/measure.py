@@ -13,7 +13,11 @@ POSTGRES = "REGROW_BENCH_POSTGRES"  # the variable that names a server to use
 
 
 class Stopwatch:
+    counter = None  # of instructions, in a worker that runs under callgrind
+
     def __init__(self):
+        if self.counter:
+            self.counter.start()
         self.began = perf_counter()
 
     def seconds(self):
@@ -21,7 +25,8 @@ class Stopwatch:
 
     def rate(self, units):
         seconds = self.seconds()
-        return {"seconds": seconds, "rate": units / seconds}
+        counted = {"instructions": self.counter.stop() / units} if self.counter else {}
+        return {"seconds": seconds, "rate": units / seconds, **counted}
 
 
 def check(found, expected):

@@ -7,15 +7,19 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from benchmarks import callgrind
 from benchmarks.catalog import PEER_MODULES
 
 ROOT = Path(__file__).parent.parent
 PEERS = ROOT / "benchmarks" / "peers"
+RESULTS = ROOT / "benchmarks" / "results"
 SCALE = 10
+AT = "regrow at "  # and a commit: the subject that runs the same workloads on that commit's source
 
 
 def peers_python(console):
@@ -30,6 +34,27 @@ def peers_python(console):
         subprocess.run([python, *install], check=True)
         shutil.copy(wanted, stamp)
     return str(python)
+
+
+def other_commit(name):
+    """Copy out that commit's source, and return the subject that runs it."""
+    found = subprocess.run(
+        ["git", "rev-parse", "--verify", "--short=7", "--end-of-options", f"{name}^{{commit}}"],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    if found.returncode:
+        raise SystemExit(f"{name!r} is not a commit of this repository. `git log` lists them.")
+    commit = found.stdout.strip()
+    if not (home := RESULTS / commit).exists():
+        RESULTS.mkdir(exist_ok=True)
+        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+        with tempfile.TemporaryDirectory(dir=RESULTS) as partial:
+            subprocess.run(["tar", "-x"], input=archive, cwd=partial, check=True)
+            if not home.exists():  # another benchmark may have been quicker
+                Path(partial).rename(home)
+    return AT + commit
 
 
 def describe(python):
@@ -47,23 +72,29 @@ def describe(python):
     return {"versions": versions, "machine": f"{platform.machine()}, {os.cpu_count()} cores"}
 
 
-def _measure(python, workload, subject, size):
+def _measure(python, workload, subject, size, counted):
     if subject == "erlang":
         command = ["escript", PEERS / "erlang.escript", workload.name, str(size)]
     else:
-        module = workload.module if subject == "regrow" else PEER_MODULES[subject]
+        module = PEER_MODULES.get(subject, workload.module)
         command = [python, "-m", "benchmarks.worker", module, workload.name, str(size)]
+    if counted:
+        folder = RESULTS / "callgrind" / workload.name / subject.removeprefix(AT)
+        command = [*callgrind.prefix(folder), *command]
+    if subject.startswith(AT):
+        command = ["env", f"PYTHONPATH={RESULTS / subject.removeprefix(AT) / 'src'}", *command]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{workload.name} failed on {subject}:\n{done.stderr[-4000:]}")
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def run(python, workloads, peers, repeats, scale, console):
+def run(python, workloads, peers, repeats, scale, console, counted=False):
     """{workload: {subject: {measure: median}}}. With `scale`, "regrow x10" is a subject too."""
     jobs = []
     for workload in workloads:
         sizes = {"regrow": workload.size}
+        sizes |= {peer: workload.size for peer in peers if peer.startswith(AT)}
         sizes |= {peer: size for peer, size in workload.peers.items() if peer in peers}
         jobs += [(workload, *each) for _ in range(repeats) for each in sizes.items()]
         if scale and workload.scales:
@@ -80,7 +111,7 @@ def run(python, workloads, peers, repeats, scale, console):
             progress.update(task, description=f"{workload.name}: {label}")
             if not console.is_terminal:
                 console.print(f"[{number}/{len(jobs)}] {workload.name}: {label}", markup=False)
-            sample = {"size": size, **_measure(python, workload, subject, size)}
+            sample = {"size": size, **_measure(python, workload, subject, size, counted)}
             samples.setdefault(workload.name, {}).setdefault(label, []).append(sample)
             progress.advance(task)
     return {

@@ -2,8 +2,8 @@
 
 from rich.table import Table
 
-from benchmarks.catalog import WORKLOADS
-from benchmarks.runner import SCALE
+from benchmarks.catalog import RELEASE, WORKLOADS
+from benchmarks.runner import AT, SCALE
 
 _NOT_SHOWN = ("size", "seconds", "rate", "peak_mb")
 
@@ -23,6 +23,24 @@ def _beside_peers(workload, subjects):
             text = f"{number(ratio)}x {peer} ({number(subjects[peer]['rate'])}/s)"
             floor = workload.floors.get(peer)
             yield text if floor is None else _verdict(f"{text}, floor {floor:g}x", ratio >= floor)
+
+
+def _gain(workload, subject, ratio, theirs):
+    text = f"{number(ratio)}x {subject.removeprefix(AT)} ({theirs})"
+    if not subject.startswith(AT + RELEASE):
+        return text
+    return _verdict(f"{text}, floor {workload.gain:g}x", round(ratio, 2) >= workload.gain)
+
+
+def _beside_commit(workload, subjects):
+    for subject, theirs in subjects.items():
+        if not subject.startswith(AT):
+            continue
+        if "rate" in theirs:
+            ratio = subjects["regrow"]["rate"] / theirs["rate"]
+            yield _gain(workload, subject, ratio, f"{number(theirs['rate'])}/s")
+        if others := [f"{key} {number(theirs[key])}" for key in theirs if key not in _NOT_SHOWN]:
+            yield f"{subject.removeprefix(AT)}: {', '.join(others)}"
 
 
 def _other_measures(workload, ours):
@@ -51,8 +69,22 @@ def results_table(results):
         workload, ours = WORKLOADS[name], subjects["regrow"]
         rate = f"{number(ours['rate'])} {workload.unit}/s" if "rate" in ours else ""
         notes = [*_beside_peers(workload, subjects), *_other_measures(workload, ours)]
+        notes += _beside_commit(workload, subjects)
         growth = _growth(workload, ours, subjects[scaled]) if scaled in subjects else ()
         table.add_row(name, rate, "\n".join(notes), *["\n".join(growth)] * with_growth)
+    return table
+
+
+def instructions_table(results):
+    table = Table("workload", "size", "instructions for each", "")
+    for name, subjects in results.items():
+        ours = subjects["regrow"]["instructions"]
+        gains = [
+            _gain(WORKLOADS[name], subject, theirs / ours, number(theirs))
+            for subject in subjects
+            if subject.startswith(AT) and (theirs := subjects[subject]["instructions"])
+        ]
+        table.add_row(name, f"{subjects['regrow']['size']:,.0f}", number(ours), *gains)
     return table
 
 

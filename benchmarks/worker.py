@@ -7,11 +7,13 @@ import sys
 
 import uvloop
 
-from benchmarks.measure import peak_resident, resident
+from benchmarks import callgrind
+from benchmarks.measure import Stopwatch, peak_resident, resident
 
 if __name__ == "__main__":
     module, name, size = sys.argv[1:]
     workload = getattr(importlib.import_module(f"benchmarks.{module}"), name)
+    Stopwatch.counter = callgrind.counter()
     before = resident()
     result = workload(int(size))
     if inspect.iscoroutine(result):

@@ -10,6 +10,7 @@ import uvloop
 from dbos import DBOS
 
 from benchmarks.measure import CHAIN, POSTGRES, Stopwatch, check, scratch_file
+from benchmarks.orders import order, order_model
 
 
 @DBOS.step()
@@ -27,6 +28,27 @@ def sequence(steps):
     x = 0
     for _ in range(steps):
         x = step(x)
+    return x
+
+
+@DBOS.step()
+def take(order):
+    return order.id + 1
+
+
+@DBOS.workflow()
+def structs(steps):
+    x = 0
+    for _ in range(steps):
+        x = take(order(x))
+    return x
+
+
+@DBOS.workflow()
+def models(steps):
+    x = 0
+    for _ in range(steps):
+        x = take(order_model(x))
     return x
 
 
@@ -56,9 +78,9 @@ def on_sqlite():
             yield
 
 
-def sequences(runs, steps):
+def sequences(runs, steps, body=sequence):
     watch = Stopwatch()
-    handles = [DBOS.start_workflow(sequence, steps) for _ in range(runs)]
+    handles = [DBOS.start_workflow(body, steps) for _ in range(runs)]
     check(sum(handle.get_result() for handle in handles), runs * steps)
     return watch.rate(runs * steps)
 
@@ -66,6 +88,16 @@ def sequences(runs, steps):
 def chain(n):
     with on_sqlite():
         return sequences(n, CHAIN)
+
+
+def chain_struct(n, body=structs):
+    """DBOS does not store a step's arguments, so the order costs it only its making."""
+    with on_sqlite():
+        return sequences(n, CHAIN, body)
+
+
+def chain_pydantic(n):
+    return chain_struct(n, models)
 
 
 def chain_postgres(n):

@@ -6,7 +6,9 @@ import statistics
 from time import perf_counter
 
 from benchmarks.measure import RING, Stopwatch, check, percentiles, resident
-from regrow import Actor, ActorCrashed, Mailbox, Runtime
+from regrow import Actor, ActorCrashed, Mailbox, Runtime, Scheduling
+
+BURST = 100  # messages for each ask from outside, so that none comes near a time limit
 
 
 class Counter(Actor, mailbox=Mailbox(capacity=None)):  # unbounded, like those of the peers
@@ -17,11 +19,23 @@ class Counter(Actor, mailbox=Mailbox(capacity=None)):  # unbounded, like those o
         self.seen += amount
         return self.seen
 
+    async def add_later(self, amount):
+        await asyncio.sleep(0)
+        self.seen += amount
+        return self.seen
+
     async def crash(self):
         raise ValueError("on purpose")
 
     async def attempt(self):
         return self.ctx.attempt
+
+
+class Asker(Actor):
+    async def add_to(self, other, times):
+        for _ in range(times):
+            total = await other.ask(Counter.add, 1)
+        return total
 
 
 class Node(Actor):
@@ -86,6 +100,34 @@ async def ask(n):
             total = await actor.ask(Counter.add, 1)
         check(total, n)
         return watch.rate(n)
+
+
+async def awaiting(n):
+    """Messages whose handler awaits once."""
+    async with Runtime() as runtime:
+        actor, watch = await runtime.spawn(Counter), Stopwatch()
+        for _ in range(n // BURST):
+            for _ in range(BURST - 1):
+                actor.tell(Counter.add_later, 1)
+            total = await actor.ask(Counter.add_later, 1)
+        check(total, n)
+        return watch.rate(n)
+
+
+async def actor_ask(n, **scheduling):
+    """One actor asks another."""
+    async with Runtime(scheduling=Scheduling(**scheduling)) as runtime:
+        asker, other = await runtime.spawn(Asker), await runtime.spawn(Counter)
+        watch = Stopwatch()
+        for _ in range(n // BURST):
+            total = await asker.ask(Asker.add_to, other, BURST)
+        check(total, n)
+        return watch.rate(n)
+
+
+async def actor_ask_eager(n):
+    """A commit that lacks `eager` runs without it."""
+    return await actor_ask(n, **{"eager": True} if hasattr(Scheduling(), "eager") else {})
 
 
 async def ring(n, size=RING):

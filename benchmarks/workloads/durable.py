@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+from dataclasses import dataclass, field
 from time import perf_counter
 
 import msgspec
@@ -12,6 +13,7 @@ from benchmarks.workloads.actors import saturate
 from regrow import DurableActor, Runtime
 
 CALLERS = 1_000
+ITEMS = 10_000  # of 100 bytes each, as they are stored
 
 
 class Total(msgspec.Struct):
@@ -25,6 +27,27 @@ class Tally(DurableActor[Total]):
 
     async def process(self) -> int:
         return os.getpid()
+
+
+@dataclass
+class Item:
+    sku: str
+    quantity: int
+    price: float
+    note: str
+
+
+@dataclass
+class Stock:
+    items: list[Item] = field(default_factory=list)
+
+
+class Warehouse(DurableActor[Stock]):
+    async def fill(self, items: int) -> None:
+        self.state.items = [Item(f"SKU-{i:08}", i, i * 1.5, "n" * 50) for i in range(items)]
+
+    async def quantity(self, index: int) -> int:
+        return self.state.items[index].quantity
 
 
 async def add_up(entity, times, waits=None):
@@ -45,6 +68,18 @@ async def durable_ask(n, callers=1):
 
 async def durable_ask_many(n):
     return await durable_ask(n, CALLERS)
+
+
+async def read_large(n):
+    """Asks that change nothing, of an entity whose state is 1 MB of dataclasses."""
+    with scratch_file() as store:
+        async with Runtime(store=store, entities=[Warehouse]) as runtime:
+            entity = runtime.entity(Warehouse, "one")
+            await entity.ask(Warehouse.fill, ITEMS)
+            watch = Stopwatch()
+            for i in range(n):
+                check(await entity.ask(Warehouse.quantity, i % ITEMS), i % ITEMS)
+            return watch.rate(n)
 
 
 async def entities(n):

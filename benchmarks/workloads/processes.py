@@ -9,12 +9,12 @@ from contextlib import asynccontextmanager
 from time import perf_counter
 
 import uvloop
+from msgspec.msgpack import encode
 
 from benchmarks.measure import CHAIN, Stopwatch, check, percentiles, scratch_file
 from benchmarks.workloads.durable import Tally, add_up
 from benchmarks.workloads.workflows import WORKFLOWS, pooled_schema, postgres_schema, sequences
 from regrow import Runtime
-from regrow.storage.codec import pack
 from regrow.storage.opening import make_store
 from regrow.storage.tables.actors import STATES, StateRow
 from regrow.storage.writer import Writer
@@ -108,7 +108,7 @@ async def fencing(n):
 
     async def commit(writer, times, i):
         began = perf_counter()
-        writer.put(STATES, StateRow("k", "k", 0, i, pack(i), 0.0))
+        writer.put(STATES, StateRow("k", "k", 0, i, encode(i), 0.0))
         await writer.committed()
         times.append(perf_counter() - began)
 

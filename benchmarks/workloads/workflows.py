@@ -76,10 +76,10 @@ WORKFLOWS = [sequence, parallel, gated, isolated]
 
 
 @asynccontextmanager
-async def warmed_up(store=None):
+async def warmed_up(store=None, body=sequence):
     with scratch_file() as path:
-        async with Runtime(store=store or path, workflows=WORKFLOWS) as runtime:
-            await runtime.run(sequence).execute(3)
+        async with Runtime(store=store or path, workflows=[*{*WORKFLOWS, body}]) as runtime:
+            await runtime.run(body).execute(3)
             yield runtime
 
 
@@ -96,9 +96,9 @@ async def postgres_schema():
         await connection.close()
 
 
-async def sequences(runtime, runs, steps):
+async def sequences(runtime, runs, steps, body=sequence):
     watch = Stopwatch()
-    results = await asyncio.gather(*(runtime.run(sequence).execute(steps) for _ in range(runs)))
+    results = await asyncio.gather(*(runtime.run(body).execute(steps) for _ in range(runs)))
     check(results, [steps] * runs)
     return watch.rate(runs * steps)
 
@@ -176,14 +176,18 @@ async def _leave_cut_off(store, n):
         await asyncio.Event().wait()
 
 
-async def _leave_waiting(store, runs, steps=0):
+async def _start_waiting(runtime, runs, steps=0):
     async def start(i):
         run = await runtime.run(sequence, str(i)).start(steps, True)
         while await run.status() != "waiting":
             await asyncio.sleep(0.01)
 
+    await in_pages(start, runs)
+
+
+async def _leave_waiting(store, runs, steps=0):
     async with Runtime(store=store, workflows=WORKFLOWS) as runtime:
-        await in_pages(start, runs)
+        await _start_waiting(runtime, runs, steps)
 
 
 async def recovery(n):
@@ -210,6 +214,19 @@ async def waiting_runs(n):
             await last.signal(go, 7)
             check(await last.result(), 7)
             return {"seconds": seconds, "grown_mb": (resident() - before) / 1e6}
+
+
+async def parked_runs(n):
+    """What `n` runs that wait for a signal cost the process that started them."""
+    async with warmed_up() as runtime:
+        before, watch = resident(), Stopwatch()
+        await _start_waiting(runtime, n)
+        result = watch.rate(n)
+        await asyncio.sleep(1)
+        result["grown_mb"] = (resident() - before) / 1e6
+        await runtime.run(sequence, "0").signal(go, 7)
+        check(await runtime.run(sequence, "0").result(), 7)
+        return result
 
 
 async def long_run(n):
