@@ -14,9 +14,9 @@ help:
 	@echo "make test         the test suite"
 	@echo "make test-slow    the tests that take too long for that"
 	@echo "make test-lowest  the demo and the test suite, on the oldest dependencies that are allowed"
-	@echo "make lint         ruff, mypy --strict and the order of the layers"
+	@echo "make lint         ruff, mypy --strict and the structure of the library"
 	@echo "make format       format the code, and mend what ruff can"
-	@echo "make reference    write docs/api.md, and record new public names"
+	@echo "make reference    write docs/api.md and the diagrams, and record new public names"
 	@echo "make bench        the benchmarks"
 	@echo "make bench-peers  the benchmarks, beside other libraries"
 	@echo "make soak         a long run under simulated faults"
@@ -54,6 +54,7 @@ format: dev
 
 reference: dev
 	$(VENV_PYTHON) -m docs.reference
+	$(VENV_PYTHON) -m docs.diagrams
 	$(VENV_PYTHON) -m tests.release.surface
 
 bench: dev

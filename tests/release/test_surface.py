@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from docs import reference
+from docs import diagrams, reference
 from tests.release import surface
 
 
@@ -31,6 +31,11 @@ def test_a_renamed_a_moved_or_a_newly_required_parameter_is_a_loss():
 
 def test_the_api_reference_is_up_to_date():
     assert reference.PAGE.read_text() == reference.render(), "run `make reference`"
+
+
+def test_the_state_diagrams_are_those_of_the_tables():
+    assert diagrams.PAGE.read_text() == diagrams.render(), "run `make reference`"
+    assert "running --> stopping" in diagrams.render() and "failed --> pending" in diagrams.render()
 
 
 def test_importing_regrow_loads_no_front_end_no_extra_and_no_engine():
