@@ -1,4 +1,4 @@
-"""Steps as users declare them: `step`, `Step` and `Retry`."""
+"""Steps as users declare them: `step` and `Step`."""
 
 import functools
 import inspect
@@ -22,7 +22,6 @@ from regrow.actors.units import (
 from regrow.workflows.replay.loop import user_site
 from regrow.workflows.replay.request import BODY, Pending
 from regrow.workflows.specs import Definition, StepOptions, StepSpec
-from regrow.workflows.specs import Retry as Retry
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

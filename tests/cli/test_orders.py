@@ -59,19 +59,15 @@ def test_orders_to_a_stopped_service_are_carried_out_in_order_at_its_start(locat
         service.start(shop.approve, "b", "tea")
     for order in (
         *(["signal", "a", "decision", "-5"], ["signal", "a", "decision", YES]),
-        *(["abandon", "b"], ["pause", "b"]),
+        ["abandon", "b"],
     ):
         assert "when the service starts" in regrow(*order, "--store", location).stdout
+    assert "cancelled already" in regrow("pause", "b", "--store", location, code=1).stderr
     assert "Not taken yet: abandon" in regrow("why", "b", "--store", location).stdout
     with Service(location) as service:
         assert service.result(shop.approve, "a") == "tea: True"
-        block_until(lambda: ("pause", "stored") not in outcomes(location))
-    assert [outcome for _, outcome in outcomes(location)] == [
-        "refused",
-        "taken",
-        "taken",
-        "refused",
-    ]
+        block_until(lambda: ("abandon", "stored") not in outcomes(location))
+    assert [outcome for _, outcome in outcomes(location)] == ["refused", "taken", "taken"]
     assert listed("dead-letters", "--store", location) == []
 
 
