@@ -7,6 +7,7 @@ from regrow import Flow, Runtime, Schedule, workflow
 from regrow.storage.tables.schedules import SCHEDULES
 from regrow.testing import world as simulation
 from tests.durable.support import Notes, World, runtime
+from tests.internals import writer_of
 from tests.waiting import simulated
 
 HOUR, DAY, YEAR = 3_600, 86_400, 365 * 86_400
@@ -77,7 +78,7 @@ async def test_the_same_times_in_other_words_are_caught_up(before, after):
 @simulated
 async def test_a_schedule_stored_without_its_times_is_caught_up_and_then_has_them():
     async with scheduled(cron="0 2 * * *") as rt:
-        rt._engine().writer.update(SCHEDULES, ("job",), times=None)
+        writer_of(rt).update(SCHEDULES, ("job",), times=None)
     await asyncio.sleep(5 * HOUR)
     assert await hours_run(7 * HOUR, cron="0 2 * * *") == [2]
     assert await hours_run(HOUR, cron="0 9 * * *") == [2]

@@ -24,6 +24,7 @@ from regrow.storage.tables.actors import STATES
 from regrow.testing import simulate
 from regrow.testing.store import SimulatedStore
 from tests.durable.support import Notes, World, runtime
+from tests.internals import writer_of
 from tests.waiting import simulated
 
 news, go = Topic[int]("news"), Signal[int]("go")
@@ -174,7 +175,7 @@ def test_a_background_task_that_fails_is_logged_and_shows_in_health(
 
     async def main():
         async with runtime(World(), shutdown=0) as rt:
-            rt._engine().writer.fetch(STATES, "Notes", "a")
+            writer_of(rt).fetch(STATES, "Notes", "a")
             await asyncio.sleep(1)
             return rt.health()
 

@@ -10,6 +10,7 @@ import pytest
 from regrow import Runtime
 from regrow.actors.log import logger
 from regrow.testing import explore, simulate
+from tests.internals import sqlite_connection_of
 from tests.simulation import soak
 from tests.simulation.soak import SCENARIOS
 
@@ -54,7 +55,7 @@ def test_a_seed_that_once_failed_passes(name, seed):
 
 async def test_a_runtime_syncs_each_commit_as_the_simulated_disk_takes_for_granted(store):
     async with Runtime(store=store) as runtime:
-        connection = runtime._stored().writer.store._writing
+        connection = sqlite_connection_of(runtime)
         assert await connection.run(lambda db: db.value("PRAGMA synchronous")) == 2  # FULL
 
 

@@ -1,14 +1,13 @@
 """A service that can be restarted or crashed, and a step whose every execution is on record."""
 
 import asyncio
-import time
 from collections import defaultdict
 from contextlib import suppress
 
 import pytest
 
 from regrow import Backoff, Rejected, Retry, Runtime, StoreError, context, step
-from regrow.runtime.environment import Environment
+from tests.internals import ShiftedTime, crash
 from tests.waiting import until
 
 QUICK = Retry(backoff=Backoff(first=0.001))
@@ -65,15 +64,6 @@ async def do(name: str) -> str:
     return await context().resource(World).do(name)
 
 
-class ShiftedTime(Environment):
-    ahead = 0.0
-
-    def clock(self, loop):
-        clock = super().clock(loop)
-        clock.wall = lambda: time.time() + self.ahead
-        return clock
-
-
 class Host:
     def __init__(self, store):
         self.time = asyncio.get_running_loop().regrow_environment = ShiftedTime()
@@ -107,11 +97,7 @@ class Host:
 
     async def crash(self, *workflows, **options):
         """Lose all that is not committed, as the death of the process would, and start again."""
-        services = self.runtime._assembly.system.services
-        services.writer.on_fenced = services.writer.abort
-        services.writer.fence(StoreError("The process has died."))
-        services.router.inbox.lose()
-        self.runtime._assembly.kill_overdue()
+        crash(self.runtime)
         with suppress(StoreError):
             await self.close()
         return await self.open(*workflows, **options)

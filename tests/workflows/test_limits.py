@@ -18,6 +18,7 @@ from regrow import (
     step,
     workflow,
 )
+from tests.internals import engine_of
 from tests.workflows.support import do
 
 go = Signal[None]("go")
@@ -194,7 +195,7 @@ async def test_usage_is_kept_for_each_step_in_all_and_over_time(host):
     assert (total.steps, total.spent) == (5, {"network": 10})
     assert [u.spent["network"] for _, u in await run.usage_over_time()] == [1, 3, 6, 10, 10]
     assert [u.steps for _, u in await run.usage_over_time(points=2)] == [3, 5]
-    assert host.runtime._engine().durations.get("burn") >= 0.003
+    assert engine_of(host.runtime).durations.get("burn") >= 0.003
 
 
 async def test_past_a_quota_a_step_that_waits_for_its_place_never_starts(host):

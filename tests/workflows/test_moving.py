@@ -7,6 +7,7 @@ from regrow import Flow, Runtime, Signal, workflow
 from regrow.storage.table import SHARDS, shard_of
 from regrow.workflows.execution.durations import Durations
 from regrow.workflows.store.names import RUN
+from tests.internals import engine_of
 from tests.waiting import until
 from tests.workflows.support import do
 
@@ -59,7 +60,7 @@ async def test_a_run_that_is_looked_at_while_its_shard_arrives_is_taken_up(host,
 
 async def test_a_write_that_comes_as_a_runtime_leaves_does_not_fail_its_close(host, monkeypatch):
     await host.open(single)
-    engine = host.runtime._engine()
+    engine = engine_of(host.runtime)
     leave = engine.writer.store.leave
 
     async def leave_with_a_straggler():
@@ -72,7 +73,7 @@ async def test_a_write_that_comes_as_a_runtime_leaves_does_not_fail_its_close(ho
 
 async def test_a_shard_is_not_given_up_while_a_run_of_it_is_being_loaded(host):
     await host.open(single)
-    engine, loading = host.runtime._engine(), asyncio.Event()
+    engine, loading = engine_of(host.runtime), asyncio.Event()
     engine.loaded.visit("r", lambda run: None, first=loading.wait)
     engine.kill_overdue()  # the shutdown time ends in the middle of a hand-over
     releasing = asyncio.create_task(engine.release(frozenset([shard_of(RUN, "r")])))

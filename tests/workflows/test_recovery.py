@@ -13,6 +13,7 @@ import pytest
 
 from regrow import Actor, Child, Flow, Retry, RunStuck, Signal, StoreError, workflow
 from regrow.storage.tables.runs import CALLS
+from tests.internals import writer_of
 from tests.waiting import until
 from tests.workflows.support import ONCE, QUICK, do
 
@@ -98,7 +99,7 @@ async def test_all_runs_recover_despite_a_store_error_part_way(host, monkeypatch
     await host.open(job)
     await asyncio.gather(*(host.run(f"r{n}").start("a") for n in range(250)))
     await until(lambda: host.world.starts("a") == 250)
-    kind, reads = type(host.runtime._engine().writer.store), []
+    kind, reads = type(writer_of(host.runtime).store), []
     select = kind.select
 
     async def fails_once(store, query):
@@ -140,7 +141,7 @@ async def test_a_store_error_in_an_outage_is_none_of_the_steps_errors(host, at_m
     host.world.failures["a"] = [StoreError("Not confirmed.")]
     run = await host.start(careful)
     await host.world.begun("a")
-    writer = host.runtime._engine().writer
+    writer = writer_of(host.runtime)
     with closing(sqlite3.connect(host.store, isolation_level=None)) as database:
         database.execute("begin immediate")
         other = asyncio.create_task(host.run("other").start())

@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from regrow import Flow, RunCancelled, Signal, workflow
+from tests.internals import engine_of
 from tests.waiting import until
 from tests.workflows.support import Declined, do
 
@@ -147,7 +148,7 @@ async def test_a_run_in_a_task_group_leaves_memory_quietly_and_is_cancelled(host
     if first == "pause":
         await run.pause()
     elif first == "eviction":
-        await until(lambda: not host.runtime._assembly.engine.loaded.runs)
+        await until(lambda: not engine_of(host.runtime).loaded.runs)
     elif first == "restart":
         await host.restart()
     assert host.world.events == []

@@ -23,6 +23,7 @@ from regrow import (
     step,
     workflow,
 )
+from tests.internals import writer_of
 from tests.waiting import until
 from tests.workflows.support import ONCE, QUICK, Declined, World, do
 
@@ -171,7 +172,7 @@ async def test_a_lone_chain_takes_one_commit_a_step(host):
             await do("a")
 
     runtime = await host.open(job)
-    writer = runtime._assembly.engine.writer
+    writer = writer_of(runtime)
     before = writer.confirmed
     await host.run().execute()
     assert writer.confirmed - before <= 60

@@ -17,6 +17,7 @@ from regrow import (
     step,
     workflow,
 )
+from tests.internals import engine_of
 from tests.workflows.support import ONCE, do
 
 TIGHT = Budget(block=0.05)
@@ -219,7 +220,7 @@ async def test_an_error_in_the_engines_own_work_leaves_the_run_stuck_until_a_res
     host, monkeypatch, part
 ):
     runtime = await host.open(calling(do.using(cache=60, isolation="thread"), "a"))
-    engine = runtime._assembly.engine
+    engine = engine_of(runtime)
     owner, _, name = part.rpartition(".")
     monkeypatch.setattr(getattr(engine, owner) if owner else engine, name, lambda *_: 1 / 0)
     with pytest.raises(RunStuck, match="ZeroDivisionError"):
@@ -233,7 +234,7 @@ async def test_a_runtime_closes_though_a_run_cannot_even_be_put_to_rest(host, mo
     from tests.waiting import until
 
     runtime = await host.open(calling(do, "a"))
-    monkeypatch.setattr(runtime._assembly.engine.deadlocks, "review", lambda run: 1 / 0)
+    monkeypatch.setattr(engine_of(runtime).deadlocks, "review", lambda run: 1 / 0)
     await host.run().start()
     await until(lambda: "is evicted" in caplog.text)
     assert await host.run().status() == "stuck"
