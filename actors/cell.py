@@ -256,7 +256,7 @@ class Cell(Mailboxed):
             self.restart_error = None
         if self.lapsed:
             self._cancel_lapsed()
-        if self.blocked and not self.queued and self._plain():
+        if self.blocked and self.first is None and not self.queue and self._plain():
             self.blocked = self.attention = False
             self.queue = None  # an empty one would hide the message that a Ref puts in `first`
             self.idle = True
