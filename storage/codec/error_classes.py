@@ -1,9 +1,8 @@
 """The name under which a class is stored with an error, and which loaded class a name means."""
 
 import sys
-from collections.abc import Iterator
 
-from regrow.storage.codec.scope import module_name
+from regrow.storage.codec.scope import defined_in, import_name, module_name, subclasses
 
 # Part of the store's format: regrow's errors go by these modules, wherever they are defined.
 _STORED_IN = {
@@ -37,6 +36,8 @@ def stored_name(cls: type) -> tuple[str, str]:
         names = getattr(sys.modules.get(module), "__dict__", {})
         own = f"{name.rpartition('.')[0]}.{cls.__name__}"
         name = next((key for key, value in list(names.items()) if value is cls), own)
+    if module == "__main__" and issubclass(cls, BaseException):
+        return f"{module}/{import_name(module)}", name  # another script may import this one
     return module, name
 
 
@@ -46,38 +47,23 @@ def named_class(module: str, name: str, base: type) -> type | None:
     A script is `__main__` or has a name by how it was started, and classes move between modules.
     So where the module has no such class, it is the only one of that name, if only one is loaded.
     """
-    if (found := _defined_in(module, name)) is not None and issubclass(found, base):
-        return found
+    module, _, script = module.partition("/")
+    for place in (module,) if script in ("", import_name(module)) else (script, module):
+        if (found := defined_in(place, name)) is not None and issubclass(found, base):
+            return found
     own = _is_regrows(module)
     alike = [
         cls
-        for cls in _subclasses(base)
+        for cls in subclasses(base)
         if _goes_by(cls, name) and _is_regrows(str(cls.__module__)) == own
     ]
-    if exact := [cls for cls in alike if stored_name(cls)[0] == module]:
+    if exact := [cls for cls in alike if stored_name(cls)[0].partition("/")[0] == module]:
         return exact[0]  # a class that is local to a function: the one defined last
     if "<locals>" not in name:  # leave out those that a reload has replaced
-        alike = [cls for cls in alike if _defined_in(cls.__module__, name) is cls]
+        alike = [cls for cls in alike if defined_in(cls.__module__, name) is cls]
     return alike[0] if len(alike) == 1 else None
 
 
 def _goes_by(cls: type, name: str) -> bool:
     qualified = cls.__qualname__
     return qualified == name or ("<locals>" in qualified and stored_name(cls)[1] == name)
-
-
-def _defined_in(module: str, name: str) -> type | None:
-    found: object = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    return found if isinstance(found, type) else None
-
-
-def _subclasses(base: type) -> Iterator[type]:
-    pending, seen = [base], set()
-    while pending:
-        cls = pending.pop()
-        if id(cls) not in seen:
-            seen.add(id(cls))
-            yield cls
-            pending += type.__subclasses__(cls)

@@ -4,6 +4,7 @@ import builtins
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, ForwardRef
 
 from regrow.storage.codec.shape import Shape
@@ -31,20 +32,38 @@ def module_name(cls: type) -> str:
     return "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
 
 
-def loaded_class(module: str, qualname: str, base: type = object) -> type | None:
-    """The loaded subclass of `base` with that name. Of several, the one defined last."""
-    found: Any = sys.modules.get(module)
+def import_name(module: str) -> str:
+    """That of a script is the one that it would be imported by."""
+    script = sys.modules.get(module) if module in ("__main__", "__mp_main__") else None
+    if (spec := getattr(script, "__spec__", None)) is not None:
+        return str(spec.name)
+    if (file := getattr(script, "__file__", None)) is None:
+        return module
+    path = Path(file).absolute()
+    parts = [path.stem]
+    while (path := path.parent).name and (path / "__init__.py").exists():
+        parts.insert(0, path.name)
+    return ".".join(parts)
+
+
+def defined_in(module: str, qualname: str) -> type | None:
+    found: object = sys.modules.get(module)
     for part in qualname.split("."):
         found = getattr(found, "__dict__", {}).get(part)
-    if isinstance(found, type) and issubclass(found, base):
+    return found if isinstance(found, type) else None
+
+
+def loaded_class(module: str, qualname: str, base: type = object) -> type | None:
+    """The loaded subclass of `base` with that name. Of several, the one defined last."""
+    if (found := defined_in(module, qualname)) is not None and issubclass(found, base):
         return found
-    for cls in _subclasses(base):
+    for cls in subclasses(base):
         if cls.__qualname__ == qualname and module_name(cls) == module:
             return cls
     return None
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def subclasses(base: type) -> Iterator[type]:
     pending, seen = [base], set()
     while pending:
         cls = pending.pop()

@@ -39,7 +39,7 @@ class Attempt:
     __slots__ = (
         "run", "host", "call", "step", "priority", "signature", "usage", "cell", "killed_by",
         "withdrawn", "on_loop", "_ticket", "_poison", "_over", "_began",
-        "_job", "_work", "_misfit",
+        "_job", "_work", "_misfit", "_asked", "_cache_key", "_cached",
     )  # fmt: skip
 
     def __init__(self, run: "Execution", call: Call, request: Request) -> None:
@@ -54,6 +54,9 @@ class Attempt:
         self.on_loop = True
         self._ticket: Ticket | None = None
         self._poison: GuardedWork | None = None
+        self._asked = request.arguments
+        self._cache_key: str | None = None
+        self._cached: CacheRow | None = None  # found, and not yet checked
         self._over = False
         self._began = 0.0
         self._job: Limits | None = None  # the limits that the isolator is to enforce
@@ -111,10 +114,12 @@ class Attempt:
             run.lifecycle.get_stuck(Ending("stuck", reason=reason, stuck_on="poison"))
             return
         run.attempts[call.number] = self
-        if self.step.cache is not None and not call.attempts:
+        if self.step.cache is not None:
+            self._cache_key = self.host.cache.key(self.step, self.signature, call.arguments or b"")
+        if self._cache_key is not None and not call.attempts:
             run.journal.write(call)
             looked_up = partial(self._guarded, self._looked_up)
-            self.host.cache.look_up(self.step, self.signature, call, looked_up)
+            self.host.cache.look_up(self._cache_key, looked_up)
         elif interruptions:
             last_try = interruptions == self.step.retry.interruptions - 1
             time, ask = run.limits.for_step(self.step).time, partial(self._guarded, self._ask)
@@ -124,9 +129,20 @@ class Attempt:
             self._ask()
 
     def _looked_up(self, row: CacheRow | None) -> None:
-        if self._over:
-            return
         if row is None:
+            self._ask()
+        elif not self._over:
+            self._cached, body = row, self.run.body
+            if body is not None and (request := body.waiting.get(self.call.number)) is not None:
+                request.ask_again()
+            self.run.poke()
+
+    def use_cached(self) -> None:
+        """Called in the run's message, since reading a result runs the user's code."""
+        row, self._cached = self._cached, None
+        if row is None:
+            return
+        if not self.host.cache.holds(row, self.step, self.signature):
             self._ask()
             return
         self.call.set_cached(self.host.wall())
@@ -215,7 +231,11 @@ class Attempt:
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Those of its actor's `run`."""
         step, call = self.step, self.call
-        args, kwargs = enter(self.signature.decode, (call.arguments or b"", "The call"), {})
+        blob = call.arguments or b""
+        # Fields that were added since it was recorded are to have the values that the body has.
+        if blob != self._asked and enter(self.signature.recorded, (blob,), {})[1]:
+            blob = self._asked or blob
+        args, kwargs = enter(self.signature.decode, (blob, "The call"), {})
         if self._job is not None:
             job = Job(
                 *(step.isolation, step.name, step.work, args, kwargs, self._job),
@@ -339,8 +359,8 @@ class Attempt:
             self._failed(error, hopeless)
         else:
             host.durations.add(self.step.name, usage.wall)
-            if self.step.cache is not None and outcome is not None:
-                host.cache.keep(self.step, self.signature, call, outcome)
+            if self._cache_key is not None and outcome is not None:
+                host.cache.keep(self._cache_key, self.step, outcome)
             if self.step.is_class:
                 host.writer.delete(STATES, step_states(run.id), self.state_key)
             run.close(call, "completed", outcome, charged=True)

@@ -1,26 +1,31 @@
 """The results of steps that have a `cache`, kept across runs.
 
-The cache only saves work. Whatever goes wrong in it is a miss, and the step runs.
+The cache only saves work. Whatever goes wrong in it is a miss, and the step runs. `key` and `holds`
+run the user's code, so they are for an actor's message, where a budget stops one that spins.
 """
 
 import asyncio
 import hashlib
-from collections import OrderedDict, deque
-from collections.abc import Callable
+import uuid
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from regrow.actors.clock import Clock
+from regrow.actors.interrupt import enter
 from regrow.actors.log import logger
 from regrow.storage.codec import Signature, plain
-from regrow.storage.codec.fingerprint import fields_of
 from regrow.storage.errors import EncodingError
 from regrow.storage.tables.runs import CACHE, CacheRow
 from regrow.storage.writer import Writer
+from regrow.workflows.identity import Description
 from regrow.workflows.specs import StepSpec
-from regrow.workflows.step_identity import describe_default, identity_of
-from regrow.workflows.store.journal import Call
-from regrow.workflows.store.spelling import spell
+from regrow.workflows.store.spelling import Speller, parts_of, spell
 
-_DEPTH = 1_000  # more than stored data has
+# A step's text, with what it closed over when it was first called.
+_definitions: weakref.WeakKeyDictionary[object, tuple[str, str]] = weakref.WeakKeyDictionary()
+_tokens: dict[int, str] = {}  # by the id of a live object
 
 
 class Cache:
@@ -29,81 +34,90 @@ class Cache:
         self._clock = clock
         self._warned: set[str] = set()
 
-    def look_up(
-        self,
-        step: StepSpec,
-        signature: Signature,
-        call: Call,
-        then: Callable[[CacheRow | None], object],
-    ) -> None:
+    def key(self, step: StepSpec, signature: Signature, arguments: bytes) -> str | None:
+        try:
+            definition, unknown = enter(_definition, (step.work,), {})
+            text = spell((step.name, definition, enter(_spell_call, (signature, arguments), {})))
+        except Exception:
+            _failed(step)
+            return None
+        if unknown and step.name not in self._warned:
+            self._warned.add(step.name)
+            logger("regrow.workflows", step=step.name).warning(
+                "a cached step closes over an object that is not plain data, or is very large, so"
+                " only this process can reuse its results; get the object from"
+                " context().resource(), or define it at the top of a module",
+                closes_over=unknown,
+            )
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def look_up(self, key: str, then: Callable[[CacheRow | None], object]) -> None:
         def fetched(future: "asyncio.Future[CacheRow | None]") -> None:
-            row = None if future.cancelled() or future.exception() else future.result()
-            then(row if row is not None and self._holds(row, step, signature) else None)
+            then(None if future.cancelled() or future.exception() else future.result())
 
-        found = self._writer.fetch(CACHE, self._key(step, signature, call) or "")
-        found.add_done_callback(fetched, context=self._clock.context)
+        self._writer.fetch(CACHE, key).add_done_callback(fetched, context=self._clock.context)
 
-    def _holds(self, row: CacheRow, step: StepSpec, signature: Signature) -> bool:
+    def holds(self, row: CacheRow, step: StepSpec, signature: Signature) -> bool:
         if self._clock.wall() >= min(row.expires, row.created + (step.cache or 0.0)):
             return False
         try:
-            signature.result.decode(row.result, "A cached result")
+            enter(signature.result.decode, (row.result, "A cached result"), {})
         except Exception as error:
             if not isinstance(error, EncodingError):  # that is only a type that has changed
                 _failed(step)
             return False
         return True
 
-    def keep(self, step: StepSpec, signature: Signature, call: Call, result: bytes) -> None:
+    def keep(self, key: str, step: StepSpec, result: bytes) -> None:
         now = self._clock.wall()
-        if (key := self._key(step, signature, call)) is not None:
-            row = CacheRow(key, step.name, result, now, now + (step.cache or 0.0))
-            self._writer.put(CACHE, row)
-
-    def _key(self, step: StepSpec, signature: Signature, call: Call) -> str | None:
-        try:
-            identity = identity_of(step.work)
-            text = spell((step.name, identity.text, _spell_call(signature, call.arguments or b"")))
-        except Exception:
-            _failed(step)
-            return None
-        if identity.unknown is not None and step.name not in self._warned:
-            self._warned.add(step.name)
-            logger("regrow.workflows", step=step.name).warning(
-                "a cached step closes over an object that is not plain data, so only this process"
-                " can reuse its results; get the object from context().resource() instead",
-                closes_over=identity.unknown,
-            )
-        return hashlib.sha256(text.encode()).hexdigest()
+        self._writer.put(CACHE, CacheRow(key, step.name, result, now, now + (step.cache or 0.0)))
 
 
 def _failed(step: StepSpec) -> None:
     logger("regrow.workflows", step=step.name).exception("a step's cache could not be used")
 
 
+def _definition(work: object) -> tuple[str, str]:
+    """Its text, and the class of an object in it for which that holds only in this process."""
+    with suppress(KeyError, TypeError):
+        return _definitions[work]
+    found = Description(work)
+    text = " ".join([found.text, *map(_token, found.unknown)])
+    known = text, type(found.unknown[0]).__qualname__ if found.unknown else ""
+    with suppress(TypeError):
+        _definitions[work] = known
+    return known
+
+
+def _token(value: object) -> str:
+    if (token := _tokens.get(id(value))) is None:
+        token = uuid.uuid4().hex
+        with suppress(TypeError):  # there is no telling when its id is used again
+            weakref.finalize(value, _tokens.pop, id(value), None)
+            _tokens[id(value)] = token
+    return token
+
+
+class _Stored(Speller):
+    def other(self, value: object) -> str:
+        return f"<{value}>"  # all that is not plain in stored data is the codec's own keys
+
+
 def _spell_call(signature: Signature, blob: bytes) -> str:
     """By its stored data, which has the fields that `==` and `repr` leave out."""
-    data = plain(blob, "The call")
-    given = signature.arguments(blob)
-    unstorable = {}
+    data, given = plain(blob, "The call"), signature.arguments(blob)
     for name, default in signature.defaults.items():
+        # One that cannot be stored belongs to the definition, which is told apart.
         if name not in data:
-            try:
-                data[name] = signature.data_of(name, default)
-            except Exception:
-                unstorable[name] = describe_default(default)
-    orders = {name: _orders(value) for name, value in {**signature.defaults, **given}.items()}
-    # All that is not plain in stored data is the codec's own keys.
-    return spell((data, unstorable, orders), lambda mark: f"<{mark}>", _DEPTH)
+            with suppress(Exception):
+                data[name], given[name] = signature.data_of(name, default), default
+    return _Stored().spell((data, [*_orders(given)]))
 
 
-def _orders(value: object) -> list[str]:
+def _orders(value: object) -> Iterator[str]:
     """The keys of each `OrderedDict` in it. The order of any other dict does not count."""
-    if (fields := fields_of(value)) is not None:
-        parts = [getattr(value, field.name, None) for field in fields]
-    elif isinstance(value, dict):
-        parts = [value[key] for key in sorted(value, key=spell)]
-    else:
-        parts = list(value) if isinstance(value, list | tuple | deque) else []
-    own = [spell(list(value))] if isinstance(value, OrderedDict) else []
-    return own + [order for part in parts for order in _orders(part)]
+    if isinstance(value, OrderedDict):
+        yield spell(list(value))
+    parts = parts_of(value) or ()
+    for part in map(parts.get, sorted(parts, key=spell)) if isinstance(parts, dict) else parts:
+        yield from _orders(part)

@@ -27,9 +27,8 @@ from regrow.workflows.execution.waits import Waits
 from regrow.workflows.replay.body import Body, Header
 from regrow.workflows.replay.endings import Ending, refused_step, summary
 from regrow.workflows.store.journal import Call, Journal, Status
-from regrow.workflows.store.records import (
-    ResourceUsage,
-)
+from regrow.workflows.store.kinds import ATTEMPT
+from regrow.workflows.store.records import ResourceUsage
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -311,13 +310,15 @@ class Execution:
                     return self.waits.cancel_all()
                 self.lifecycle.stop("force", None)
                 return True
-        if body.filled and any(request.call is None for request in body.fresh):
+        if body.filled and any(
+            one.call is None or one.kind.launch is ATTEMPT for one in body.fresh
+        ):
             self._store_filled(body)
         self.launcher.launch_some(body)
         return True
 
     def _store_filled(self, body: Body) -> None:
-        """A new call may use a field that a default factory filled in, so that must stay."""
+        """An attempt or a new call may use a field that a factory filled in, so that must stay."""
         for call, blob in body.filled:
             if call is None:
                 self.state.replace_input(blob)

@@ -68,8 +68,9 @@ class Launcher:
 
     def _attempt(self, request: Request, call: Call) -> None:
         run, step = self._run, request.target
-        if call.number in run.attempts:
-            return  # it outlived the body that first asked for it
+        if (attempt := run.attempts.get(call.number)) is not None:
+            attempt.use_cached()  # or it has outlived the body that first asked for it
+            return
         if call.due is not None:
             if call.due > run.host.wall() and not request.withdrawn:
                 run.waits.arm(call)

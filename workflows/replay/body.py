@@ -19,6 +19,7 @@ from regrow.actors.log import logger
 from regrow.storage.codec import Codec, Codecs, decode_error
 from regrow.storage.codec.fingerprint import made_up
 from regrow.storage.errors import DefinitionError, RegrowError, Rejected
+from regrow.workflows.replay.branches import with_step
 from regrow.workflows.replay.differences import mismatch
 from regrow.workflows.replay.endings import ContinueAsNew, Ending, judge, leaves, raised_at, summary
 from regrow.workflows.replay.loop import BodyLoop, short_site, suspended_at
@@ -26,9 +27,7 @@ from regrow.workflows.replay.matching import LATER, Matcher
 from regrow.workflows.replay.request import BODY, Request
 from regrow.workflows.specs import StepSpec, WorkflowSpec
 from regrow.workflows.store.journal import Call
-from regrow.workflows.store.kinds import (
-    STOP,
-)
+from regrow.workflows.store.kinds import ATTEMPT, STOP
 from regrow.workflows.store.names import digest
 
 
@@ -80,7 +79,7 @@ class Body:
         self.waiting: dict[int, Request] = {}  # by the number of its call
         self.undos: list[Callable[[], Awaitable[object]]] = []
         # Values that lacked a field and got it from a factory, by their call, or None for the
-        # input. Its owner stores them with the next new call, or a replay would make up others.
+        # input. Its owner stores them before any step sees them, or a replay would make up others.
         self.filled: list[tuple[Call | None, bytes]] = []
         self.phase: Literal["body", "drain", "undo", "done"] = "body"
         self.ending: Ending | None = None
@@ -170,6 +169,8 @@ class Body:
         if request.kind.awaited:
             self._outstanding += 1
             request.branch = self.loop.branch()
+            if request.kind.launch is ATTEMPT and asyncio.current_task() is not self._main:
+                request.branch = with_step(request.branch, request.target)
         if not self._matcher.unclaimed:
             self.fresh.append(request)
         elif (call := self._matcher.claim(request)) is not LATER:
@@ -300,7 +301,8 @@ class Body:
         if self.phase == "body" or call.name == "limit":
             self._stop, self._felt = call, False
         if self.phase == "body" and self.ending is None:
-            self._main.cancel_outside_shields()
+            self.loop.stopping = True
+            self._main.cancel()
         if call.name != "cancel" and self.phase == "drain":
             self.loop.cancel_tasks(again=True)
 

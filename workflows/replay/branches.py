@@ -1,36 +1,71 @@
 """A number that tells a body's task from its siblings, in whatever order they were started.
 
 Branches that are made from a set start in another order in each process. Their calls may look
-alike, as those of `flow.uuid()` do, but the arguments that the branches were given differ.
+alike, as those of `flow.uuid()` do, but what the branches were given differs. The number's high
+half goes by the arguments that cannot change. Its low half goes also by the fields of records and
+by free variables, which tell more branches apart unless a sibling changes them.
 """
 
+import inspect
+import weakref
 import zlib
-from inspect import CO_VARARGS
+from collections.abc import Collection
+from contextlib import suppress
 from types import FrameType
+from typing import Any
 
-from regrow.workflows.store.spelling import spell
+from regrow.storage.codec.scope import import_name
+from regrow.workflows.decorated import layers
+from regrow.workflows.identity import captured
+from regrow.workflows.specs import StepSpec
+from regrow.workflows.store.spelling import Speller, parts_of
 
-_MOST_ITEMS = 16
-_MOST_TEXT = 256
+_HALF = 31  # bits
+LOW = (1 << _HALF) - 1
+_MOST_NODES = 64
+
+_steps: weakref.WeakKeyDictionary[StepSpec, int] = weakref.WeakKeyDictionary()
+
+
+class _Frozen(Speller):
+    most_text = 256
+
+    def parts(self, value: Any) -> Collection[Any] | None:
+        return None if type(value).__hash__ is None else parts_of(value)
+
+
+class _Fields(_Frozen):
+    def parts(self, value: Any) -> Collection[Any] | None:
+        if isinstance(value, list | dict | set):
+            return None  # where siblings gather their results
+        if (parts := parts_of(value)) is not None or callable(value) or inspect.ismodule(value):
+            return parts
+        held = getattr(value, "__dict__", {}).items()
+        return {name: one for name, one in held if type(one) in (str, int) and name[0] != "_"}
+
+
+def _number(speller: type[Speller], values: list[object], start: int) -> int:
+    with suppress(Exception):  # from a getter of the user's; the number is only a preference
+        start = zlib.crc32(" ".join(map(speller(_MOST_NODES).spell, values)).encode(), start)
+    return start & LOW
 
 
 def branch_of(frame: FrameType, parent: int | None) -> int:
     """`frame` is the task's outermost one of the user's, and `parent` the number of its maker."""
-    code, values = frame.f_code, frame.f_locals
-    count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & CO_VARARGS)
-    words = [code.co_name, *(_word(values.get(name)) for name in code.co_varnames[:count])]
-    return zlib.crc32(" ".join(words).encode(), parent or 0)
+    code, values, parent = frame.f_code, frame.f_locals, parent or 0
+    count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)
+    given = [code.co_name, *map(values.get, code.co_varnames[:count])]
+    low = _number(_Fields, [*given, *map(values.get, code.co_freevars)], parent & LOW)
+    return _number(_Frozen, given, parent >> _HALF) << _HALF | low
 
 
-def _word(value: object) -> str:
-    """A member of a set is hashable. What is not may be large, or be changed by the siblings."""
-    if type(value) is str or type(value) is bytes:
-        return ascii(value[:_MOST_TEXT])
-    if type(value).__hash__ is None:
-        return ""
-    try:
-        if isinstance(value, tuple | frozenset) and len(value) > _MOST_ITEMS:
-            return ""
-        return spell(value, depth=2)
-    except Exception:  # a getter of the user's; the number is only a preference
-        return ""
+def with_step(branch: int | None, step: StepSpec) -> int:
+    """Tells apart steps of one name too, by what they hold, which a new deploy leaves alone."""
+    if (number := _steps.get(step)) is None:
+        held: list[object] = [getattr(step.work, "__qualname__", None)]
+        for layer in layers(step.function):
+            held += import_name(getattr(layer, "__module__", "")), getattr(layer, "__self__", layer)
+            held += [*getattr(layer, "args", ()), *getattr(layer, "keywords", {}).values()]
+            held += captured(layer).values() if inspect.isfunction(layer) else ()
+        number = _steps[step] = _number(_Fields, held, 0)
+    return (branch or 0) ^ number

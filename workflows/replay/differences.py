@@ -6,15 +6,14 @@ argument's own `repr` would show.
 
 import enum
 import reprlib
-from collections import deque
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from regrow.storage.codec import Signature, readable
-from regrow.storage.codec.fingerprint import Fields, fields_of, fingerprint, is_standard, made_up
+from regrow.storage.codec.fingerprint import Fields, FieldTraits, fingerprint, is_standard, made_up
 from regrow.workflows.replay.loop import short_site
 from regrow.workflows.replay.request import Request
 from regrow.workflows.store.journal import Call
+from regrow.workflows.store.spelling import parts_of
 from regrow.workflows.store.wording import WITH_VALUES
 
 _MOST_ARGUMENTS = 10
@@ -121,33 +120,30 @@ def _differ(old: object, new: object, lacking: Fields) -> bool:
 def _descend(path: str, old: Any, new: Any, lacking: Fields) -> _Difference:
     exact, shown = path, True
     while type(old) is type(new):
-        for step, exact_step, visible, one, other in _pairs(old, new, lacking):
-            if _differ(one, other, lacking):
-                path += step
-                exact += exact_step if shown else step
-                old, new, shown = one, other, shown and visible
+        before, after = _by_key(old, lacking), _by_key(new, lacking)
+        for key in {**before, **after}:
+            if _differ(before.get(key, ...), after.get(key, ...), lacking):
                 break
         else:
             break
-    if not shown:
-        return _Difference(path, exact, _HIDDEN, _HIDDEN)
-    return _Difference(path, exact, _shown(old), _shown(new))
+        if type(key) is FieldTraits:
+            step = exact_step = f".{key.name}"
+        else:
+            exact_step = f"[{_shown(key)}]"
+            step = "[...]" if isinstance(old, dict) else exact_step
+        path, exact = path + step, exact + (exact_step if shown else step)
+        old, new = before.get(key, ...), after.get(key, ...)
+        shown = shown and (type(key) is not FieldTraits or key.shown)
+    return _Difference(path, exact, *(_shown(one) if shown else _HIDDEN for one in (old, new)))
 
 
-def _pairs(old: Any, new: Any, lacking: Fields) -> list[tuple[str, str, bool, Any, Any]]:
-    """Each part's step in the path, the same with its key, whether it is shown, and its values."""
-    if (fields := fields_of(old)) is not None:
-        return [
-            (f".{name}", f".{name}", shown, getattr(old, name, ...), getattr(new, name, ...))
-            for name, compared, shown in fields
-            if compared and (type(old), name) not in lacking
-        ]
-    if isinstance(old, dict):
-        return [
-            ("[...]", f"[{_shown(key)}]", True, old.get(key, ...), new.get(key, ...))
-            for key in {**old, **new}
-        ]
-    if isinstance(old, list | tuple | deque):
-        items = zip_longest(old, new, fillvalue=...)
-        return [(f"[{at}]", f"[{at}]", True, *pair) for at, pair in enumerate(items)]
-    return []
+def _by_key(value: object, lacking: Fields) -> dict[Any, Any]:
+    """The parts that are compared. Those of a set have no place to name."""
+    parts = parts_of(value) or ()
+    if not isinstance(parts, dict):
+        return {} if isinstance(parts, set | frozenset) else dict(enumerate(parts))
+    return {
+        key: part
+        for key, part in parts.items()
+        if type(key) is not FieldTraits or (key.compared and (type(value), key.name) not in lacking)
+    }

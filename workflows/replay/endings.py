@@ -8,12 +8,11 @@ from typing import Literal
 
 from regrow.actors.interrupt import enter
 from regrow.storage.errors import DefinitionError, EncodingError, RegrowError, Rejected
+from regrow.workflows.replay.loop import is_users
 from regrow.workflows.replay.request import Request
 from regrow.workflows.specs import StepSpec
 from regrow.workflows.store.kinds import ATTEMPT
 from regrow.workflows.store.records import StuckOn
-
-_NOT_USERS = ("regrow.", "asyncio.", "importlib.")
 
 
 class ContinueAsNew(BaseException):
@@ -106,6 +105,6 @@ def raised_at(error: BaseException) -> str | None:
     """`file:line` of the innermost frame of the user's own code in its traceback."""
     site = None
     for frame, line in traceback.walk_tb(error.__traceback__):
-        if not f"{frame.f_globals.get('__name__')}.".startswith(_NOT_USERS):
+        if is_users(frame.f_globals.get("__name__")):
             site = f"{frame.f_code.co_filename}:{line}"
     return site

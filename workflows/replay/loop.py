@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from contextvars import Context, copy_context
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
@@ -33,16 +33,16 @@ from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import Interrupt, enter
 from regrow.actors.policies import Budget, Limits
 from regrow.storage.errors import DefinitionError
-from regrow.workflows.replay.branches import branch_of
+from regrow.workflows.replay.branches import LOW, branch_of
 
 BLOCK = Limits.of(Budget()).block or 0.0  # that of a run's actor
 
-_LIBRARIES = ("regrow.", "asyncio.", "anyio.", "contextlib.")
+_LIBRARIES = ("regrow.", "asyncio.", "anyio.", "contextlib.", "importlib.")
 _USE_A_STEP = "Move it into a step: a body only decides, and steps do the I/O."
 _DROP_ROUNDS = 20
 _AFTER_OVERRUN = 0.2  # seconds for the `finally` blocks of a body that has spent its budget
 _CALLBACKS_A_LOOK = 256  # at the clock
-# How often cancel scopes may wake one task between two outcomes. An `asyncio.TaskGroup` in one is
+# How often a cancel scope may wake one task between two outcomes. An `asyncio.TaskGroup` in one is
 # woken again and again until its tasks end, and those may need the next outcome for that.
 _SCOPE_WAKES = 100
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -50,14 +50,14 @@ _ONE_CURRENT_TASK = sys.version_info >= (3, 14)  # for a thread, and not one for
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_users(module: str | None) -> bool:
+def is_users(module: str | None) -> bool:
     return not f"{module}.".startswith(_LIBRARIES) or f"{module}.".startswith("regrow.cli.")
 
 
 def user_site(frame: FrameType | None) -> str | None:
     """`file:line` of the nearest frame of the body's own code, from `frame` outwards."""
     while frame is not None and frame.f_code is not _RUN:
-        if _is_users(frame.f_globals.get("__name__")):
+        if is_users(frame.f_globals.get("__name__")):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return None
@@ -66,21 +66,25 @@ def user_site(frame: FrameType | None) -> str | None:
 def _outermost(frame: FrameType | None) -> FrameType | None:
     found = None
     while frame is not None and frame.f_code is not _RUN:
-        if _is_users(frame.f_globals.get("__name__")):
+        if is_users(frame.f_globals.get("__name__")):
             found = frame
         frame = frame.f_back
     return found
 
 
-def suspended_at(task: "asyncio.Task[Any]") -> str | None:
-    """`file:line` of the innermost `await` of the user's at which `task` stands."""
-    site = None
+def _awaiting(task: "asyncio.Task[Any]") -> Iterator[FrameType]:
+    """The user's frames in which `task` stands, from the outermost on."""
     awaited: object = task.get_coro()
     while (frame := getattr(awaited, "cr_frame", None)) is not None:
-        if _is_users(frame.f_globals.get("__name__")):
-            site = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        if is_users(frame.f_globals.get("__name__")):
+            yield frame
         awaited = getattr(awaited, "cr_await", None)
-    return site
+
+
+def suspended_at(task: "asyncio.Task[Any]") -> str | None:
+    """`file:line` of the innermost `await` of the user's at which `task` stands."""
+    sites = [f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in _awaiting(task)]
+    return sites[-1] if sites else None
 
 
 def short_site(site: str | None) -> str:
@@ -110,7 +114,8 @@ class BodyTask(asyncio.Task[Any]):
     cancelled_by: "BodyTask | None" = None
     branch: int | None = None  # its maker's, until `has_branch`
     has_branch = False
-    _spared = 0  # cancels by scopes that were counted, but not made
+    likely_branch: int | None = None  # by where it waits, before its first call
+    _spared = 0  # cancels that were counted, but not made
 
     def __init__(
         self, coro: Coroutine[Any, Any, Any], loop: "BodyLoop", name: str, context: Context | None
@@ -131,12 +136,16 @@ class BodyTask(asyncio.Task[Any]):
         set_cancel_message(self, msg)
         awaited = awaited_by(self)
         if not is_from_scope(msg):
+            if self._body_loop.stopping and is_shielded(self):
+                self._spared += 1
+                self._body_loop.poll(self.cancel_again)
+                return True
             if isinstance(awaited, BodyTask | Withdrawable):
                 awaited.cancelled_by = self
             return super().cancel(msg)
         if awaited is None:
             return super().cancel(msg)
-        if not self._body_loop.wake_for_scope(self, functools.partial(super().cancel, msg)):
+        if not self._body_loop.wake_for_scope(self, msg, functools.partial(super().cancel, msg)):
             self._spared += 1
         return True
 
@@ -150,14 +159,8 @@ class BodyTask(asyncio.Task[Any]):
             super().uncancel()
         return self.cancelling()
 
-    def cancel_outside_shields(self) -> None:
-        if not self.done() and is_shielded(self):
-            self._body_loop.poll(self.cancel_outside_shields)
-        else:
-            self.cancel()
-
     def cancel_again(self) -> None:
-        """Renew a cancel that was held back so that a finished call could deliver its result."""
+        """Renew a cancel that was held back for a shield, or for a finished call's result."""
         if self.done():
             if self.cancelled_by is not None and not self.cancelled():
                 self.get_loop().call_soon(self.cancelled_by.cancel_again)
@@ -204,12 +207,14 @@ class BodyLoop(asyncio.AbstractEventLoop):
         self.tasks: dict[BodyTask, None] = {}
         self.misuse: DefinitionError | None = None
         self.overrun: BudgetExceeded | None = None  # with one, it runs no more callbacks
+        self.stopping = False  # the run is cancelled, and that waits for shielded scopes
         self._ready: deque[_Handle] = deque()
         self._report = report
         self._hash = seed << 20
         self._in_actor = in_actor
         self._seconds = BLOCK
-        self._wakes: dict[BodyTask, int] = {}
+        self._wakes: dict[tuple[BodyTask, object], int] = {}  # by task and a scope's message
+        self._polls: set[object] = set()  # keeps scopes alive, since a message has only their id
         self._rank = 0
         self._running = False
         self._closed = False
@@ -235,6 +240,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
                 stretches.pop(threading.get_ident(), None)
             self._running = False
             self._wakes.clear()
+            self._polls.clear()
             set_running_loop(host)
             sys.set_asyncgen_hooks(*hooks)
             if host is not None and carrier is not None:
@@ -276,6 +282,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
         return overrun
 
     def cancel_tasks(self, again: bool = False) -> None:
+        self.stopping &= not again
         for task in list(self.tasks):
             if again or not task.cancelling():
                 task.cancel()
@@ -330,6 +337,8 @@ class BodyLoop(asyncio.AbstractEventLoop):
             )
         ready, rank = self._ready, self._rank
         handle = _Handle(callback, args, copy_context() if context is None else context, rank)
+        if handle.polls:
+            self._polls.add(callback)
         if rank:
             at = len(ready)
             while at and ready[at - 1].rank > rank:
@@ -343,12 +352,12 @@ class BodyLoop(asyncio.AbstractEventLoop):
         """Call it soon. It may ask for that again and again, and the body still comes to rest."""
         self.call_soon(callback).polls = True
 
-    def wake_for_scope(self, task: BodyTask, cancel: Callable[[], object]) -> bool:
+    def wake_for_scope(self, task: BodyTask, scope: object, cancel: Callable[[], object]) -> bool:
         """Call `cancel`, unless that has woken `task` too often.
 
         anyio cancels in the order of memory addresses, so the tasks are woken in their own.
         """
-        wakes = self._wakes.get(task, 0)
+        wakes = self._wakes.get((task, scope), 0)
         if wakes >= _SCOPE_WAKES:
             return False
         queued, outer = len(self._ready), self._rank
@@ -358,7 +367,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
         finally:
             self._rank = outer
         if len(self._ready) > queued:
-            self._wakes[task] = wakes + 1
+            self._wakes[task, scope] = wakes + 1
         return True
 
     def next_hash(self) -> int:
@@ -373,6 +382,14 @@ class BodyLoop(asyncio.AbstractEventLoop):
         if not task.has_branch and (frame := _outermost(sys._getframe(1))) is not None:
             task.branch, task.has_branch = branch_of(frame, task.branch), True
         return task.branch
+
+    def branches(self) -> set[int]:
+        """Those of all its tasks, which need not have made a call yet, and their high halves."""
+        for task in self.tasks:
+            if not task.has_branch and task.likely_branch is None:
+                task.likely_branch = next((branch_of(f, task.branch) for f in _awaiting(task)), 0)
+        found = {task.branch if task.has_branch else task.likely_branch for task in self.tasks}
+        return {each for branch in found if branch for each in (branch, branch & ~LOW)}
 
     def create_future(self) -> "asyncio.Future[Any]":
         return BodyFuture(self)

@@ -1,17 +1,18 @@
 """Which recorded call a replaying body means: by name and arguments, never by position.
 
 Equal calls, and those with no arguments, go by their count. But branches may start in another
-order than they once did, so a call that agrees in its branch, line and delay is preferred.
+order than they once did, so a call that agrees in more of its traits is preferred.
 """
 
 import enum
 from collections import deque
-from collections.abc import Hashable, Iterable
-from functools import cached_property
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Container, Hashable, Iterable
+from functools import cache
+from typing import Literal, TypeAlias
 
 from regrow.storage.codec import Signature
 from regrow.storage.codec.fingerprint import Fields
+from regrow.workflows.replay.branches import LOW
 from regrow.workflows.replay.loop import short_site
 from regrow.workflows.replay.request import Request
 from regrow.workflows.store.journal import Call
@@ -27,37 +28,37 @@ class _Later(enum.Enum):
 LATER = _Later.LATER
 
 
-class _Preference(NamedTuple):
-    """What two calls must agree in."""
+_Traits: TypeAlias = tuple[str, ...]  # what two calls must agree in, as keys of `_traits`
 
-    branch: bool = False
-    site: bool = False
-    delay: bool = False
-    moment: bool = False  # the delay is given as the moment when it ends
+_ALL = ("branch", "site", "delay"), ("frozen", "site", "delay")
+_SAME_DELAY = (("site", "delay"),)
+_SAME_BRANCH = ("branch", "site"), ("frozen", "site"), ("branch",), ("frozen",)
 
 
-_ALL = _Preference(branch=True, site=True, delay=True)
-_SAME_DELAY = _Preference(site=True, delay=True)
-_SAME_BRANCH = _Preference(branch=True, site=True), _Preference(branch=True)
-_SAME_SITE = _Preference(site=True)
-
-
-def _traits(one: Call | Request, by: _Preference) -> Hashable:
+def _traits(one: Call | Request) -> dict[str, Hashable]:
     if isinstance(one, Request):
-        branch, delay = one.branch, one.until if by.moment else one.delay
+        branch, delay, until = one.branch, one.delay, one.until
     else:
-        branch = None if one.detail is None else one.detail.branch
-        delay = None if one.due is None else one.due - (0.0 if by.moment else one.started or 0.0)
+        branch, until = None if one.detail is None else one.detail.branch, one.due
+        delay = None if until is None else until - (one.started or 0.0)
     by_site = one.kind.by_site
-    return (
-        branch if by.branch else None,
-        short_site(one.site) if by.site and by_site else None,
-        round(delay, _DIGITS) if by.delay and by_site and delay is not None else None,
-    )
+    return {
+        "bytes": one.arguments,  # which tell apart more than `==` does
+        "branch": branch,
+        "frozen": None if branch is None else branch & ~LOW,
+        "site": short_site(one.site) if by_site else None,
+        "delay": round(delay, _DIGITS) if by_site and delay is not None else None,
+        "until": round(until, _DIGITS) if by_site and until is not None else None,
+    }
 
 
-def _for(request: Request, by: _Preference) -> _Preference:
-    return by if request.until is None else by._replace(moment=True)
+def _for(request: Request, by: _Traits) -> _Traits:
+    return by if request.until is None else tuple("until" if n == "delay" else n for n in by)
+
+
+def _agree(request: Request, call: Call, by: _Traits) -> bool:
+    new, old = _traits(request), _traits(call)
+    return all(new[name] == old[name] for name in _for(request, by))
 
 
 class _Equals:
@@ -66,40 +67,39 @@ class _Equals:
     def __init__(self, unclaimed: dict[int, Call]) -> None:
         self.calls: list[Call] = []
         self._unclaimed = unclaimed
-        self._indexes: dict[_Preference, dict[Hashable, deque[Call]]] = {}
+        self._sites: set[tuple[int, str]] = set()
+        self._indexes: dict[_Traits, dict[Hashable, deque[Call]]] = {}
 
-    def first(self, request: Request, by: _Preference = _Preference()) -> Call | None:  # noqa: B008
+    def add(self, call: Call) -> None:
+        self.calls.append(call)
+        self._sites.add((call.made_after, short_site(call.site)))
+
+    def first(self, request: Request, by: _Traits = ()) -> Call | None:
         """The earliest that is unclaimed and agrees with `request`."""
         found = self._agreeing(request, by)
         while found and found[0].number not in self._unclaimed:
             found.popleft()
         return found[0] if found else None
 
-    def _agreeing(self, request: Request, by: _Preference) -> deque[Call] | None:
+    def _agreeing(self, request: Request, by: _Traits) -> deque[Call] | None:
         by = _for(request, by)
         if (index := self._indexes.get(by)) is None:
             index = self._indexes[by] = {}
             for call in self.calls:
-                index.setdefault(_traits(call, by), deque()).append(call)
-        return index.get(_traits(request, by))
+                index.setdefault(tuple(map(_traits(call).get, by)), deque()).append(call)
+        return index.get(tuple(map(_traits(request).get, by)))
 
-    @cached_property
-    def _sites(self) -> dict[int, set[str]]:
-        sites: dict[int, set[str]] = {}
-        for call in self.calls:
-            sites.setdefault(call.made_after, set()).add(short_site(call.site))
-        return sites
-
-    def preferences(self, requests: list[Request]) -> list[_Preference]:
+    def preferences(self, requests: list[Request]) -> list[_Traits]:
         """From the strongest on. Less counts of what a deploy has evidently changed."""
-        delayed = any(self._agreeing(one, _Preference(delay=True)) is None for one in requests)
-        weaker = [*_SAME_BRANCH, _SAME_DELAY] if delayed else [_SAME_DELAY, *_SAME_BRANCH]
-        order = [_ALL, *weaker, _SAME_SITE]
-        moved = any(short_site(r.site) not in self._sites.get(r.made_after, ()) for r in requests)
-        return [by._replace(site=False) for by in order] if moved else order
+        delayed = any(self._agreeing(one, ("delay",)) is None for one in requests)
+        weaker = _SAME_BRANCH + _SAME_DELAY if delayed else _SAME_DELAY + _SAME_BRANCH
+        order: list[_Traits] = [*_ALL, *weaker, ("site",)]
+        if any((one.made_after, short_site(one.site)) not in self._sites for one in requests):
+            order = [tuple(name for name in by if name != "site") for by in order]
+        return [each for by in order for each in (("bytes", *by), by)]
 
-    def preferred(self, request: Request, by: _Preference) -> Call | None:
-        if by.branch and not by.delay and request.branch is None:
+    def preferred(self, request: Request, by: _Traits) -> Call | None:
+        if request.branch is None and "delay" not in by and {"branch", "frozen"} & {*by}:
             return None
         call, earliest = self.first(request, by), self.first(request)
         if call is None or earliest is None or earliest.position is None:
@@ -107,6 +107,16 @@ class _Equals:
         # One that was made after the earliest had ended may follow from it, as in a loop.
         concurrent = call.made_after < earliest.position or call.made_after <= request.made_after
         return call if concurrent else None
+
+    def remaining(self, request: Request, branches: Callable[[], Container[int]]) -> Call | None:
+        """The earliest, unless that is a sibling's timer with another delay: then its own."""
+        call = self.first(request)
+        if call is not None and not _agree(request, call, ("delay",)):
+            old, new = _traits(call), _traits(request)
+            for name in "branch", "frozen":
+                if old[name] not in (None, new[name]) and old[name] in branches():
+                    return self.first(request, (name,))
+        return call
 
 
 class Matcher:
@@ -131,7 +141,7 @@ class Matcher:
             return None
         # Nearly always it is the earliest, byte for byte, and then nothing need be decoded.
         if named[0].arguments == request.arguments and not self.undecided:
-            if _agree(request, named[0]):
+            if _is_own(request, named[0]):
                 return self._take(named[0])
         if (equals := self._find(request, named)) is None:
             return None
@@ -147,6 +157,7 @@ class Matcher:
         for request, equals in undecided:
             groups.setdefault(equals, []).append(request)
         found: dict[Request, Call | None] = {}
+        branches = cache(undecided[0][0].body.loop.branches)
         for equals, requests in groups.items():
             for by in equals.preferences(requests) if len(equals.calls) + len(requests) > 2 else ():
                 for request in requests:
@@ -154,7 +165,7 @@ class Matcher:
                         found[request] = self._take(call)
             for request in requests:
                 if request not in found:
-                    found[request] = self._take(equals.first(request))
+                    found[request] = self._take(equals.remaining(request, branches))
         return [(request, found[request]) for request, _ in undecided]
 
     def _take(self, call: Call | None) -> Call | None:
@@ -175,7 +186,7 @@ class Matcher:
                 if signature is not None and call.arguments is not None:
                     mark, lacking = signature.recorded(call.arguments)
                 marks = by_lack.setdefault(lacking, {})
-                marks.setdefault(mark, _Equals(self.unclaimed)).calls.append(call)
+                marks.setdefault(mark, _Equals(self.unclaimed)).add(call)
         for lacking, marks in by_lack.items():  # those of older code come first
             mark = None
             if signature is not None and request.arguments is not None:
@@ -189,8 +200,7 @@ class Matcher:
         return [call for call in self.unclaimed.values() if not call.loose]
 
 
-def _agree(request: Request, call: Call) -> bool:
+def _is_own(request: Request, call: Call) -> bool:
     if not call.kind.by_site:
         return call.detail is None or call.detail.branch in (None, request.branch)
-    by = _for(request, _ALL)
-    return _traits(request, by) == _traits(call, by)
+    return _agree(request, call, _ALL[0])
