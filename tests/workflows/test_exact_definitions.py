@@ -1,5 +1,6 @@
 """Which definition a cached result, a workflow's name and a stored error mean."""
 
+import asyncio
 import dataclasses
 import enum
 import functools
@@ -9,7 +10,10 @@ import sys
 
 import pytest
 
-from regrow import Actor, DefinitionError, Flow, Runtime, Signal, step, workflow
+from regrow import Actor, Budget, DefinitionError, Flow, RunStuck, Runtime, Signal, step, workflow
+from regrow.actors.policies import Limits
+from regrow.actors.settings import Options
+from regrow.workflows.execution import cells
 from tests.workflows.test_cache import closing_over, results
 
 
@@ -143,6 +147,40 @@ def python(folder, *args):
 @pytest.mark.slow
 def test_a_step_that_closes_over_a_type_a_pattern_or_a_logger_hits_in_the_next_process(tmp_path):
     assert [len(python(tmp_path, "-c", SERVICE)) for _ in range(2)] == [11, 0]
+
+
+@pytest.mark.parametrize("read", ["argument", "result"])
+async def test_a_value_that_spins_as_the_cache_reads_it_meets_a_budget(host, read, monkeypatch):
+    limits = Limits.of(Budget(time=None, block=0.3))
+    monkeypatch.setattr(cells, "_TEMPORARY", Options("temporary", overrides={"limits": limits}))
+    spin, armed = [], []
+
+    @dataclasses.dataclass
+    class Value:
+        def __post_init__(self):
+            while spin:
+                pass
+
+    value = Value()
+
+    @step(cache=60)
+    async def fetch(given: Value | None) -> Value:
+        return value
+
+    @workflow
+    async def job(flow: Flow) -> None:
+        call = asyncio.ensure_future(fetch(value if read == "argument" else None))
+        await asyncio.sleep(0)  # the call is encoded
+        spin.extend(armed)
+        await call
+
+    await (await host.start(job)).result()
+    armed.append(True)
+    with pytest.raises(RunStuck, match="budget"):
+        await host.run("again").execute()
+    armed.clear(), spin.clear()
+    await host.restart()
+    await host.run("again").result()
 
 
 class Timed:

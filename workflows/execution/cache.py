@@ -36,8 +36,8 @@ class Cache:
 
     def key(self, step: StepSpec, signature: Signature, arguments: bytes) -> str | None:
         try:
-            definition, unknown = enter(_definition, (step.work,), {})
-            text = spell((step.name, definition, enter(_spell_call, (signature, arguments), {})))
+            definition, unknown = _definition(step.work)
+            text = spell((step.name, definition, _spell_call(signature, arguments)))
         except Exception:
             _failed(step)
             return None
@@ -105,12 +105,12 @@ class _Stored(Speller):
 
 def _spell_call(signature: Signature, blob: bytes) -> str:
     """By its stored data, which has the fields that `==` and `repr` leave out."""
-    data, given = plain(blob, "The call"), signature.arguments(blob)
+    data, given = plain(blob, "The call"), enter(signature.arguments, (blob,), {})
     for name, default in signature.defaults.items():
         # One that cannot be stored belongs to the definition, which is told apart.
         if name not in data:
             with suppress(Exception):
-                data[name], given[name] = signature.data_of(name, default), default
+                data[name], given[name] = enter(signature.data_of, (name, default), {}), default
     return _Stored().spell((data, [*_orders(given)]))
 
 
