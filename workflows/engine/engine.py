@@ -164,7 +164,7 @@ class Engine(RunHost):
         self._forget(evicted)
         runs = [run for run in loaded.runs.values() if evicted(run.id)]
         for run in runs:
-            run.residency.begin_leaving()
+            run.residency.begin_evicting()
         for run in reversed(runs):
             run.stop_launching()
             run.residency.review()

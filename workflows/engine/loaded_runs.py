@@ -112,8 +112,8 @@ class LoadedRuns:
 
     def _move_in(self, run: Execution, parent: Execution | None, *, from_store: bool) -> None:
         self.runs[run.id] = run
-        leaving = not self._engine.serves(run.state.shard)
-        run.residency.move_in(leaving=leaving, from_store=from_store)
+        evicting = not self._engine.serves(run.state.shard)
+        run.residency.move_in(evicting=evicting, from_store=from_store)
         if parent is not None:
             parent.children.adopt(run)
         waits_for = None

@@ -246,7 +246,7 @@ class Execution:
             return False
         body = self.body
         if body is None:
-            if self.residency.leaving:
+            if self.residency.evicting:
                 return False
             assert self.workflow is not None
             header = Header(
@@ -290,7 +290,7 @@ class Execution:
 
     def _launch(self, body: Body) -> bool:
         writer = self.host.writer
-        if self.residency.leaving:
+        if self.residency.evicting:
             return False
         if self.state.shard in (handover := self.host.router.handover).draining:
             handover.when_open(self.state.shard, self.poke)
@@ -336,7 +336,7 @@ class Execution:
         if self.state.accept_changes:
             self.state.end_retry()
         if body.phase != "done" or self.attempts:
-            self.has_pending_work = self.residency.leaving and self.has_pending_work
+            self.has_pending_work = self.residency.evicting and self.has_pending_work
             return False
         assert body.ending is not None
         if body.ending.kind == "continued":

@@ -39,8 +39,8 @@ class Lifecycle:
         if run.workflow is None or state.detail.paused:
             return
         gate = run.host.gates.get(run.name) if state.parent is None else None
-        # One that is leaving would keep its slot here for ever. It lines up where it is taken up.
-        if gate is None or (not run.residency.leaving and gate.enter(run.id)):
+        # One that is being evicted would keep its slot for ever. It lines up where it is taken up.
+        if gate is None or (not run.residency.evicting and gate.enter(run.id)):
             state.start()
 
     def leave_gate(self) -> None:

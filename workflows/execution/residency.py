@@ -16,23 +16,23 @@ MOST_IDLE = 1_000
 
 
 class Residency:
-    __slots__ = ("evicted", "leaving", "pins", "_run", "_alarm", "_timer", "_due", "_idle_since")
+    __slots__ = ("evicted", "evicting", "pins", "_run", "_alarm", "_timer", "_due", "_idle_since")
 
     def __init__(self, run: "Execution") -> None:
         self._run = run
         self.evicted = True  # it is not among the loaded runs, so it must write nothing
-        self.leaving = False  # it starts nothing more in this process
+        self.evicting = False  # it starts nothing more in this process
         self.pins = 0  # its child runs that are in memory or on their way there, and need it here
         self._alarm = False  # there may be a stored timer for it
         self._timer: Cancellable | None = None
         self._due = 0.0
         self._idle_since: float | None = None
 
-    def move_in(self, *, leaving: bool, from_store: bool) -> None:
-        self.evicted, self.leaving, self._alarm = False, leaving, from_store
+    def move_in(self, *, evicting: bool, from_store: bool) -> None:
+        self.evicted, self.evicting, self._alarm = False, evicting, from_store
 
-    def begin_leaving(self) -> None:
-        self.leaving = True
+    def begin_evicting(self) -> None:
+        self.evicting = True
 
     def pin(self) -> None:
         self.pins += 1
@@ -60,7 +60,7 @@ class Residency:
             timed = self._timer is not None and self._due <= state.deadline
             if not state.final and (not timed or run.body is None or run.waits.timers):
                 self._wake_at(self._next_due())
-        elif run.body is None or self.leaving:
+        elif run.body is None or self.evicting:
             self._store_and_evict()
         else:
             self._idle_since = host.wall()
