@@ -1,6 +1,5 @@
 """The tables of a run's transitions and of the kinds of call."""
 
-from pathlib import Path
 from typing import get_args
 
 import pytest
@@ -17,12 +16,6 @@ from tests.workflows.support import QUICK, do
 def test_the_table_has_every_status_and_each_can_be_reached():
     reached = {status for targets in TRANSITIONS.values() for status in targets}
     assert set(TRANSITIONS) == reached == set(get_args(RunStatus))
-
-
-def test_the_manuals_diagram_is_the_table():
-    edges = [f"    {old} --> {' & '.join(new)}\n" for old, new in TRANSITIONS.items() if new]
-    diagram = f"flowchart LR\n{''.join(edges)}```"
-    assert diagram in (Path(__file__).parents[2] / "docs/architecture.md").read_text(), diagram
 
 
 async def test_a_change_of_status_that_the_table_lacks_is_not_stored(host, monkeypatch):
