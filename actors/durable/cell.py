@@ -49,7 +49,8 @@ class DurableCell:
 
     __slots__ = (
         *("cell", "services", "router", "kind", "key", "shard", "ref", "state_store"),
-        *("loaded", "parked", "transaction", "on_rest", "own_ids", "waiting", "backlog", "guarded"),
+        *("loaded", "parked", "transaction", "on_rest", "own_ids", "waiting", "backlog"),
+        *("guarded", "has_survived"),
     )
 
     def __init__(
@@ -78,6 +79,7 @@ class DurableCell:
         self.own_ids: tuple[str, ...] = ()  # of what it has lately sent itself unprompted
         self.backlog: Backlog | None = None
         self.guarded: tuple[Delivery, GuardedWork] | None = None  # its next or running message
+        self.has_survived = False  # a message that an earlier process left
         cell.make_durable(self)
 
     @staticmethod
@@ -234,7 +236,7 @@ class DurableCell:
             if others_may_have_it and not is_message(self.state_store.actor_class, message[0]):
                 return Blocker.NO_HANDLER
             return Blocker.UNCHECKED
-        return self._enter_guard(delivery) if delivery.guarded else None
+        return self._enter_guard(delivery) if delivery.uncounted or delivery.counted else None
 
     def resolve(self, blocker: Blocker, message: Message | None) -> None:
         """Deal with `blocker`, and have the cell poked when it may have gone."""
@@ -270,21 +272,25 @@ class DurableCell:
         cell, router = self.cell, self.router
 
         def count(change: int) -> None:
-            if delivery.counted and not delivery.void:
+            if not delivery.void:
                 deliveries = delivery.row.deliveries + change
                 delivery.row = delivery.row._replace(deliveries=deliveries)
                 router.writer.update(MAIL, (delivery.row.id,), deliveries=deliveries)
 
-        if self.guarded is None:
-            last_try = delivery.row.deliveries + delivery.uncounted >= _POISON_LIMIT - 1
-            work = GuardedWork(last_try, cell.settings.limits.time, lambda: cell, cell.poke, count)
+        # Mail that is no timer has its first count from being found, whether or not it then ran.
+        earlier = delivery.row.deliveries - delivery.counted
+        has_deaths = earlier > (0 if delivery.row.due else 1)
+        if self.guarded is None and (has_deaths or not self.has_survived):
+            last_try, time = earlier + 2 >= _POISON_LIMIT, cell.settings.limits.time
+            work = GuardedWork(last_try, time, lambda: cell, cell.poke, count, None, has_deaths)
             self.guarded = delivery, work
-        if not router.poison.enter(self.guarded[1]):
+            router.poison.enter(work)
+            delivery.needs = router.writer.handed  # what that has changed of the others' counts
+        if self.guarded is not None and not router.poison.enter(self.guarded[1]):
             return Blocker.POISON_GUARD
         if delivery.uncounted:
             router.count_delivery(delivery)
-            return Blocker.UNCOMMITTED
-        return None
+        return Blocker.UNCOMMITTED if delivery.needs > router.writer.confirmed else None
 
     def _leave_guard(self) -> None:
         if self.guarded is not None:
@@ -471,6 +477,7 @@ class DurableCell:
         delivery = message[3]
         transaction, self.transaction = self.transaction, None
         if self.guarded is not None:
+            self.has_survived = True
             self._leave_guard()
         if not self.loaded or transaction is None:  # its shard was lost under it
             return error
@@ -509,7 +516,7 @@ class DurableCell:
         elif delivery.stored and self._was_interrupted(delivery, error, faulted):
             if delivery.row.deliveries and not delivery.void:
                 self.router.writer.update(MAIL, (delivery.row.id,), deliveries=0)
-                delivery.counted = delivery.guarded = False
+                delivery.counted = False
             cell.mail().appendleft(message)
         elif delivery.stored and cell.system.closing and isinstance(error, ActorStopped):
             # What it needed has shut down before it. The mail behind it must not overtake it.

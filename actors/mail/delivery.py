@@ -35,7 +35,7 @@ class Delivery:
 
     __slots__ = (
         *("router", "row", "future", "stored", "needs"),
-        *("guarded", "uncounted", "counted", "void", "interruptions", "call"),
+        *("uncounted", "counted", "void", "interruptions", "call"),
     )
 
     def __init__(
@@ -51,8 +51,7 @@ class Delivery:
         self.future = future  # of an asker in this process
         self.stored = stored  # it has a row in the mail table
         self.needs = 0  # the batch that must be confirmed before a handler may see it
-        self.guarded = False  # found at a start: the process may have died under it
-        self.uncounted = False  # guarded, and this delivery has yet to be counted
+        self.uncounted = False  # the process may have died under it, so it is to be counted
         self.counted = False  # its `deliveries` includes this one
         self.void = False  # a timer that was cancelled or replaced after it fired
         self.interruptions = 0  # times that a fault beside its handler has interrupted that

@@ -68,6 +68,7 @@ class MailRouter:
         self.timers = StoredTimers(self)
         self.handover = handover
         self.poison = PoisonGuard(system.clock, writer)
+        system.health_checks.append(self.poison.problems)
         self.local: set[int] = set()  # shards whose mail is delivered at once
         self.sealed = False  # shutting down: what `send` stores waits for the next start
         self.arriving: dict[int, list[Delivery]] = {}  # mail for shards that are being taken up
@@ -286,9 +287,8 @@ class MailRouter:
         """
         delivery = Delivery(self, row, stored=True)
         if row.deliveries:
-            delivery.uncounted = delivery.guarded = True
+            delivery.uncounted = True
         elif row.position <= self.inherited:
-            delivery.guarded = True
             self.count_delivery(delivery)
         return delivery
 

@@ -170,7 +170,7 @@ class StoredTimers:
         for row in rows:
             if row.id not in self._changed and row.id not in self._fired:
                 delivery = self._waiting[row.id] = Delivery(router, row, stored=True)
-                delivery.uncounted = delivery.guarded = row.due <= self._acquired
+                delivery.uncounted = row.due <= self._acquired
         self._loading = None
         self._trim(_position(rows[-1]) if len(rows) == _WINDOW else _END)
         self._disarm()

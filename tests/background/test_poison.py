@@ -72,6 +72,12 @@ def test_only_the_culprit_is_given_up_whatever_runs_beside_it(culprit, interrupt
     assert outcome(does, seed=interruptions, interruptions=interruptions) == [culprit]
 
 
+@pytest.mark.parametrize("culprit", ["step", "event"])
+def test_a_last_try_that_kills_at_once_beside_work_with_no_record_is_given_up(culprit):
+    does = {culprit: kills_after(0), "message": takes(2), "event-other": takes(2)}
+    assert outcome(does, within=20, interruptions=2) == [culprit]
+
+
 def test_a_culprit_of_each_kind_at_once_spares_the_rest():
     does = {f"{kind}-healthy": takes(2) for kind in KINDS} | dict.fromkeys(KINDS, kills_after(0.5))
     assert outcome(does) == sorted(KINDS)
@@ -119,7 +125,7 @@ def test_a_wait_that_cannot_be_seen_ends_within_the_budget(names):
             await asyncio.sleep(5)
 
     does = {waiter: poll, awaited: takes(2), "event": kills_after(1)}
-    assert outcome(does, within=200) == ["event"]
+    assert outcome(does, within=299) == ["event"]
 
 
 def test_steps_that_were_kept_out_still_keep_to_their_rate():

@@ -285,11 +285,10 @@ async def test_a_definition_error_is_retried_neither_by_a_subscription_nor_by_a_
 
 
 @simulated
-async def test_a_store_error_in_a_subscription_uses_no_attempt_and_is_logged(caplog):
-    traps["handler"], tried = StoreError("disk I/O error"), []
-    asyncio.get_running_loop().call_later(10, traps.clear)
-    assert await subscribed(tried) == [] and tried.count(0) > 3
-    assert caplog.text.count("disk I/O error") == 1
+async def test_a_store_error_that_is_a_handlers_own_uses_its_attempts():
+    traps["handler"], tried = StoreError("another store is away"), []
+    [letter] = await subscribed(tried)
+    assert "another store is away" in letter.reason and tried.count(0) == 3
 
 
 @simulated

@@ -6,7 +6,7 @@ holds each event, so these messages are not stored, and the task does not wait f
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -141,7 +141,7 @@ class Subscriber(DurableActor[Position], name="@subscription"):
         self._positions = cast(PositionStore, self._durable.state_store)
         self._cursor = LogCursor()
         self._sought = False  # what the task has read is out of date
-        self._caught_up = False  # until then, an event may be one that the process died under
+        self._has_survived = False  # an event, since it started
 
     async def on_start(self) -> None:
         self.ctx.task(self._follow)
@@ -179,7 +179,6 @@ class Subscriber(DurableActor[Position], name="@subscription"):
                     await self._go_through(rows, first)
                     first = False
                 if len(rows) < limit and not self._sought:
-                    self._caught_up = True
                     await cursor.rest()
                 elif rows:
                     fitting = len(rows) * _PAGE_BYTES // sum(len(row.payload) + 1 for row in rows)
@@ -208,12 +207,11 @@ class Subscriber(DurableActor[Position], name="@subscription"):
                 await self._run_message("_dead_letter", row, reason)
             else:
                 await self._deliver(row, deaths + 1 if first else 0, int(first and not one_by_one))
-        await self._run_message("_move", rows[-1].position, 0)
+        await self._run_message("_move", rows[-1].position)
 
     async def _deliver(self, row: EventRow, deaths: int, deaths_after: int) -> None:
         """The store holds `deaths` while the handler runs, and `deaths_after` once it has."""
         retry, system = self.terms.retry, self._cell.system
-        attempt = partial(self._attempt, row, deaths, deaths_after)
         while not self._sought:
             position, failures, reason = self._positions.failures
             if position == row.position:
@@ -222,41 +220,34 @@ class Subscriber(DurableActor[Position], name="@subscription"):
                     return
                 delay = next_delay(retry.backoff, failures, system.random) if failures else None
                 await self._pause(_RETRY_DELAY if delay is None else delay)
-            if await self._services.writer.retry.repeating(attempt):
-                return
-
-    async def _attempt(self, row: EventRow, deaths: int, deaths_after: int) -> bool:
-        """Whether the event is dealt with. A `StoreError` from the handler is raised."""
-        if self._caught_up and not deaths:
-            error = await self._run_message("_take", row, deaths_after, deaths=deaths)
-        else:
-            async with self._guarded(row, deaths):
-                error = await self._run_message("_take", row, deaths_after, deaths=deaths)
-        if isinstance(error, StoreError):
-            raise error
-        return error is None
+            async with self._counted(row, deaths) if deaths else nullcontext():
+                if await self._run_message("_take", row, deaths_after, deaths=deaths) is None:
+                    return
 
     @asynccontextmanager
-    async def _guarded(self, row: EventRow, deaths: int) -> AsyncIterator[None]:
+    async def _counted(self, row: EventRow, deaths: int) -> AsyncIterator[None]:
         """Wait for the poison guard, and then until `deaths` is on record."""
-        cell, router = self._cell, self._services.router
+        cell, router, has_deaths = self._cell, self._services.router, deaths > 1
 
         def count(change: int) -> None:
+            nonlocal deaths
+            deaths += change
             if self._durable.loaded and not self._sought and self.state.position < row.position:
-                self._set_deaths(max(0, self.state.deaths + change))
+                self._set_deaths(deaths)
 
-        last_try = deaths > 1 and deaths >= self.terms.retry.interruptions
-        admitted, committed = asyncio.Event(), asyncio.Event()
-        work = GuardedWork(last_try, cell.settings.limits.time, lambda: cell, admitted.set, count)
+        last_try = has_deaths and deaths >= self.terms.retry.interruptions
+        admitted, committed, time = asyncio.Event(), asyncio.Event(), cell.settings.limits.time
+        work = GuardedWork(last_try, time, lambda: cell, admitted.set, count, None, has_deaths)
         try:
-            if not router.poison.enter(work):
+            if (has_deaths or not self._has_survived) and not router.poison.enter(work):
                 await admitted.wait()
             if deaths != self.state.deaths:
-                await self._run_message("_move", self.state.position, deaths)
+                count(0)
                 router.writer.after(committed.set)
                 await committed.wait()
             yield
         finally:
+            self._has_survived = True
             router.poison.leave(work)
 
     def _set_deaths(self, deaths: int) -> None:
@@ -291,12 +282,11 @@ class Subscriber(DurableActor[Position], name="@subscription"):
         # It has outlived this try, and may die of anything in the pause.
         if self._durable.loaded:
             self._set_deaths(max(0, deaths - 1))
-        if isinstance(error, StoreError):
-            return
+        outage = isinstance(error, StoreError) and self._services.writer.failure is not None
         retry, shown = self.terms.retry, text_of(error)
         position, failures, _ = self._positions.failures
         failures = failures if position == row.position else 0
-        if isinstance(error, Killed | CircuitOpen) or self._cell.system.closing:
+        if outage or isinstance(error, Killed | CircuitOpen) or self._cell.system.closing:
             pass  # no fault of the event's
         elif isinstance(error, EncodingError) or not retry._covers(error):
             failures = retry.attempts
@@ -306,9 +296,9 @@ class Subscriber(DurableActor[Position], name="@subscription"):
 
     # The task's messages. Each is void if a seek has come between.
 
-    async def _move(self, position: int, deaths: int) -> None:
+    async def _move(self, position: int) -> None:
         if not self._sought:
-            self.state = Position(position, deaths)
+            self.state = Position(position)
 
     async def _take(self, row: EventRow, deaths: int) -> None:
         if self._sought:
