@@ -121,7 +121,7 @@ class System:
         self.baggage: Baggage | None = None
         self.tap: Callable[[Cell, Message, Awaitable[Any]], Awaitable[Any]] | None = None
         self.fast_loop: object = self.loop
-        self.building: Cell | None = None  # whose factory is running
+        self.building: Cell | None = None  # whose factory, or hook outside a message, is running
         self.closing = False
         self.closed = False
         self._process = os.getpid()

@@ -13,7 +13,7 @@ from regrow.actors.calls import is_message, lacking
 from regrow.actors.cell import Cell
 from regrow.actors.durable.address import DurableRef, StoredTimer
 from regrow.actors.durable.backlog import PAGE_BYTES, PAGE_MESSAGES, Backlog, mail_of
-from regrow.actors.durable.state_store import StateStore, run_hooks
+from regrow.actors.durable.state_store import StateStore
 from regrow.actors.durable.transaction import MessageTransaction
 from regrow.actors.errors import ActorCrashed, ActorStopped, BudgetExceeded, Conflict
 from regrow.actors.events import CallArguments
@@ -70,7 +70,7 @@ class DurableCell:
         self.shard = shard_of(kind, key)
         self.ref: DurableRef[Any] = DurableRef(cell.system.directory, kind, key, actor_class)
         state_store: type[StateStore] = getattr(actor_class, "_regrow_state_store", StateStore)
-        self.state_store = state_store(self.router, services.codecs, actor_class, kind, key)
+        self.state_store = state_store(cell, self.router, services.codecs, kind, key)
         self.loaded = False  # else its shard is elsewhere, or its state is `parked`
         self.parked: EncodingError | None = None
         self.transaction: MessageTransaction | None = None
@@ -426,7 +426,7 @@ class DurableCell:
             raise lacking(actor_class, name)
         what = f"The call of {name} on {self.ref.path}"
         decode = self.ref._signature(self.services, name).decode
-        return run_hooks(what, "read", decode, row.arguments, what)
+        return self.state_store.run_hooks(what, "cannot be read", decode, row.arguments, what)
 
     async def _answer_again(self, message: Message, delivery: Delivery) -> bool:
         """Repeat the reply that is remembered under its `once` key. False if there is none."""
@@ -465,7 +465,7 @@ class DurableCell:
                 "ctx.save() in a ctx.task would commit half of the message that is running."
                 " Tell the actor a message that makes the change."
             )
-        self._write()
+        self.state_store.write(self.cell.actor)
         if self.transaction is not None:
             self.transaction.hand_over()
         await self.router.writer.committed()
@@ -488,7 +488,7 @@ class DurableCell:
                 once = delivery.row.once
                 wanted = delivery.awaited or (once and not once.startswith(REDELIVERY))
                 value = self._encode_reply(message[0], result) if wanted else None
-                self._write()
+                self.state_store.write(self.cell.actor)
             except EncodingError as refusal:
                 self._roll_back()
                 self._fail(delivery, refusal, refusal)
@@ -529,19 +529,13 @@ class DurableCell:
     def _encode_reply(self, name: str, result: object) -> bytes:
         what = f"The reply of {self.ref.path} to {name}"
         encode = self.ref._signature(self.services, name).result.encode
-        return run_hooks(what, "stored", encode, result, what)
-
-    def _write(self) -> None:
-        run_hooks(self.state_store.what, "stored", self.state_store.write, self.cell.actor)
+        return self.state_store.run_hooks(what, "cannot be stored", encode, result, what)
 
     def _roll_back(self) -> None:
         try:
             self.state_store.roll_back(self.cell.actor)
-        except LET_THROUGH:
-            raise
-        except BaseException as error:
-            text = f"{self.state_store.what} could not be rolled back: {text_of(error, str)}"
-            self._park(EncodingError(text))
+        except EncodingError as error:
+            self._park(EncodingError(f"{self.state_store.what} could not be rolled back: {error}"))
 
     def _park(self, reason: EncodingError) -> None:
         """Its state does not fit its class, so it handles nothing until the code is mended."""
@@ -570,7 +564,7 @@ class DurableCell:
         cell = self.cell
         if error is None:
             try:
-                self._write()
+                self.state_store.write(self.cell.actor)
                 transaction.hand_over()
             except EncodingError as refusal:
                 error = refusal

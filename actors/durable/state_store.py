@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import FunctionType
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, TypeVar, cast, get_args, get_origin
 
 from regrow.actors.actor import DurableActor
+from regrow.actors.cell import Cell
 from regrow.actors.durable.archive import check_page
+from regrow.actors.interrupt import Interrupt, enter
 from regrow.actors.log import LET_THROUGH
 from regrow.actors.mail.router import MailRouter
 from regrow.actors.units import whole
@@ -19,16 +21,6 @@ from regrow.storage.table import Condition, Query, Row, Table, shard_of
 from regrow.storage.tables.actors import STATES, StateRow
 
 _T = TypeVar("_T")
-
-
-def run_hooks(what: str, verb: str, function: Callable[..., _T], *args: object) -> _T:
-    """Call what runs users' code, such as a `__post_init__`. It fails only as `EncodingError`."""
-    try:
-        return function(*args)
-    except (EncodingError, *LET_THROUGH):
-        raise
-    except BaseException as error:
-        raise EncodingError(f"{what} cannot be {verb}: {text_of(error)}.") from error
 
 
 def type_argument(kind: type, generic: type, position: int = 0) -> Any:
@@ -86,25 +78,13 @@ class StateStore:
     """
 
     __slots__ = (
-        "router",
-        "codecs",
-        "actor_class",
-        "kind",
-        "key",
-        "what",
-        "codec",
-        "blob",
-        "_stale",
+        *("cell", "router", "codecs", "actor_class", "kind", "key"),
+        *("what", "codec", "blob", "_stale"),
     )
 
-    def __init__(
-        self,
-        router: MailRouter,
-        codecs: Codecs,
-        actor_class: type[DurableActor[Any]],
-        kind: str,
-        key: str,
-    ) -> None:
+    def __init__(self, cell: Cell, router: MailRouter, codecs: Codecs, kind: str, key: str) -> None:
+        actor_class = cast(type[DurableActor[Any]], cell.settings.kind)
+        self.cell = cell
         self.router = router
         self.codecs = codecs
         self.actor_class = actor_class
@@ -115,23 +95,53 @@ class StateStore:
         self.blob: bytes | None = None
         self._stale = False  # the next load would not give this state again
 
+    def run_hooks(
+        self,
+        what: str,
+        fails: str,
+        function: Callable[..., _T],
+        *args: object,
+        caught: type[BaseException] = BaseException,
+    ) -> _T:
+        """Call users' code, such as a `__post_init__`. It fails or overruns as `EncodingError`."""
+        system = self.cell.system  # whose `building` tells the watchdog whose budget applies
+        outer, system.building = system.building, self.cell
+        try:
+            return enter(function, args, {})
+        except (EncodingError, KeyboardInterrupt):
+            raise
+        except caught as error:
+            if isinstance(error, Interrupt) and self.cell.message is not None:
+                raise  # it ends the handler
+            cause = text_of(error, str if isinstance(error, Interrupt) else repr)
+            raise EncodingError(f"{what} {fails}: {cause.removesuffix('.')}.") from error
+        finally:
+            system.building = outer
+
+    def _encode(self, state: object) -> bytes:
+        return self.run_hooks(self.what, "cannot be stored", self.codec.encode, state, self.what)
+
+    def _decode(self, blob: bytes) -> Any:
+        return self.run_hooks(self.what, "cannot be read", self.codec.decode, blob, self.what)
+
     async def load(self, actor: DurableActor[Any]) -> None:
         """Give `actor` its state, or raise `EncodingError` and leave the row as it is."""
         if self.blob is None:
             row = await self.router.writer.fetch(STATES, self.kind, self.key)
             make = self.first_state if row is None else partial(self._read, row)
-            blob = self.codec.encode(make(), self.what)
+            blob = self._encode(make())
             if row is not None and row.version != self.actor_class._regrow_stored.version:
                 self._stale = True
             elif row is not None and blob == row.state:
                 self._stale = False
             else:  # a default such as uuid4() would be another at the next load
-                self._stale = blob != self.codec.encode(make(), self.what)
+                self._stale = blob != self._encode(make())
             self.blob = blob
         self.roll_back(actor)
 
     def first_state(self) -> Any:
-        return state_type(self.actor_class)()
+        make = state_type(self.actor_class)  # its error may pass, and so fails only this start
+        return self.run_hooks(self.what, "cannot be made", make, caught=Interrupt)
 
     def _read(self, row: StateRow) -> Any:
         kind, version = self.actor_class, self.actor_class._regrow_stored.version
@@ -143,27 +153,22 @@ class StateStore:
         unseal(row.state, self.what)  # a bad checksum is not for a migration to mend
         try:
             if row.version == version:
-                return self.codec.decode(row.state, self.what)
-            old = plain(row.state, self.what)
+                return self._decode(row.state)
+            old, fails = (
+                plain(row.state, self.what),
+                f"failed to migrate from version {row.version}",
+            )
             for each in range(row.version, version):
-                old = kind.migrate(each, old)
-            return self.codec.from_plain(old, self.what)
-        except LET_THROUGH:
-            raise
-        except BaseException as error:
-            if isinstance(error, EncodingError):
-                problem = str(error)
-            else:
-                cause = text_of(error)
-                problem = f"{self.what} failed to migrate from version {row.version}: {cause}."
+                old = self.run_hooks(self.what, fails, kind.migrate, each, old)
+            return self.run_hooks(self.what, fails, self.codec.from_plain, old, self.what)
+        except EncodingError as error:
             cure = "Raise the class's version and add a" if row.version == version else "Mend its"
-            raise EncodingError(
-                f"{problem} {cure} migrate(); the stored state is untouched."
-            ) from error
+            text = f"{error} {cure} migrate(); the stored state is untouched."
+            raise EncodingError(text) from error.__cause__ or error
 
     def write(self, actor: DurableActor[Any]) -> None:
         """Hand the state to the writer if it has changed. An `EncodingError` writes nothing."""
-        blob = self.codec.encode(actor.state, self.what)
+        blob = self._encode(getattr(actor, "state", None))
         if blob != self.blob or self._stale:
             self._put(blob)
 
@@ -175,7 +180,7 @@ class StateStore:
 
     def roll_back(self, actor: DurableActor[Any]) -> None:
         assert self.blob is not None
-        actor.state = self.codec.decode(self.blob, self.what)
+        actor.state = self._decode(self.blob)
 
     async def history(self, table: Table[Row], after: int, limit: int) -> list[Row]:
         """A page of the actor's own history. A caller's mistake is refused, and crashes nothing."""

@@ -1,5 +1,6 @@
 """Stores an event-sourced actor as its events, with a snapshot of its state now and then."""
 
+import operator
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from functools import partial
@@ -11,10 +12,9 @@ from regrow.actors.durable.event_log import EventLog
 from regrow.actors.durable.state_store import StateStore
 from regrow.actors.durable.transaction import MOST_EFFECTS
 from regrow.actors.errors import ResourceExhausted
-from regrow.actors.log import LET_THROUGH
+from regrow.actors.interrupt import enter
 from regrow.actors.topics.catalog import Catalog
 from regrow.actors.topics.topic import Topic
-from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import DefinitionError, EncodingError
 from regrow.storage.paging import pages
 from regrow.storage.retry import THROUGH_OUTAGES
@@ -30,16 +30,6 @@ class Sourcing(NamedTuple):
     catalog: Catalog
     topic: Topic[Any] | None
     snapshot_every: int
-
-
-def _equal(one: object, other: object) -> bool:
-    """Equal states may be encoded differently. Some, such as arrays, cannot be compared."""
-    try:
-        return bool(one == other)
-    except LET_THROUGH:
-        raise
-    except BaseException:
-        return False
 
 
 def _log_of(actor: DurableActor[Any]) -> EventLog:
@@ -87,7 +77,7 @@ class Folds(StateStore):
             self._read(row)  # which refuses it
         elif row is not None and head is not None and row.version == version:
             with suppress(EncodingError):  # the events are the truth
-                state, covered = self.codec.decode(row.state, self.what), head.length
+                state, covered = self._decode(row.state), head.length
         if not covered:
             state = self.first_state()
         since: list[ActorEventRow] = []
@@ -100,7 +90,7 @@ class Folds(StateStore):
                     since, self._stale = [], True
             if covered + len(since) < head.length:
                 raise self._gap(covered + len(since) + 1)
-        self.blob = self.codec.encode(state, self.what)
+        self.blob = self._encode(state)
         self._covered, self._since = covered, since
 
     async def _pages(self, after: int) -> AsyncIterator[list[ActorEventRow]]:
@@ -130,28 +120,21 @@ class Folds(StateStore):
         return self._sourcing.catalog.decode(self.codecs, row.type, row.payload, row.number)
 
     def _apply(self, state: Any, event: Any) -> Any:
-        state = self.actor_class.apply(state, event)  # type: ignore[attr-defined]
+        state = enter(self.actor_class.apply, (state, event), {})  # type: ignore[attr-defined]
         if state is None:
             raise DefinitionError(f"{self.actor_class.__name__}.apply must return the state.")
         return state
 
     def _fold(self, state: Any, rows: Iterable[ActorEventRow]) -> Any:
         for row in rows:
-            event = self.decode(row)
-            try:
-                state = self._apply(state, event)
-            except LET_THROUGH:
-                raise
-            except BaseException as error:
-                raise EncodingError(
-                    f"{self.what} cannot be rebuilt, as apply() raised {text_of(error)} on"
-                    f" event {row.number}. Mend it; the events are untouched."
-                ) from error
+            event = self.run_hooks(self.what, "cannot be rebuilt", self.decode, row)
+            fails = f"cannot be rebuilt until apply() is mended, which failed on event {row.number}"
+            state = self.run_hooks(self.what, fails, self._apply, state, event)
         return state
 
     def _refold(self, rows: Iterable[ActorEventRow]) -> Any:
         assert self.blob is not None
-        return self._fold(self.codec.decode(self.blob, self.what), rows)
+        return self._fold(self._decode(self.blob), rows)
 
     # Writing
 
@@ -191,14 +174,20 @@ class Folds(StateStore):
     def _snapshot(self, actor: DurableActor[Any], rows: list[ActorEventRow]) -> None:
         """Folded afresh, so that it holds nothing that the events do not."""
         state = self._refold(rows)
-        blob = self.codec.encode(state, self.what)
-        if blob != self.codec.encode(actor.state, self.what) and not _equal(state, actor.state):
+        blob = self._encode(state)
+        if blob != self._encode(actor.state) and not self._equal(state, actor.state):
             actor.ctx.log.error("the state was changed outside apply(), and that is dropped")
             actor.state = state
         self._put(blob)
         self._covered, self._since = self._covered + len(rows), []
         head = HistoryRow(self.kind, self.key, shard_of(self.kind, self.key), self._covered, None)
         self.router.writer.put(HISTORIES, head)
+
+    def _equal(self, one: object, other: object) -> bool:
+        """Equal states may be encoded differently. Some, such as arrays, cannot be compared."""
+        with suppress(EncodingError):
+            return self.run_hooks(self.what, "cannot be compared", operator.contains, [one], other)
+        return False
 
     def roll_back(self, actor: DurableActor[Any]) -> None:
         if self._pending:

@@ -4,6 +4,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Union, get_args, get_origin
 
+from regrow.actors.interrupt import enter
 from regrow.storage.codec import Codecs
 from regrow.storage.codec.scope import Scope, signature_of
 from regrow.storage.errors import DefinitionError, EncodingError
@@ -103,7 +104,7 @@ class Catalog:
             raise EncodingError(
                 f"{what} is a {name}, which is not among its types: {' | '.join(self.members)}."
             )
-        return codecs.value(self.members.get(name, Any)).decode(blob, what)
+        return enter(codecs.value(self.members.get(name, Any)).decode, (blob, what), {})
 
     def knows(self, name: str) -> bool:
         return self.untyped or name in self.members
