@@ -9,7 +9,7 @@ from regrow.storage.table import Key, Row, Table, storable
 class Changes:
     """What a batch does to one table. Ranges are deleted first; the rest touch distinct keys."""
 
-    __slots__ = ("table", "ranges", "rows", "patches", "appended", "_by_prefix")
+    __slots__ = ("table", "ranges", "rows", "patches", "appended", "deletes", "_by_prefix")
 
     def __init__(self, table: Table[Any]) -> None:
         self.table = table
@@ -17,11 +17,14 @@ class Changes:
         self.rows: dict[Key, Any] = {}  # None deletes
         self.patches: dict[Key, dict[str, Any]] = {}
         self.appended: list[Any] = []
+        self.deletes = False  # whether `rows` may hold a None
         # Made by the first range delete, so that many of them do not each scan the batch.
         self._by_prefix: dict[int, dict[Key, list[Key]]] = {}
 
     def set(self, key: Key, row: Any) -> None:
         self.rows[key] = row
+        if row is None:
+            self.deletes = True
         if self.patches:
             self.patches.pop(key, None)
         if self._by_prefix:
@@ -33,9 +36,10 @@ class Changes:
                 self.rows[key] = row._replace(**columns)
         elif key in self.patches:
             self.patches[key].update(columns)
-        elif not self.clears(key):
+        elif not (self.ranges and self.clears(key)):
             self.patches[key] = columns
-            self._index(key)
+            if self._by_prefix:
+                self._index(key)
 
     def clear(self, prefix: Key) -> None:
         length = len(prefix)
@@ -68,11 +72,11 @@ class Changes:
         """The keys and prefixes to delete, in groups of one length."""
         for prefixes in self.ranges.values():
             yield list(prefixes)
-        if keys := [key for key, row in self.rows.items() if row is None]:
+        if self.deletes and (keys := [key for key, row in self.rows.items() if row is None]):
             yield keys
 
     def puts(self) -> list[Any]:
-        return [row for row in self.rows.values() if row is not None]
+        return [*filter(None, self.rows.values())]
 
     def updates(self) -> dict[tuple[str, ...], list[Key]]:
         """For each set of columns, rows made of the key and then the new values."""

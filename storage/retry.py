@@ -6,6 +6,7 @@ goes to the caller at once. Background work has no caller, and repeats that too.
 """
 
 import asyncio
+import contextvars
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, Final, Literal, TypeAlias, TypeVar
@@ -23,34 +24,31 @@ LONGEST_DELAY_SECONDS = 0.5
 BRIEF_TRIES = 6  # which take a third of a second
 # Repeated work may go on for days. Once it has lasted this long, it counts as no longer refused.
 _RECOVERED_SECONDS = LONGEST_DELAY_SECONDS + 1.0
+_EARLY_SECONDS = 0.001  # by which a timer may fire too soon
 
 T = TypeVar("T")
 log = logging.getLogger("regrow.store")
 
 
-async def _repeat(call: Callable[[], Awaitable[T]], failed: Callable[[StoreError, int], None]) -> T:
-    """Call until it works, at growing intervals, or until `failed` raises."""
-    failures, delay = 0, FIRST_DELAY_SECONDS
-    while True:
-        try:
-            return await call()
-        except StoreError as error:
-            failed(error, failures := failures + 1)
-        await asyncio.sleep(delay)
-        delay = min(delay * 2, LONGEST_DELAY_SECONDS)
+def _delay(failures: int) -> float:
+    return min(FIRST_DELAY_SECONDS * 2.0 ** min(failures - 1, 16), LONGEST_DELAY_SECONDS)
 
 
 class StoreRetry:
     def __init__(self, name: str) -> None:
         self.on_outage: list[Callable[[], None]] = []
         self.opening = False
-        self.closed = False
+        self._closed = False
         self._name = name
         self._watched: dict[asyncio.Future[Any], float] = {}  # oldest first
         self._failures: dict[object, StoreError] = {}  # of the calls that are failing now
         # Of the work that is being repeated, each with the time at which it lapses.
         self._refusals: dict[object, tuple[StoreError, float]] = {}
-        self._time = asyncio.get_running_loop().time
+        self._calls: dict[object, float] = {}  # when each that is under way began, oldest first
+        self._timer: asyncio.TimerHandle | None = None
+        self._loop = asyncio.get_running_loop()
+        self._context = contextvars.copy_context()  # never a caller's, which may be an actor's
+        self._time = self._loop.time
 
     @property
     def failure(self) -> StoreError | None:
@@ -63,35 +61,32 @@ class StoreRetry:
 
     def watch(self, future: asyncio.Future[Any]) -> None:
         if not future.done() and future not in self._watched:
-            self._watched[future] = future.get_loop().time()
+            self._watched[future] = self._time()
             future.add_done_callback(self._watched.pop)
 
     async def retrying(
         self, call: Callable[[], Awaitable[T]], through: type[StoreError] = StoreUnavailable
     ) -> T:
         """Repeat one call on the store for as long as it raises `through`."""
-        loop, token = asyncio.get_running_loop(), object()
-        timer: asyncio.TimerHandle
-
-        def failed(error: StoreError, failures: int) -> None:
-            if isinstance(error, Fenced | BatchRefused) or not isinstance(error, through):
-                raise error
-            self._note(token, error)
-
-        def overdue() -> None:
-            nonlocal timer
-            if token not in self._failures:
-                self._note(token, StoreUnavailable(f"The store {self._name} does not answer."))
-            timer = loop.call_later(self._expire(loop.time(), self._failures[token]), overdue)
-
-        timer = loop.call_later(TIMEOUT_SECONDS, overdue)
+        token, failures = object(), 0
+        self._calls[token] = self._time()
+        if self._timer is None:
+            self._look_in(TIMEOUT_SECONDS)
         try:
-            result = await _repeat(call, failed)
-            if token in self._failures and len(self._failures) == 1:
-                log.info("The store %s works again.", self._name)
-            return result
+            while True:
+                try:
+                    result = await call()
+                except StoreError as error:
+                    if isinstance(error, Fenced | BatchRefused) or not isinstance(error, through):
+                        raise
+                    self._note(token, error)
+                else:
+                    if token in self._failures and len(self._failures) == 1:
+                        log.info("The store %s works again.", self._name)
+                    return result
+                await asyncio.sleep(_delay(failures := failures + 1))
         finally:
-            timer.cancel()
+            del self._calls[token]
             self._failures.pop(token, None)
 
     async def repeating(self, work: Callable[[], Awaitable[T]], *, briefly: bool = False) -> T:
@@ -99,18 +94,43 @@ class StoreRetry:
 
         With `briefly`, and while the store is being opened, somebody waits to be told in the end.
         """
-
-        def failed(error: StoreError, failures: int) -> None:
-            if self.closed or ((briefly or self.opening) and failures >= BRIEF_TRIES):
-                raise error
-            if self.refusal is None and not self._failures:
-                log.warning("Background work waits, and regrow keeps trying. %s", error)
-            self._refusals[failed] = error, self._time() + _RECOVERED_SECONDS
-
+        token, failures = object(), 0
         try:
-            return await _repeat(work, failed)
+            while True:
+                try:
+                    return await work()
+                except StoreError as error:
+                    failures += 1
+                    if self._closed or ((briefly or self.opening) and failures >= BRIEF_TRIES):
+                        raise
+                    if self.refusal is None and not self._failures:
+                        log.warning("Background work waits, and regrow keeps trying. %s", error)
+                    self._refusals[token] = error, self._time() + _RECOVERED_SECONDS
+                await asyncio.sleep(_delay(failures))
         finally:
-            self._refusals.pop(failed, None)
+            self._refusals.pop(token, None)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _look_in(self, seconds: float) -> None:
+        self._timer = self._loop.call_later(seconds, self._look, context=self._context)
+
+    def _look(self) -> None:
+        """Deal with overdue calls. They share a timer, since one each would slow every commit."""
+        self._timer = None
+        now, waits = self._time(), []
+        for token, began in self._calls.items():
+            if (left := began + TIMEOUT_SECONDS - now) > _EARLY_SECONDS:
+                waits.append(left)
+                break
+            if token not in self._failures:
+                self._note(token, StoreUnavailable(f"The store {self._name} does not answer."))
+            waits.append(self._expire(now, self._failures[token]))
+        if waits:
+            self._look_in(min(waits))
 
     def _note(self, token: object, error: StoreError) -> None:
         if not self._failures:
@@ -123,7 +143,7 @@ class StoreRetry:
         """Fail the futures that are old enough, and return the seconds until the next may be."""
         for future, since in self._watched.items():
             left = since + TIMEOUT_SECONDS - now
-            if left > 0.001:  # timers can fire a little early
+            if left > _EARLY_SECONDS:
                 return max(left, 0.01)
             if not future.done():
                 error = StoreError(

@@ -44,7 +44,7 @@ class Writer:
         self.retry = StoreRetry(store.name)
         self.on_outage = self.retry.on_outage  # called as the store begins to fail
         self._fetcher = Fetcher(store, self.retry, lambda: self._oldest)
-        self._wake = asyncio.Event()
+        self._parked: asyncio.Future[None] | None = None  # the committing Task waits on it
         self._tasks: set[asyncio.Task[Any]] = set()
         self._reads: dict[asyncio.Future[Any], asyncio.Task[None]] = {}
         self._committing: asyncio.Task[None] | None = None
@@ -70,7 +70,7 @@ class Writer:
     def abort(self) -> None:
         """Drop all that is not confirmed, and write nothing more."""
         error = self._ended = StoreError(f"The store {self.store.name} has been closed.")
-        self.retry.closed = True
+        self.retry.close()
         for task in self._tasks:
             task.cancel()
         self._drop(error)
@@ -119,7 +119,8 @@ class Writer:
         self.handed = batch.number
         if not self.busy:
             self.busy = True
-            self._wake.set()
+            if self._parked is not None and not self._parked.done():
+                self._parked.set_result(None)
         if batch.rows > CROWDED_ROWS or batch.size > CROWDED_BYTES:
             self.crowded = True
 
@@ -272,26 +273,26 @@ class Writer:
             if self._pending.rows:
                 await asyncio.sleep(0)  # those whom the last commit woke join the next
             while not self._pending.rows:
-                self._wake.clear()
-                await self._wake.wait()
-            if not await self._commit():
+                self._parked = self._loop.create_future()
+                await self._parked
+            batch = self._pending
+            self._pending = batch.next = Batch(batch.number + 1)
+            self.crowded = False
+            began = self._loop.time()
+            try:
+                await self.retry.retrying(partial(self.store.commit, batch), StoreError)
+            except Fenced as error:
+                self.fence(error)
+            except Exception as error:
+                # Leaving out the bad row would break the promise that writes commit together.
+                log.exception("A batch of %d writes cannot be stored, and is dropped.", batch.rows)
+                self.fence(BatchRefused(f"A write was dropped with its batch. {error}"))
+            if self._oldest is not batch:  # dropped
                 return
+            self._confirm(batch, began)
+            del batch  # or an idle writer would keep its rows
 
-    async def _commit(self) -> bool:
-        batch = self._pending
-        self._pending = batch.next = Batch(batch.number + 1)
-        self.crowded = False
-        began = self._loop.time()
-        try:
-            await self.retry.retrying(partial(self.store.commit, batch), through=StoreError)
-        except Fenced as error:
-            self.fence(error)
-        except Exception as error:
-            # Leaving out the bad row would break the promise that writes commit together.
-            log.exception("A batch of %d writes cannot be stored, and is dropped.", batch.rows)
-            self.fence(BatchRefused(f"A write was dropped with its batch. {error}"))
-        if self._oldest is not batch:  # dropped
-            return False
+    def _confirm(self, batch: Batch, began: float) -> None:
         self._oldest = self._pending
         self.confirmed = number = batch.number
         self.busy = self.handed > number
@@ -303,7 +304,6 @@ class Writer:
         for callback in self._callbacks.get(number, ()):
             _call(callback)
         self._callbacks.pop(number, None)
-        return True
 
 
 def _call(callback: Callable[[], object]) -> None:

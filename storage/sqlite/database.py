@@ -3,8 +3,9 @@
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from regrow.storage.batch import Batch, Changes, escape
@@ -48,6 +49,7 @@ class Database:
         self.name = name
         self.files = files
         self._wal = None if files is None else files.log
+        self._rows_written = 0
         self._unchecked_bytes = 0
         self._padded_bytes = 0
         self._displaced = self._checkpointed = False
@@ -145,7 +147,8 @@ class Database:
             return
         # A cached statement keeps a copy of what was last bound to it, so large values all go
         # through the one for a single row.
-        most = 1 if batch.size > batch.rows * HEAVY_ROW_BYTES else statements.MOST_ROWS
+        heavy = batch.size > batch.rows * HEAVY_ROW_BYTES
+        most = 1 if heavy else statements.most_rows(self._rows_written)
         try:
             try:
                 self._apply(batch.changes.values(), epoch, most, pad=batch.rows <= FEW_ROWS)
@@ -160,39 +163,46 @@ class Database:
         ) as error:
             raise BatchRefused(f"The store {self.name} refused a value: {error}.") from error
         batch.receipt = 1
+        self._rows_written += batch.rows
         self._bound_wal(batch.size + batch.rows * 4096)
 
-    def _apply(self, changed: Collection[Changes], epoch: int, most: int, *, pad: bool) -> None:
+    def _apply(self, changed: Iterable[Changes], epoch: int, most: int, *, pad: bool) -> None:
+        """Each statement is fenced, so the fence needs a look only if none changed a row."""
         pad = pad and self._wal_has_grown()
+        rest = statements.writing(changed, most, epoch)
+        first = [*islice(rest, 2)]
         # Most commits put rows in one table. A lone statement is a transaction by itself, and has
-        # to win back the GIL once, not four times.
-        if epoch and not pad and (lone := statements.as_one(changed, epoch, most)):
-            if not self.execute_waiting(*lone):
-                raise self._fenced(epoch)
+        # to win back the GIL once, not three times.
+        if epoch and len(first) == 1 and not pad:
+            if not self.execute_waiting(*first[0]):
+                self._fence(epoch)
             return
         self.begin()
         try:
-            self._fence(epoch)
             if pad:
                 self._pad_wal()
-            statements.write(self.connection, changed, most)
+            if not self._execute(chain(first, rest)):
+                self._fence(epoch)
             self.finish()
         finally:
             self.roll_back()
 
+    def _execute(self, work: Iterable[statements.Statement]) -> int:
+        """Return how many rows were changed."""
+        return sum(self.connection.execute(sql, values).rowcount for sql, values in work)
+
     def _fence(self, epoch: int) -> None:
         sql = "SELECT 1 FROM members WHERE epoch = ?"
         if epoch and not self.connection.execute(sql, (epoch,)).fetchall():
-            raise self._fenced(epoch)
-
-    def _fenced(self, epoch: int) -> Fenced:
-        return Fenced(f"This process (epoch {epoch}) is no longer a member of {self.name}.")
+            raise Fenced(f"This process (epoch {epoch}) is no longer a member of {self.name}.")
 
     def _wal_has_grown(self) -> bool:
-        if self._wal is not None and self._padded_bytes < WAL_REUSED_BYTES:
-            with suppress(OSError):
-                return os.stat(self._wal).st_size != self._padded_bytes
-        return False
+        if self.files is None or self._padded_bytes >= WAL_REUSED_BYTES:
+            return False
+        try:
+            return self.files.log_size() != self._padded_bytes
+        except OSError:
+            return False
 
     def _pad_wal(self) -> None:
         """Double a young log with zeros, which SQLite ignores. Call it under the write lock.
@@ -333,7 +343,7 @@ class Database:
         batch = Batch()
         for row in rows:
             batch.put(table, row)
-        statements.write(self.connection, batch.changes.values(), statements.MOST_ROWS)
+        self._execute(statements.writing(batch.changes.values(), statements.MOST_ROWS))
 
     def advance(self, serials: Mapping[str, int]) -> None:
         reached = self.serials()

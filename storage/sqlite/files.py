@@ -141,6 +141,11 @@ class StoreFiles:
         """Until `close`. False if one is under way."""
         return not self.holding or self._ranges.hold(self.index, NO_CHECKPOINT)
 
+    def log_size(self) -> int:
+        """Without a stat, if it can be: asking for a file's times would slow its next fsync."""
+        lock = self.write_lock
+        return os.stat(self.log).st_size if lock is None else lock.file_size()
+
     def surely_in_place(self) -> bool:
         """A quick look, for each commit.
 

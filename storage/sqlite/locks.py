@@ -131,6 +131,9 @@ class WriteLock:
         if not system_calls.flock(self._descriptor, fcntl.LOCK_UN):
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
+    def file_size(self) -> int:
+        return os.lseek(self._descriptor, 0, os.SEEK_END)
+
     def close(self) -> None:
         _close(self._descriptor)
 

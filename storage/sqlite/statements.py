@@ -3,12 +3,16 @@
 Each statement gives up the GIL and must win it back from a busy event loop, which costs more
 than the work itself. So rows travel as one VALUES list, padded to one of a few lengths so that
 the compiled statement can be used again.
+
+A statement that is made for an epoch changes no row unless that epoch is a member.
 """
 
 import sqlite3
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
+from math import nan
 from typing import Any, TypeAlias
 
 from regrow.storage.batch import Changes
@@ -16,18 +20,19 @@ from regrow.storage.sql import assignments, listed, on_conflict, quoted, same_ke
 from regrow.storage.table import Key, Row, Table
 
 MOST_ROWS = 512  # beyond this, a statement's memory grows and its speed does not
+_NEVER_PADDED = 2  # rows
 
+# There, each None or bytes that is bound raises and drops an AttributeError in the search for an
+# adapter, which is most of what a row costs. A bytearray does not, nor NaN, which binds as NULL.
+_SLOW_TO_ADAPT = sys.version_info < (3, 12)
+
+Statement: TypeAlias = tuple[str, list[Any]]
 Template: TypeAlias = Callable[[Table[Any], Any, str], str]
 
 
 def _put(table: Table[Any], _: None, rows: str) -> str:
     # OR ROLLBACK spares SQLite a journal for undoing the statement alone.
     return f"INSERT OR ROLLBACK INTO {quoted(table.name)} {rows} {on_conflict(table)}"
-
-
-def _put_as_member(table: Table[Any], epoch: int, rows: str) -> str:
-    member = f"SELECT 1 FROM members WHERE epoch = {epoch:d}"
-    return _put(table, None, f"SELECT * FROM ({rows}) WHERE EXISTS ({member})")
 
 
 def _append(table: Table[Any], _: None, rows: str) -> str:
@@ -56,74 +61,77 @@ def _get(table: Table[Any], _: None, rows: str) -> str:
     return f"SELECT {columns} {_matching(table, table.key, rows)}"
 
 
-@lru_cache(maxsize=512)
-def _update_one(table: Table[Any], names: tuple[str, ...]) -> str:
+def _is_member(epoch: int) -> str:
+    return f"EXISTS (SELECT 1 FROM members WHERE epoch = {epoch:d})" if epoch else "true"
+
+
+def _update_one(table: Table[Any], names: tuple[str, ...], epoch: int) -> str:
     """Spares a lone commit the temporary table that UPDATE ... FROM makes."""
-    terms = [f"{quoted(name)} = ?" for name in table.names[: table.key] + names]
+    columns = enumerate(table.names[: table.key] + names, 1)
+    terms = [f"{quoted(name)} = ?{number}" for number, name in columns]
     key, changed = " AND ".join(terms[: table.key]), ", ".join(terms[table.key :])
-    return f"UPDATE {quoted(table.name)} SET {changed} WHERE {key}"
+    return f"UPDATE {quoted(table.name)} SET {changed} WHERE {key} AND {_is_member(epoch)}"
 
 
 @lru_cache(maxsize=512)
 def _sql(
-    template: Template, table: Table[Any], detail: Any, width: int, count: int, pad: bool
+    template: Template, table: Table[Any], detail: Any, width: int, count: int, epoch: int
 ) -> str:
-    rows = "VALUES " + ",".join([f"({','.join('?' * width)})"] * count)
-    return template(table, detail, f"SELECT * FROM ({rows}) WHERE true LIMIT ?" if pad else rows)
+    if count == 1 and template is _update:
+        return _update_one(table, detail, epoch)
+    rows = ",".join([f"({','.join('?' * width)})"] * count)
+    limit = " LIMIT ?" if count > _NEVER_PADDED else ""
+    return template(
+        table, detail, f"SELECT * FROM (VALUES {rows}) WHERE {_is_member(epoch)}{limit}"
+    )
 
 
 def _statements(
-    template: Template, table: Table[Any], detail: Any, rows: Sequence[Key], most: int
-) -> Iterator[tuple[str, Sequence[Any]]]:
+    template: Template, table: Table[Any], detail: Any, rows: Sequence[Key], most: int, epoch: int
+) -> Iterator[Statement]:
     width = len(rows[0])
-    if len(rows) == 1 and template is _update:
-        yield _update_one(table, detail), (*rows[0][table.key :], *rows[0][: table.key])
-        return
-    if len(rows) == 1:
-        yield _sql(template, table, detail, width, 1, False), rows[0]
-        return
     while most * width >= 32766:  # the limit on variables in a default build
         most //= 2
     for start in range(0, len(rows), most):
         part = rows[start : start + most]
-        values = list(chain.from_iterable(part))
-        step = 1 << max(0, len(part).bit_length() - 3)
-        padding = -len(part) % step
-        if padding:
-            values += [0] * (padding * width)
-            values.append(len(part))
-        yield _sql(template, table, detail, width, len(part) + padding, padding > 0), values
+        if _SLOW_TO_ADAPT and most > 1:  # rows that go one by one are too heavy to copy
+            values = [
+                nan if value is None else bytearray(value) if type(value) is bytes else value
+                for row in part
+                for value in row
+            ]
+        else:
+            values = list(chain.from_iterable(part))
+        count = given = len(part)
+        if given > _NEVER_PADDED:
+            count = 1 << (given - 1).bit_length()
+            values += [0] * ((count - given) * width)
+            values.append(given)
+        yield _sql(template, table, detail, width, count, epoch), values
 
 
-def write(connection: sqlite3.Connection, changed: Iterable[Changes], most: int) -> None:
-    """Apply changes inside a transaction, at `most` rows to a statement."""
+def most_rows(written: int) -> int:
+    """The rows for one statement, on a connection that has written so many.
+
+    To compile a statement costs twice as much as to run it, so a long one must be used often.
+    """
+    return 64 if written < 10_000 else MOST_ROWS
+
+
+def writing(changed: Iterable[Changes], most: int, epoch: int = 0) -> Iterator[Statement]:
+    """The statements that apply the changes, at `most` rows to each."""
     for changes in changed:
-        work: list[tuple[Template, Any, Sequence[Key]]] = []
-        if changes.rows or changes.ranges:
-            work += [(_delete, len(keys[0]), keys) for keys in changes.deletions()]
-            work.append((_put, None, changes.puts()))
+        table = changes.table
+        for keys in changes.deletions():
+            yield from _statements(_delete, table, len(keys[0]), keys, most, epoch)
+        if rows := changes.puts():
+            yield from _statements(_put, table, None, rows, most, epoch)
         if changes.patches:
-            work += [(_update, names, rows) for names, rows in changes.updates().items()]
+            for names, rows in changes.updates().items():
+                yield from _statements(_update, table, names, rows, most, epoch)
         if changes.appended:
-            work.append((_append, None, [row[1:] for row in changes.appended]))
-        for template, detail, rows in work:
-            if rows:
-                for sql, values in _statements(template, changes.table, detail, rows, most):
-                    connection.execute(sql, values)
-
-
-def as_one(changed: Collection[Changes], epoch: int, most: int) -> tuple[str, Sequence[Any]] | None:
-    """One statement for all the changes, if there is one. It changes no row for a non-member."""
-    if len(changed) != 1:
-        return None
-    (changes,) = changed
-    if changes.ranges or changes.patches or changes.appended or not 0 < len(changes.rows) <= most:
-        return None
-    table, rows = changes.table, changes.puts()
-    if len(rows) < len(changes.rows) or len(table.names) == table.key:  # that might change none
-        return None
-    first, *rest = _statements(_put_as_member, table, epoch, rows, most)
-    return None if rest else first
+            rows = [row[1:] for row in changes.appended]
+            yield from _statements(_append, table, None, rows, most, epoch)
 
 
 def read(
@@ -131,7 +139,7 @@ def read(
 ) -> list[Row | None]:
     found = {
         row[: table.key]: table.make(row)
-        for sql, values in _statements(_get, table, None, keys, MOST_ROWS)
+        for sql, values in _statements(_get, table, None, keys, MOST_ROWS, 0)
         for row in connection.execute(sql, values).fetchall()
     }
     return [found.get(key) for key in keys]
