@@ -1,5 +1,6 @@
 """What counts as a message, and whether a call fits its handler. The sender finds that out."""
 
+import dis
 import inspect
 import traceback
 from collections.abc import Mapping
@@ -126,6 +127,8 @@ def misfit(
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
+        if not inner and _may_replace(kind, name):
+            return None
         takes = signature.replace(
             parameters=[_bare(each) for each in signature.parameters.values()],
             return_annotation=signature.empty,
@@ -135,6 +138,17 @@ def misfit(
             advice = " To limit the wait, use `async with asyncio.timeout(...)` around the call."
         return TypeError(f"{kind.__name__}.{name}{takes} cannot take this call: {error}.{advice}")
     return None
+
+
+def _may_replace(kind: type, name: str) -> bool:
+    """Whether a method assigns `self.<name>`. The instance cannot say: it may not be there yet."""
+    methods = [
+        inspect.unwrap(each) for _, each in inspect.getmembers_static(kind, inspect.isfunction)
+    ]
+    code = (
+        step for each in filter(inspect.isfunction, methods) for step in dis.get_instructions(each)
+    )
+    return any(step.opname == "STORE_ATTR" and step.argval == name for step in code)
 
 
 def misfit_under_decorator(
