@@ -10,6 +10,7 @@ from typing import Protocol
 _TICK = 0.001
 # No loop takes an arbitrarily distant timer, so a long one goes in stages.
 _LONGEST_STAGE = 365 * 86_400.0
+_LONGEST_NAP = 30.0  # the wall clock may be set forward meanwhile
 
 
 class Cancellable(Protocol):
@@ -32,6 +33,12 @@ class Clock:
     def stamp(self) -> int:
         """Microseconds since 1970, by which the mail of different processes is put in order."""
         return int(self.wall() * 1e6)
+
+    def nap_until(self, wall: float, simulated: bool) -> float:
+        """How long to sleep before looking again whether the time `wall` has come."""
+        left = max(0.0, wall - self.wall())
+        # Seconds since 1970 are coarser than a short delay, which could otherwise never pass.
+        return left + 1e-6 if simulated else min(left, _LONGEST_NAP)
 
     def call_soon(self, callback: Callable[[], object]) -> Cancellable:
         return self.loop.call_soon(callback, context=self.context)

@@ -18,7 +18,6 @@ _WINDOW = 2_000
 _MOST_FIRED = 20_000  # later ones wait in the store until some of these have been handled
 _FIRED_AT_ONCE = 100  # then the host's loop gets a pass
 _CLOCK_SKEW = 60.0  # between hosts, and so not worth a word
-_LONGEST_NAP = 30.0  # the wall clock may be set forward meanwhile
 
 _Position: TypeAlias = tuple[float, int, str]
 _START: _Position = (0.0, 2**62, "")  # after all mail that is no timer
@@ -140,9 +139,7 @@ class StoredTimers:
         elif self._heap[0][0] < self._alarm_due:
             self._disarm()
             self._alarm_due = self._heap[0][0]
-            delay = max(0.0, self._alarm_due - self._clock.wall())
-            # Seconds since 1970 are coarser than a short delay, which could otherwise never pass.
-            delay = delay + 1e-6 if router.system.simulated else min(delay, _LONGEST_NAP)
+            delay = self._clock.nap_until(self._alarm_due, router.system.simulated)
             self._alarm = self._clock.call_later(delay, self._fire)
 
     def _fire(self) -> None:

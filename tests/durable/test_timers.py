@@ -125,7 +125,7 @@ async def test_no_timer_is_early_lost_or_doubled_when_the_clock_is_set_back(
     real, offset = time.time, 0.0
     monkeypatch.setattr(time, "time", lambda: real() + offset)
     monkeypatch.setattr(timers, "_WINDOW", 100)
-    monkeypatch.setattr(timers, "_LONGEST_NAP", 0.05)
+    monkeypatch.setattr("regrow.actors.clock._LONGEST_NAP", 0.05)
 
     async def set_alarms(rt, numbers):
         calls = [rt.entity(Alarms, f"k{n}").ask(Alarms.set, numbers[n::10]) for n in range(10)]

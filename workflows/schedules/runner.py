@@ -28,7 +28,6 @@ from regrow.workflows.store.wording import as_datetime
 
 KIND = "@schedule"
 MOST_AT_ONCE = 1_000  # of missed ticks; any before those share one record
-_LONGEST_NAP = 30.0  # the wall clock may be set forward meanwhile
 
 
 class ScheduleRunner:
@@ -103,12 +102,11 @@ class ScheduleRunner:
         engine = self._engine
         while (following := next(schedule._calendar.after(row.reached), None)) is not None:
             self._reached[row.name], warned = row.reached, False
-            while (left := following - engine.wall()) > 0:
+            while following > engine.wall():
                 if not warned and (problem := self._ahead_of_clock(row.name)) is not None:
                     engine.log(schedule=row.name).warning(problem)
                     warned = True
-                nap = left + 1e-6 if engine.system.simulated else min(left, _LONGEST_NAP)
-                await engine.clock.sleep(nap)
+                await engine.clock.sleep(engine.clock.nap_until(following, engine.system.simulated))
             going = await engine.writer.retry.repeating(partial(self._still_going, schedule, row))
             row = self._fire(schedule, row, following, going)
 
