@@ -44,21 +44,18 @@ class EntityCell(Cell):
     role = "entity"
     durability: DurableCell
     parent: "EntityGroup"
-    failures = 0  # starts that have failed in a row
-    own_crashes = 0  # in a row, that no outside message caused
+    failures = 0  # in a row: of starts, and crashes that no outside message caused
+    has_run = False
 
-    def count_start(self, *, failed: bool) -> None:
-        if failed or self.failures:
-            self.failures = self.failures + 1 if failed else 0
-
-    def count_own_crash(self) -> int:
-        lately = self.system.clock.monotonic() < self.probation_ends
-        self.own_crashes = self.own_crashes + 1 if lately else 1
-        return self.own_crashes
+    def next_delay(self, *, started: bool) -> float:
+        """Count a failure, and give the time until its next start."""
+        lately = not started or self.system.clock.monotonic() < self.probation_ends
+        self.failures = self.failures + 1 if lately else 1
+        return next_delay(_BACKOFF, self.failures, self.system.random)
 
     def reset(self) -> None:
         """Its next start is a first one."""
-        self.attempt, self.stop_requested = 0, False
+        self.attempt, self.failures, self.stop_requested, self.has_run = 0, 0, False, False
 
     def lift_shutdown_time(self) -> None:
         """At the runtime's shutdown, only the runtime's own time limit applies."""
@@ -169,7 +166,7 @@ class Entities:
 
     def _started(self, cell: EntityCell, error: MaybeError) -> None:
         if error is None:
-            cell.count_start(failed=False)
+            cell.has_run = True
         else:
             # Not at once: the message that it is loaded for may not be in the mailbox yet.
             self.system.clock.call_soon(lambda: self._failed_to_start(cell, error))
@@ -177,25 +174,23 @@ class Entities:
     def _failed_to_start(self, cell: EntityCell, error: BaseException) -> None:
         if cell.phase is not DOWN or not self._is_listed(cell):
             return
-        cell.count_start(failed=True)
-        if cell.failures == cell.attempt:  # it has never run: tell those who woke it
+        if not cell.has_run:  # tell those who woke it
             for message in cell.take_out(_needs_it_started):
                 cell.dismiss(message, failed_start(cell, error))
         if not cell.durability.has_mail() or self.closed:
             self._forget(cell)
-            return
-        self._start_later(cell, error, cell.failures)
+        else:
+            self._start_later(cell, error, started=False)
 
-    def _start_later(self, cell: EntityCell, error: BaseException, failures: int) -> None:
+    def _start_later(self, cell: EntityCell, error: BaseException, *, started: bool) -> None:
         cell.restart_delayed(error)
-        delay = next_delay(_BACKOFF, failures, self.system.random)
-        self.system.clock.call_later(delay, lambda: self._start(cell))
+        self.system.clock.call_later(cell.next_delay(started=started), lambda: self._start(cell))
 
     def went_down(self, cell: EntityCell, error: BaseException | None) -> None:
         unprompted = cell.take_unprompted()
         if error is not None and not self.closed:
             if unprompted:  # it would come again with each restart
-                self._start_later(cell, error, cell.count_own_crash())
+                self._start_later(cell, error, started=True)
             else:
                 self._start(cell)
             return
