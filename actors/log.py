@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
 from regrow.actors.interrupt import Interrupt
+from regrow.storage.codec.attributes import text_of
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -44,12 +45,7 @@ def handler_failed(error: BaseException, shown: str) -> str:
 
 def safely(show: Callable[[Any], str], value: object) -> str:
     """`repr(value)` or `str(value)`, whatever the value's class does."""
-    try:
-        return show(value)
-    except LET_THROUGH:
-        raise
-    except BaseException:
-        return f"<unprintable {type(value).__name__}>"
+    return text_of(value, show)
 
 
 class contained:

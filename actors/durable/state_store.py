@@ -132,10 +132,8 @@ class StateStore:
             blob = self._encode(make())
             if row is not None and row.version != self.actor_class._regrow_stored.version:
                 self._stale = True
-            elif row is not None and blob == row.state:
-                self._stale = False
             else:  # a default such as uuid4() would be another at the next load
-                self._stale = blob != self._encode(make())
+                self._stale = (row is None or blob != row.state) and blob != self._encode(make())
             self.blob = blob
         self.roll_back(actor)
 

@@ -67,20 +67,16 @@ class ScheduleRunner:
         reached = row.reached if now < row.reached <= now + LATE else now
         return row._replace(reached=reached, times=times)
 
-    def _problems(self) -> Iterator[str]:
-        for name in self._tasks.copy():
-            if (problem := self._ahead_of_clock(name)) is not None:
-                yield problem
+    def _problems(self) -> list[str]:
+        return [problem for name in self._tasks.copy() for problem in self._ahead_of_clock(name)]
 
-    def _ahead_of_clock(self, name: str) -> str | None:
-        if (reached := self._reached.get(name, 0.0)) <= self._engine.wall() + LATE:
-            return None
-        time = f"{as_datetime(reached):%Y-%m-%d %H:%M} UTC"
-        return (
-            f"Schedule {name!r} does not tick until after {time},"
-            " which the clock had reached before it was set back. If the clock is right, change"
-            " the schedule's times or its name, and it goes on from the present."
-        )
+    def _ahead_of_clock(self, name: str) -> Iterator[str]:
+        if (reached := self._reached.get(name, 0.0)) > self._engine.wall() + LATE:
+            yield (
+                f"Schedule {name!r} does not tick until after {as_datetime(reached):%Y-%m-%d %H:%M}"
+                " UTC, which the clock had reached before it was set back. If the clock is right,"
+                " change the schedule's times or its name, and it goes on from the present."
+            )
 
     async def release(self, shards: frozenset[int]) -> None:
         for name in [name for name in self._tasks if shard_of(KIND, name) in shards]:
@@ -101,11 +97,10 @@ class ScheduleRunner:
     async def _keep(self, schedule: Schedule, row: ScheduleRow) -> None:
         engine = self._engine
         while (following := next(schedule._calendar.after(row.reached), None)) is not None:
-            self._reached[row.name], warned = row.reached, False
+            self._reached[row.name] = row.reached
             while following > engine.wall():
-                if not warned and (problem := self._ahead_of_clock(row.name)) is not None:
-                    engine.log(schedule=row.name).warning(problem)
-                    warned = True
+                for problem in self._ahead_of_clock(row.name):
+                    engine.router.warn_once(problem)
                 await engine.clock.sleep(engine.clock.nap_until(following, engine.system.simulated))
             going = await engine.writer.retry.repeating(partial(self._still_going, schedule, row))
             row = self._fire(schedule, row, following, going)
