@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from regrow.storage.codec.marks import CLASS, VALUE, marked
 from regrow.storage.codec.shape import (
     SCALARS,
     UNMARKED,
@@ -18,6 +17,7 @@ from regrow.storage.codec.shape import (
     spend,
 )
 from regrow.storage.codec.untyped import Untyped, all_verbatim, any_order, pack_each, spend_on_text
+from regrow.storage.codec.wire import CLASS, VALUE, marked
 
 
 def _unpack_each(shape: Shape, items: Collection[Any], loose: bool) -> list[Any]:

@@ -7,11 +7,11 @@ from typing import Any
 
 from regrow.storage.codec.building import blank, by_alias, model_default, run_hook, takes
 from regrow.storage.codec.fingerprint import fingerprint
-from regrow.storage.codec.marks import CLASS, EXTRA, UNCHECKED, VALUE, marked
 from regrow.storage.codec.records import Declarations, Declared, Field, Record
 from regrow.storage.codec.shape import TAG, UNMARKED, Misfit, Room, Shape, Trial, brief, locate
 from regrow.storage.codec.subclasses import Classes, generic_origin, type_arguments
 from regrow.storage.codec.untyped import PLAIN
+from regrow.storage.codec.wire import CLASS, EXTRA, UNCHECKED, VALUE, marked
 
 _UNSET = "$unset"  # the fields left at their defaults, which `exclude_unset` asks about
 _EXTRAS = "__pydantic_extra__"  # no field can have this name

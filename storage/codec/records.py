@@ -14,7 +14,6 @@ import msgspec
 
 from regrow.storage.codec import wire
 from regrow.storage.codec.fingerprint import fingerprint, note_absent
-from regrow.storage.codec.marks import CLASS, UNCHECKED, VALUE, JsonNumber, marked
 from regrow.storage.codec.shape import (
     EVERY_KIND,
     MAX_DEPTH,
@@ -33,6 +32,7 @@ from regrow.storage.codec.shape import (
 )
 from regrow.storage.codec.subclasses import Classes, generic_origin
 from regrow.storage.codec.untyped import Untyped
+from regrow.storage.codec.wire import CLASS, UNCHECKED, VALUE, JsonNumber, marked
 
 
 class Field(NamedTuple):

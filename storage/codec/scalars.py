@@ -15,7 +15,6 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from regrow.storage.codec.marks import JsonNumber
 from regrow.storage.codec.shape import (
     SCALARS,
     Misfit,
@@ -26,6 +25,7 @@ from regrow.storage.codec.shape import (
     described,
     spend,
 )
+from regrow.storage.codec.wire import JsonNumber
 
 _BUILTINS: dict[type, Callable[[Any], Any]] = {
     str: str.__str__,

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from regrow.storage.codec.marks import VALUE, JsonNumber, marked
+from regrow.storage.codec.wire import VALUE, JsonNumber, marked
 
 MAX_BYTES = 16 * 1024 * 1024
 # Each level takes up to four Python frames, and the caller needs some of the usual 1,000 too.

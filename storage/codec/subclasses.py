@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from regrow.storage.codec.error_classes import named_class, stored_name
-from regrow.storage.codec.marks import CLASS, VALUE, marked
 from regrow.storage.codec.shape import Misfit, Room, Shape, brief
+from regrow.storage.codec.wire import CLASS, VALUE, marked
 
 
 class Classes:

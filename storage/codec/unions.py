@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from regrow.storage.codec.marks import CLASS, VALUE, JsonNumber, marked
 from regrow.storage.codec.records import Record
 from regrow.storage.codec.scalars import as_builtin
 from regrow.storage.codec.shape import (
@@ -24,6 +23,7 @@ from regrow.storage.codec.shape import (
     described,
 )
 from regrow.storage.codec.untyped import Untyped
+from regrow.storage.codec.wire import CLASS, VALUE, JsonNumber, marked
 
 _VALUE = "$value"
 

@@ -13,7 +13,6 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from regrow.storage.codec import wire
-from regrow.storage.codec.marks import CLASS, VALUE, JsonNumber, marked
 from regrow.storage.codec.scalars import as_builtin, scalar_shape
 from regrow.storage.codec.shape import (
     EVERY_KIND,
@@ -27,6 +26,7 @@ from regrow.storage.codec.shape import (
     locate,
     spend,
 )
+from regrow.storage.codec.wire import CLASS, VALUE, JsonNumber, marked
 
 # The names of these classes are part of the store's format.
 _LEAVES = {
