@@ -22,14 +22,14 @@ def blank(cls: Any) -> Any:
     return object.__new__(cls)
 
 
-def run_hook(hook: Callable[[], Any], values: Iterable[Any]) -> None:
-    """Run it, and undo what it did to the lists, dicts and sets in `values`.
+def run_hook(hook: Callable[[Any], Any], argument: Any, values: Iterable[Any]) -> Any:
+    """Return `hook(argument)`, and undo what it did to the lists, dicts and sets in `values`.
 
     They were stored after it had run once. They are put back in place, since the hook may have
     kept a reference to one.
     """
     saved: list[tuple[Any, Any]] = []
-    pending, seen = [value for value in values if type(value) in _CONTAINERS], set()
+    pending, seen = [*values], set()
     while pending:
         value = pending.pop()
         if type(value) not in _CONTAINERS or id(value) in seen:
@@ -45,7 +45,7 @@ def run_hook(hook: Callable[[], Any], values: Iterable[Any]) -> None:
                 pending += value
             if type(value) is not tuple:
                 saved.append((value, list(value)))
-    hook()
+    result = hook(argument)
     for value, contents in saved:
         if type(value) is list:
             value[:] = contents
@@ -54,6 +54,7 @@ def run_hook(hook: Callable[[], Any], values: Iterable[Any]) -> None:
             continue  # filling it again could change its order
         value.clear()
         (value.update if isinstance(value, dict | set) else value.extend)(contents)
+    return result
 
 
 def model_default(field: Any) -> Default | None:

@@ -15,6 +15,7 @@ from typing import Annotated, Any, ForwardRef, Literal, TypeVar, get_args, get_o
 
 import msgspec
 
+from regrow.storage.codec.compiled.records import unroll
 from regrow.storage.codec.containers import Deque, Dict, Items, Row
 from regrow.storage.codec.custom import Custom, CustomShape, Dumped, StoredAs
 from regrow.storage.codec.models import Adapted, ModelRecord, is_model
@@ -235,7 +236,9 @@ class Compiler:
         if key not in self._named:
             declare = self._model_fields if kind is ModelRecord else self._fields
             name = _subscripted(cls.__name__, given)
-            self._named[key] = kind(cls, name, lambda: declare(cls, given), self._classes)
+            record = kind(cls, name, lambda: declare(cls, given), self._classes)
+            unroll(record)
+            self._named[key] = record
         return self._named[key]
 
     def _fields(self, cls: type, given: list[Shape]) -> dict[str, Declared]:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from regrow.storage.codec.shape import (
+    MAX_BYTES,
     SCALARS,
     UNMARKED,
     Misfit,
@@ -15,6 +16,7 @@ from regrow.storage.codec.shape import (
     brief,
     locate,
     spend,
+    too_large,
 )
 from regrow.storage.codec.untyped import Untyped, all_verbatim, any_order, pack_each, spend_on_text
 from regrow.storage.codec.wire import CLASS, VALUE, marked
@@ -46,25 +48,25 @@ class Items(Shape):
         self.name = f"{cls.__name__}[{item.name}{', ...' if cls is tuple else ''}]"
         self.types = frozenset({cls})
         self.natural = cls is list
-        self._cls: Any = cls
-        self._item = item
+        self.cls: Any = cls
+        self.item = item
 
     def pack(self, value: Any, depth: int, room: Room) -> Any:
-        if type(value) is not self._cls:
+        if type(value) is not self.cls:
             raise self.refuse(value)
         spend(room, len(value), depth + 1)
-        packed = pack_each(self._item, value, depth + 1, room)
-        if self._cls is set or self._cls is frozenset:
+        packed = pack_each(self.item, value, depth + 1, room)
+        if self.cls is set or self.cls is frozenset:
             # The same set then gives the same bytes, so that unchanged state is not written.
-            packed.sort(key=None if self._item.verbatim in (int, str, bytes) else any_order)
+            packed.sort(key=None if self.item.verbatim in (int, str, bytes) else any_order)
         return packed
 
     def unpack(self, data: Any, loose: bool) -> Any:
         if type(data) is not list and not (loose and type(data) in _LOOSE_LISTS):
             return self.otherwise(data, loose)
-        values = _unpack_each(self._item, data, loose)
+        values = _unpack_each(self.item, data, loose)
         try:
-            return values if self._cls is list else self._cls(values)
+            return values if self.cls is list else self.cls(values)
         except TypeError as error:
             raise Misfit(f"does not fit {self.name}: {error}") from None
 
@@ -140,12 +142,12 @@ class Dict(Shape):
     def __init__(self, cls: type, key: Shape, item: Shape) -> None:
         self.name = f"{cls.__name__}[{key.name}, {item.name}]"
         self.types = frozenset({cls})
-        self._cls: Any = cls
-        self._key, self._item = key, item
+        self.cls: Any = cls
+        self.key, self.item = key, item
 
     @cached_property
     def _is_map(self) -> bool:
-        key = self._key.settled()
+        key = self.key.settled()
         return isinstance(key, Untyped) or key.kinds <= SCALARS
 
     @property
@@ -154,26 +156,28 @@ class Dict(Shape):
 
     @property
     def natural(self) -> bool:  # type: ignore[override]
-        return self._cls is dict and self._is_map
+        return self.cls is dict and self._is_map
 
     @cached_property
     def _factory(self) -> type | None:
         """What a defaultdict comes back with: the class of its values."""
-        types = self._item.settled().types or ()
+        types = self.item.settled().types or ()
         return next(iter(types)) if len(types) == 1 else None
 
     def pack(self, value: Any, depth: int, room: Room) -> Any:
-        if type(value) is not self._cls:
+        if type(value) is not self.cls:
             raise self.refuse(value)
-        if self._cls is defaultdict and value.default_factory is not self._factory:
+        if self.cls is defaultdict and value.default_factory is not self._factory:
             raise Misfit(
                 f"has a default_factory that {self.name} would not bring back. Annotate the"
                 " class of its values and use that as the factory, or use a plain dict"
             )
         depth += 1
         spend(room, 2 * len(value), depth)
-        keys, items = self._key, self._item
-        if all_verbatim(keys, value) and all_verbatim(items, value.values()):
+        keys, items = self.key, self.item
+        if all_verbatim(keys, value):
+            if not all_verbatim(items, value.values()):
+                return self._pack_items(value, depth, room)
             spend_on_text(keys, value, room)
             spend_on_text(items, value.values(), room)
             return dict(value)
@@ -193,8 +197,23 @@ class Dict(Shape):
             return {CLASS: "dict", VALUE: pairs}
         return self._whole(dict(pairs), pairs)
 
+    def _pack_items(self, value: Any, depth: int, room: Room) -> dict[Any, Any]:
+        """For keys that are their own data."""
+        packed, pack, are_text = {}, self.item.pack, self.key.verbatim in (str, bytes)
+        for key, item in value.items():
+            if are_text:
+                room[0] = left = room[0] - len(key)
+                if left < 0:
+                    raise too_large(MAX_BYTES - left).at(f"[key {brief(key)}]")
+            try:
+                packed[key] = pack(item, depth, room)
+            except BaseException as error:
+                locate(error, f"[{brief(key)}]")
+                raise
+        return packed
+
     def unpack(self, data: Any, loose: bool) -> Any:
-        keys, items = self._key, self._item
+        keys, items = self.key, self.item
         pairs: Iterable[Any]
         if loose is not UNMARKED and marked(data, VALUE):
             data = data[VALUE]
@@ -202,8 +221,8 @@ class Dict(Shape):
         elif loose is not UNMARKED and marked(data, CLASS):
             raise Misfit(f"was stored as {data[CLASS]}, which does not fit {self.name}")
         elif isinstance(data, dict):
-            if all_verbatim(keys, data) and all_verbatim(items, data.values()):
-                return self._build(dict(data))
+            if all_verbatim(keys, data):
+                return self._build(self._unpack_items(data, loose))
             pairs = data.items()
         elif type(data) is list and (loose or not self._is_map) and all(map(_is_pair, data)):
             pairs = data
@@ -218,26 +237,38 @@ class Dict(Shape):
                 raise
         return self._build(self._whole(values, data))
 
+    def _unpack_items(self, data: dict[Any, Any], loose: bool) -> dict[Any, Any]:
+        if all_verbatim(self.item, data.values()):
+            return dict(data)
+        values, unpack = {}, self.item.unpack
+        for key, item in data.items():
+            try:
+                values[key] = unpack(item, loose)
+            except BaseException as error:
+                locate(error, f"[{brief(key)}]")
+                raise
+        return values
+
     def _unpack_key(self, key: Any, loose: bool) -> Any:
         try:
-            return self._key.unpack(key, loose)
+            return self.key.unpack(key, loose)
         except Misfit as misfit:
             if not loose or type(key) is not str:
                 raise
             try:  # JSON has only text for keys
-                return self._key.unpack(json.loads(key), loose)
+                return self.key.unpack(json.loads(key), loose)
             except (ValueError, Misfit):
                 raise misfit from None
 
     def _whole(self, merged: dict[Any, Any], given: Collection[Any]) -> dict[Any, Any]:
         if len(merged) != len(given):
-            raise Misfit(f"has keys that become one and the same as {self._key.name}")
+            raise Misfit(f"has keys that become one and the same as {self.key.name}")
         return merged
 
     def _build(self, values: dict[Any, Any]) -> Any:
-        if self._cls is defaultdict:
+        if self.cls is defaultdict:
             return defaultdict(self._factory, values)
-        return values if self._cls is dict else self._cls(values)
+        return values if self.cls is dict else self.cls(values)
 
 
 def _is_pair(data: object) -> bool:

@@ -13,9 +13,9 @@ from regrow.storage.codec.subclasses import Classes, generic_origin, type_argume
 from regrow.storage.codec.untyped import PLAIN
 from regrow.storage.codec.wire import CLASS, EXTRA, UNCHECKED, VALUE, marked
 
-_UNSET = "$unset"  # the fields left at their defaults, which `exclude_unset` asks about
+UNSET_FIELDS = "$unset"  # the fields left at their defaults, which `exclude_unset` asks about
 _EXTRAS = "__pydantic_extra__"  # no field can have this name
-_RESERVED = frozenset({TAG, _UNSET, *map(str, (CLASS, VALUE, EXTRA, UNCHECKED))})
+_RESERVED = frozenset({TAG, UNSET_FIELDS, *map(str, (CLASS, VALUE, EXTRA, UNCHECKED))})
 
 
 def is_model(cls: type) -> bool:
@@ -26,7 +26,7 @@ def is_model(cls: type) -> bool:
 class ModelRecord(Record):
     """Stored field by field: serializers may hide or round, and validators have run already."""
 
-    _needs_check = True
+    needs_check = True
 
     def __init__(self, cls: Any, name: str, declarations: Declarations, classes: Classes) -> None:
         super().__init__(cls, name, declarations, classes)
@@ -36,6 +36,9 @@ class ModelRecord(Record):
         only_private = getattr(cls.model_post_init, "__name__", "") == "init_private_attributes"
         self.runs_hooks = self._has_post_init and not only_private
         self._fields = getattr(cls, "__pydantic_fields__", {})
+        self.is_only_fields = not (
+            self._has_post_init or cls.__pydantic_root_model__ or hasattr(cls, "_sa_class_manager")
+        )
         # The SDKs of OpenAI and others fill their models with whatever the server has sent.
         self._never_validated = not cls.model_construct.__module__.startswith("pydantic.")
 
@@ -61,7 +64,7 @@ class ModelRecord(Record):
 
     def check(self, value: Any, data: dict[Any, Any], depth: int, room: Room) -> None:
         if unset := sorted(self._names - value.__pydantic_fields_set__):
-            data[_UNSET] = unset
+            data[UNSET_FIELDS] = unset
         if extra := value.__pydantic_extra__:
             if not self.takes_extras:
                 raise Misfit(f'has extra fields. Give {self.name} extra="allow", or declare them')
@@ -89,7 +92,7 @@ class ModelRecord(Record):
         if type(data) is not dict or marked(data, VALUE):
             return self.otherwise(data, loose)
         data = dict(data)
-        unset = data.pop(_UNSET) if type(data.get(_UNSET)) is list else []
+        unset = data.pop(UNSET_FIELDS) if type(data.get(UNSET_FIELDS)) is list else []
         extra = {}
         if self.takes_extras and (marked(data, EXTRA) or (loose and type(data.get(EXTRA)) is dict)):
             extra = dict(self.untyped.unpack(data.pop(EXTRA), loose))
@@ -143,7 +146,7 @@ class ModelRecord(Record):
             elif default := model_default(field):
                 fields[name] = default(value)
         if self.runs_hooks:
-            run_hook(lambda: value.model_post_init(None), [extra, *values.values()])
+            run_hook(value.model_post_init, None, [extra, *values.values()])
             fields.update(values)
             if extra:
                 value.__pydantic_extra__.update(extra)
@@ -174,7 +177,7 @@ class ModelRecord(Record):
 
 def _has_root(data: Any, cls: type) -> bool:
     return isinstance(data, cls) or (
-        type(data) is dict and data.keys() - {_UNSET, TAG, UNCHECKED} == {"root"}
+        type(data) is dict and data.keys() - {UNSET_FIELDS, TAG, UNCHECKED} == {"root"}
     )
 
 

@@ -41,11 +41,13 @@ class StructRecord(Record):
     def build(self, values: dict[str, Any], loose: bool) -> Any:
         if loose:
             return self.cls(**values)
-        made: list[Any] = []
-        run_hook(lambda: made.append(self.cls(**values)), values.values())
+        value = run_hook(self._construct, values, values.values())
         for name, item in values.items():  # what __post_init__ did is in the stored fields already
-            msgspec.structs.force_setattr(made[0], name, item)
-        return made[0]
+            msgspec.structs.force_setattr(value, name, item)
+        return value
+
+    def _construct(self, values: dict[str, Any]) -> Any:
+        return self.cls(**values)
 
     def default_of(self, value: Any, name: str) -> Any:
         default = self._defaults.get(name, self)
@@ -57,16 +59,15 @@ class DataclassRecord(Record):
 
     def __init__(self, cls: Any, name: str, declarations: Declarations, classes: Classes) -> None:
         super().__init__(cls, name, declarations, classes)
-        self._hook = getattr(cls, "__post_init__", None) or getattr(
-            cls, "__attrs_post_init__", None
-        )
-        if getattr(getattr(self._hook, "__code__", None), "co_argcount", 1) > 1:
-            self._hook = None  # it takes InitVars, which are not kept
-        self.runs_hooks = self._hook is not None
+        self.hook = getattr(cls, "__post_init__", None) or getattr(cls, "__attrs_post_init__", None)
+        if getattr(getattr(self.hook, "__code__", None), "co_argcount", 1) > 1:
+            self.hook = None  # it takes InitVars, which are not kept
+        self.runs_hooks = self.hook is not None
         special = hasattr(cls, "_sa_class_manager") or issubclass(cls, BaseException)
         self._blank: Any = blank if special else object.__new__
         hashing = getattr(cls.__hash__, "__code__", None)
         self._caches_hash = CACHED_HASH in getattr(hashing, "co_names", ())
+        self.starts_empty = not (special or self._caches_hash)
         # A builtin base or a property's setter may be in the way of building it.
         self.is_unusual = any(base.__module__ == "builtins" for base in cls.__mro__[1:-1]) or any(
             isinstance(getattr(cls, name, None), property) for name in self._defaults
@@ -100,8 +101,8 @@ class DataclassRecord(Record):
                 object.__setattr__(value, name, values[name])
             elif default is not None:
                 object.__setattr__(value, name, default(value))
-        if (hook := self._hook) is not None:
-            run_hook(lambda: hook(value), () if loose else values.values())
+        if (hook := self.hook) is not None:
+            run_hook(hook, value, () if loose else values.values())
             for name, item in () if loose else values.items():
                 object.__setattr__(value, name, item)
         return value

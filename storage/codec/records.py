@@ -75,7 +75,7 @@ class Record(Shape):
 
     def __init__(self, cls: Any, name: str, declarations: Declarations, classes: Classes) -> None:
         self.cls, self.name, self.types = cls, name, frozenset({cls})
-        self._class_of_values = cls
+        self.class_of_values = cls
         self._declarations, self._classes = declarations, classes
         self.untyped = Untyped(classes)
 
@@ -95,10 +95,10 @@ class Record(Shape):
             return
         back = self.rebuilt(data) if self.runs_hooks or self.is_unusual else None
         attributes = getattr(value, "__dict__", {})
-        if self._other_slots:
-            slots = [name for name in self._other_slots if hasattr(value, name)]
+        if self.other_slots:
+            slots = [name for name in self.other_slots if hasattr(value, name)]
             attributes = attributes | {name: getattr(value, name) for name in slots}
-        for name, item in attributes.items():
+        for name, item in () if self._names.issuperset(attributes) else attributes.items():
             if name in self._names or name in _BOOKKEEPING:
                 continue
             if isinstance(getattr(self.cls, name, None), cached_property):
@@ -123,7 +123,7 @@ class Record(Shape):
         return back
 
     @cached_property
-    def _other_slots(self) -> list[str]:
+    def other_slots(self) -> list[str]:
         if hasattr(self.cls, "__attrs_attrs__"):  # it keeps its caches in slots
             return []
         return [
@@ -150,30 +150,30 @@ class Record(Shape):
         return self.takes_extras or key in self._keys
 
     @cached_property
-    def _plan(self) -> list[tuple[str, str, Any, Shape]]:
+    def plan(self) -> list[tuple[str, str, Any, Shape]]:
         return [(name, key, shape.verbatim, shape) for name, key, shape, _ in self.fields]
 
     @cached_property
-    def _key_bytes(self) -> int:
+    def key_bytes(self) -> int:
         return sum(len(field.key) + 2 for field in self.fields)
 
     @cached_property
-    def _needs_check(self) -> bool:
-        return self.runs_hooks or self.cls.__dictoffset__ != 0 or bool(self._other_slots)
+    def needs_check(self) -> bool:
+        return self.runs_hooks or self.cls.__dictoffset__ != 0 or bool(self.other_slots)
 
-    # pack and unpack run for each durable message, and so handle scalar fields in line.
+    # `compiled.records` has the steps of pack and unpack as straight code, for the usual value.
 
     def pack(self, value: Any, depth: int, room: Room) -> Any:
-        if type(value) is not self._class_of_values and not self.is_instance(value):
-            if self._class_of_values is dict or generic_origin(self.cls) not in type(value).__mro__:
+        if type(value) is not self.class_of_values and not self.is_instance(value):
+            if self.class_of_values is dict or generic_origin(self.cls) not in type(value).__mro__:
                 raise self.refuse(value)
             return self._pack_subclass(value, depth, room)
         data = {} if self.tag is None else dict([self.tag])
-        read, size = self.read, self._key_bytes
+        read, size = self.read, self.key_bytes
         depth += 1
         if depth > MAX_DEPTH:
             raise too_deep()
-        for name, key, verbatim, shape in self._plan:
+        for name, key, verbatim, shape in self.plan:
             try:
                 item = read(value, name, _ABSENT)
             except BaseException as error:
@@ -191,13 +191,13 @@ class Record(Shape):
                 try:
                     data[key] = shape.pack(item, depth, room)
                 except BaseException as error:
-                    if not self._pack_unchecked(error, value, name, key, data, depth, room):
+                    if not self.pack_unchecked(error, value, name, key, data, depth, room):
                         locate(error, f".{name}")
                         raise
         room[0] -= size
         if room[0] < 0:
             spend(room, 0)
-        if self._needs_check:
+        if self.needs_check:
             self.check(value, data, depth, room)
         return data
 
@@ -206,7 +206,7 @@ class Record(Shape):
             raise self.refuse(value)
         return self._classes.pack(value, self.cls, depth + 1, room)
 
-    def _pack_unchecked(
+    def pack_unchecked(
         self,
         error: BaseException,
         value: Any,
@@ -241,7 +241,7 @@ class Record(Shape):
         return self
 
     def names_a_class(self, data: Any, loose: bool) -> bool:
-        if self._class_of_values is dict or type(data) is not dict:
+        if self.class_of_values is dict or type(data) is not dict:
             return False
         if type(name := data.get(CLASS.text)) is not str or ":" not in name:
             return False
@@ -251,7 +251,7 @@ class Record(Shape):
         """`extra` is for `build` as it is. A model gives it, having dealt with the class's name."""
         if type(data) is not dict:
             return self.otherwise(data, loose)
-        plan, unchecked = self._plan, ()
+        plan, unchecked = self.plan, ()
         if loose is not UNMARKED:
             if extra is None and self.names_a_class(data, loose):
                 return self._classes.unpack(data, self.cls, loose)
@@ -286,14 +286,17 @@ class Record(Shape):
         except (Misfit, RecursionError):
             raise
         except Exception as error:
-            raise Misfit(f"is refused by {self.name}: {said(error)}") from error
+            raise self.refused_by_class(error) from error
+
+    def refused_by_class(self, error: Exception) -> Misfit:
+        return Misfit(f"is refused by {self.name}: {said(error)}")
 
     def _plan_for(self, unchecked: Any, loose: bool) -> list[tuple[str, str, Any, Shape]]:
         return [
             (name, key, None, _Either(shape, self.untyped) if loose else self.untyped)
             if key in unchecked
             else (name, key, verbatim, shape)
-            for name, key, verbatim, shape in self._plan
+            for name, key, verbatim, shape in self.plan
         ]
 
     def is_instance(self, value: Any) -> bool:
@@ -346,11 +349,11 @@ class _Either(Shape):
 
 class DictRecord(Record):
     read = staticmethod(dict.get)
-    _needs_check = True
+    needs_check = True
 
     def __init__(self, cls: Any, name: str, declarations: Declarations, classes: Classes) -> None:
         super().__init__(cls, name, declarations, classes)
-        self.types, self._class_of_values = frozenset({dict}), dict
+        self.types, self.class_of_values = frozenset({dict}), dict
 
     def list_fields(self, declared: dict[str, Declared]) -> Iterable[Field]:
         for name, (annotation, shape) in declared.items():

@@ -7,6 +7,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any, TypeAlias, get_args, get_origin
 
+from msgspec.structs import astuple
+
+from regrow.storage.codec.compiled.direct import INDIRECT, Direct, direct_call
 from regrow.storage.codec.compiler import Compiler
 from regrow.storage.codec.containers import Dict, Items
 from regrow.storage.codec.fingerprint import Fields, Opaque, fingerprint, made_up
@@ -19,6 +22,7 @@ Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
 LAYOUT = "_regrow_call"  # beside the arguments of a decorated function: how the call was made
 
+_EMPTY_MAP = 0x80  # msgpack's first byte for a map. One of up to 15 entries adds their number
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -90,6 +94,7 @@ class Signature:
         self.result = Codec(compiler.shape(whole.return_annotation, scope))
         self._arguments = _ByParameter(name, parameters, shapes)
         self._codec = Codec(self._arguments)
+        self._direct: dict[int, Direct] = {}  # by the number of arguments
         self._custom_data = compiler.custom_data
         self._signature = whole.replace(parameters=parameters)
         self._parameters = parameters
@@ -103,11 +108,31 @@ class Signature:
 
     def encode(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> bytes:
         """A sealed blob of the call. One that does not bind is a `TypeError`."""
+        count = len(args) + len(kwargs)
+        write = (self._direct.get(count) or self._make_direct(count)).write
+        if write and (blob := write(args, kwargs)):
+            return blob
         return self._codec.encode(self._bind(args, kwargs, what), what)
 
     def decode(self, blob: bytes, what: str) -> Arguments:
         """The `(args, kwargs)` to call the function with."""
+        try:
+            count = blob[4] - _EMPTY_MAP
+            if read := (self._direct.get(count) or self._make_direct(count)).read:
+                return astuple(read(blob)), {}
+        except Exception:
+            pass
         return self._call(self._codec.decode(blob, what))
+
+    def _make_direct(self, count: int) -> Direct:
+        """For a call that gives the first `count` parameters, as most calls do."""
+        if not self._fewest <= count <= len(self._positions):
+            return INDIRECT
+        given = self._parameters[:count]
+        usual = all(one.kind is one.POSITIONAL_OR_KEYWORD for one in given)
+        shapes = {one.name: self._arguments._shapes[one.name] for one in given}
+        self._direct[count] = direct_call(shapes) if usual else INDIRECT
+        return self._direct[count]
 
     def from_plain(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> Arguments:
         """The `(args, kwargs)` that plain or JSON-shaped arguments describe."""
@@ -172,7 +197,7 @@ class Signature:
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> dict[str, Any]:
         # inspect's own binding takes longer than all the rest, so it gets only the unusual calls.
-        named = dict(zip(self._positions, args, strict=False))
+        named = dict(zip(self._positions, args))  # noqa: B905  # a keyword doubles its cost
         if not kwargs and len(args) == len(named) and len(args) >= self._fewest:
             return named
         named.update(kwargs)
@@ -188,8 +213,8 @@ class Signature:
             raise TypeError(f"{what}: {self._arguments.name} {error}") from None
 
     def _call(self, values: dict[str, Any]) -> Arguments:
-        if list(values) == self._positions[: len(values)]:
-            return tuple(values.values()), {}
+        if [*values] == self._positions[: len(values)]:
+            return (*values.values(),), {}
         # A gap must be filled with its default where an argument after it cannot go by keyword.
         last = max(
             (

@@ -60,6 +60,10 @@ class Union(Shape):
         return labels
 
     @cached_property
+    def _by_label(self) -> dict[str, Shape]:
+        return {label: member for member, label in self._labels.items()}
+
+    @cached_property
     def _tagged(self) -> set[Shape]:
         return {
             member
@@ -87,7 +91,19 @@ class Union(Shape):
         self._writers[cls] = writers
         return writers
 
+    @cached_property
+    def _scalars(self) -> dict[type, Shape]:
+        """The members that alone write their kind of scalar, as those of `int | None` do."""
+        return {
+            kind: one
+            for one in self._members
+            if (kind := one.verbatim) and self._readers[kind] == [one]
+            if self._writers_of(kind)[0] is one
+        }
+
     def pack(self, value: Any, depth: int, room: Room) -> Any:
+        if scalar := self._scalars.get(type(value)):
+            return scalar.pack(value, depth, room)
         misfits = []
         left = room[0]
         writers = self._writers.get(type(value)) or self._writers_of(type(value))
@@ -127,7 +143,7 @@ class Union(Shape):
 
     def _named_in(self, data: dict[Any, Any]) -> Shape | None:
         """The member that the "$type" in `data` names, if it is a tag and not a user's key."""
-        member = next((one for one, tag in self._labels.items() if tag == data[TAG]), None)
+        member = self._by_label.get(data[TAG]) if type(data[TAG]) is str else None
         if member is None or self._tagged:
             return member
         # With no tags of its own, a union leaves a dict's "$type" key to the dict.
@@ -137,6 +153,8 @@ class Union(Shape):
 
     def unpack(self, data: Any, loose: bool) -> Any:
         kind = type(data)
+        if kind in self._scalars:
+            return data
         if kind is dict and TAG in data:
             if member := self._named_in(data):
                 try:
@@ -227,13 +245,15 @@ def _has_own_tag(member: Shape, data: Any) -> bool:
 
 
 def _unpack_tagged(member: Shape, data: dict[Any, Any], loose: bool) -> Any:
-    if data.keys() == {TAG, _VALUE}:
+    if len(data) == 2 and _VALUE in data:
         inner = data[_VALUE]
         wrapped = type(inner) is dict and (TAG in inner or _VALUE in inner)
         # Format 1 put the tag beside a record's only field, even if that was named "$value".
         if wrapped or not (isinstance(member, Record) and member.may_hold(_VALUE)):
             return member.unpack(inner, loose)
-    return member.unpack({key: data[key] for key in data if key != TAG}, loose)
+    untagged = data.copy()
+    del untagged[TAG]
+    return member.unpack(untagged, loose)
 
 
 def _distinct(member: Shape, other: Shape) -> bool:

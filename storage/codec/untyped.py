@@ -84,7 +84,9 @@ class Untyped(Shape):
                 elif type(key) not in SCALARS:
                     return self._pack_named(value, depth + 1, room)
                 try:
-                    packed[key] = self.pack(item, depth + 1, room)
+                    packed[key] = (
+                        item if type(item) in _NUMBERS else self.pack(item, depth + 1, room)
+                    )
                 except BaseException as error:
                     locate(error, f"[{brief(key)}]")
                     raise

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from regrow.storage.codec import wire
+from regrow.storage.codec.compiled.direct import Direct, direct_value
 from regrow.storage.codec.flaws import first_flaw
 from regrow.storage.codec.seal import unseal
 from regrow.storage.codec.shape import (
@@ -57,10 +58,15 @@ class _ByKey(Shape):
 class Codec:
     """Stores values of one annotation. `what` names the value in an `EncodingError`."""
 
-    __slots__ = ("_shape",)
+    __slots__ = ("_shape", "_direct")
 
     def __init__(self, shape: Shape) -> None:
         self._shape = shape
+        self._direct: Direct | None = None  # made at the first value, when its classes all exist
+
+    def _make_direct(self) -> Direct:
+        self._direct = direct_value(self._shape)
+        return self._direct
 
     @classmethod
     def by_key(cls, codecs: "Mapping[str, Codec]") -> "Codec":
@@ -77,6 +83,9 @@ class Codec:
     def encode(self, value: Any, what: str) -> bytes:
         """A sealed blob that decodes to an equal value of the annotated type."""
         try:
+            write = (self._direct or self._make_direct()).write
+            if write and (blob := write(value)):
+                return blob
             blob = wire.pack(self._shape.pack(value, 0, [MAX_BYTES]))
             if len(blob) > MAX_BYTES:
                 raise too_large(len(blob), exact=True)
@@ -86,6 +95,11 @@ class Codec:
 
     def decode(self, blob: bytes, what: str) -> Any:
         """The stored value. It is an error if the annotation has no place for a part of it."""
+        if read := (self._direct or self._make_direct()).read:
+            try:
+                return read(blob)
+            except Exception:
+                pass
         try:
             try:
                 data, loose = wire.read_unmarked(unseal(blob, what)), UNMARKED

@@ -1,0 +1,240 @@
+"""Values that msgspec can write by itself, with no plain data in between.
+
+Those are scalars, and lists, dicts, optionals, Structs and dataclasses of them, with no hooks.
+msgspec checks nothing as it writes, so one compiled function checks every class in the value first.
+It reads all of them too but dataclasses, which the shapes build as quickly. No user's code runs.
+"""
+
+import itertools
+from abc import ABC
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, is_dataclass
+from textwrap import indent
+from typing import Any, Generic
+
+import msgspec
+
+from regrow.storage.codec.compiled.source import (
+    define,
+    filled,
+    has_plain_names,
+    is_plain_name,
+    place_of_fields,
+)
+from regrow.storage.codec.containers import Dict, Items
+from regrow.storage.codec.record_classes import DataclassRecord, StructRecord
+from regrow.storage.codec.records import Record
+from regrow.storage.codec.seal import seal, unseal
+from regrow.storage.codec.shape import MAX_BYTES, NoneType, Shape
+from regrow.storage.codec.unions import Union
+
+_MOST_LEVELS = 12  # Python compiles up to 20 nested loops. This also stops at a recursive type
+_MOST_PARTS = 500  # a class is written out at each place where it occurs
+
+_encode = msgspec.msgpack.Encoder().encode
+
+# `size` is less than the true size. It is there to stop a huge value before that is written.
+_WRITE = """
+def write({parameters}):
+    size = 0
+    try:
+        {checks}
+        if size <= MAX_BYTES and len(blob := seal(encode(value))) <= MAX_BYTES:
+            return blob
+    except (AttributeError, KeyError, TypeError, OverflowError, UnicodeEncodeError):
+        pass
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Direct:
+    write: Callable[..., bytes | None] | None = None
+    """Gives the sealed blob, or None for a value that is for the shapes."""
+
+    read: Callable[[bytes], Any] | None = None
+    """Gives the value, or raises for a blob that is for the shapes."""
+
+
+INDIRECT = Direct()
+
+
+def direct_value(shape: Shape) -> Direct:
+    try:
+        checks = _Checks()
+        write = checks.writer("value", [*checks.of(shape, "value", 0)])
+    except Exception:  # as well as `_Indirect`, whatever examining a class raises
+        return INDIRECT
+    return Direct(write, _reader(lambda types: types.of(shape)))
+
+
+def direct_call(shapes: Mapping[str, Shape]) -> Direct:
+    """For exactly these arguments. It writes `(args, kwargs)`, and reads a Struct of them."""
+    if not all(map(is_plain_name, shapes)):
+        return INDIRECT
+    try:
+        checks = _Checks()
+        lines = [
+            f"value = {checks.constant(msgspec.defstruct('Call', [*shapes]))}(*args, **kwargs)"
+        ]
+        lines += checks.of_parts({f"value.{name}": shape for name, shape in shapes.items()}, 0)
+        write = checks.writer("args, kwargs", lines)
+    except Exception:
+        return INDIRECT
+
+    def call(types: _Types) -> type:
+        fields = [(name, types.of(shape)) for name, shape in shapes.items()]
+        return msgspec.defstruct("Call", fields, forbid_unknown_fields=True)
+
+    return Direct(write, _reader(call))
+
+
+class _Indirect(Exception):
+    """msgspec might not treat this part of an annotation as its shape does."""
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _Indirect
+
+
+def _optional(shape: Union) -> Shape:
+    """The `X` of `X | None`."""
+    others = [one for one in shape._given if one.verbatim is not NoneType]
+    _require(len(others) == 1 < len(shape._given))
+    return others[0]
+
+
+def _is_written_alike(record: Record) -> bool:
+    cls = record.cls
+    if record.runs_hooks or record.is_unusual or not has_plain_names(record):
+        return False
+    if isinstance(record, StructRecord):
+        return not (cls.__struct_config__.array_like or cls.__struct_config__.omit_defaults)
+    return all(
+        is_dataclass(base) or base in (object, ABC, Generic) for base in cls.__mro__
+    ) and not (any(field.name.startswith("_") for field in record.fields))
+
+
+class _Checks:
+    """Writes statements that return unless each part of a value is exactly of its class."""
+
+    def __init__(self) -> None:
+        self._namespace = {"MAX_BYTES": MAX_BYTES, "seal": seal, "encode": _encode}
+        self._numbers = itertools.count()
+
+    def writer(self, parameters: str, lines: list[str]) -> Any:
+        return define("write", filled(_WRITE, parameters=parameters, checks=lines), self._namespace)
+
+    def constant(self, value: object) -> str:
+        self._namespace[name := self._variable()] = value
+        return name
+
+    def _variable(self) -> str:
+        _require((number := next(self._numbers)) < _MOST_PARTS)
+        return f"v{number}"
+
+    def of(self, shape: Shape, value: str, level: int) -> Iterator[str]:
+        _require(level < _MOST_LEVELS)
+        shape = shape.settled()
+        if shape.verbatim:
+            yield from self.of_parts({value: shape}, level)
+        elif isinstance(shape, Union):
+            yield f"if {value} is not None:"
+            yield from _block(self.of(_optional(shape), value, level + 1))
+        elif isinstance(shape, Items) and shape.cls in (list, tuple):
+            yield f"if type({value}) is not {shape.cls.__name__}: return"
+            yield from self._of_each(shape.item, value, level)
+        elif isinstance(shape, Dict) and shape.cls is dict and shape.key.verbatim in (str, int):
+            yield f"if type({value}) is not dict: return"
+            yield from self._of_each(shape.key, value, level)
+            yield from self._of_each(shape.item, f"{value}.values()", level)
+        elif isinstance(shape, StructRecord | DataclassRecord) and _is_written_alike(shape):
+            yield from self._of_record(shape, value, level)
+        else:
+            raise _Indirect
+
+    def of_parts(self, parts: Mapping[str, Shape], level: int) -> Iterator[str]:
+        """`parts` has the shape of each expression."""
+        texts = []
+        for part, shape in parts.items():
+            if (cls := shape.verbatim) is None:
+                yield f"{(name := self._variable())} = {part}"
+                yield from self.of(shape, name, level + 1)
+            elif cls is str or cls is bytes:
+                texts.append(name := self._variable())
+                yield f"if type({name} := {part}) is not {cls.__name__}: return"
+            else:
+                yield f"if type({part}) is not {cls.__name__}: return"
+        if texts:
+            yield f"size += {' + '.join(f'len({name})' for name in texts)}"
+
+    def _of_each(self, shape: Shape, items: str, level: int) -> Iterator[str]:
+        least = shape.key_bytes + 1 if isinstance(shape, StructRecord | DataclassRecord) else 1
+        yield f"if (size := size + {least} * len({items})) > MAX_BYTES: return"
+        if cls := shape.verbatim:
+            yield f"if not {self.constant({cls})}.issuperset(map(type, {items})): return"
+            if cls is str or cls is bytes:
+                yield f"size += sum(map(len, {items}))"
+        else:
+            yield f"for {(item := self._variable())} in {items}:"
+            yield from _block(self.of(shape, item, level + 1))
+
+    def _of_record(self, record: Record, value: str, level: int) -> Iterator[str]:
+        yield f"if type({value}) is not {self.constant(record.cls)}: return"
+        place = place_of_fields(record)
+        if place == "slots" and not record.needs_check:
+            parts = {f"{value}.{field.name}": field.shape for field in record.fields}
+        else:
+            _require(place == "__dict__" and not record.other_slots)
+            fields = self._variable()
+            yield f"if len({fields} := {value}.__dict__) != {len(record.fields)}: return"
+            parts = {f"{fields}[{field.name!r}]": field.shape for field in record.fields}
+        yield from self.of_parts(parts, level)
+
+
+def _block(lines: Iterable[str]) -> list[str]:
+    return [indent(line, "    ") for line in lines]
+
+
+class _Types:
+    """Gives the annotation for msgspec to read by, of a shape that has passed `_Checks`."""
+
+    is_lenient = False
+    """Whether msgspec may round an int to a float, drop a field, or supply one."""
+
+    def of(self, shape: Shape) -> Any:
+        shape = shape.settled()
+        if shape.verbatim:
+            self.is_lenient |= shape.verbatim is float
+            return shape.verbatim
+        if isinstance(shape, Union):
+            return self.of(_optional(shape)) | None
+        if isinstance(shape, Items):
+            item = self.of(shape.item)
+            return list[item] if shape.cls is list else tuple[item, ...]  # type: ignore[valid-type]
+        if isinstance(shape, Dict):
+            return dict[self.of(shape.key), self.of(shape.item)]  # type: ignore[misc]
+        if not isinstance(shape, StructRecord) or type(shape.cls) is not type(msgspec.Struct):
+            raise _Indirect
+        self.is_lenient = True
+        # msgspec reads the class's annotations for itself, and may resolve a name differently.
+        for ours, its in zip(shape.fields, msgspec.structs.fields(shape.cls), strict=True):
+            _require(self.of(ours.shape) == its.type)
+            _require(its.default_factory in (msgspec.NODEFAULT, list, dict))
+        return shape.cls
+
+
+def _reader(annotation: Callable[[_Types], Any]) -> Callable[[bytes], Any] | None:
+    types = _Types()
+    try:
+        decode = msgspec.msgpack.Decoder(annotation(types)).decode
+    except Exception:
+        return None
+
+    def read(blob: bytes) -> Any:
+        value = decode(payload := unseal(blob, ""))
+        if types.is_lenient and _encode(value) != payload:
+            raise _Indirect
+        return value
+
+    return read
