@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from regrow.storage.codec.shape import (
+    ANY_KEY,
     MAX_BYTES,
     SCALARS,
     UNMARKED,
@@ -189,7 +190,7 @@ class Dict(Shape):
                 in_key = False
                 pairs.append([packed_key, items.pack(item, depth, room)])
             except BaseException as error:
-                locate(error, f"[key {brief(key)}]" if in_key else f"[{brief(key)}]")
+                locate(error, "[a key]" if in_key else ANY_KEY)
                 raise
         if not self._is_map:
             return pairs
@@ -204,11 +205,11 @@ class Dict(Shape):
             if are_text:
                 room[0] = left = room[0] - len(key)
                 if left < 0:
-                    raise too_large(MAX_BYTES - left).at(f"[key {brief(key)}]")
+                    raise too_large(MAX_BYTES - left).at("[a key]")
             try:
                 packed[key] = pack(item, depth, room)
             except BaseException as error:
-                locate(error, f"[{brief(key)}]")
+                locate(error, ANY_KEY)
                 raise
         return packed
 
@@ -233,7 +234,7 @@ class Dict(Shape):
             try:
                 values[self._unpack_key(key, loose)] = items.unpack(item, loose)
             except BaseException as error:
-                locate(error, f"[{brief(key)}]")
+                locate(error, ANY_KEY)
                 raise
         return self._build(self._whole(values, data))
 
@@ -245,7 +246,7 @@ class Dict(Shape):
             try:
                 values[key] = unpack(item, loose)
             except BaseException as error:
-                locate(error, f"[{brief(key)}]")
+                locate(error, ANY_KEY)
                 raise
         return values
 

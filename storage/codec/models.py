@@ -8,7 +8,16 @@ from typing import Any
 from regrow.storage.codec.building import blank, by_alias, model_default, run_hook, takes
 from regrow.storage.codec.fingerprint import fingerprint
 from regrow.storage.codec.records import Declarations, Declared, Field, Record
-from regrow.storage.codec.shape import TAG, UNMARKED, Misfit, Room, Shape, Trial, brief, locate
+from regrow.storage.codec.shape import (
+    ANY_KEY,
+    TAG,
+    UNMARKED,
+    Misfit,
+    Room,
+    Shape,
+    Trial,
+    locate,
+)
 from regrow.storage.codec.subclasses import Classes, generic_origin, type_arguments
 from regrow.storage.codec.untyped import PLAIN
 from regrow.storage.codec.wire import CLASS, EXTRA, UNCHECKED, VALUE, marked
@@ -108,7 +117,7 @@ class ModelRecord(Record):
                 try:
                     extra[key] = self.untyped.unpack(data.pop(key), loose)
                 except BaseException as error:
-                    locate(error, f"[{brief(key)}]")
+                    locate(error, ANY_KEY)
                     raise
         value = super().unpack(data, loose, {_EXTRAS: extra} if extra else {})
         value.model_fields_set.difference_update(map(str, unset))

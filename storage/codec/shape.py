@@ -18,6 +18,9 @@ MAX_DEPTH = 100
 TAG = "$type"
 """The key that says which member of a union a value is, where its data alone would not."""
 
+ANY_KEY = "[...]"
+"""In an error's path, for a dict's key. That is the user's data, and errors reach logs."""
+
 NoneType = type(None)
 SCALARS: frozenset[type] = frozenset({NoneType, bool, int, float, str, bytes})
 EVERY_KIND = SCALARS | {list, dict}

@@ -15,6 +15,7 @@ from zoneinfo import ZoneInfo
 from regrow.storage.codec import wire
 from regrow.storage.codec.scalars import as_builtin, scalar_shape
 from regrow.storage.codec.shape import (
+    ANY_KEY,
     EVERY_KIND,
     SCALARS,
     UNMARKED,
@@ -88,7 +89,7 @@ class Untyped(Shape):
                         item if type(item) in _NUMBERS else self.pack(item, depth + 1, room)
                     )
                 except BaseException as error:
-                    locate(error, f"[{brief(key)}]")
+                    locate(error, ANY_KEY)
                     raise
             return packed
         if kind in self._lists:

@@ -32,7 +32,7 @@ def hook(fail):
 
     row = Row("a")
     Row.__post_init__ = fail
-    return lambda: Codecs().value(dict[str, Row]).encode({"k": row}, "It"), r"`\['k'\]`"
+    return lambda: Codecs().value(dict[str, Row]).encode({"k": row}, "It"), r"`\[\.\.\.\]`"
 
 
 def hashing(fail):
