@@ -4,6 +4,7 @@ import dis
 import inspect
 import traceback
 from collections.abc import Mapping
+from itertools import chain
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -142,13 +143,9 @@ def misfit(
 
 def _may_replace(kind: type, name: str) -> bool:
     """Whether a method assigns `self.<name>`. The instance cannot say: it may not be there yet."""
-    methods = [
-        inspect.unwrap(each) for _, each in inspect.getmembers_static(kind, inspect.isfunction)
-    ]
-    code = (
-        step for each in filter(inspect.isfunction, methods) for step in dis.get_instructions(each)
-    )
-    return any(step.opname == "STORE_ATTR" and step.argval == name for step in code)
+    methods = (inspect.unwrap(f) for _, f in inspect.getmembers_static(kind, inspect.isfunction))
+    steps = chain.from_iterable(map(dis.get_instructions, filter(inspect.isfunction, methods)))
+    return any(step.opname == "STORE_ATTR" and step.argval == name for step in steps)
 
 
 def misfit_under_decorator(

@@ -9,7 +9,6 @@ from regrow.actors.actor import DurableActor
 from regrow.actors.cell import Cell
 from regrow.actors.durable.archive import check_page
 from regrow.actors.interrupt import Interrupt, enter
-from regrow.actors.log import LET_THROUGH
 from regrow.actors.mail.router import MailRouter
 from regrow.actors.units import whole
 from regrow.storage.codec import Codecs, plain
@@ -60,9 +59,7 @@ def state_type(kind: type[DurableActor[Any]]) -> Any:
             )
         try:
             found()
-        except LET_THROUGH:
-            raise
-        except BaseException as error:
+        except Exception as error:
             raise DefinitionError(
                 f"{kind.__name__} has no first state, as {getattr(found, '__name__', found)}()"
                 f" raised {text_of(error)}. Give each of its fields a default."
@@ -96,21 +93,16 @@ class StateStore:
         self._stale = False  # the next load would not give this state again
 
     def run_hooks(
-        self,
-        what: str,
-        fails: str,
-        function: Callable[..., _T],
-        *args: object,
-        caught: type[BaseException] = BaseException,
+        self, what: str, fails: str, hook: Callable[..., _T], *args: Any, only: Any = BaseException
     ) -> _T:
         """Call users' code, such as a `__post_init__`. It fails or overruns as `EncodingError`."""
         system = self.cell.system  # whose `building` tells the watchdog whose budget applies
         outer, system.building = system.building, self.cell
         try:
-            return enter(function, args, {})
+            return enter(hook, args, {})
         except (EncodingError, KeyboardInterrupt):
             raise
-        except caught as error:
+        except only as error:
             if isinstance(error, Interrupt) and self.cell.message is not None:
                 raise  # it ends the handler
             cause = text_of(error, str if isinstance(error, Interrupt) else repr)
@@ -139,7 +131,7 @@ class StateStore:
 
     def first_state(self) -> Any:
         make = state_type(self.actor_class)  # its error may pass, and so fails only this start
-        return self.run_hooks(self.what, "cannot be made", make, caught=Interrupt)
+        return self.run_hooks(self.what, "cannot be made", make, only=Interrupt)
 
     def _read(self, row: StateRow) -> Any:
         kind, version = self.actor_class, self.actor_class._regrow_stored.version

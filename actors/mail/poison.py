@@ -17,7 +17,6 @@ from typing import Protocol
 
 from regrow.actors.ambient import current
 from regrow.actors.clock import Cancellable, Clock
-from regrow.actors.log import logger
 from regrow.storage.writer import Writer
 
 _LOOK_SECONDS = 0.1  # between looks at who waits for whom, while any work is kept out
@@ -46,16 +45,17 @@ class GuardedWork:
 
 
 class PoisonGuard:
-    def __init__(self, clock: Clock, writer: Writer) -> None:
+    def __init__(self, clock: Clock, writer: Writer, warn_once: Callable[[str], None]) -> None:
         self._clock = clock
         self._writer = writer
+        self._warn_once = warn_once
         self._running: dict[GuardedWork, float] = {}  # when each is overdue; oldest first
         self._waiting: dict[GuardedWork, None] = {}
         self._last_tries: dict[GuardedWork, bool] = {}  # that are running: is each one counted?
         self._uncommitted: set[GuardedWork] = set()  # last tries that have ended
         self._awaited_runs: dict[object, tuple[Waiter, str]] = {}
         self._timer: Cancellable | None = None
-        self._soon = self._warned = False
+        self._soon = False
 
     def problems(self) -> list[str]:
         return [_KEPT_OUT] if self._waiting else []
@@ -76,8 +76,7 @@ class PoisonGuard:
     def leave(self, work: GuardedWork) -> None:
         """`work` has handed its outcome to the writer, or is not going to run."""
         self._waiting.pop(work, None)
-        if self._running.pop(work, None) is None:
-            return
+        self._running.pop(work, None)
         if self._last_tries.pop(work, None) is not None:
             self._uncommitted.add(work)  # a death before the commit would still count against it
             # Later, for its caller may not have handed over all of the outcome yet.
@@ -124,7 +123,6 @@ class PoisonGuard:
         self._soon = False
         if self._timer is not None:
             self._timer.cancel()
-            self._timer = None
         active, needed = self._survey()
         now = self._clock.monotonic()
         in_time = [work for work in active if now < self._running[work]]
@@ -137,9 +135,8 @@ class PoisonGuard:
             self._writer.after(partial(self._admit, work))
         if self._waiting or (self._last_tries and len(self._running) > 1):
             self._timer = self._clock.call_later(_LOOK_SECONDS, self._look_soon)
-        if self._waiting and not self._warned:
-            self._warned = True
-            logger("regrow.store").warning(_KEPT_OUT)
+        if self._waiting:
+            self._warn_once(_KEPT_OUT)
 
     def _admit(self, work: GuardedWork) -> None:
         if work in self._running:

@@ -67,7 +67,7 @@ class MailRouter:
         self.on_mail_found = on_mail_found
         self.timers = StoredTimers(self)
         self.handover = handover
-        self.poison = PoisonGuard(system.clock, writer)
+        self.poison = PoisonGuard(system.clock, writer, self.warn_once)
         system.health_checks.append(self.poison.problems)
         self.local: set[int] = set()  # shards whose mail is delivered at once
         self.sealed = False  # shutting down: what `send` stores waits for the next start

@@ -69,9 +69,9 @@ class StoredTimers:
             self._heap.clear()
             self._disarm()
             self._arm()
-        if (fired := self._fired.pop(id, None)) is not None:
+        if (fired := self._fired.get(id)) is not None:
             fired.void, fired.call = True, None
-            self._make_room()
+            self.forget_fired(fired)
         if self._loading is not None:
             self._changed.add(id)
 
@@ -79,11 +79,8 @@ class StoredTimers:
         """`delivery` is no longer on its way to a handler."""
         if self._fired.get(delivery.row.id) is delivery:
             del self._fired[delivery.row.id]
-            self._make_room()
-
-    def _make_room(self) -> None:
-        if len(self._fired) == _MOST_FIRED - 1:
-            self._arm()
+            if len(self._fired) == _MOST_FIRED - 1:
+                self._arm()
 
     def consumed(self, delivery: Delivery) -> None:
         if delivery.void:

@@ -11,7 +11,6 @@ from functools import partial
 
 from regrow.actors.durable.archive import check_page
 from regrow.actors.errors import NotFound
-from regrow.actors.log import LET_THROUGH
 from regrow.actors.mail.delivery import Delivery
 from regrow.actors.node import Node
 from regrow.storage.codec.attributes import text_of
@@ -129,9 +128,7 @@ class ScheduleRunner:
             try:
                 if reasons[index] is None:
                     inputs[tick] = self._input(schedule, tick)
-            except LET_THROUGH:
-                raise
-            except BaseException as error:  # its arguments were fit at the start, but can change
+            except Exception as error:  # its arguments were fit at the start, but can change
                 reasons[index] = f"its input cannot be stored: {text_of(error)}"
         if going is not None and inputs:
             engine.send(going, "cancel", CommandOptions(by=f"schedule {name}"))
