@@ -17,8 +17,8 @@ from regrow.actors.errors import ActorStopped, Conflict, NotFound
 from regrow.actors.log import logger
 from regrow.actors.node import RUNNING, STARTING, SpawnParent, failed_start
 from regrow.actors.owned import Background, LiveSubscription, Owned, Ticker, Watch
-from regrow.actors.ref import Handler, Ref, wait_until
-from regrow.actors.settings import SPAWNED, ActorOptions, Options
+from regrow.actors.ref import Handler, Ref
+from regrow.actors.settings import SPAWNED, ChildSpec, Options, SpawnOptions
 from regrow.actors.topics.topic import Topic
 from regrow.actors.units import Duration, positive_seconds, seconds
 from regrow.actors.units import amount as as_amount
@@ -92,13 +92,17 @@ class Context(Directory, Generic[_A_co]):
         return await self._own().enter(manager)
 
     async def spawn(
-        self, factory: Callable[[], _A], name: str | None = None, **options: Unpack[ActorOptions]
+        self, factory: Callable[[], _A], name: str | None = None, **options: Unpack[SpawnOptions]
     ) -> Ref[_A]:
-        """Start a child, and return once its `on_start` has. It restarts after a crash."""
-        owned = self._own()
-        if owned.spawn_parent is None:
-            owned.spawn_parent = self._cell.system.make_spawn_parent(self._cell)
-        return await spawn(owned.spawn_parent, factory, name, options)
+        """Start a child, and return once its `on_start` has. It restarts after a crash.
+
+        If `name` is taken, `if_exists` may `"join"` the child that has it, or `"replace"` it.
+        """
+        return await spawn(self._spawn_parent(), factory, name, options)
+
+    async def supervise(self, child: ChildSpec) -> None:
+        """Start a `Supervisor`, `Pool` or `Service` below this actor, to end with the instance."""
+        await self._spawn_parent().add(child)
 
     def task(self, main: Callable[[], Awaitable[object]]) -> Cancellable:
         """Run `main()` beside the mailbox. If it raises, the actor crashes."""
@@ -207,6 +211,12 @@ class Context(Directory, Generic[_A_co]):
             self._owned = Owned(self)
         return self._owned
 
+    def _spawn_parent(self) -> SpawnParent:
+        owned = self._own()
+        if owned.spawn_parent is None:
+            owned.spawn_parent = self._cell.system.make_spawn_parent(self._cell)
+        return owned.spawn_parent
+
     def _abandon(self) -> None:
         self._guarded = self._abandoned = True
 
@@ -219,11 +229,17 @@ class Context(Directory, Generic[_A_co]):
 
 
 async def spawn(
-    spawn_parent: SpawnParent, factory: Callable[[], _A], name: str | None, given: ActorOptions
+    spawn_parent: SpawnParent, factory: Callable[[], _A], name: str | None, given: SpawnOptions
 ) -> Ref[_A]:
     options = SPAWNED
     if given:
-        options = Options.parse(name or "A spawned actor", given, ActorOptions, "transient")
+        if len(given) > 1 or "if_exists" not in given:
+            options = Options.parse(name or "A spawned actor", given, SpawnOptions, "transient")
+        if_exists = given.get("if_exists", "raise")
+        if if_exists != "raise" and (
+            joined := await spawn_parent.make_way(factory, name, if_exists)
+        ):
+            return Ref(joined)
     while True:
         try:
             cell, starting = spawn_parent.spawn(factory, name, options)
@@ -231,14 +247,11 @@ async def spawn(
         except Conflict:
             if name is None or not await spawn_parent.name_freed(name):
                 raise
-    if starting is not None:
-        try:
-            error = await wait_until(cell, starting)
-        except BaseException:
-            cell.discard(spawn_parent)
-            raise
-        if error is not None:
-            raise error if isinstance(error, DefinitionError) else failed_start(cell, error)
+    if (
+        starting is not None
+        and (error := await spawn_parent.first_start(cell, starting)) is not None
+    ):
+        raise error if isinstance(error, DefinitionError) else failed_start(cell, error)
     return Ref(cell)
 
 

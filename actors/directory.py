@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, get_origin
 
 from regrow.actors.actor import Actor, DurableActor
+from regrow.actors.ambient import current
 from regrow.actors.calls import is_redefinition, redefined
 from regrow.actors.errors import NotFound
 from regrow.actors.node import Node
@@ -96,8 +97,22 @@ def walk(root: Node) -> list[Node]:
     return found
 
 
+def _find_near_caller(system: "System", path: str) -> Node | None:
+    """Entities and steps are not below the root, yet must find what they have started."""
+    sender = current.get()
+    above: object = sender._cell if sender is not None else None
+    while isinstance(above, Node) and not path.startswith(f"{above.path}/"):
+        above = above.parent
+    if not isinstance(above, Node) or above.system is not system:
+        return None
+    node: Node | None = above
+    for name in filter(None, path.removeprefix(above.path).split("/")):
+        node = node and node.child(name)
+    return node
+
+
 def find(system: "System", path: str) -> Node:
-    node = system.find(path)
+    node = system.find(path) or _find_near_caller(system, path)
     if node is None:
         paths = [each.path for each in walk(system.root)[:1000]]
         # A path that leaves out its supervisors is not close to the right one in spelling.

@@ -10,7 +10,7 @@ from regrow.actors.clock import Cancellable, Clock
 from regrow.actors.errors import ActorCrashed
 from regrow.actors.events import NO_ARGUMENTS, CallArguments, EventKind, Events
 from regrow.actors.log import safely
-from regrow.actors.settings import Names, Options
+from regrow.actors.settings import ChildSpec, IfExists, Names, Options
 
 Role: TypeAlias = Literal["supervisor", "actor", "service", "entity", "run", "step"]
 MaybeError: TypeAlias = BaseException | None
@@ -331,6 +331,20 @@ class SpawnParent(Node):
         self, factory: Callable[[], object], name: str | None, options: Options
     ) -> tuple[Node, Latch | None]:
         """Start a child. If that fails, nothing is left of it."""
+        raise NotImplementedError
+
+    async def add(self, child: ChildSpec) -> None:
+        """Start a child from its declaration. If that fails, nothing is left of it."""
+        raise NotImplementedError
+
+    async def first_start(self, child: Node, starting: Latch) -> MaybeError:
+        """Wait for a new child to start. If the caller is cancelled, the child is discarded."""
+        raise NotImplementedError
+
+    async def make_way(
+        self, factory: Callable[[], object], name: str | None, if_exists: IfExists
+    ) -> Node | None:
+        """The actor to join, or `None` once `name` is free. The caller must take it at once."""
         raise NotImplementedError
 
     async def name_freed(self, name: str) -> bool:

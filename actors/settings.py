@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 from regrow.actors.policies import Budget, Limits, Mailbox
 from regrow.actors.units import Duration, check_choice, check_options, check_type, seconds, whole
@@ -11,6 +11,7 @@ from regrow.storage.errors import DefinitionError, EncodingError
 from regrow.storage.table import check_text
 
 Restart: TypeAlias = Literal["permanent", "transient", "temporary"]
+IfExists: TypeAlias = Literal["raise", "join", "replace"]
 # The name of each message, by the shape of a call that fits it: the count of positional arguments,
 # or that count and the keywords.
 Names: TypeAlias = dict[object, dict[object, str]]
@@ -26,6 +27,10 @@ class ActorOptions(ChildOptions, total=False):
     mailbox: Mailbox
     budget: Budget
     weight: int
+
+
+class SpawnOptions(ActorOptions, total=False):
+    if_exists: IfExists  # when the name is taken; "raise" by default
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +99,13 @@ class Options:
         if self._last is None or self._last[0] is not declared:
             self._last = declared, replace(declared, **self.overrides)
         return self._last[1]
+
+
+class ChildSpec(Protocol):
+    """A `Supervisor`, a `Pool` or a `Service`, which belong to a higher layer."""
+
+    name: str
+    _options: Options
 
 
 UNKNOWN = Settings()

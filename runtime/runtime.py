@@ -29,7 +29,7 @@ from regrow.actors.mail.delivery import DELETE
 from regrow.actors.node import ENDED, Node, Role
 from regrow.actors.policies import Scheduling
 from regrow.actors.ref import Ref
-from regrow.actors.settings import ActorOptions
+from regrow.actors.settings import SpawnOptions
 from regrow.actors.system import System
 from regrow.actors.topics.bound import BoundTopic
 from regrow.actors.topics.ref import TopicRef
@@ -185,9 +185,12 @@ class Runtime(Directory):
     # Actors
 
     async def spawn(
-        self, factory: Callable[[], _A], name: str | None = None, **options: Unpack[ActorOptions]
+        self, factory: Callable[[], _A], name: str | None = None, **options: Unpack[SpawnOptions]
     ) -> Ref[_A]:
-        """Start an actor at `/name`, and return once its `on_start` has. A crash restarts it."""
+        """Start an actor at `/name`, and return once its `on_start` has. A crash restarts it.
+
+        If `name` is taken, `if_exists` may `"join"` the actor that has it, or `"replace"` it.
+        """
         system = self._open_system()
         system.check_loop("The runtime")
         return await spawn(system.root, factory, name, options)

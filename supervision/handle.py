@@ -7,9 +7,10 @@ from regrow.actors.ref import wait_until
 from regrow.actors.units import suggestion
 from regrow.storage.errors import DefinitionError
 from regrow.supervision.pool import PoolNode
-from regrow.supervision.specs import Child, Pool, Service, Supervisor, check_children, check_size
+from regrow.supervision.specs import Child, Pool, Service, Supervisor, check_size
+from regrow.supervision.starting import started
 from regrow.supervision.supervisor import SupervisorNode
-from regrow.supervision.tree import build
+from regrow.supervision.tree import add
 
 
 class SupervisorRef:
@@ -25,13 +26,8 @@ class SupervisorRef:
         return f"SupervisorRef({self._node.path or '/'!r})"
 
     async def add(self, child: Child | Service | Supervisor | Pool) -> None:
-        """Start `child`, last in order. If its start fails, that is raised and nothing is left."""
-        node = self._supervisor()
-        check_children([child], node.path or "The runtime")
-        await node.name_freed(child.name)
-        node.check_open(child.name)
-        node.members[child.name] = added = build(node, child)
-        await self._start(added, forget=True)
+        """Start `child`, last in order. A start that fails or is cancelled leaves nothing."""
+        await add(self._supervisor(), child)
 
     async def stop(self, name: str) -> None:
         """Drain and stop a child. It is not restarted until `start`."""
@@ -43,7 +39,9 @@ class SupervisorRef:
         self._node.check_open()
         if child.phase is ENDED:
             child.revive()
-            await self._start(child, forget=False)
+            starting = self._node.start_by_request(child, forget=False)
+            if starting is not None and (error := await started(child, starting)) is not None:
+                raise failed_start(child, error)
         elif child.ordered and child.held is None:
             raise Conflict(f"{child.path} is still stopping. Wait for stop() to return.")
 
@@ -72,20 +70,6 @@ class SupervisorRef:
             near = suggestion(name, node.members)
             raise NotFound(f"{node.path or 'The runtime'} has no child {name!r}.{near}")
         return child
-
-    async def _start(self, child: Node, *, forget: bool) -> None:
-        node = self._node
-        child.hold(None)
-        if (starting := child.start()) is None:
-            return
-
-        def retire_if_failed(error: BaseException | None) -> None:
-            if error is not None:
-                node.retire(child, error, forget=forget)
-
-        starting.then(retire_if_failed)
-        if (error := await wait_until(child, starting)) is not None:
-            raise failed_start(child, error)
 
     async def _stop(self, name: str, *, forget: bool) -> None:
         child = self._child(name)

@@ -62,6 +62,9 @@ class PendingRestart:
         outer = self.supervisor.held
         for child in group:
             child.hold(outer or self)
+        for child in group:
+            if child not in self.supervisor.declared:
+                child.stop_by_parent(False)  # those that were added stop side by side
         for child in reversed(group):
             await passed(child.stop_by_parent(False))
             if (

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
 from itertools import chain
 
 from regrow.actors.cell import Cell
@@ -23,12 +24,16 @@ from regrow.actors.node import (
     passed,
     when_passed,
 )
-from regrow.actors.settings import Options, check_name
+from regrow.actors.settings import IfExists, Options, check_name
 from regrow.actors.system import System
+from regrow.actors.units import check_choice
 from regrow.actors.waits import fail_hopeless
+from regrow.storage.errors import DefinitionError
+from regrow.supervision.names import NameLines
 from regrow.supervision.policy import Policy, RestartWindow, wants_restart
 from regrow.supervision.restart import PendingRestart
 from regrow.supervision.specs import check_factory
+from regrow.supervision.starting import started
 
 
 def _cells_of(top: Node) -> list[Cell]:
@@ -36,7 +41,7 @@ def _cells_of(top: Node) -> list[Cell]:
 
 
 class SupervisorNode(SpawnParent):
-    """`members` start in order and stop in reverse. Those `spawned` stop all at once.
+    """`members` start in order. All that came later stop at once, then the `declared` in reverse.
 
     A member that has ended, other than a temporary one, stays listed so that it can start again.
     """
@@ -61,6 +66,17 @@ class SupervisorNode(SpawnParent):
         self._in_order: dict[Node, Collection[Node]] = {}  # who is starting, and who comes after
         self._final = False  # its children are stopping for good
         self._unnamed = 0
+
+    # Made on demand, since each actor that has children has a supervisor.
+
+    @cached_property
+    def first_starts(self) -> dict[Node, Latch]:
+        """New children whose caller still waits for them, and may yet be cancelled."""
+        return {}
+
+    @cached_property
+    def _name_lines(self) -> NameLines:
+        return NameLines(self)
 
     def declare(self, children: Iterable[Node]) -> None:
         self.declared = dict.fromkeys(children)
@@ -155,7 +171,10 @@ class SupervisorNode(SpawnParent):
         if self.phase is not RUNNING and self.phase is not STARTING:
             raise ActorStopped(f"{self.path or 'The runtime'} has stopped, or is stopping.")
         if name is not None and self.child(name) is not None:
-            raise Conflict(f"The name {self.path}/{name} is taken. Stop or remove that one first.")
+            raise Conflict(
+                f"The name {self.path}/{name} is taken. Stop or remove that one first, or spawn"
+                ' with if_exists="join" or "replace".'
+            )
 
     def spawn(
         self, factory: Callable[[], object], name: str | None, options: Options
@@ -174,6 +193,37 @@ class SupervisorNode(SpawnParent):
         if (starting := cell.start()) is not None:
             starting.then(lambda error: None if error is None else self.retire(cell, error))
         return cell, starting
+
+    async def make_way(
+        self, factory: Callable[[], object], name: str | None, if_exists: IfExists
+    ) -> Node | None:
+        check_choice(if_exists, "if_exists", ("raise", "join", "replace"))
+        if name is None:
+            raise DefinitionError(f'if_exists="{if_exists}" needs a name to look for. Give one.')
+        check_name(name, "A spawned actor")
+        check_factory(factory, name)  # before anybody is stopped for its sake
+        return await self._name_lines.make_way(factory, name, if_exists)
+
+    async def first_start(self, child: Node, starting: Latch) -> MaybeError:
+        over = self.first_starts[child] = Latch()
+        try:
+            return await started(child, starting)
+        except BaseException:
+            self.dismiss(child, forget=True)
+            child.discard(self)
+            raise
+        finally:
+            del self.first_starts[child]
+            over.open()
+
+    def start_by_request(self, child: Node, *, forget: bool) -> Latch | None:
+        """Start a member. If that fails it ends, and is not tried again."""
+        child.hold(None)
+        if (starting := child.start()) is not None:
+            starting.then(
+                lambda error: None if error is None else self.retire(child, error, forget=forget)
+            )
+        return starting
 
     # Exits
 
@@ -318,7 +368,9 @@ class SupervisorNode(SpawnParent):
             for child in list(self.children()):
                 if child.phase is DOWN:
                     self.retire(child, child.error)
-        together = list(self.children() if self.stops_together else self.spawned.values())
+        together = [
+            child for child in self.children() if self.stops_together or child not in self.declared
+        ]
         for down in [self._stop_child(child) for child in together]:
             await passed(down)
         for child in reversed(list(self.members.values())):

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 from regrow.actors.cell import Cell
 from regrow.actors.errors import ResourceExhausted
-from regrow.actors.node import RUNNING, Node, Parent
-from regrow.actors.settings import Options
+from regrow.actors.node import RUNNING, Node, Parent, failed_start
+from regrow.actors.settings import ChildSpec, Options
 from regrow.actors.system import System
 from regrow.supervision.policy import UNLIMITED
 from regrow.supervision.pool import PoolNode
 from regrow.supervision.service import ServiceActor, ServiceCell
-from regrow.supervision.specs import Child, Pool, Service, Spec
+from regrow.supervision.specs import Child, Pool, Service, Spec, check_children
 from regrow.supervision.supervisor import SupervisorNode
 
 DEEPEST = 100  # levels of actors below actors; stopping them recurses
@@ -32,7 +33,7 @@ class Root(SupervisorNode):
 
 
 class ChildSupervisor(Root):
-    """The children that one instance of an actor has spawned. They appear directly below it."""
+    """The children that one instance of an actor has started. They appear directly below it."""
 
     def __init__(self, owner: Cell) -> None:
         super().__init__(owner.system, ())
@@ -40,6 +41,8 @@ class ChildSupervisor(Root):
         self.ordered = True  # it goes down only with its owner, which needs no notice
         self._enter(RUNNING)
         above = owner.parent
+        while isinstance(above, Node) and not isinstance(above, ChildSupervisor):
+            above = above.parent
         self.depth: int = above.depth + 1 if isinstance(above, ChildSupervisor) else 1
         if self.depth > DEEPEST:
             raise ResourceExhausted(
@@ -50,6 +53,23 @@ class ChildSupervisor(Root):
     @property
     def path(self) -> str:
         return self.parent.path
+
+    async def add(self, child: ChildSpec) -> None:
+        await add(self, cast(Spec, child))
+
+    def retire(self, child: Node, error: BaseException | None, *, forget: bool = False) -> None:
+        super().retire(child, error, forget=True)  # no handle could start it again, or remove it
+
+
+async def add(parent: SupervisorNode, spec: Spec) -> None:
+    """Start `spec`, last in order. A start that fails or is cancelled leaves nothing."""
+    check_children([spec], parent.path or "The runtime")
+    await parent.name_freed(spec.name)
+    parent.check_open(spec.name)
+    parent.members[spec.name] = child = build(parent, spec)
+    starting = parent.start_by_request(child, forget=True)
+    if starting is not None and (error := await parent.first_start(child, starting)) is not None:
+        raise failed_start(child, error)
 
 
 def build(parent: SupervisorNode, spec: Spec) -> Node:

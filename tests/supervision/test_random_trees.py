@@ -65,8 +65,17 @@ shapes = st.recursive(
     max_leaves=5,
 )
 deeds = st.sampled_from(
-    ["note", "note", "yield", "hang", "crash", "reject", "quit", "relay", "spawn", "task", "watch"]
+    [
+        *("note", "note", "yield", "hang", "crash", "reject", "quit", "relay", "task", "watch"),
+        *("spawn", "join", "replace", "supervise"),
+    ]
 )
+QUICK = {"restart": "transient", "shutdown": 0.05}
+SUPERVISED = [
+    ("pool", QUICK),
+    ("service", QUICK),
+    ([("hooks", QUICK), ("bare", QUICK)], {"restart": "permanent", "strategy": "one_for_all"}),
+]
 picks = st.integers(0, 11)
 passes = st.sampled_from([0, 0, 1, 2, 3, 5, 20])
 
@@ -93,6 +102,11 @@ class Bare(Actor):
                 await world.post(self.ctx.me.path, "ask", pick, world.echo, pick + 1)
             case "spawn":
                 world.receivers.append(await self.ctx.spawn(partial(Hooked, world)))
+            case "join" | "replace":
+                with suppress(Conflict, Deadlock):
+                    await world.claim(world.runtime if pick % 2 else self.ctx, pick // 2, deed)
+            case "supervise":
+                await self.ctx.supervise(world.declare(SUPERVISED[pick % len(SUPERVISED)]))
             case "task":
                 self.ctx.task(world.fail_soon)
             case "watch":
@@ -105,7 +119,17 @@ class Hooked(Bare):
         if self.world.bad_starts:
             self.world.bad_starts -= 1
             raise Boom
-        self.ctx.task(forever)
+        self.ctx.task(self._occupy_the_path)
+
+    async def _occupy_the_path(self):
+        path, living = self.ctx.me.path, self.world.living
+        if path in living:
+            self.world.doubles.append(path)
+        living.add(path)
+        try:
+            await forever()
+        finally:
+            living.discard(path)
 
     async def on_stop(self, error):
         await asyncio.sleep(0)
@@ -116,7 +140,9 @@ class World:
         self.gate = asyncio.Event()
         self.bad_starts = 0
         self.echo = "note"
+        self.runtime = None
         self.receivers = []
+        self.living, self.doubles = set(), []  # the paths that have an instance, and that had two
         self.numbers = itertools.count()
         self.sent, self.handled, self.refused, self.withdrawn = [], [], [], []
         self.names = (f"n{n}" for n in itertools.count())
@@ -135,6 +161,12 @@ class World:
 
     def receiver(self, pick):
         return self.receivers[pick % len(self.receivers)]
+
+    async def claim(self, home, pick, if_exists, kind=Hooked, options=QUICK):
+        """Spawn under one of two names, so that callers meet."""
+        name = f"shared{pick % 2}"
+        ref = await home.spawn(partial(kind, self), name, if_exists=if_exists, **options)
+        self.receivers.append(ref)
 
     async def fail_soon(self):
         await asyncio.sleep(0)
@@ -196,7 +228,7 @@ class Trees(RuleBasedStateMachine):
     @initialize(shapes=st.lists(shapes, min_size=1, max_size=2))
     def open(self, shapes):
         last = Child("last", partial(Bare, self.world))
-        self.runtime = Runtime(*map(self.world.declare, shapes), last)
+        self.runtime = self.world.runtime = Runtime(*map(self.world.declare, shapes), last)
         self.loop.run_until_complete(self.runtime.__aenter__())
         self.look_around()
 
@@ -235,7 +267,7 @@ class Trees(RuleBasedStateMachine):
         async def manage():
             path = self.pick(parent, "supervisor").path
             supervisor = self.runtime.supervisor(path)
-            if "pool" in path:
+            if path.rpartition("/")[2].startswith("pool"):
                 await supervisor.resize(child % 3 + 1)
             elif order == "add":
                 await supervisor.add(self.world.declare(shape))
@@ -246,6 +278,37 @@ class Trees(RuleBasedStateMachine):
             self.look_around()
 
         self.play(manage, passes)
+
+    @rule(
+        callers=st.lists(
+            st.tuples(
+                st.sampled_from(["join", "replace", "raise"]),
+                st.sampled_from([Hooked, Hooked, Bare]),
+                actor_options,
+                st.sampled_from([None, None, 0, 1, 3]),
+            ),
+            min_size=1,
+            max_size=3,
+        ),
+        name=picks,
+        passes=passes,
+    )
+    def claim(self, callers, name, passes):
+        async def call(if_exists, kind, options, patience):
+            claim = self.world.claim(self.runtime, name, if_exists, kind, options)
+            task = asyncio.create_task(claim)
+            if patience is not None:
+                for _ in range(patience):
+                    await asyncio.sleep(0)
+                task.cancel()
+            with suppress(asyncio.CancelledError):
+                try:
+                    await task
+                except Conflict:
+                    assert if_exists == "raise" or (if_exists, kind) == ("join", Hooked)
+
+        for caller in callers:
+            self.play(partial(call, *caller), passes)
 
     @rule(bad_starts=st.integers(0, 3), echo=deeds, release=st.booleans())
     def change_the_weather(self, bad_starts, echo, release):
@@ -293,6 +356,7 @@ class Trees(RuleBasedStateMachine):
             if "pool" not in receiver:  # a worker may inherit another's older mail
                 streams[receiver, sender].append(number)
         assert all(numbers == sorted(numbers) for numbers in streams.values())
+        assert not world.doubles
         assert not self.complaints
         assert set(threading.enumerate()) <= self.threads
 
