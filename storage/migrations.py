@@ -24,10 +24,11 @@ class Migration(NamedTuple):
     postgres: Sequence[str]
 
 
-def _to_format_2(text: str, integer: str, position: str) -> list[str]:
+def _to_format_2(text: str, integer: str, real: str, position: str) -> list[str]:
     return [
         f"ALTER TABLE runs ADD COLUMN nonce {text}",
         f"ALTER TABLE schedules ADD COLUMN times {text}",
+        f"ALTER TABLE schedules ADD COLUMN due {real}",
         f"CREATE TABLE run_holds (run {text} NOT NULL, holder {text} NOT NULL, "
         f"generation {integer} NOT NULL, PRIMARY KEY (run, holder))",
         "CREATE INDEX run_holds_by_holder ON run_holds (holder)",
@@ -43,7 +44,7 @@ def _to_format_2(text: str, integer: str, position: str) -> list[str]:
 MIGRATIONS: list[Migration] = [
     Migration(
         sqlite=[
-            *_to_format_2("TEXT", "INTEGER", "instr"),
+            *_to_format_2("TEXT", "INTEGER", "REAL", "instr"),
             # SQLite adds a required column only with a default, so the table is made anew. No
             # member is alive, and only the count of epochs is kept.
             "UPDATE sqlite_sequence SET name = 'members of format 1' WHERE name = 'members'",
@@ -54,7 +55,7 @@ MIGRATIONS: list[Migration] = [
             "UPDATE sqlite_sequence SET name = 'members' WHERE name = 'members of format 1'",
         ],
         postgres=[
-            *_to_format_2('text COLLATE "C"', "bigint", "strpos"),
+            *_to_format_2('text COLLATE "C"', "bigint", "double precision", "strpos"),
             "ALTER TABLE members ADD COLUMN format bigint NOT NULL DEFAULT 1",
             "ALTER TABLE members ALTER COLUMN format DROP DEFAULT",
         ],

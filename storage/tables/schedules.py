@@ -10,6 +10,7 @@ class ScheduleRow(NamedTuple):
     reached: float  # every tick up to this time has been dealt with
     run: str | None  # the last that it started
     times: str | None = None  # when it ticked, as declared at the time of `reached`
+    due: float | None = None  # the first of those times after `reached`
 
 
 class TickRow(NamedTuple):

@@ -121,3 +121,17 @@ async def test_a_repeating_timer_that_ticked_by_a_clock_that_was_ahead_is_a_prob
         await rt.entity(Notes, "a").ask(Notes.cancel)
         assert rt.health().problems == ()
     assert "repeating timer for announce" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("after", "runs"),
+    [({"cron": "0 2,14 * * *"}, True), ({"every": HOUR}, True), ({"cron": "0 14 * * *"}, False)],
+)
+@simulated
+async def test_a_tick_that_falls_in_a_change_of_times_runs_or_is_on_record(after, runs):
+    await hours_run(2 * HOUR - 10, cron="0 2 * * *")
+    await asyncio.sleep(20)
+    async with scheduled(**after) as rt:
+        await asyncio.sleep(60)
+        [tick] = await rt.ticks("job")
+    assert (tick.due.hour, bool(tick.run), bool(tick.skipped)) == (2, runs, not runs)

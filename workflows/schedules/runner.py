@@ -27,6 +27,12 @@ from regrow.workflows.store.wording import as_datetime
 
 KIND = "@schedule"
 MOST_AT_ONCE = 1_000  # of missed ticks; any before those share one record
+_MOMENT = 0.001  # less than any period
+
+
+def _reaching(schedule: Schedule, time: float, run: str | None) -> ScheduleRow:
+    calendar = schedule._calendar
+    return ScheduleRow(schedule.name, time, run, calendar.times, next(calendar.after(time), None))
 
 
 class ScheduleRunner:
@@ -55,16 +61,21 @@ class ScheduleRunner:
                 self._tasks[name] = self._engine.system.task(self._keep(schedule, row))
 
     def _taken_up(self, schedule: Schedule, row: ScheduleRow | None) -> ScheduleRow:
-        """Times that are new have missed nothing. A row of format 1 does not say what they were."""
-        now, times = self._engine.wall(), schedule._calendar.times
-        if row is None:
-            return ScheduleRow(schedule.name, now, None, times)
-        if row.times in (None, times):
-            return row._replace(times=times)
-        self._engine.log(schedule=schedule.name).info("new times", before=row.times, now=times)
+        """New times have missed nothing, unless the old ones had the same tick due."""
+        engine, calendar, name = self._engine, schedule._calendar, schedule.name
+        now = engine.wall()
+        row = row or ScheduleRow(name, now, None)
+        if row.times in (None, calendar.times):  # format 1 did not store them
+            return _reaching(schedule, row.reached, row.run)
+        engine.log(schedule=name).info("new times", before=row.times, now=calendar.times)
         # Another host's clock may be a little ahead of ours. One that was far ahead was wrong.
         reached = row.reached if now < row.reached <= now + LATE else now
-        return row._replace(reached=reached, times=times)
+        if row.due is not None and row.due <= now:
+            if (before := _reaching(schedule, row.due - _MOMENT, row.run)).due == row.due:
+                return before
+            text = "it was missed, and the schedule's times have changed since"
+            engine.writer.put(TICKS, TickRow(name, row.due, shard_of(KIND, name), None, text))
+        return _reaching(schedule, reached, row.run)
 
     def _problems(self) -> list[str]:
         return [problem for name in self._tasks.copy() for problem in self._ahead_of_clock(name)]
@@ -95,7 +106,7 @@ class ScheduleRunner:
 
     async def _keep(self, schedule: Schedule, row: ScheduleRow) -> None:
         engine = self._engine
-        while (following := next(schedule._calendar.after(row.reached), None)) is not None:
+        while (following := row.due) is not None:
             self._reached[row.name] = row.reached
             while following > engine.wall():
                 for problem in self._ahead_of_clock(row.name):
@@ -139,7 +150,7 @@ class ScheduleRunner:
                 engine.send(last := id, "start", workflow.start_command(inputs[tick]))
         if skipped := [reason for reason in reasons if reason]:
             engine.log(schedule=name).warning("ticks skipped", count=len(skipped), why=skipped[-1])
-        engine.writer.put(SCHEDULES, row := row._replace(reached=ticks[-1], run=last))
+        engine.writer.put(SCHEDULES, row := _reaching(schedule, ticks[-1], last))
         return row
 
     def _input(self, schedule: Schedule, tick: float) -> bytes:
