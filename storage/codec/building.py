@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 Default: TypeAlias = Callable[[Any], Any]
 """Gives a field's default for the instance that is being built."""
@@ -99,6 +99,41 @@ def _attrs_default(field: Any) -> Default | None:
         return field.converter(value) if callable(field.converter) else value
 
     return make
+
+
+def validated(
+    validate: Callable[[dict[str, Any]], Any], fields: Any, values: dict[str, Any]
+) -> Any:
+    """What pydantic's `validate` makes of `values`, although they have been decoded already.
+
+    It takes a `Json` or `Base64` field only as text. Writing that runs serializers, which may leave
+    something out, so the field then gets the value that was given.
+    """
+    texts = {
+        name: adapter.dump_python(item, round_trip=True, by_alias=True, warnings=False)
+        for name, item in values.items()
+        if name in fields and (adapter := _encoder_of(fields[name]))
+    }
+    value = validate(values | texts)
+    for name in texts:
+        object.__setattr__(value, name, values[name])
+    return value
+
+
+def _encoder_of(field: Any) -> Any:
+    """A `TypeAdapter` for pydantic's `FieldInfo`, if validation decodes a part of the field."""
+    import pydantic
+
+    decoders: Any = (pydantic.Json, pydantic.EncodedBytes, pydantic.EncodedStr)
+    parts = [field.annotation, *field.metadata]
+    for part in parts:
+        if part is pydantic.Json or isinstance(part, decoders):
+            return pydantic.TypeAdapter(field.rebuild_annotation())
+        inner = (
+            part.__annotations__.values() if hasattr(part, "__required_keys__") else get_args(part)
+        )
+        parts += [one for one in inner if not any(one is seen for seen in parts)]
+    return None
 
 
 def by_alias(fields: Any, values: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import collections
 import enum
 import inspect
 import pathlib
+import re
 import sys
 import types
 import typing
@@ -29,6 +30,9 @@ from regrow.storage.codec.unions import Union
 from regrow.storage.codec.untyped import Untyped
 
 _QUALIFIERS = ("Final", "Required", "NotRequired", "ReadOnly")
+_PATTERN = StoredAs(
+    tuple[str | bytes, int], lambda one: (one.pattern, one.flags), lambda parts: re.compile(*parts)
+)
 
 # What may stand for an abstract collection. Each comes back as the class that it was.
 _COLLECTIONS: dict[Any, tuple[type, ...]] = {
@@ -146,6 +150,8 @@ class Compiler:
             return Constrained(inner.settled(), limits) if limits else inner
         if getattr(origin, "_name", None) in _QUALIFIERS and not isinstance(origin, type):
             return self.shape(arguments[0], scope) if arguments else self._untyped(scope)
+        if arguments and _is_mapped(origin):
+            return self.shape(arguments[0], scope)
         if origin is typing.Union or origin is types.UnionType:
             return Union([self.shape(member, scope) for member in arguments])
         if origin is Literal:
@@ -296,9 +302,16 @@ class Compiler:
             except Exception:  # pydantic does not know it either
                 pass
         cls = get_origin(annotation) or annotation
+        if cls is re.Pattern:  # not in a model, where format 1 has it as pydantic writes it
+            return Dumped(cls, _PATTERN, self.shape(_PATTERN.kind, scope))
         if isinstance(cls, type) and _is_base_of_records(cls):
             return Abstract(cls, self._classes)
         return Unstorable(name, NO_FIELDS)
+
+
+def _is_mapped(origin: Any) -> bool:
+    """SQLAlchemy's `Mapped[int]` is an int on a row."""
+    return origin is getattr(sys.modules.get("sqlalchemy.orm"), "Mapped", None)
 
 
 def _is_base_of_records(cls: type) -> bool:

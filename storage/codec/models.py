@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from regrow.storage.codec.building import blank, by_alias, model_default, run_hook, takes
+from regrow.storage.codec.building import blank, by_alias, model_default, run_hook, takes, validated
 from regrow.storage.codec.fingerprint import fingerprint
 from regrow.storage.codec.records import Declarations, Declared, Field, Record
 from regrow.storage.codec.shape import (
@@ -136,7 +136,7 @@ class ModelRecord(Record):
         extra = values.pop(_EXTRAS, {})
         if loose:
             free = {key: item for key, item in extra.items() if key not in self._taken}
-            value = self._validated(free | values)
+            value = validated(self._validate, self._fields, free | values)
             if extra:
                 checked = {key: value.__pydantic_extra__.get(key, free[key]) for key in free}
                 object.__setattr__(value, _EXTRAS, extra | checked)
@@ -172,7 +172,7 @@ class ModelRecord(Record):
         ]
         return self.build({key: values[key] for key in values if key not in defaults}, True)
 
-    def _validated(self, values: dict[str, Any]) -> Any:
+    def _validate(self, values: dict[str, Any]) -> Any:
         if self.cls.__pydantic_root_model__:
             return self.cls(**values)
         if self._validates_by_name:

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
 
-from regrow.storage.codec.building import Default, blank, by_alias, defaults_of, run_hook
+from regrow.storage.codec.building import Default, blank, by_alias, defaults_of, run_hook, validated
 from regrow.storage.codec.records import (
     CACHED_HASH,
     Declarations,
@@ -92,7 +92,8 @@ class DataclassRecord(Record):
             if fields.keys() == self._names and all(
                 one.init is not False for one in fields.values()
             ):
-                return validator.validate_python(by_alias(fields, values), strict=False)
+                validate = partial(validator.validate_python, strict=False)
+                return validated(lambda given: validate(by_alias(fields, given)), fields, values)
         value = self._blank(self.cls)
         if self._caches_hash:
             object.__setattr__(value, CACHED_HASH, None)

@@ -278,6 +278,9 @@ def _write_zone(zone: timezone) -> str:
 def _read_clock(cls: type[datetime] | type[time], text: str) -> datetime | time:
     stamp, *notes = text.split("[")
     value = cls.fromisoformat(stamp)
+    if stamp[-16:-6] in ("+00:00:00.", "-00:00:00."):  # `fromisoformat` takes it for UTC
+        offset = timedelta(microseconds=int(stamp[-16] + stamp[-6:]))
+        value = value.replace(tzinfo=timezone(offset))
     for note in notes:
         if note == "fold]":
             value = value.replace(fold=1)

@@ -19,13 +19,21 @@ from regrow.storage.codec.shape import (
 from regrow.storage.codec.untyped import PLAIN
 from regrow.storage.errors import EncodingError
 
+_UNSTORABLE = "cannot be stored"
+
 
 def explain(error: BaseException, what: str, verdict: str) -> BaseException:
     if isinstance(error, EncodingError) and str(error).startswith(what):
         return error  # about the blob as a whole
     misfit = as_misfit(error)
     subject = f"`{misfit.path}`" if misfit.steps else "it"
-    explained = EncodingError(f"{what} {verdict}: {subject} {misfit.problem.rstrip('.')}.")
+    text = f"{what} {verdict}: {subject} {misfit.problem.rstrip('.')}."
+    if verdict == _UNSTORABLE and any(step.startswith("._") for step in misfit.steps):
+        text += (
+            " If that is a private field of a library's class, keep only the parts that you need,"
+            " or annotate the whole class as Annotated[..., regrow.StoredAs(kind, dump, load)]."
+        )
+    explained = EncodingError(text)
     explained.__cause__, explained.__suppress_context__ = misfit.__cause__, True
     return explained
 
@@ -90,7 +98,7 @@ class Codec:
             if len(blob) > MAX_BYTES:
                 raise too_large(len(blob), exact=True)
         except BaseException as error:
-            raise explain(error, what, "cannot be stored")  # noqa: B904
+            raise explain(error, what, _UNSTORABLE)  # noqa: B904
         return blob
 
     def decode(self, blob: bytes, what: str) -> Any:
