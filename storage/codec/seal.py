@@ -9,8 +9,13 @@ _BINARY = (bytes, bytearray, memoryview)
 _four_bytes = Struct(">I").pack
 
 
-def seal(payload: bytes) -> bytes:
-    """`payload` behind its CRC-32, which takes four bytes, big-endian."""
+def seal(payload: bytes, earlier: bytes | None = None) -> bytes:
+    """`payload` behind its CRC-32, which takes four bytes, big-endian.
+
+    `earlier` is a sealed blob that is likely to have the same payload, which spares the checksum.
+    """
+    if earlier and len(earlier) == len(payload) + 4 and earlier.endswith(payload):
+        return earlier
     return _four_bytes(crc32(payload)) + payload
 
 

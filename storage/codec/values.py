@@ -88,11 +88,14 @@ class Codec:
         subject = f"`{'.'.join(flaw.path)}`" if flaw.path else "it"
         return f"{what} can never be stored: {subject} {flaw.problem.rstrip('.')}."
 
-    def encode(self, value: Any, what: str) -> bytes:
-        """A sealed blob that decodes to an equal value of the annotated type."""
+    def encode(self, value: Any, what: str, earlier: bytes | None = None) -> bytes:
+        """A sealed blob that decodes to an equal value of the annotated type.
+
+        `earlier` is what it gave the last time, which is quicker to give again.
+        """
         try:
             write = (self._direct or self._make_direct()).write
-            if write and (blob := write(value)):
+            if write and (blob := write(value, earlier)):
                 return blob
             blob = wire.pack(self._shape.pack(value, 0, [MAX_BYTES]))
             if len(blob) > MAX_BYTES:

@@ -35,11 +35,11 @@ _encode = msgspec.msgpack.Encoder().encode
 
 # `size` is less than the true size. It is there to stop a huge value before that is written.
 _WRITE = """
-def write({parameters}):
+def write({parameters}, earlier=None{defaults}):
     size = 0
     try:
         {checks}
-        if size <= MAX_BYTES and len(blob := seal(encode(value))) <= MAX_BYTES:
+        if size <= MAX_BYTES and len(blob := seal(encode(value), earlier)) <= MAX_BYTES:
             return blob
     except (AttributeError, KeyError, TypeError, OverflowError, UnicodeEncodeError):
         pass
@@ -119,14 +119,23 @@ class _Checks:
     """Writes statements that return unless each part of a value is exactly of its class."""
 
     def __init__(self) -> None:
-        self._namespace = {"MAX_BYTES": MAX_BYTES, "seal": seal, "encode": _encode}
+        self._constants: dict[str, Any] = {}
         self._numbers = itertools.count()
 
     def writer(self, parameters: str, lines: list[str]) -> Any:
-        return define("write", filled(_WRITE, parameters=parameters, checks=lines), self._namespace)
+        # A loop finds a parameter sooner than a global name, but each one costs the call a little.
+        loops = any(line.lstrip().startswith("for ") for line in lines)
+        names = ["type", "len", "str", "int", "float", *self._constants] if loops else []
+        defaults = "".join(f", {name}={name}" for name in names)
+        source = filled(_WRITE, parameters=parameters, defaults=defaults, checks=lines)
+        return define(
+            "write",
+            source,
+            {"MAX_BYTES": MAX_BYTES, "seal": seal, "encode": _encode} | self._constants,
+        )
 
     def constant(self, value: object) -> str:
-        self._namespace[name := self._variable()] = value
+        self._constants[name := self._variable()] = value
         return name
 
     def _variable(self) -> str:

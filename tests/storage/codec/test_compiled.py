@@ -312,3 +312,11 @@ def test_a_key_that_is_no_python_name_is_stored_as_text():
         codec = Codecs().value(cls | None)
         assert codec.decode(codec.encode(value, "It"), "It") == value
         assert Codecs().value(tuple[cls]).encode((value,), "It") == pack([value])
+
+
+def test_an_earlier_blob_is_given_again_only_for_the_same_bytes():
+    codec = Codecs().value(bytes)
+    earlier = codec.encode(b"\xc4\x00", "It")  # it ends as the blob of b"" does
+    assert codec.encode(b"\xc4\x00", "It", earlier) is earlier
+    for other in b"", b"\xc4\x01":
+        assert codec.encode(other, "It", earlier) == pack(other)
