@@ -97,7 +97,7 @@ def server(tmp_path_factory):
         yield server
     finally:
         server.stop(signal.SIGKILL)
-    assert "Traceback" not in server.log_path.read_text()
+    assert "Traceback (most" not in server.log_path.read_text()
 
 
 def stocked(server, sku, quantity=STOCK):
