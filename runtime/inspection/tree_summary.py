@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from regrow.actors.cell import Cell
+from regrow.actors.mailbox import name_of
 from regrow.actors.node import ENDED, RUNNING, Node
 from regrow.runtime.inspection.cpu_profile import CpuProfile, account_of
 from regrow.runtime.inspection.snapshot import TreeLine
@@ -137,7 +138,7 @@ class TreeSummary:
         line.state, line.restarts, line.queued = node.phase.value, _restarts(node), node.queued
         line.cpu, line.troubled = self._cpu(node), self._rank(node).troubled
         if isinstance(node, Cell) and node.message is not None and node.phase is RUNNING:
-            line.message = node.message[0] if node.role in ("actor", "entity") else None
+            line.message = name_of(node.message) if node.role in ("actor", "entity") else None
         if node.error is not None:
             line.error = error_line(node.error)
         self.lines.append(line)

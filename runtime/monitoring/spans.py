@@ -14,7 +14,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from regrow.actors.baggage import ABSENT
 from regrow.actors.cell import Cell
 from regrow.actors.log import contained
-from regrow.actors.mailbox import Message
+from regrow.actors.mailbox import Message, name_of, receipt_of
 from regrow.actors.system import System
 from regrow.runtime.monitoring.listener import label_of, outcome_of
 from regrow.runtime.monitoring.options import Tracing
@@ -84,7 +84,7 @@ class Spans:
         if cell.role == "run":
             return None
         attributes: dict[str, str | int]
-        if isinstance(cell, StepCell) and message[3] is cell.owner:
+        if isinstance(cell, StepCell) and receipt_of(message) is cell.owner:
             attempt = cell.owner
             name = f"step {attempt.call.name}"
             attributes = {
@@ -97,8 +97,8 @@ class Spans:
         elif self.parent.get() is ABSENT:
             return None
         else:
-            name = f"{label_of(cell)}.{message[0]}"
-            attributes = {"regrow.actor": storable(cell.path), "regrow.message": message[0]}
+            name = f"{label_of(cell)}.{name_of(message)}"
+            attributes = {"regrow.actor": storable(cell.path), "regrow.message": name_of(message)}
         span = self._tracer.start_span(
             name, kind=SpanKind.CONSUMER, attributes=attributes, start_time=self._now()
         )

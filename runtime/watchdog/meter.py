@@ -7,7 +7,7 @@ from typing import Any
 
 from regrow.actors.cell import Cell
 from regrow.actors.errors import BudgetPart
-from regrow.actors.mailbox import Message
+from regrow.actors.mailbox import Message, name_of
 from regrow.runtime.fuel import Fuel
 from regrow.runtime.watchdog.safety import exceeded
 
@@ -18,7 +18,7 @@ def describe(cell: Cell, message: Message | None) -> str:
         return f"Step {cell.labels['step']!r}"
     if cell.role == "run":
         return f"The body of run {cell.name!r}"
-    return cell.path if message is None else f"{cell.path} ({message[0]})"
+    return cell.path if message is None else f"{cell.path} ({name_of(message)})"
 
 
 class Meters:

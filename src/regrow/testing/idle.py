@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator
 
 from regrow.actors.directory import walk
+from regrow.actors.mailbox import name_of
 from regrow.actors.node import ENDED, RUNNING, Node
 from regrow.actors.units import Duration, check_type, seconds
 from regrow.runtime.assembly import Assembly
@@ -59,7 +60,7 @@ def _busy(assembly: Assembly) -> Iterator[str]:
         nodes += part.nodes()
     for node in nodes:
         if (message := getattr(node, "message", None)) is not None:
-            yield f"{node.path} handles {message[0]}"
+            yield f"{node.path} handles {name_of(message)}"
         elif node.phase is not RUNNING and node.phase is not ENDED:
             yield f"{node.path} is {node.phase.value}"
         elif node.queued:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 import regrow
+from regrow.actors.mailbox import name_of
 from regrow.runtime.scheduler import Scheduler
 from regrow.storage.errors import RegrowError
 
@@ -42,7 +43,7 @@ def _waiting_in(assembly: "Assembly") -> Iterator[str]:
     for carrier, cell in assembly.scheduler.staying.items():
         line = f"{cell.path} waits"
         if targets := [
-            wait.target.path + (f" to answer {wait.message[0]}" if wait.message else "")
+            wait.target.path + (f" to answer {name_of(wait.message)}" if wait.message else "")
             for wait in cell.waits or ()
         ]:
             line += f" for {' and '.join(targets)},"
