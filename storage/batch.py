@@ -121,7 +121,15 @@ class Batch:
         self.next: Batch | None = None
 
     def put(self, table: Table[Row], row: Row) -> None:
-        self._count(table, row).set(row[: table.key], row)
+        # Every step comes this way, so it spells out the usual case of `_count` and of `set`.
+        changes = self.changes.get(table)
+        if changes is None or changes.patches or changes.ranges:
+            return self._count(table, row).set(row[: table.key], row)
+        self.rows += 1
+        changes.rows[row[: table.key]] = row
+        for position in table.blobs:
+            if blob := row[position]:
+                self.size += len(blob)
 
     def append(self, table: Table[Row], row: Row) -> None:
         if not table.serial:

@@ -61,8 +61,15 @@ class StoreRetry:
 
     def watch(self, future: asyncio.Future[Any]) -> None:
         if not future.done() and future not in self._watched:
-            self._watched[future] = self._time()
-            future.add_done_callback(self._watched.pop)
+            self.begin_watch(future)
+            future.add_done_callback(self.end_watch, context=self._context)
+
+    def begin_watch(self, future: asyncio.Future[Any]) -> None:
+        """`watch`, for whoever awaits `future` and so can end the watch without a callback."""
+        self._watched[future] = self._time()
+
+    def end_watch(self, future: asyncio.Future[Any]) -> None:
+        self._watched.pop(future, None)
 
     async def retrying(
         self, call: Callable[[], Awaitable[T]], through: type[StoreError] = StoreUnavailable

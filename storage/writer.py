@@ -142,9 +142,11 @@ class Writer:
         if self._ended is not None:
             raise StoreError(*self._ended.args)
         if self.handed > self.confirmed:
-            waiter = self._waiter()
-            self.watch(waiter)
-            await waiter
+            self.retry.begin_watch(waiter := self._waiter())
+            try:
+                await waiter
+            finally:
+                self.retry.end_watch(waiter)
 
     def _waiter(self) -> asyncio.Future[None]:
         waiter = self._loop.create_future()

@@ -66,28 +66,29 @@ class Database:
 
     def execute_waiting(self, sql: str, values: Sequence[Any] = ()) -> int:
         """Run a statement that needs a lock, and return how many rows it changed."""
-        pauses = _pauses()
+        pauses = None
         while True:
             try:
                 return self.connection.execute(sql, values).rowcount
             except sqlite3.OperationalError as error:
+                pauses = pauses or _pauses()
                 if code_of(error) != sqlite3.SQLITE_BUSY or not next(pauses, False):
                     raise
 
-    def exclusively(self, job: Callable[["Database"], T]) -> T:
+    def exclusively(self, job: Callable[..., T], *args: object) -> T:
         """Do `job` under the write lock, which is kept for as long as a transaction is open.
 
         It returns only if the next process to open the store will find what `job` wrote.
         """
         if (files := self.files) is None:
-            return job(self)
+            return job(self, *args)
         lock = files.write_lock
         if lock and not lock.acquire() and not any(lock.acquire() for _ in _pauses()):
             raise busy()
         try:
             if self._displaced or not files.holding:  # else the look afterwards will do
                 self.require_in_place()
-            result = job(self)
+            result = job(self, *args)
             if not files.surely_in_place():
                 self.require_in_place()
             return result

@@ -122,8 +122,9 @@ def writing(changed: Iterable[Changes], most: int, epoch: int = 0) -> Iterator[S
     """The statements that apply the changes, at `most` rows to each."""
     for changes in changed:
         table = changes.table
-        for keys in changes.deletions():
-            yield from _statements(_delete, table, len(keys[0]), keys, most, epoch)
+        if changes.ranges or changes.deletes:
+            for keys in changes.deletions():
+                yield from _statements(_delete, table, len(keys[0]), keys, most, epoch)
         if rows := changes.puts():
             yield from _statements(_put, table, None, rows, most, epoch)
         if changes.patches:

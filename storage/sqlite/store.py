@@ -88,7 +88,7 @@ class SQLiteStore(ABC):
 
     async def commit(self, batch: Batch) -> None:
         epoch = self._epoch
-        await self._write(lambda database: database.commit(batch, epoch))
+        await self._run(self._writing, lambda each: each.exclusively(Database.commit, batch, epoch))
         if batch.appends_to(INBOX) or batch.appends_to(EVENTS):
             self._presence.notify("mail")
 

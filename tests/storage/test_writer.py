@@ -147,6 +147,23 @@ def test_each_caller_waits_30_seconds_and_the_write_still_lands(trouble, caplog)
 
 
 @simulated
+async def test_a_call_that_hangs_has_its_own_30_seconds_whatever_came_before(writer):
+    for quiet in (20, 100):
+        writer.put(STATES, state("a"))
+        await writer.committed()
+        await asyncio.sleep(quiet)
+        writer.store.trouble = "hang"
+        writer.put(STATES, state("b"))
+        await asyncio.sleep(29.9)
+        assert writer.failure is None
+        await asyncio.sleep(0.2)
+        assert "does not answer" in str(writer.failure)
+        writer.store.trouble = None
+        await writer.committed()
+        assert writer.failure is None
+
+
+@simulated
 async def test_a_watched_future_never_fails_on_a_healthy_store(writer):
     future = asyncio.get_running_loop().create_future()
     writer.watch(future)
