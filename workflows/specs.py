@@ -117,6 +117,10 @@ class StepSpec:
         self.function = _function_of(work)
         self.is_async = self.is_class or is_async(work)
         self.is_decorated = is_decorated(self.function)
+        # The work, if calling it runs none of its code, and is sure to give a coroutine.
+        native = inspect.isfunction(work) and work.__code__.co_flags & inspect.CO_COROUTINE
+        self.coroutine_function = work if native else None
+        self._skipped = int(self.is_class)  # parameters that no call gives
         self.name = check_name(options.get("name", getattr(work, "__name__", None)), "step", work)
         owner = f"Step {self.name!r}"
         self.retry = options.get("retry", _RETRY)
@@ -142,8 +146,8 @@ class StepSpec:
     def signature(self, codecs: Codecs) -> Signature:
         """How its arguments and result are stored."""
         if self.is_decorated:
-            return signature_for(codecs, self.function, int(self.is_class))
-        return codecs.signature(self.function, int(self.is_class))
+            return signature_for(codecs, self.function, self._skipped)
+        return codecs.signature(self.function, self._skipped)
 
     @property
     def at_most_once(self) -> bool:

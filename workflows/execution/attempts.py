@@ -38,8 +38,8 @@ class Attempt:
 
     __slots__ = (
         "run", "host", "call", "step", "priority", "signature", "usage", "cell", "killed_by",
-        "withdrawn", "on_loop", "_ticket", "_poison", "_over", "_began",
-        "_job", "_work", "_misfit", "_asked", "_cache_key", "_cached",
+        "withdrawn", "on_loop", "work", "_ticket", "_poison", "_over", "_began",
+        "_job", "_misfit", "_asked", "_cache_key", "_cached",
     )  # fmt: skip
 
     def __init__(self, run: "Execution", call: Call, request: Request) -> None:
@@ -52,6 +52,7 @@ class Attempt:
         self.killed_by: Cause | None = None
         self.withdrawn = request.withdrawn
         self.on_loop = True
+        self.work: Callable[..., Any] | None = None  # what a `StepActor` is to call
         self._ticket: Ticket | None = None
         self._poison: GuardedWork | None = None
         self._asked = request.arguments
@@ -60,7 +61,6 @@ class Attempt:
         self._over = False
         self._began = 0.0
         self._job: Limits | None = None  # the limits that the isolator is to enforce
-        self._work: Callable[..., Any] | None = None  # what a `StepActor` is to call
         self._misfit: Exception | None = None  # why its result cannot be stored
 
     @property
@@ -81,21 +81,24 @@ class Attempt:
         return {"run": self.run.id, "workflow": self.run.name, "step": self.call.name}
 
     def _guarded(self, callback: Callable[..., object], *args: Any) -> None:
-        """An error in regrow's own work ends the attempt, and leaves its run stuck."""
         try:
             callback(*args)
-        except KeyboardInterrupt:
-            raise
         except BaseException as error:
-            run, call = self.run, self.call
-            try:
-                self.abort()
-                if self.under_way and not run.residency.evicted:
-                    call.record_failure("kill", summary(error), self.host.wall())
-                    call.count(interruptions=self.step.at_most_once)
-                    run.postpone(call, None)
-            finally:
-                run.break_down(error)
+            self._break_down(error)
+
+    def _break_down(self, error: BaseException) -> None:
+        """An error in regrow's own work ends the attempt, and leaves its run stuck."""
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+        run, call = self.run, self.call
+        try:
+            self.abort()
+            if self.under_way and not run.residency.evicted:
+                call.record_failure("kill", summary(error), self.host.wall())
+                call.count(interruptions=self.step.at_most_once)
+                run.postpone(call, None)
+        finally:
+            run.break_down(error)
 
     # Getting to start
 
@@ -188,15 +191,21 @@ class Attempt:
             return
         call.start_attempt(now)
         self.run.journal.write(call)
-        self.host.writer.after(partial(self._guarded, self._start))
+        self.host.writer.after(self._committed)
+
+    def _committed(self) -> None:
+        """All that led to it is committed, and so is the fact that it starts."""
+        try:
+            self._start()
+        except BaseException as error:
+            self._break_down(error)
 
     def _start(self) -> None:
-        """All that led to it is committed, and so is the fact that it starts."""
         host, step = self.host, self.step
         if self._over:
             return
         if not host.router.active():
-            host.clock.call_later(_LEASE_POLL, partial(self._guarded, self._start))
+            host.clock.call_later(_LEASE_POLL, self._committed)
             return
         self._began = host.clock.monotonic()
         if host.observers:
@@ -211,25 +220,22 @@ class Attempt:
         if work is None and step.is_class:
             factory = step.work
         elif work is None and step.isolation != "loop" and not host.runs_inline(step):
-            self.on_loop, self._job, options = False, limits, _WAITING
+            self.on_loop, self._job, self.work, options = False, limits, host.isolator.run, _WAITING
         elif work is None and step.starts_in_thread and not host.runs_inline(step):
-            self._job, self._work = limits, partial(call_wrapper, host.isolator)
+            self._job, self.work = limits, partial(call_wrapper, host.isolator)
         else:
-            self._work = step.work if work is None else work
-        cell = self.cell = StepCell(self, factory, options)
-        unread: Any = []  # the cell fills in the arguments, once its budget holds
-        cell.accept(("run", unread, {}, self))
-        if (starting := cell.start()) is not None:
-            starting.then(self._started)
+            self.work = step.work if work is None else work
+        self.cell = StepCell(self, factory, options)
+        self.cell.set_going()
 
-    def _started(self, error: BaseException | None) -> None:
+    def started(self, error: BaseException | None) -> None:
         if error is not None and self.cell is not None:
             self.exited(self.cell, error)
 
     # In the step's message
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Those of its actor's `run`."""
+        """Those of its `work`, or of the `run` of a step that is a class."""
         step, call = self.step, self.call
         blob = call.arguments or b""
         # Fields that were added since it was recorded are to have the values that the body has.
@@ -241,8 +247,8 @@ class Attempt:
                 *(step.isolation, step.name, step.work, args, kwargs, self._job),
                 *(self.key, call.attempts, self.labels(), self.usage),
             )
-            return (self._work or self.host.isolator.run, (job,), {}), {}
-        return (args, kwargs) if self._work is None else ((self._work, args, kwargs), {})
+            return (job,), {}
+        return args, kwargs
 
     def encode_result(self, result: object) -> bytes | None:
         what = f"The result of step {self.call.name}"
@@ -258,13 +264,14 @@ class Attempt:
         self.step.retry._covers(error)
         enter(encode_error, (error,), {})
 
-    # As a receipt. `StepCell.answer` takes the outcome first.
+    # As a receipt. Only the scheduler's fast path gets here, since `StepCell.answer` comes first.
 
     def done(self) -> bool:
-        return True
+        return False
 
     def set_result(self, result: object, /) -> None:
-        pass
+        assert self.cell is not None
+        self.cell.conclude(result, None)
 
     def set_exception(self, error: BaseException, /) -> None:
         pass
@@ -322,19 +329,19 @@ class Attempt:
     # Ending
 
     def exited(self, child: Node, error: BaseException | None) -> None:
-        self._guarded(self._exited, error)
-
-    def _exited(self, error: BaseException | None) -> None:
         cell = self.cell
-        assert cell is not None
-        if cell.phase is not ENDED:
-            cell.abort()
-        if self._over:
-            return
-        if cell.answered:
-            self._ended(cell.result, self._misfit if cell.failure is None else cell.failure)
-        else:
-            self._ended(None, Killed(f"{cell.path} was stopped.") if error is None else error)
+        try:
+            assert cell is not None
+            if cell.phase is not ENDED:
+                cell.abort()
+            if self._over:
+                return
+            if cell.answered:
+                self._ended(cell.result, self._misfit if cell.failure is None else cell.failure)
+            else:
+                self._ended(None, Killed(f"{cell.path} was stopped.") if error is None else error)
+        except BaseException as fault:
+            self._break_down(fault)
 
     def _ended(self, outcome: bytes | None, error: BaseException | None) -> None:
         run, call, host, usage = self.run, self.call, self.host, self.usage

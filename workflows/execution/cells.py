@@ -5,11 +5,14 @@ import time
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from contextlib import suppress
+from contextvars import Context as Variables
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from regrow.actors.actor import Actor
+from regrow.actors.ambient import current
 from regrow.actors.cell import Cell
+from regrow.actors.context import Context
 from regrow.actors.durable.cell import DurableCell
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import enter
@@ -29,6 +32,7 @@ ADVANCE: Message = ("advance", (), None, None)
 _TEMPORARY = Options("temporary")
 # For reading, storing and comparing values, which is regrow's work but runs their classes' code.
 _CODING = Limits.of(Budget(time=None))
+_CODING_BLOCK = _CODING.block or 0.0
 
 
 class Halted(RegrowError):
@@ -44,10 +48,7 @@ def _report_safely(report: Callable[..., None], error: BaseException, during: st
 class RunActor(Actor, budget=Budget(time=None)):
     """A body runs inside this message, so that one that never yields is stopped like any actor."""
 
-    run: "Execution"
-
-    async def advance(self) -> None:
-        await self.run.advance()
+    advance: Callable[[], Awaitable[None]]  # that of its `Execution`
 
 
 class RunCell(Cell):
@@ -60,7 +61,7 @@ class RunCell(Cell):
 
     def _build(self) -> None:
         super()._build()
-        self.actor.run = self.run
+        self.actor.advance = self.run.advance
 
     def _report(self, error: BaseException, during: str | None) -> None:
         _report_safely(super()._report, error, during)
@@ -119,23 +120,41 @@ class Errand:
 class StepCell(Cell):
     """Takes one message, and goes down. Its attempt hears of it once all that it owned is gone."""
 
-    __slots__ = ("owner", "answered", "result", "failure")
+    __slots__ = ("owner", "answered", "result", "failure", "_surrounded")
 
     role = "step"
 
     def __init__(self, attempt: "Attempt", factory: Callable[[], Actor], options: Options) -> None:
         call = attempt.call
         name = f"{call.name}#{call.number}"
-        super().__init__(attempt.run.host.system, attempt, name, factory, options)
+        Cell.__init__(self, attempt.host.system, attempt, name, factory, options)
         self.owner = attempt
         self.answered = False
         self.result: Any = None  # encoded
         self.failure: BaseException | None = None
         self.attempt = call.attempts - 1
+        self._surrounded = self.special  # by a meter or the tap, which `Cell.call` adds
         self.special = True
+
+    def set_going(self) -> None:
+        """Start it, with the one message. `_perform` fills that in, once its budget holds."""
+        attempt = self.owner
+        message: Message = ("run", [], {}, attempt)
+        if self.factory is StepActor:  # no code of the user's runs before the message
+            self.attempt += 1
+            self.actor = StepActor()
+            self.ctx = Context(self)
+            self.context = self.system.variables.copy()
+            self.context.run(current.set, self.ctx)
+            self._run()
+            self.accept(message)
+            return
         if self.settings.durable:
             run = attempt.run
             DurableStepCell(self, run.host.services, step_states(run.id), attempt.state_key)
+        self.accept(message)
+        if (starting := self.start()) is not None:
+            starting.then(attempt.started)
 
     @property
     def key(self) -> str:
@@ -152,15 +171,28 @@ class StepCell(Cell):
     def burnt(self, fuel: int) -> None:
         self.owner.usage.fuel = fuel
 
-    def _plain(self) -> bool:
-        return False
-
     def answer(self, message: Message, result: object, error: BaseException | None) -> None:
-        if message[3] is not self.owner:
+        if message[3] is self.owner:
+            self.conclude(result, error)
+        else:
             super().answer(message, result, error)
-            return
+
+    def conclude(self, result: object, error: BaseException | None) -> None:
+        """Its one message has ended. As a rule nothing is left to stop, and it ends at once."""
         self.answered, self.result, self.failure = True, result, error
-        self.stop_after_message()
+        if (
+            error is None
+            and self.factory is StepActor
+            and self.pending_stop is None
+            and self.ctx is not None
+            and self.ctx._owned is None
+        ):
+            self.actor = self.ctx = None
+            self.context = Variables()
+            self.owner.exited(self, None)
+        else:
+            self.stop_after_message()
+            self.poke()
 
     def _report(self, error: BaseException, during: str | None) -> None:
         if isinstance(error, BudgetExceeded) and error.__traceback__ and not self.owner.on_loop:
@@ -177,16 +209,24 @@ class StepCell(Cell):
     async def _perform(self, message: Message) -> bytes | None:
         """Reading and storing the step's values runs the user's code, so it is in the message."""
         attempt, own = self.owner, self.settings
-        coding = self.settings = _for_coding(own)
+        coding, block = own, own.limits.block
+        if block and block < _CODING_BLOCK:  # a tighter one is meant for the step's own code
+            coding = self.settings = _with_block(own, _CODING_BLOCK)
         args, kwargs = attempt.arguments()
         if coding is not own:
             await self.scheduler.pause()  # the step's `block` counts from here
             self.settings = own
-        unread: Any = message
-        unread[1].extend(args)
-        unread[2].update(kwargs)
         try:
-            handler, timed = super().call(message), attempt.on_loop and not self.system.simulated
+            if (work := attempt.work) is None:
+                message[1].extend(args)
+                message[2].update(kwargs)
+                handler = Cell.call(self, message)
+            elif work is attempt.step.coroutine_function and not self._surrounded:
+                handler = work(*args, **kwargs)
+            else:
+                message[1].extend((work, args, kwargs))
+                handler = Cell.call(self, message)
+            timed = attempt.on_loop and not self.system.simulated
             result = await (_timed(handler, attempt) if timed else handler)
         except Exception as raised:
             error = raised
@@ -201,12 +241,6 @@ class StepCell(Cell):
             raise error
         finally:
             del error
-
-
-def _for_coding(own: Settings) -> Settings:
-    """A `block` that is tighter than the default is meant for the step's own code."""
-    block = own.limits.block
-    return _with_block(own, _CODING.block) if block and block < (_CODING.block or 0) else own
 
 
 def _with_block(settings: Settings, block: float | None) -> Settings:

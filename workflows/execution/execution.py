@@ -149,9 +149,9 @@ class Execution:
             self.cell.accept(ADVANCE)
 
     async def advance(self) -> None:
-        scheduler, ticks = self.host.system.scheduler, self.host.clock.ticks
         while not self.residency.evicted and self._turn():
-            if ticks() > scheduler.deadline:
+            scheduler = self.host.system.scheduler
+            if self.host.clock.ticks() > scheduler.deadline:
                 await scheduler.pause()
         if self._slots:
             self._release_slots()
@@ -246,22 +246,13 @@ class Execution:
             return False
         body = self.body
         if body is None:
-            if self.residency.evicting:
-                return False
-            assert self.workflow is not None
-            header = Header(
-                *(self.id, state.version, state.generation, state.created, state.input),
-                *(state.nonce, state.detail.undone),
-            )
-            self.body = Body(
-                self.host.body_host, self.workflow, header, self.journal.calls.values()
-            )
-            self.body.start()
-        elif body.outcomes and body.deliver():
-            pass
-        elif self.cell is not None and self.cell.fault is not None:
+            return self._start_body()
+        if body.outcomes and body.deliver():
+            if body.outcomes or state.deadline <= self.host.wall():
+                return True
+        if self.cell is not None and self.cell.fault is not None:
             return False  # it was killed, or its body is over budget: `exited` follows
-        elif (stuck := body.stuck()) is not None:
+        if (stuck := body.stuck()) is not None:
             self._differs(body, stuck)
         elif body.withdrawn:
             self.launcher.withdraw_all(body)
@@ -269,6 +260,19 @@ class Execution:
             return self._launch(body)
         else:
             return self._at_rest(body)
+        return True
+
+    def _start_body(self) -> bool:
+        if self.residency.evicting:
+            return False
+        assert self.workflow is not None
+        state = self.state
+        header = Header(
+            state.id, state.version, state.generation, state.created, state.input, state.nonce,
+            state.detail.undone,
+        )  # fmt: skip
+        self.body = Body(self.host.body_host, self.workflow, header, self.journal.calls.values())
+        self.body.start()
         return True
 
     def _may_go_on(self) -> bool:
@@ -315,7 +319,9 @@ class Execution:
         ):
             self._store_filled(body)
         self.launcher.launch_some(body)
-        return True
+        if self.body is not body or body.fresh or body.outcomes or body.withdrawn:
+            return True
+        return not self.attempts or self._at_rest(body)
 
     def _store_filled(self, body: Body) -> None:
         """An attempt or a new call may use a field that a factory filled in, so that must stay."""

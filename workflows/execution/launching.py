@@ -26,9 +26,9 @@ class Launcher:
 
     def launch_some(self, body: Body) -> None:
         run = self._run
-        for _ in range(min(len(body.fresh), BATCH)):
-            if run.body is not body:
-                return
+        left = BATCH
+        while body.fresh and left and run.body is body:
+            left -= 1
             if not (request := body.fresh.popleft()).launch():
                 continue
             call, kind, refusal = request.call, request.kind, None

@@ -64,18 +64,19 @@ class Lifecycle:
     def _status(self) -> tuple[RunStatus, str | None]:
         """Also why it is stuck, if that is because of a child."""
         run, state = self._run, self._state
-        if state.detail.stuck_on is not None:
-            return "stuck", None
-        if state.detail.paused or (run.parent is not None and run.paused and not run.journal.stops):
-            return "paused", None
-        if state.started is None:
-            return "pending", None
+        if state.held or run.parent is not None:
+            if state.detail.stuck_on is not None:
+                return "stuck", None
+            if state.detail.paused or (run.paused and not run.journal.stops):
+                return "paused", None
+            if state.started is None:
+                return "pending", None
         active: RunStatus = "undoing" if state.detail.undone else "running"
+        if (run.attempts or run.has_pending_work) and run.workflow is not None:
+            return active, None
         at_rest: RunStatus = "undoing" if state.detail.undone else "waiting"
         if run.workflow is None:
             return at_rest, None
-        if run.has_pending_work or run.attempts:
-            return active, None
         stuck = None
         for call in run.journal.open.values():
             detail = call.detail

@@ -8,7 +8,7 @@ from regrow.actors.errors import ResourceExhausted
 from regrow.actors.policies import Limits
 from regrow.workflows.admission.accounts import Account
 from regrow.workflows.specs import StepSpec
-from regrow.workflows.store.records import ResourceUsage, add_usage, sum_usage, used
+from regrow.workflows.store.records import ResourceUsage, add_usage, used
 from regrow.workflows.store.wording import moment, quantity
 
 if TYPE_CHECKING:
@@ -32,7 +32,9 @@ class RunLimits:
         self.recount()
 
     def recount(self) -> None:
-        self.usage = sum_usage(self._run.journal.usage(), self._run.state.detail.carried)
+        self.usage = self._run.journal.usage()
+        if (carried := self._run.state.detail.carried) is not None:
+            add_usage(self.usage, carried)
 
     def account(self) -> Account:
         if self._account is None:
@@ -87,7 +89,7 @@ class RunLimits:
             self.charge(ResourceUsage(storage=len(arguments)))
         # No limit is near for a run on its own that has made fewer calls than it may make steps.
         most = run.workflow.max_steps if run.workflow is not None else 0
-        if run.parent is not None or max(len(run.journal.calls), self.usage.steps) >= most:
+        if run.parent is not None or len(run.journal.calls) >= most or self.usage.steps >= most:
             self._check_counts(is_work)
         if not is_work:
             return None

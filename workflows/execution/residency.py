@@ -53,7 +53,8 @@ class Residency:
             return
         run.lifecycle.publish()
         host.loaded.came_to_rest(run)
-        host.idle.pop(run.id, None)
+        if host.idle:
+            host.idle.pop(run.id, None)
         if run.attempts or self._in_use():
             self._idle_since = None
             # Between two steps, as a rule, only its deadline can be due, and that is timed already.

@@ -110,7 +110,7 @@ class Body:
         self._at_rest()
 
     def _run_loop(self, first: Callable[..., object], *args: object) -> None:
-        self.loop.run(first, *args)
+        self.loop.run(first, args)
         if self._matcher.undecided:
             for request, call in self._matcher.decide():
                 self._matched(request, call)
@@ -168,9 +168,10 @@ class Body:
             )
         if request.kind.awaited:
             self._outstanding += 1
-            request.branch = self.loop.branch()
-            if request.kind.launch is ATTEMPT and asyncio.current_task() is not self._main:
-                request.branch = with_step(request.branch, request.target)
+            if asyncio.current_task(self.loop) is not self._main:
+                request.branch = self.loop.branch()
+                if request.kind.launch is ATTEMPT:
+                    request.branch = with_step(request.branch, request.target)
         if not self._matcher.unclaimed:
             self.fresh.append(request)
         elif (call := self._matcher.claim(request)) is not LATER:
@@ -198,12 +199,10 @@ class Body:
     ) -> Request:
         """With `node`, the call goes by that name and is matched by it alone."""
         signature = step.signature(self.codecs)
+        arguments = signature.encode(args, kwargs, f"The call of step {step.name}")
         request = Request(
-            self, "step", node or step.name, site, step,
-            arguments=signature.encode(args, kwargs, f"The call of step {step.name}"),
-            signature=signature if node is None else None,
-            decode=signature.result.decode,
-            priority=priority,
+            self, "step", node or step.name, site, step, arguments,
+            signature if node is None else None, signature.result.decode, priority,
         )  # fmt: skip
         return self.submit(request)
 
@@ -248,14 +247,14 @@ class Body:
         if not self.outcomes or self._fault is not None:
             return False
         position, call = self.outcomes[0]
-        if call.kind.launch is STOP and any(
-            c.number < call.number for c in self._matcher.missing()
-        ):
+        is_stop = call.kind.launch is STOP
+        if is_stop and self._owes_one_before(call):
             return False  # the undo actions are not all rebuilt
         heapq.heappop(self.outcomes)
-        self.seen = max(self.seen, position)
+        if position > self.seen:
+            self.seen = position
         self.replaying = position <= self._recorded_until
-        if call.kind.launch is STOP:
+        if is_stop:
             self._run_loop(self._stopped, call)
         else:
             self._outstanding -= 1
@@ -263,6 +262,9 @@ class Body:
         if self.ending is not None or not self._outstanding or self.loop.misuse or self._forced:
             self._at_rest()
         return True
+
+    def _owes_one_before(self, call: Call) -> bool:
+        return any(missing.number < call.number for missing in self._matcher.missing())
 
     def _resolve(self, request: Request, call: Call) -> None:
         succeeded = call.status in ("completed", "skipped")
@@ -373,12 +375,13 @@ class Body:
             assert ending.error is not None
             ending.reason = _bug(ending.error)
             return ending
-        if not self._matcher.owed:
-            return None
+        return self._mismatch() if self._matcher.owed else None
+
+    def _mismatch(self) -> Ending:
         old = self._matcher.missing()[0]
         new = next((request for request in self.fresh if request.call is None), None)
         signature = self._matcher.signatures.get((old.kind, old.name))
-        return Ending("stuck", reason=mismatch(old, signature, new, ended=ending is not None))
+        return Ending("stuck", reason=mismatch(old, signature, new, ended=self.ending is not None))
 
     def missing(self) -> list[Call]:
         return self._matcher.missing()

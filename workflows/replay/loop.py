@@ -14,7 +14,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from contextvars import Context, copy_context
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any, NamedTuple, NoReturn
 
 from regrow.actors.compat import (
@@ -178,8 +178,10 @@ class _Handle:
     def __init__(
         self, callback: Callable[..., object], args: tuple[Any, ...], context: Context, rank: int
     ) -> None:
-        self.callback, self.args, self.context, self.rank = callback, args, context, rank
-        self.polls = is_delivery(callback)  # it looks for a change, and comes back until it has one
+        self.callback, self.args, self.context = callback, args, context
+        self.rank = rank
+        # It looks for a change, and comes back until it has one.
+        self.polls = type(callback) is MethodType and is_delivery(callback)
 
     def cancel(self) -> None:
         self.callback, self.args = _forget, (None,)
@@ -219,11 +221,11 @@ class BodyLoop(asyncio.AbstractEventLoop):
         self._running = False
         self._closed = False
 
-    def run(self, first: Callable[..., object], *args: object) -> None:
+    def run(self, first: Callable[..., object], args: tuple[object, ...] = ()) -> None:
         """Call `first`, then run until the body is at rest or has spent its budget."""
         host = running_loop()
-        carrier = asyncio.current_task(host) if _ONE_CURRENT_TASK and host is not None else None
-        if host is not None and carrier is not None:
+        carrier = None
+        if _ONE_CURRENT_TASK and host is not None and (carrier := asyncio.current_task(host)):
             leave_task(host, carrier)
         hooks = sys.get_asyncgen_hooks()
         # The host's hooks would run a forgotten generator's `finally` outside the journal.
@@ -239,11 +241,12 @@ class BodyLoop(asyncio.AbstractEventLoop):
             if not self._in_actor:
                 stretches.pop(threading.get_ident(), None)
             self._running = False
-            self._wakes.clear()
-            self._polls.clear()
+            if self._wakes or self._polls:
+                self._wakes.clear()
+                self._polls.clear()
             set_running_loop(host)
             sys.set_asyncgen_hooks(*hooks)
-            if host is not None and carrier is not None:
+            if carrier is not None and host is not None:
                 enter_task(host, carrier)
 
     def _run_callbacks(self) -> None:
@@ -308,7 +311,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
         self.overrun = None
         for _ in range(_DROP_ROUNDS):
             if self.tasks and self.overrun is None:
-                self.run(self.cancel_tasks, True)
+                self.run(self.cancel_tasks, (True,))
         if self.tasks:
             self._seconds = _AFTER_OVERRUN
             self.run(self._close_coroutines)
@@ -415,8 +418,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
         if isinstance(error := context.get("exception"), BaseException):
             self._report(error)
 
-    def get_debug(self) -> bool:
-        return False
+    get_debug = staticmethod(bool)  # False, without a frame, since each new future asks
 
     def is_running(self) -> bool:
         return self._running

@@ -49,17 +49,16 @@ class Request(Withdrawable):
         name: str,
         site: str | None,
         target: Any = None,  # what its kind's `Launch` needs in order to carry it out
-        *,
         arguments: bytes | None = None,
         signature: "Signature | None" = None,  # without one, it is matched by name alone
         decode: Callable[[bytes, str], Any] | None = None,
+        priority: float = 0.0,
         delay: float | None = None,
         until: float | None = None,
-        priority: float = 0.0,
     ) -> None:
-        super().__init__(loop=body.loop)
-        self.body, self.made_after = body, body.seen
-        self.kind, self.name, self.site, self.target = KINDS[kind], name, site, target
+        Withdrawable.__init__(self, loop=body.loop)
+        self.body, self.made_after, self.kind = body, body.seen, KINDS[kind]
+        self.name, self.site, self.target = name, site, target
         self.arguments, self.signature, self.decode = arguments, signature, decode
         self.delay, self.until, self.priority = delay, until, priority
         self.call: Call | None = None

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Literal, TypeAlias, cast
 
 from regrow.storage.codec import pack, unpack
@@ -25,7 +24,7 @@ OPEN = ("pending", "running")
 KEPT_FAILURES = 20  # for each call: its first attempt's, and the latest
 _ERROR_TEXT = 1_000
 _WATCHING = "watching"  # as the `note` of a call
-_COLUMNS = attrgetter("number", "kind.name", *CallRow._fields[3:-1])
+_new_row = tuple.__new__  # twice for each step, and quicker than the constructor of a named tuple
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -185,13 +184,18 @@ class Journal:
     def __init__(self, run: str, writer: Writer, calls: Iterable[Call] = ()) -> None:
         self._run = run
         self._writer = writer
-        self.calls = {call.number: call for call in calls}
-        self.open = {n: call for n, call in self.calls.items() if call.status in OPEN}
-        self.stops = [call for call in self.calls.values() if call.kind.launch is STOP]
-        self._number = max(self.calls, default=0)
-        self._position = max(
-            (max(call.position or 0, call.made_after) for call in self.calls.values()), default=0
-        )
+        self.calls: dict[int, Call] = {}
+        self.open: dict[int, Call] = {}
+        self.stops: list[Call] = []
+        self._number = self._position = 0
+        for call in calls:
+            self.calls[call.number] = call
+            if call.status in OPEN:
+                self.open[call.number] = call
+            if call.kind.launch is STOP:
+                self.stops.append(call)
+            self._number = max(self._number, call.number)
+            self._position = max(self._position, call.position or 0, call.made_after)
 
     def add(
         self, kind: Kind, name: str, arguments: bytes | None, made_after: int, site: str | None
@@ -203,9 +207,13 @@ class Journal:
         return call
 
     def write(self, call: Call) -> None:
-        detail = None if call.detail is None else pack(call.detail)
-        # Twice for each step, and quicker than the constructor of a named tuple.
-        self._writer.put(CALLS, tuple.__new__(CallRow, (self._run, *_COLUMNS(call), detail)))
+        columns = (
+            self._run, call.number, call.kind.name, call.name, call.arguments, call.status,
+            call.made_after, call.position, call.attempts, call.started, call.ended, call.due,
+            call.wall, call.cpu, call.site, call.outcome,
+            None if call.detail is None else pack(call.detail),
+        )  # fmt: skip
+        self._writer.put(CALLS, _new_row(CallRow, columns))
 
     def close(self, call: Call, status: Status, outcome: bytes | None, now: float) -> None:
         call.status, call.outcome, call.ended = status, outcome, now
@@ -225,7 +233,7 @@ class Journal:
         return call
 
     def stopped_by(self, reason: StopReason) -> bool:
-        return any(stop.name == reason for stop in self.stops)
+        return bool(self.stops) and any(stop.name == reason for stop in self.stops)
 
     def loosen(self, call: Call) -> None:
         call.ensure_detail().loose = True
@@ -266,7 +274,7 @@ class Journal:
         self._writer.delete(CALLS, self._run, call.number)
 
     def usage(self) -> ResourceUsage:
-        return sum_usage(*(call.usage() for call in self.calls.values()))
+        return sum_usage(*map(Call.usage, self.calls.values()))
 
     def rewind(self, culprits: Iterable[int], *, stops: bool) -> None:
         """Give fresh attempts to the calls that a retry is about.
