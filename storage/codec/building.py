@@ -37,7 +37,8 @@ def run_hook(hook: Callable[[Any], Any], argument: Any, values: Iterable[Any]) -
         seen.add(id(value))
         if isinstance(value, dict):
             saved.append((value, dict(value.items())))
-            pending += value.values()
+            if not _CONTAINERS.isdisjoint(map(type, value.values())):
+                pending += value.values()
         elif type(value) is bytearray:
             saved.append((value, bytes(value)))
         else:

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from decimal import Decimal
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -115,10 +115,10 @@ def fields_of(value: object) -> Sequence[FieldTraits] | None:
     return None
 
 
-def note_absent(cls: type, names: Iterable[str]) -> None:
-    """A record of `cls` is being read, and its data lacks these fields."""
+def note_absent(cls: type, names: Iterable[str], present: Container[str]) -> None:
+    """A record of `cls` is being read, and its data has only the `present` ones of its fields."""
     if (found := _found.get()) is not None:
-        found.extend((cls, name) for name in names)
+        found.extend((cls, name) for name in names if name not in present)
 
 
 def made_up(read: Callable[..., _T], *args: Any) -> tuple[_T, Fields]:

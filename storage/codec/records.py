@@ -146,6 +146,10 @@ class Record(Shape):
     def _keys(self) -> frozenset[str]:
         return frozenset(field.key for field in self.fields)
 
+    @cached_property
+    def _required(self) -> frozenset[str]:
+        return frozenset(field.key for field in self.fields if field.required)
+
     def may_hold(self, key: str) -> bool:
         return self.takes_extras or key in self._keys
 
@@ -276,7 +280,7 @@ class Record(Shape):
                     raise
         if not len(values) == len(data) == len(plan):
             self._check_keys(data)
-            note_absent(self.cls, self._names - values.keys())
+            note_absent(self.cls, self._names, values)
         if extra:
             values.update(extra)
         try:
@@ -318,6 +322,8 @@ class Record(Shape):
         return data
 
     def _check_keys(self, data: dict[Any, Any]) -> None:
+        if self._required <= data.keys() <= self._keys:
+            return
         keys = [field.key for field in self.fields]
         for key in data:
             if key not in keys:

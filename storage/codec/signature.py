@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from inspect import Parameter
@@ -22,6 +23,7 @@ Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
 LAYOUT = "_regrow_call"  # beside the arguments of a decorated function: how the call was made
 
+_MOST_FORMS = 64  # of calls to one function, each of which has its own compiled code
 _EMPTY_MAP = 0x80  # msgpack's first byte for a map. One of up to 15 entries adds their number
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -94,7 +96,7 @@ class Signature:
         self.result = Codec(compiler.shape(whole.return_annotation, scope))
         self._arguments = _ByParameter(name, parameters, shapes)
         self._codec = Codec(self._arguments)
-        self._direct: dict[int, Direct] = {}  # by the number of arguments
+        self._direct: dict[Any, Direct] = {}
         self._custom_data = compiler.custom_data
         self._signature = whole.replace(parameters=parameters)
         self._parameters = parameters
@@ -108,8 +110,8 @@ class Signature:
 
     def encode(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> bytes:
         """A sealed blob of the call. One that does not bind is a `TypeError`."""
-        count = len(args) + len(kwargs)
-        write = (self._direct.get(count) or self._make_direct(count)).write
+        form = (len(args), *kwargs) if kwargs else len(args)
+        write = (self._direct.get(form) or self._make_direct(form)).write
         if write and (blob := write(args, kwargs)):
             return blob
         return self._codec.encode(self._bind(args, kwargs, what), what)
@@ -124,15 +126,19 @@ class Signature:
             pass
         return self._call(self._codec.decode(blob, what))
 
-    def _make_direct(self, count: int) -> Direct:
-        """For a call that gives the first `count` parameters, as most calls do."""
-        if not self._fewest <= count <= len(self._positions):
+    def _make_direct(self, form: Any) -> Direct:
+        """`form` is the number of a call's positional arguments, or that and then its keywords."""
+        if len(self._direct) >= _MOST_FORMS:
             return INDIRECT
-        given = self._parameters[:count]
-        usual = all(one.kind is one.POSITIONAL_OR_KEYWORD for one in given)
+        count, *keywords = form if type(form) is tuple else [form]
+        named = {*self._positions[:count], *keywords}
+        given = [
+            one for one in self._parameters if one.name in named and one.name in self._keywords
+        ]
+        usual = len(given) == count + len(keywords) and named >= self._arguments.required
         shapes = {one.name: self._arguments._shapes[one.name] for one in given}
-        self._direct[count] = direct_call(shapes) if usual else INDIRECT
-        return self._direct[count]
+        self._direct[form] = direct_call(shapes) if usual else INDIRECT
+        return self._direct[form]
 
     def from_plain(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> Arguments:
         """The `(args, kwargs)` that plain or JSON-shaped arguments describe."""
@@ -215,6 +221,13 @@ class Signature:
     def _call(self, values: dict[str, Any]) -> Arguments:
         if [*values] == self._positions[: len(values)]:
             return (*values.values(),), {}
+        if self._keywords.issuperset(values):
+            rest = values.copy()
+            leading = itertools.takewhile(values.__contains__, self._positions)
+            ordered = (*map(rest.pop, leading),)
+            return ordered, {
+                one.name: rest[one.name] for one in self._parameters if one.name in rest
+            }
         # A gap must be filled with its default where an argument after it cannot go by keyword.
         last = max(
             (

@@ -7,6 +7,7 @@ import base64
 import functools
 import json
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import msgspec
@@ -135,9 +136,14 @@ def _extend(data: Any) -> Any:
 
 _encode = Encoder(enc_hook=_write_extension).encode
 _decode = Decoder(ext_hook=_read_extension).decode
-read_unmarked = Decoder(ext_hook=lambda code, data: _read_extension(-1, data)).decode
-"""For a payload with no extension, and so no mark. Any other is a `ValueError`."""
 
+
+def unmarked_reader(type: Any) -> Callable[[bytes], Any]:
+    """For a payload with no extension, and so no mark. Any other is a `ValueError`."""
+    return Decoder(type, ext_hook=lambda code, data: _read_extension(-1, data)).decode
+
+
+read_unmarked = unmarked_reader(Any)
 _CLASS_BYTES = _encode(CLASS)
 
 

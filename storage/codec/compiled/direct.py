@@ -1,6 +1,7 @@
 """Values that msgspec can write by itself, with no plain data in between.
 
 Those are scalars, and lists, dicts, optionals, Structs and dataclasses of them, with no hooks.
+Under `Any` it writes a scalar, and reads whatever has no mark.
 msgspec checks nothing as it writes, so one compiled function checks every class in the value first.
 It reads all of them too but dataclasses, which the shapes build as quickly. No user's code runs.
 """
@@ -25,8 +26,10 @@ from regrow.storage.codec.containers import Dict, Items
 from regrow.storage.codec.record_classes import DataclassRecord, StructRecord
 from regrow.storage.codec.records import Record
 from regrow.storage.codec.seal import seal, unseal
-from regrow.storage.codec.shape import MAX_BYTES, NoneType, Shape
+from regrow.storage.codec.shape import MAX_BYTES, SCALARS, NoneType, Shape
 from regrow.storage.codec.unions import Union
+from regrow.storage.codec.untyped import Untyped
+from regrow.storage.codec.wire import unmarked_reader
 
 _MOST_LEVELS = 12  # Python compiles up to 20 nested loops. This also stops at a recursive type
 _MOST_PARTS = 500  # a class is written out at each place where it occurs
@@ -41,7 +44,7 @@ def write({parameters}, earlier=None{defaults}):
         {checks}
         if size <= MAX_BYTES and len(blob := seal(encode(value), earlier)) <= MAX_BYTES:
             return blob
-    except (AttributeError, KeyError, TypeError, OverflowError, UnicodeEncodeError):
+    except Exception:  # such as a missing field, a huge int or a lone surrogate
         pass
 """
 
@@ -101,6 +104,7 @@ def _optional(shape: Union) -> Shape:
     """The `X` of `X | None`."""
     others = [one for one in shape._given if one.verbatim is not NoneType]
     _require(len(others) == 1 < len(shape._given))
+    _require(not isinstance(others[0].settled(), Untyped | Union))  # those would take None too
     return others[0]
 
 
@@ -147,6 +151,9 @@ class _Checks:
         shape = shape.settled()
         if shape.verbatim:
             yield from self.of_parts({value: shape}, level)
+        elif isinstance(shape, Untyped):
+            yield f"if type({value}) is str: size += len({value})"
+            yield f"elif type({value}) not in {self.constant(SCALARS - {str, bytes})}: return"
         elif isinstance(shape, Union):
             yield f"if {value} is not None:"
             yield from _block(self.of(_optional(shape), value, level + 1))
@@ -216,6 +223,8 @@ class _Types:
         if shape.verbatim:
             self.is_lenient |= shape.verbatim is float
             return shape.verbatim
+        if isinstance(shape, Untyped):
+            return Any
         if isinstance(shape, Union):
             return self.of(_optional(shape)) | None
         if isinstance(shape, Items):
@@ -236,7 +245,7 @@ class _Types:
 def _reader(annotation: Callable[[_Types], Any]) -> Callable[[bytes], Any] | None:
     types = _Types()
     try:
-        decode = msgspec.msgpack.Decoder(annotation(types)).decode
+        decode = unmarked_reader(annotation(types))
     except Exception:
         return None
 

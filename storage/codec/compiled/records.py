@@ -125,6 +125,7 @@ def _namespace(record: Record) -> dict[str, Any]:
         "UNSET": msgspec.UNSET,
         "new": object.__new__,
         "assign": object.__setattr__,
+        "force": msgspec.structs.force_setattr,
         "record": record,
         "cls": record.class_of_values,
         "names": {field.name for field in record.fields},
@@ -215,8 +216,14 @@ def _build(record: Record) -> Iterator[str]:
     """What `record.build` does when it has every field."""
     fields = {field.name: f"v{at}" for at, field in enumerate(record.fields)}
     values = f"{{{', '.join(f'{name!r}: {item}' for name, item in fields.items())}}}"
-    if isinstance(record, StructRecord) and record.is_simple:
-        yield f"value = cls({', '.join(f'{name}={item}' for name, item in fields.items())})"
+    parts = ", ".join(fields[name] for name, _, verbatim, _ in record.plan if verbatim is None)
+    if isinstance(record, StructRecord):
+        call = f"cls({', '.join(f'{name}={item}' for name, item in fields.items())})"
+        if record.runs_hooks:
+            yield f"value = run_hook(lambda _: {call}, None, [{parts}])"
+            yield from (f"force(value, {name!r}, {item})" for name, item in fields.items())
+        else:
+            yield f"value = {call}"
     elif isinstance(record, DataclassRecord) and record.starts_empty:
         direct = record.cls.__setattr__ is object.__setattr__
         assignments = [
@@ -225,8 +232,7 @@ def _build(record: Record) -> Iterator[str]:
         ]
         yield from ["value = new(cls)", *assignments]
         if record.runs_hooks:
-            parts = [fields[name] for name, _, verbatim, _ in record.plan if verbatim is None]
-            yield from [f"run_hook(record.hook, value, [{', '.join(parts)}])", *assignments]
+            yield from [f"run_hook(record.hook, value, [{parts}])", *assignments]
     elif isinstance(record, ModelRecord) and record.is_only_fields:
         yield "value = new(cls)"
         yield f"assign(value, '__dict__', {values})"

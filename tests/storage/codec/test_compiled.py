@@ -99,7 +99,7 @@ def annotation(rng, depth):
 
     form = rng.choice(["scalar"] * 4 + ["list", "tuple", "dict", "optional"] + ["record"] * 3)
     if depth == 0 or form == "scalar":
-        known = OTHERS if rng.random() < 0.1 else SCALARS
+        known = OTHERS if rng.random() < 0.15 else SCALARS
         cls = rng.choice(list(known))
         values = known[cls]
         return cls or type(None), spoiled(
@@ -214,7 +214,7 @@ def trial(seed):
     cls, make = record(rng, 3) if seed % 2 else annotation(rng, 3)
     values = [make(faults) for faults in (0, 0, 0, 0.03, 0.03, 0.1, 0.1, 0.3)]
 
-    def function(first: cls, second: float = 0.0, third: str = ""): ...
+    def function(first: cls, second: float = 0.0, third: str = "", *, last=None): ...
 
     def run():
         rng, codecs, seen = random.Random(seed), Codecs(), []
@@ -228,6 +228,9 @@ def trial(seed):
                     ((), {"second": other, "first": value}),
                     ((value,), {"third": "a"}),
                     ((value,), {"first": value}),
+                    ((value,), {"last": other, "second": 2.0}),
+                    ((value, 1.0, "a", other), {}),
+                    ((), {"third": "a"}),
                 ]
             )
             for coder, given in ((codec, [value]), (signature, call)):
@@ -312,6 +315,24 @@ def test_a_key_that_is_no_python_name_is_stored_as_text():
         codec = Codecs().value(cls | None)
         assert codec.decode(codec.encode(value, "It"), "It") == value
         assert Codecs().value(tuple[cls]).encode((value,), "It") == pack([value])
+
+
+@pytest.mark.parametrize("count", range(5))
+@pytest.mark.parametrize("keywords", ["", "b", "c", "d", "dc", "a", "e"])
+def test_a_call_binds_as_it_does_with_nothing_compiled(count, keywords):
+    def plain(a: int, b: int = 0, c: int = 0, *, d: int = 0): ...
+    def by_place(a: int = 0, /, b: int = 0, c: int = 0): ...
+    def open_ended(a: int, b: int = 0, *c: int, d: int = 0, **e: int): ...
+
+    def run(function):
+        signature = Codecs().signature(function)
+        blob, written = outcome(signature.encode, range(count), dict.fromkeys(keywords, 9))
+        return written, blob and outcome(signature.decode, blob)
+
+    for function in plain, by_place, open_ended:
+        with nothing_compiled():
+            expected = run(function)
+        assert run(function) == expected
 
 
 def test_an_earlier_blob_is_given_again_only_for_the_same_bytes():
