@@ -21,7 +21,8 @@ def filled(template: str, **parts: str | Iterable[str]) -> str:
 
 def define(name: str, source: str, namespace: dict[str, Any]) -> Any:
     """The function `name` of `source`, with `namespace` as its globals."""
-    namespace = {"NoneType": NoneType, **namespace}
+    # The watchdog and the logs tell regrow's frames from the user's by their `__name__`.
+    namespace = {"__name__": __name__, "NoneType": NoneType, **namespace}
     exec(_compiled(source), namespace)
     return namespace[name]
 

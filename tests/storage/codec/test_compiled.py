@@ -3,8 +3,10 @@
 import collections
 import dataclasses
 import enum
+import inspect
 import random
 import re
+import traceback
 from contextlib import ExitStack, contextmanager
 from datetime import date
 from decimal import Decimal
@@ -333,6 +335,20 @@ def test_a_call_binds_as_it_does_with_nothing_compiled(count, keywords):
         with nothing_compiled():
             expected = run(function)
         assert run(function) == expected
+
+
+def test_compiled_code_does_not_pass_for_the_users_own():
+    modules = set()
+
+    @dataclasses.dataclass
+    class Watched:
+        def __post_init__(self):
+            for frame, _ in traceback.walk_stack(inspect.currentframe()):
+                modules.add(frame.f_globals.get("__name__"))
+
+    Codecs().value(Watched).encode(Watched(), "It")
+    assert "regrow.storage.codec.compiled.source" in modules
+    assert None not in modules
 
 
 def test_an_earlier_blob_is_given_again_only_for_the_same_bytes():
