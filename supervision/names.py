@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from regrow.actors.ambient import is_within
+from regrow.actors.ambient import current, is_within
 from regrow.actors.calls import is_redefinition, redefined
 from regrow.actors.cell import Cell, class_behind
 from regrow.actors.errors import Conflict, Deadlock
@@ -20,19 +20,19 @@ class NameLines:
     """The callers that wait for each name below one supervisor. They act in the order they came.
 
     Without that order a newcomer could take a name in the pass in which it fell free, and then be
-    replaced by an older caller. It is no lock, because each caller must be seen to wait for the
-    actor that has the name, or a deadlock through that actor would go unnoticed.
+    replaced by an older caller. It is no lock, because an actor in line must be seen to wait for
+    the one that has the name, or a deadlock between them would go unnoticed.
     """
 
     def __init__(self, supervisor: "SupervisorNode") -> None:
         self._supervisor = supervisor
-        self._lines: dict[str, dict[object, None]] = {}
+        self._lines: dict[str, dict[Latch, None]] = {}  # each opens as it comes first
 
     async def make_way(
         self, factory: Callable[[], object], name: str, if_exists: IfExists
     ) -> Node | None:
         """The actor to join, or `None` once the name is free. The caller takes it at once."""
-        supervisor, place = self._supervisor, object()
+        supervisor, place = self._supervisor, Latch()
         line = self._lines.setdefault(name, {})
         line[place] = None
         try:
@@ -42,7 +42,9 @@ class NameLines:
                 first = next(iter(line)) is place
                 if holder is not None and is_within(holder):
                     return _from_within(holder, factory, if_exists)
-                if holder is not None and first and if_exists == "replace":
+                if not first and if_exists == "replace" and current.get() is None:
+                    await place  # it is no actor, so need not wake for each holder in turn
+                elif holder is not None and first and if_exists == "replace":
                     self._dismiss(holder)
                     await wait_until(holder, holder.ended())
                 elif holder is not None and (change := self._next_change(holder)) is not None:
@@ -53,7 +55,9 @@ class NameLines:
                     await asyncio.sleep(0)  # those ahead have been woken, and are yet to run
         finally:
             del line[place]
-            if not line:
+            if line:
+                next(iter(line)).open()
+            else:
                 del self._lines[name]
 
     def _dismiss(self, holder: Node) -> None:

@@ -1,6 +1,7 @@
 """Spawning under a name that is taken."""
 
 import asyncio
+import sys
 from dataclasses import dataclass
 from functools import partial
 
@@ -221,6 +222,43 @@ async def test_of_callers_that_replace_at_once_the_last_one_stays(gap):
         joined = await (await begun(runtime.spawn(Slow, "a", if_exists="join")))
         await asyncio.gather(*calls)
         assert (await joined.ask(Tagged.who), alive) == (19, [19])
+
+
+@pytest.mark.parametrize("if_exists", ["join", "replace"])
+def test_the_cost_of_callers_for_one_name_grows_in_step_with_their_number(script, if_exists):
+    async def crowd(count):
+        async with Runtime() as runtime:
+            spawn = partial(runtime.spawn, script.factory, "a", if_exists=if_exists)
+            await asyncio.gather(*(spawn() for _ in range(count)))
+
+    def cost(count):
+        calls = []
+        sys.setprofile(lambda *_: calls.append(None))
+        try:
+            asyncio.run(crowd(count))
+        finally:
+            sys.setprofile(None)
+        return len(calls)
+
+    cost(1)
+    assert cost(200) < 12 * cost(20)
+
+
+@simulated
+async def test_actors_and_outside_callers_share_one_line_and_a_cancel_only_shortens_it():
+    async with Runtime() as runtime:
+        gate = await occupy(await runtime.spawn(Probe, "a"))
+        calls = []
+        for tag in range(6):
+            call = partial(runtime.spawn, partial(Tagged, tag), "a", if_exists="replace")
+            actor = await runtime.spawn(Probe)
+            calls.append(await begun(actor.ask(Probe.do, call) if tag in (2, 4) else call()))
+            await rest()
+        for tag in (3, 0):
+            calls.pop(tag).cancel()
+        gate.set()
+        *_, last = await asyncio.gather(*calls)
+        assert await last.ask(Tagged.who) == 5
 
 
 @simulated
