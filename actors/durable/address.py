@@ -43,7 +43,7 @@ def services_of(home: Directory, wanted_by: str) -> "DurableServices":
 class DurableRef(Ref[_A_co]):
     """`kind` is an entity class's name in the store, or "/" where `key` is a path."""
 
-    __slots__ = ("_home", "_kind", "_key", "_class", "_once")
+    __slots__ = ("_home", "_kind", "_key", "_path", "_class", "_once")
 
     def __init__(
         self,
@@ -56,12 +56,13 @@ class DurableRef(Ref[_A_co]):
         self._home = home
         self._kind = kind
         self._key = key
+        self._path = path_of(kind, key)
         self._class = actor_class  # None if it was read from the store and has no code here
         self._once = once
 
     @property
     def path(self) -> str:
-        return path_of(self._kind, self._key)
+        return self._path
 
     def _address(self) -> tuple[object, str]:
         return (self._home if self._kind == "/" else self._kind), self.path
@@ -125,7 +126,7 @@ class DurableRef(Ref[_A_co]):
         blob = await self._request(services, row)
         assert blob is not None
         codec = self._signature(services, row.message, message).result
-        return codec.decode(blob, f"The reply of {self.path}")  # type: ignore[no-any-return]
+        return codec.decode(blob, f"The reply of {self._path}")  # type: ignore[no-any-return]
 
     async def _request(self, services: "DurableServices", row: MailRow) -> bytes | None:
         router = services.router
@@ -138,11 +139,14 @@ class DurableRef(Ref[_A_co]):
         delivery = router.open_request(row)
         assert delivery.future is not None
         envelope = delivery.message()
-        if room:
-            cell.accept(envelope)
-        else:
-            cell.stand_in_line(delivery.future, envelope)
-        return await wait_for(cell, delivery.future, envelope)
+        try:
+            if room:
+                cell.accept(envelope)
+            else:
+                cell.stand_in_line(delivery.future, envelope)
+            return await wait_for(cell, delivery.future, envelope)
+        finally:
+            router.close_request(row)
 
     async def _command(self, command: str) -> None:
         """Stop or delete it, after the messages already queued."""
@@ -209,7 +213,13 @@ class DurableRef(Ref[_A_co]):
         return services.codecs.signature(getattr(message, "__func__", message), 1)
 
     def _compose(
-        self, services: "DurableServices", message: Any, args: Any, kwargs: Any, **envelope: Any
+        self,
+        services: "DurableServices",
+        message: Any,
+        args: Any,
+        kwargs: Any,
+        due: float = 0.0,
+        period: float | None = None,
     ) -> MailRow:
         router, kind = services.router, self._class
         names = {} if kind is None else kind._regrow_settings.names  # type: ignore[attr-defined]
@@ -219,9 +229,11 @@ class DurableRef(Ref[_A_co]):
             name = message_name(message, kind)
             if inspect.isfunction(message):
                 names.setdefault(message, {})[None] = name
-        what = f"The call of {name} on {self.path}"
+        what = f"The call of {name} on {self._path}"
         blob = self._signature(services, name, message).encode(args, kwargs, what)
-        row = router.compose(self._kind, self._key, name, blob, once=self._once, **envelope)
+        row = router.compose(
+            self._kind, self._key, name, blob, once=self._once, due=due, period=period
+        )
         if (sender := current.get()) is not None and (own := sender._cell.durability) is not None:
             cast("DurableCell", own).note_sent(row)
         return row

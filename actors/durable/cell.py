@@ -6,7 +6,7 @@ None of the waiting before a handler begins counts against a budget.
 import asyncio
 from collections.abc import Awaitable, Callable, Container
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from regrow.actors.ambient import acts_unprompted, beside, current_transaction
 from regrow.actors.calls import is_message, lacking
@@ -23,11 +23,11 @@ from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mail.router import PROCESS
 from regrow.actors.mailbox import TOLD, Blocker, Message, arguments_of, name_of, receipt_of
 from regrow.actors.node import RUNNING, STARTING, Killed
-from regrow.storage.codec import encode_error, pack, unpack
+from regrow.storage.codec import Signature, encode_error, pack, unpack
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import DefinitionError, EncodingError, Rejected, StoreError
 from regrow.storage.retry import THROUGH_OUTAGES
-from regrow.storage.table import Condition, Query, shard_of
+from regrow.storage.table import Condition, Query
 from regrow.storage.tables.actors import MAIL, ONCE, MailRow, OnceRow
 
 if TYPE_CHECKING:
@@ -44,13 +44,23 @@ def _is_one_of(ids: Container[str], message: Message) -> bool:
     return (delivery := delivery_of(message)) is not None and delivery.row.id in ids
 
 
+class _Handler(NamedTuple):
+    """How one actor's calls of one message, and its replies, are stored and named in errors."""
+
+    name: str
+    function: object
+    signature: Signature
+    call: str
+    reply: str
+
+
 class DurableCell:
     """The `Durability` of one cell."""
 
     __slots__ = (
         *("cell", "services", "router", "kind", "key", "shard", "ref", "state_store"),
         *("loaded", "parked", "transaction", "on_rest", "own_ids", "waiting", "backlog"),
-        *("guarded", "has_survived"),
+        *("guarded", "has_survived", "_latest"),
     )
 
     def __init__(
@@ -67,10 +77,10 @@ class DurableCell:
         self.router = services.router
         self.kind = kind
         self.key = key
-        self.shard = shard_of(kind, key)
         self.ref: DurableRef[Any] = DurableRef(cell.system.directory, kind, key, actor_class)
         state_store: type[StateStore] = getattr(actor_class, "_regrow_state_store", StateStore)
         self.state_store = state_store(cell, self.router, services.codecs, kind, key)
+        self.shard = self.state_store.shard
         self.loaded = False  # else its shard is elsewhere, or its state is `parked`
         self.parked: EncodingError | None = None
         self.transaction: MessageTransaction | None = None
@@ -80,6 +90,7 @@ class DurableCell:
         self.backlog: Backlog | None = None
         self.guarded: tuple[Delivery, GuardedWork] | None = None  # its next or running message
         self.has_survived = False  # a message that an earlier process left
+        self._latest: _Handler | None = None
         cell.make_durable(self)
 
     @staticmethod
@@ -420,12 +431,21 @@ class DurableCell:
         elif not delivery.void:
             delivery.call = call
 
+    def _handler(self, name: str) -> _Handler:
+        """The latest is kept, since a message needs it twice, and the next is often the same."""
+        actor_class, latest = self.state_store.actor_class, self._latest
+        function = getattr(actor_class, name, None)  # a test may have patched it
+        if latest is None or latest.name != name or latest.function is not function:
+            if not is_message(actor_class, name):
+                raise lacking(actor_class, name)
+            signature, path = self.ref._signature(self.services, name), self.ref.path
+            call, reply = f"The call of {name} on {path}", f"The reply of {path} to {name}"
+            latest = self._latest = _Handler(name, function, signature, call, reply)
+        return latest
+
     def _decode(self, row: MailRow) -> CallArguments:
-        name, actor_class = row.message, self.state_store.actor_class
-        if not is_message(actor_class, name):
-            raise lacking(actor_class, name)
-        what = f"The call of {name} on {self.ref.path}"
-        decode = self.ref._signature(self.services, name).decode
+        handler = self._handler(row.message)
+        decode, what = handler.signature.decode, handler.call
         return self.state_store.run_hooks(what, "cannot be read", decode, row.arguments, what)
 
     async def _answer_again(self, message: Message, delivery: Delivery) -> bool:
@@ -527,8 +547,8 @@ class DurableCell:
             self._fail(delivery, error, cell.for_asker(name_of(message), error))
 
     def _encode_reply(self, name: str, result: object) -> bytes:
-        what = f"The reply of {self.ref.path} to {name}"
-        encode = self.ref._signature(self.services, name).result.encode
+        handler = self._handler(name)
+        encode, what = handler.signature.result.encode, handler.reply
         return self.state_store.run_hooks(what, "cannot be stored", encode, result, what)
 
     def _roll_back(self) -> None:
@@ -573,7 +593,7 @@ class DurableCell:
         if cell.phase is RUNNING:
             if error is None and isinstance(reply := receipt_of(message), asyncio.Future):
                 self.router.writer.watch(reply)
-                self.router.writer.after(lambda: cell.answer(message, result, None))
+                self.router.writer.after(partial(cell.answer, message, result, None))
             else:
                 cell.answer(message, result, error)
         return error

@@ -75,7 +75,7 @@ class StateStore:
     """
 
     __slots__ = (
-        *("cell", "router", "codecs", "actor_class", "kind", "key"),
+        *("cell", "router", "codecs", "actor_class", "kind", "key", "shard"),
         *("what", "codec", "blob", "_stale"),
     )
 
@@ -87,6 +87,7 @@ class StateStore:
         self.actor_class = actor_class
         self.kind = kind
         self.key = key
+        self.shard = shard_of(kind, key)
         self.what = f"The state of {actor_class.__name__} {key!r}"
         self.codec = codecs.value(state_type(actor_class), actor_class)
         self.blob: bytes | None = None
@@ -166,7 +167,7 @@ class StateStore:
         self.blob, self._stale = blob, False
         kind, key, router = self.kind, self.key, self.router
         version, now = self.actor_class._regrow_stored.version, router.system.clock.wall()
-        router.writer.put(STATES, StateRow(kind, key, shard_of(kind, key), version, blob, now))
+        router.writer.put(STATES, StateRow(kind, key, self.shard, version, blob, now))
 
     def roll_back(self, actor: DurableActor[Any]) -> None:
         assert self.blob is not None

@@ -7,6 +7,7 @@ mail table. An ask that stays within the process is never stored.
 
 import asyncio
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from regrow.actors.errors import ActorStopped
@@ -159,19 +160,25 @@ class MailRouter:
         """Deliver `row`, and return or raise its outcome once that is committed."""
         delivery = self.open_request(row)
         assert delivery.future is not None
-        if self.owns(row.shard):
-            self.deliver(delivery)
-        else:
-            self.hand_back(delivery)
-        return await delivery.future
+        try:
+            if self.owns(row.shard):
+                self.deliver(delivery)
+            else:
+                self.hand_back(delivery)
+            return await delivery.future
+        finally:
+            self.close_request(row)
 
     def open_request(self, row: MailRow) -> Delivery:
+        """Whoever awaits its future calls `close_request` afterwards."""
         if self.system.closed:
             raise ActorStopped("The runtime has been closed.")
         future = self._asked[row.id] = self.system.loop.create_future()
-        self.writer.watch(future)
-        future.add_done_callback(lambda _: self._asked.pop(row.id, None))
+        self.writer.retry.begin_watch(future)
         return Delivery(self, row, future)
+
+    def close_request(self, row: MailRow) -> None:
+        self.writer.retry.end_watch(self._asked.pop(row.id))
 
     def deliver(self, delivery: Delivery) -> None:
         row = delivery.row
@@ -233,7 +240,7 @@ class MailRouter:
         elif delivery.stored:
             self.writer.delete(MAIL, row.id)
         if (future := delivery.future) is not None:
-            self.writer.after(lambda: _resolve(future, value, error))
+            self.writer.after(partial(_resolve, future, value, error))
         elif (return_address := delivery.return_address()) is not None:
             kind, key, token = return_address
             answer = pack(Answer(token, value, None if error is None else encode_error(error)))
@@ -241,7 +248,7 @@ class MailRouter:
             if kind != PROCESS:
                 self.send(reply)
             elif int(key) == self.ownership.epoch:
-                self.writer.after(lambda: self.answered(reply))
+                self.writer.after(partial(self.answered, reply))
             else:
                 reply = reply._replace(shard=SHARDS + int(key))
                 self.writer.append(INBOX, inbox_row(reply, self.system.clock.wall()))
