@@ -112,7 +112,8 @@ class StateStore:
             system.building = outer
 
     def _encode(self, state: object) -> bytes:
-        return self.run_hooks(self.what, "cannot be stored", self.codec.encode, state, self.what)
+        encode, what = self.codec.encode, self.what
+        return self.run_hooks(what, "cannot be stored", encode, state, what, self.blob)
 
     def _decode(self, blob: bytes) -> Any:
         return self.run_hooks(self.what, "cannot be read", self.codec.decode, blob, self.what)
