@@ -40,7 +40,7 @@ POINTS = {
     "before the transaction": (Database, "begin", "before"),
     "before the commit": (Database, "finish", "before"),
     "after the commit": (Database, "finish", "after"),
-    "after the confirmation": (Writer, "_commit", "after"),
+    "after the confirmation": (Writer, "_confirm", "after"),
 }
 RANDOM, OPENING = "at a random instant", "while opening"
 ENDINGS = [RANDOM, OPENING, RANDOM, RANDOM, RANDOM, *POINTS]
