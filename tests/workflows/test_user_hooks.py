@@ -1,7 +1,7 @@
 """Whatever the user's values and errors do when regrow reads them, no run is left running."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -17,6 +17,7 @@ from regrow import (
     step,
     workflow,
 )
+from regrow.workflows.execution import cells
 from tests.internals import engine_of
 from tests.workflows.support import ONCE, do
 
@@ -96,7 +97,9 @@ async def test_a_result_whose_getter_raises_fails_its_step(host, read, isolation
     await failure_of(host, load)
 
 
-async def test_a_result_whose_getter_spins_meets_the_steps_budget(host):
+async def test_a_result_whose_getter_spins_meets_the_steps_budget(host, monkeypatch):
+    monkeypatch.setattr(cells, "_CODING", replace(cells._CODING, block=0.1))
+
     @step(retry=ONCE, budget=TIGHT)
     async def load() -> Lazy:
         value = Lazy(1)

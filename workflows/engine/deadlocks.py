@@ -8,6 +8,7 @@ step that waits is never blocked, since it may have a timeout, and its `time` bu
 import asyncio
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from regrow.actors.errors import Deadlock
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 _DELAY = 0.05  # most waits are over by then, and cost no read
 _RETRY_DELAY = 1.0
 _MOST_NAMED = 20
+_MANY_WAITS = 64
 
 
 class _Edge(NamedTuple):
@@ -46,7 +48,7 @@ class RunDeadlocks:
         """`run` has come to rest, which may have closed a cycle."""
         if run.state.status in ("pending", "waiting", "undoing") and all(
             call.kind.launch in (OPERATION, CHILD) or call.loose
-            for call in run.journal.open.values()
+            for call in run.journal.astir.values()
         ):
             self.consider([run.id])
 
@@ -81,6 +83,10 @@ class RunDeadlocks:
 
     async def _examine(self, start: str, known: dict[str, list[_Edge] | None]) -> None:
         """`known` has each run's waits, or None for a run that may yet go on."""
+        run = self._engine.loaded.runs.get(start)
+        if run is not None and len(run.journal.open) > _MANY_WAITS and await self._goes_on(start):
+            known[start] = None
+            return
         reached_by: dict[str, tuple[str, _Edge]] = {}
         frontier = [start]
         for id in frontier:
@@ -107,14 +113,24 @@ class RunDeadlocks:
                 known[id] = None
                 return
 
-    async def _waits_of(self, id: str) -> list[_Edge] | None:
+    async def _goes_on(self, id: str) -> bool:
+        """Whether each run's first wait leads to one that may go on. If so, no other matters."""
+        seen: set[str] = set()
+        while id not in seen:
+            seen.add(id)
+            if not (edges := await self._waits_of(id, 1)):
+                return edges is None
+            id = edges[0].target
+        return False
+
+    async def _waits_of(self, id: str, most: int | None = None) -> list[_Edge] | None:
         engine = self._engine
         if (run := engine.loaded.runs.get(id)) is not None:
             if run.state.status == "pending":
                 return self._holders(id, run.name)
             if run.state.final or run.busy or run.has_pending_work or run.held:
                 return None
-            return self._edges(run.state, run.journal.open.values())
+            return self._edges(run.state, run.journal.open.values(), most)
         for name, gate in engine.gates.items():
             if id in gate.line:
                 return self._holders(id, name)
@@ -122,7 +138,8 @@ class RunDeadlocks:
             row = await engine.writer.get(RUNS, id)
             if row is None or row.status not in ("waiting", "undoing") or row.awake:
                 return None
-            return self._edges(row, await read_calls(engine.writer, id, ("status", "in", [*OPEN])))
+            calls = await read_calls(engine.writer, id, ("status", "in", [*OPEN]))
+            return self._edges(row, calls, most)
         except EncodingError:
             return None
 
@@ -133,11 +150,11 @@ class RunDeadlocks:
         words = f"waits, under the concurrency of {workflow}, for the slot of"
         return [_Edge(holder, words) for holder in gate.holders]
 
-    def _edges(self, run: RunState | RunRow, calls: Iterable[Call]) -> list[_Edge] | None:
+    def _edges(
+        self, run: RunState | RunRow, calls: Iterable[Call], most: int | None
+    ) -> list[_Edge] | None:
         edges: list[_Edge] = []
-        for call in calls:
-            if call.loose:
-                continue
+        for call in islice((call for call in calls if not call.loose), most):
             if call.status != "running" or (edge := self._edge(run, call)) is None:
                 return None
             edges.append(edge)

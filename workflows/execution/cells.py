@@ -32,7 +32,6 @@ ADVANCE: Message = ("advance", (), None, None)
 _TEMPORARY = Options("temporary")
 # For reading, storing and comparing values, which is regrow's work but runs their classes' code.
 _CODING = Limits.of(Budget(time=None))
-_CODING_BLOCK = _CODING.block or 0.0
 
 
 class Halted(RegrowError):
@@ -210,8 +209,8 @@ class StepCell(Cell):
         """Reading and storing the step's values runs the user's code, so it is in the message."""
         attempt, own = self.owner, self.settings
         coding, block = own, own.limits.block
-        if block and block < _CODING_BLOCK:  # a tighter one is meant for the step's own code
-            coding = self.settings = _with_block(own, _CODING_BLOCK)
+        if block and block < (_CODING.block or 0):  # a tighter one is meant for the step's own code
+            coding = self.settings = _with_block(own, _CODING.block)
         args, kwargs = attempt.arguments()
         if coding is not own:
             await self.scheduler.pause()  # the step's `block` counts from here

@@ -1,6 +1,5 @@
 """What the runs of one process share. The engine is their host."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
@@ -14,6 +13,7 @@ from regrow.workflows.admission.accounts import Admission, Demand
 from regrow.workflows.admission.gates import RunGate
 from regrow.workflows.execution.cache import Cache
 from regrow.workflows.execution.durations import Durations
+from regrow.workflows.execution.idle import IdleRuns
 from regrow.workflows.execution.isolation import Isolator
 from regrow.workflows.execution.observing import Observer
 from regrow.workflows.execution.state import RunState
@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 
 class Runs(Protocol):
     """What one run needs of all the runs in memory. `LoadedRuns` says what each method does."""
+
+    @property
+    def runs(self) -> "Mapping[str, Execution]": ...
 
     @property
     def visits(self) -> Container[str]: ...
@@ -70,7 +73,7 @@ class RunHost:
         self.admission = Admission(self.capacity, clock.monotonic, clock.call_later)
         self.cache = Cache(self.writer, clock)
         self.durations = Durations(self.writer, clock)
-        self.idle: OrderedDict[str, Execution] = OrderedDict()  # the longest idle first
+        self.idle = IdleRuns()
         self._usable: set[ref[StepSpec]] = set()  # quicker to ask than a `WeakSet`
 
     def code_for(self, name: str, version: int) -> WorkflowSpec | None:

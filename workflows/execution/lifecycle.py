@@ -78,7 +78,7 @@ class Lifecycle:
         if run.workflow is None:
             return at_rest, None
         stuck = None
-        for call in run.journal.open.values():
+        for call in run.journal.astir.values():
             detail = call.detail
             if call.kind.launch is WAIT or call.loose:
                 continue

@@ -8,15 +8,9 @@ from regrow.actors.clock import Cancellable
 if TYPE_CHECKING:
     from regrow.workflows.execution.execution import Execution
 
-# An idle run stays in memory for a moment, since the next signal is often close behind. The longer
-# its journal, the more a replay costs, and the longer it stays.
-LINGER = 0.2
-LINGER_PER_CALL = 0.001
-MOST_IDLE = 1_000
-
 
 class Residency:
-    __slots__ = ("evicted", "evicting", "pins", "_run", "_alarm", "_timer", "_due", "_idle_since")
+    __slots__ = ("evicted", "evicting", "pins", "_run", "_alarm", "_timer", "_due", "_idle_until")
 
     def __init__(self, run: "Execution") -> None:
         self._run = run
@@ -26,7 +20,7 @@ class Residency:
         self._alarm = False  # there may be a stored timer for it
         self._timer: Cancellable | None = None
         self._due = 0.0
-        self._idle_since: float | None = None
+        self._idle_until: float | None = None  # while it is among its host's `idle` runs
 
     def move_in(self, *, evicting: bool, from_store: bool) -> None:
         self.evicted, self.evicting, self._alarm = False, evicting, from_store
@@ -53,10 +47,9 @@ class Residency:
             return
         run.lifecycle.publish()
         host.loaded.came_to_rest(run)
-        if host.idle:
-            host.idle.pop(run.id, None)
+        if self._idle_until is not None:
+            self._end_idling()
         if run.attempts or self._in_use():
-            self._idle_since = None
             # Between two steps, as a rule, only its deadline can be due, and that is timed already.
             timed = self._timer is not None and self._due <= state.deadline
             if not state.final and (not timed or run.body is None or run.waits.timers):
@@ -64,11 +57,14 @@ class Residency:
         elif run.body is None or self.evicting:
             self._store_and_evict()
         else:
-            self._idle_since = host.wall()
-            host.idle[run.id] = run
-            self._wake_at(self._next_due(), self._idle_since + self._linger())
-            while len(host.idle) > MOST_IDLE:
-                host.idle.popitem(last=False)[1].residency._evict_if_idle()
+            self._idle_until = host.wall() + host.idle.add(run.id, run.journal)
+            self._wake_at(self._next_due(), self._idle_until)
+            for id in host.idle.take_excess():
+                host.loaded.runs[id].residency._evict_if_idle()
+
+    def _end_idling(self) -> None:
+        self._idle_until = None
+        self._run.host.idle.discard(self._run.id)
 
     def _in_use(self) -> bool:
         run = self._run
@@ -77,9 +73,6 @@ class Residency:
     def _can_go_on(self) -> bool:
         run = self._run
         return run.has_pending_work and not run.held and not run.state.final
-
-    def _linger(self) -> float:
-        return LINGER + LINGER_PER_CALL * len(self._run.journal.calls)
 
     def _next_due(self) -> float | None:
         run = self._run
@@ -109,15 +102,15 @@ class Residency:
         now, due = run.host.wall(), self._next_due()
         if due is not None and due <= now:
             run.poke()
-        elif self._idle_since is None:
+        elif self._idle_until is None:
             self.review()
-        elif (until := self._idle_since + self._linger()) > now:
-            self._wake_at(due, until)
+        elif self._idle_until > now:
+            self._wake_at(due, self._idle_until)
         else:
             self._evict_if_idle()
 
     def _evict_if_idle(self) -> None:
-        self._idle_since = None
+        self._end_idling()
         if not (self.evicted or self._run.busy or self._in_use() or self._can_go_on()):
             self._store_and_evict()
 
@@ -143,7 +136,7 @@ class Residency:
             return
         run = self._run
         self.abort()
-        run.host.idle.pop(run.id, None)
+        self._end_idling()
         run.host.loaded.remove(run.id)
         run.drop_body()
         run.drop_cell()

@@ -89,11 +89,13 @@ class Body:
         self.loop = BodyLoop(self._report, seed, in_actor=not quiet)  # type: ignore[abstract]
         recorded = list(calls)
         self.replaying = quiet or bool(recorded)
-        self._recorded_until = max((call.position or 0 for call in recorded), default=0)
         self._matcher = Matcher(recorded)
-        # Those that it has yet to see, as a heap by position.
-        self.outcomes = [(c.position, c) for c in recorded if c.kind.launch is STOP and c.position]
-        heapq.heapify(self.outcomes)
+        self._recorded_until = 0
+        self.outcomes: list[tuple[int, Call]] = []  # that it has yet to see, as a heap by position
+        for call in recorded:
+            self._recorded_until = max(self._recorded_until, call.position or 0)
+            if call.kind.launch is STOP and call.position:
+                heapq.heappush(self.outcomes, (call.position, call))
         self.seen = 0  # the position of the last outcome delivered
         self._outstanding = 0
         self._raised: dict[int, tuple[BaseException, int]] = {}
@@ -280,6 +282,9 @@ class Body:
                 request.set_exception(error)
             elif request.decode is None or call.outcome is None:
                 request.set_result(None)
+            elif call.kind.launch is ATTEMPT and call.detail is None and not self.replaying:
+                # This very code has just stored it, so it lacks no field.
+                request.set_result(request.decode(call.outcome, f"The result of {call.name}"))
             else:
                 what = f"The result of {call.name}"
                 value, filled = made_up(request.decode, call.outcome, what)
@@ -393,6 +398,9 @@ class Body:
         self.waiting.clear()
         self.fresh.clear()
         self.undos.clear()
+        if not errors:
+            self._raised.clear()
+            return None
         overrun = self.loop.overrun if any(one is self.loop.overrun for one in errors) else None
         if not self._quiet and (error := overrun or next(filter(self._is_bug, errors), None)):
             log = logger("regrow.workflows", run=self.header.id, workflow=self.workflow.name)

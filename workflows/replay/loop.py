@@ -17,6 +17,8 @@ from contextvars import Context, copy_context
 from types import FrameType, MethodType
 from typing import Any, NamedTuple, NoReturn
 
+from msgspec import Struct
+
 from regrow.actors.compat import (
     awaited_by,
     enter_task,
@@ -123,7 +125,7 @@ class BodyTask(asyncio.Task[Any]):
         self._hash = loop.next_hash()
         self._body_loop = loop
         self.variables = copy_context() if context is None else context
-        super().__init__(coro, loop=loop, name=name, context=self.variables)
+        asyncio.Task.__init__(self, coro, loop=loop, name=name, context=self.variables)
 
     def __hash__(self) -> int:
         """The same on replay, and so is the order of the sets that `asyncio.wait` returns."""
@@ -172,16 +174,12 @@ class BodyTask(asyncio.Task[Any]):
                 self.uncancel()
 
 
-class _Handle:
-    __slots__ = ("callback", "args", "context", "polls", "rank")
-
-    def __init__(
-        self, callback: Callable[..., object], args: tuple[Any, ...], context: Context, rank: int
-    ) -> None:
-        self.callback, self.args, self.context = callback, args, context
-        self.rank = rank
-        # It looks for a change, and comes back until it has one.
-        self.polls = type(callback) is MethodType and is_delivery(callback)
+class _Handle(Struct, eq=False):
+    callback: Callable[..., object]
+    args: tuple[Any, ...]
+    context: Context
+    rank: int
+    polls: bool = False  # it looks for a change, and comes back until it has one
 
     def cancel(self) -> None:
         self.callback, self.args = _forget, (None,)
@@ -252,9 +250,12 @@ class BodyLoop(asyncio.AbstractEventLoop):
     def _run_callbacks(self) -> None:
         ready, count, began = self._ready, 0, None
         idle = 0  # polls at the end of the queue that have seen all there is; they wait there
-        while len(ready) > idle and self.overrun is None:
-            queued, handle = len(ready), ready.popleft()
-            self._call(handle.context, handle.callback, handle.args)
+        while (queued := len(ready)) > idle and self.overrun is None:
+            handle = ready.popleft()
+            try:
+                handle.context.run(enter, handle.callback, handle.args, _NO_KEYWORDS)
+            except BaseException as error:
+                self._failed(error)
             idle = idle + 1 if handle.polls and len(ready) == queued and ready[-1].polls else 0
             # A spin may pass through no code that can be interrupted, so it is timed here too.
             if not (count := count + 1) % _CALLBACKS_A_LOOK:
@@ -263,16 +264,12 @@ class BodyLoop(asyncio.AbstractEventLoop):
                 elif time.thread_time() - began > self._seconds:
                     self.overran()
 
-    def _call(
-        self, context: Context, callback: Callable[..., object], args: tuple[Any, ...]
-    ) -> None:
-        try:
-            context.run(enter, callback, args, _NO_KEYWORDS)
-        except KeyboardInterrupt:
-            raise
-        except Interrupt:
+    def _failed(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+        if isinstance(error, Interrupt):
             self.overran()
-        except BaseException as error:
+        else:
             self._report(error)
 
     def overran(self) -> BudgetExceeded:
@@ -326,7 +323,10 @@ class BodyLoop(asyncio.AbstractEventLoop):
         for task in list(self.tasks):
             forget_task(task)
             if (coroutine := task.get_coro()) is not None:
-                self._call(task.variables, coroutine.close, ())
+                try:
+                    task.variables.run(enter, coroutine.close, (), _NO_KEYWORDS)
+                except BaseException as error:
+                    self._failed(error)
         self.tasks.clear()
         self._ready.clear()
 
@@ -340,7 +340,8 @@ class BodyLoop(asyncio.AbstractEventLoop):
             )
         ready, rank = self._ready, self._rank
         handle = _Handle(callback, args, copy_context() if context is None else context, rank)
-        if handle.polls:
+        if type(callback) is MethodType and is_delivery(callback):
+            handle.polls = True
             self._polls.add(callback)
         if rank:
             at = len(ready)
@@ -463,4 +464,4 @@ def _forget(_unwanted: object) -> None:
     pass
 
 
-_RUN = BodyLoop._call.__code__
+_RUN = BodyLoop.run.__code__

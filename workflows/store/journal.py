@@ -23,6 +23,7 @@ StopReason: TypeAlias = Literal["cancel", "deadline", "limit", "force"]
 OPEN = ("pending", "running")
 KEPT_FAILURES = 20  # for each call: its first attempt's, and the latest
 _ERROR_TEXT = 1_000
+_AT_REST = ("pending", "waiting", "paused")  # as the `child_status` of a call
 _WATCHING = "watching"  # as the `note` of a call
 _new_row = tuple.__new__  # twice for each step, and quicker than the constructor of a named tuple
 
@@ -186,14 +187,19 @@ class Journal:
         self._writer = writer
         self.calls: dict[int, Call] = {}
         self.open: dict[int, Call] = {}
+        # The open calls, less the children at rest, of which there may be too many to go through.
+        self.astir: dict[int, Call] = {}
         self.stops: list[Call] = []
+        self.size = 0  # bytes of the arguments and outcomes that it has been given
         self._number = self._position = 0
         for call in calls:
             self.calls[call.number] = call
             if call.status in OPEN:
                 self.open[call.number] = call
+                self._sort(call)
             if call.kind.launch is STOP:
                 self.stops.append(call)
+            self.size += len(call.arguments or b"") + len(call.outcome or b"")
             self._number = max(self._number, call.number)
             self._position = max(self._position, call.position or 0, call.made_after)
 
@@ -203,21 +209,37 @@ class Journal:
         """A new call, which the caller goes on to `write` or `close`."""
         self._number = number = self._number + 1
         call = Call(number, kind, name, arguments, made_after, site)
-        self.calls[number] = self.open[number] = call
+        self.calls[number] = self.open[number] = self.astir[number] = call
+        if arguments is not None:
+            self.size += len(arguments)
         return call
 
+    def _sort(self, call: Call) -> None:
+        """Say whether an open call is `astir`."""
+        if call.detail is not None and call.detail.child_status in _AT_REST:
+            self.astir.pop(call.number, None)
+        else:
+            self.astir[call.number] = call
+
     def write(self, call: Call) -> None:
+        detail = None
+        if call.detail is not None:
+            detail = pack(call.detail)
+            if call.number in self.open:
+                self._sort(call)
         columns = (
             self._run, call.number, call.kind.name, call.name, call.arguments, call.status,
             call.made_after, call.position, call.attempts, call.started, call.ended, call.due,
-            call.wall, call.cpu, call.site, call.outcome,
-            None if call.detail is None else pack(call.detail),
+            call.wall, call.cpu, call.site, call.outcome, detail,
         )  # fmt: skip
         self._writer.put(CALLS, _new_row(CallRow, columns))
 
     def close(self, call: Call, status: Status, outcome: bytes | None, now: float) -> None:
         call.status, call.outcome, call.ended = status, outcome, now
         self.open.pop(call.number, None)
+        self.astir.pop(call.number, None)
+        if outcome is not None:
+            self.size += len(outcome)
         self._append(call)
 
     def _append(self, call: Call) -> None:
@@ -263,12 +285,13 @@ class Journal:
 
     def clear(self) -> None:
         self._writer.delete(CALLS, self._run)
-        self.calls, self.open, self.stops = {}, {}, []
-        self._number = self._position = 0
+        self.calls, self.open, self.astir, self.stops = {}, {}, {}, []
+        self._number = self._position = self.size = 0
 
     def _remove(self, call: Call) -> None:
         del self.calls[call.number]
         self.open.pop(call.number, None)
+        self.astir.pop(call.number, None)
         if call.kind.launch is STOP:
             self.stops.remove(call)
         self._writer.delete(CALLS, self._run, call.number)
