@@ -4,7 +4,7 @@ import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import (
     Any,
     Generic,
@@ -28,6 +28,7 @@ Condition: TypeAlias = tuple[str, Operator, Any]  # "=" and "!=" take None as we
 """The test "search" is "contains" in any letter case."""
 
 
+@lru_cache(maxsize=4096)  # each message to an address asks again
 def shard_of(kind: str, key: str) -> int:
     """Part of the store's format. What follows a `~` is left out, so a child joins its parent."""
     return zlib.crc32(f"{kind}/{key.partition('~')[0]}".encode()) % SHARDS

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -135,7 +135,7 @@ class Writer:
         elif number > self.confirmed:
             self._callbacks[number] = [callback]
         else:
-            _call(callback)
+            _call([callback])
 
     async def committed(self) -> None:
         """Wait until all that has been handed over is confirmed."""
@@ -236,7 +236,7 @@ class Writer:
         self._drop(error)
         self.crowded = True  # so that senders wait for the error, and do not write into the void
         self._fetcher.fail(error)
-        _call(self.on_fenced or self.resume)
+        _call([self.on_fenced or self.resume])
 
     def resume(self) -> None:
         """Commit again. What was handed over since the fence rests on lost state, and goes too."""
@@ -299,17 +299,17 @@ class Writer:
         self.confirmed = number = batch.number
         self.busy = self.handed > number
         for observer in self.on_commit:
-            _call(partial(observer, self._loop.time() - began, batch.rows))
+            _call([partial(observer, self._loop.time() - began, batch.rows)])
         for waiter in self._waiters.pop(number, ()):
             if not waiter.done():
                 waiter.set_result(None)
-        for callback in self._callbacks.get(number, ()):
-            _call(callback)
+        _call(self._callbacks.get(number, ()))
         self._callbacks.pop(number, None)
 
 
-def _call(callback: Callable[[], object]) -> None:
-    try:
-        callback()
-    except Exception:
-        log.exception("A callback of the store's writer failed.")
+def _call(callbacks: Iterable[Callable[[], object]]) -> None:
+    for callback in callbacks:
+        try:
+            callback()
+        except Exception:
+            log.exception("A callback of the store's writer failed.")

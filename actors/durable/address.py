@@ -79,7 +79,7 @@ class DurableRef(Ref[_A_co]):
         if (body := recorder.get()) is not None:
             return body.tell(self, message, args, kwargs)
         services = self._services()
-        router, row = services.router, self._compose(services, message, args, kwargs)
+        router, (row, _) = services.router, self._compose(services, message, args, kwargs)
         if (transaction := current_transaction()) is not None:
             return transaction.send(row)
         if router.writer.crowded and router.writer.failure is not None:
@@ -97,7 +97,7 @@ class DurableRef(Ref[_A_co]):
         if (body := recorder.get()) is not None:
             return await body.send(self, message, args, kwargs)
         services = self._services()
-        router, row = services.router, self._compose(services, message, args, kwargs)
+        router, (row, _) = services.router, self._compose(services, message, args, kwargs)
         if (transaction := current_transaction()) is not None:
             return transaction.send(row)
         while router.writer.crowded:
@@ -122,11 +122,10 @@ class DurableRef(Ref[_A_co]):
         if (body := recorder.get()) is not None:
             return await body.ask(self, message, args, kwargs)  # type: ignore[no-any-return]
         services = self._services()
-        row = self._compose(services, message, args, kwargs)
+        row, signature = self._compose(services, message, args, kwargs)
         blob = await self._request(services, row)
         assert blob is not None
-        codec = self._signature(services, row.message, message).result
-        return codec.decode(blob, f"The reply of {self._path}")  # type: ignore[no-any-return]
+        return signature.result.decode(blob, f"The reply of {self._path}")  # type: ignore[no-any-return]
 
     async def _request(self, services: "DurableServices", row: MailRow) -> bytes | None:
         router = services.router
@@ -199,7 +198,7 @@ class DurableRef(Ref[_A_co]):
         return Ref(find(self._home._open_system(), self._key))
 
     def _services(self) -> "DurableServices":
-        services = services_of(self._home, self._kind)
+        services: DurableServices = self._home._services(self._kind)  # type: ignore[assignment]
         if running_loop() is not services.system.loop and recorder.get() is None:
             services.system.check_loop(repr(self))
         if (sender := current.get()) is not None and sender._guarded:
@@ -220,7 +219,7 @@ class DurableRef(Ref[_A_co]):
         kwargs: Any,
         due: float = 0.0,
         period: float | None = None,
-    ) -> MailRow:
+    ) -> tuple[MailRow, Signature]:
         router, kind = services.router, self._class
         names = {} if kind is None else kind._regrow_settings.names  # type: ignore[attr-defined]
         try:
@@ -230,13 +229,14 @@ class DurableRef(Ref[_A_co]):
             if inspect.isfunction(message):
                 names.setdefault(message, {})[None] = name
         what = f"The call of {name} on {self._path}"
-        blob = self._signature(services, name, message).encode(args, kwargs, what)
+        signature = self._signature(services, name, message)
+        blob = signature.encode(args, kwargs, what)
         row = router.compose(
             self._kind, self._key, name, blob, once=self._once, due=due, period=period
         )
         if (sender := current.get()) is not None and (own := sender._cell.durability) is not None:
             cast("DurableCell", own).note_sent(row)
-        return row
+        return row, signature
 
 
 class StoredTimer:

@@ -155,7 +155,7 @@ class DurableCell:
         if not self.stores_timers():
             return None
         transaction, due = current_transaction(), self.cell.system.clock.wall() + delay
-        row = self.ref._compose(self.ref._services(), message, *call, due=due, period=period)
+        row, _ = self.ref._compose(self.ref._services(), message, *call, due=due, period=period)
         (self.router.send if transaction is None else transaction.send)(row)
         return StoredTimer(self.ref, row.id)
 
