@@ -21,7 +21,7 @@ from regrow.actors.units import check_options
 from regrow.storage.codec import signature_of
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.decorated import is_async, is_decorated
-from regrow.workflows.replay.loop import user_site
+from regrow.workflows.replay.loop import one_call, user_site
 from regrow.workflows.replay.request import BODY, Pending
 from regrow.workflows.specs import Definition, WorkflowOptions, WorkflowSpec
 
@@ -55,6 +55,7 @@ class Workflow(Definition, Generic[_P, _R_co]):
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> Pending[_R_co]:
         return self._call(args, kwargs, user_site(sys._getframe(1)) if BODY.get() else None)
 
+    @one_call
     async def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], site: str | None) -> _R_co:
         if (body := BODY.get()) is None:
             raise DefinitionError(

@@ -216,10 +216,11 @@ class Run(Generic[_P, _R_co]):
             await self._record(body, command, command, CommandOptions(accept_changes, by))
 
     async def _send(self, command: str, payload: StartCommand | Signalled | CommandOptions) -> None:
-        router = self._open().router
+        engine = self._open()
+        router = engine.router
         if (transaction := current_transaction()) is None:
-            signature = self._workflow.signature(self._codecs()) if command == "start" else None
-            self._hold_for_a_step()
+            signature = self._workflow.signature(engine.codecs) if command == "start" else None
+            self._hold_for_a_step(engine)
             await sending.send(router, self._id, command, payload, signature)
         else:
             transaction.send(router.compose(RUN, self._id, command, pack(payload)))
@@ -243,9 +244,9 @@ class Run(Generic[_P, _R_co]):
     def _hold(self, body: Body) -> None:
         self._open().writer.put(HOLDS, HoldRow(self._id, body.header.id, body.header.generation))
 
-    def _hold_for_a_step(self) -> None:
+    def _hold_for_a_step(self, engine: "Engine") -> None:
         """A step may return the id to its body."""
-        cell, engine = getattr(current.get(), "_cell", None), self._open()
+        cell = getattr(current.get(), "_cell", None)
         if isinstance(cell, StepCell) and cell.system is engine.system:
             run = cell.owner.run
             engine.writer.put(HOLDS, HoldRow(self._id, run.id, run.state.generation))

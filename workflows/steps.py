@@ -19,7 +19,7 @@ from typing import (
 from regrow.actors.units import (
     check_options,
 )
-from regrow.workflows.replay.loop import user_site
+from regrow.workflows.replay.loop import one_call, user_site
 from regrow.workflows.replay.request import BODY, Pending
 from regrow.workflows.specs import Definition, StepOptions, StepSpec
 
@@ -51,6 +51,7 @@ class Step(Definition, Generic[_P, _R_co]):
         # Under `gather` the caller's frame is gone by the time the coroutine runs.
         return self._call(args, kwargs, user_site(sys._getframe(1)) if BODY.get() else None)
 
+    @one_call
     async def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], site: str | None) -> _R_co:
         if (body := BODY.get()) is not None:
             recorded: _R_co = await body.call_step(self._spec, args, kwargs, site)

@@ -106,14 +106,7 @@ class Attempt:
         run, call = self.run, self.call
         interruptions = call.detail.interruptions if call.detail is not None else 0
         if interruptions >= self.step.retry.interruptions:
-            cause = "an outage of the store"
-            if call.was_cut_off:
-                cause = "the end of its process, and may be the cause"
-            times = f"{interruptions} time{'s' * (interruptions > 1)}"
-            reason = (
-                f"step {call.name} was cut off {times} by {cause}. "
-                "Check what it did, then retry or cancel the run."
-            )
+            reason = _cut_off_too_often(call, interruptions)
             run.lifecycle.get_stuck(Ending("stuck", reason=reason, stuck_on="poison"))
             return
         run.attempts[call.number] = self
@@ -123,13 +116,15 @@ class Attempt:
             run.journal.write(call)
             looked_up = partial(self._guarded, self._looked_up)
             self.host.cache.look_up(self._cache_key, looked_up)
-        elif interruptions:
-            last_try = interruptions == self.step.retry.interruptions - 1
-            time, ask = run.limits.for_step(self.step).time, partial(self._guarded, self._ask)
-            self._poison = GuardedWork(last_try, time, lambda: self.cell, ask, self._count, run.id)
-            self._ask()
-        else:
-            self._ask()
+            return
+        if interruptions:
+            self._suspect(last_try=interruptions == self.step.retry.interruptions - 1)
+        self._ask()
+
+    def _suspect(self, *, last_try: bool) -> None:
+        run, ask = self.run, partial(self._guarded, self._ask)
+        time = run.limits.for_step(self.step).time
+        self._poison = GuardedWork(last_try, time, lambda: self.cell, ask, self._count, run.id)
 
     def _looked_up(self, row: CacheRow | None) -> None:
         if row is None:
@@ -347,10 +342,6 @@ class Attempt:
         run, call, host, usage = self.run, self.call, self.host, self.usage
         if self.cell is not None:
             usage.wall = host.clock.monotonic() - self._began
-        # Away from the loop, a result that cannot be stored may not even get this far.
-        hopeless = error is self._misfit or (not self.on_loop and isinstance(error, EncodingError))
-        if error is not None:
-            outcome = None
         if host.observers:
             status = "completed" if error is None else "cancelled" if self.killed_by else "failed"
             run.observe("step_ended", self, status, error)
@@ -359,11 +350,11 @@ class Attempt:
         call.end_attempt(usage.wall, usage.cpu, error is None)
         rare = bool(usage.spent) or usage.fuel is not None or usage.peak_memory is not None
         if rare or run.limits.metered:
-            self._charge(len(outcome or b""), rare)
+            self._charge(len(outcome or b"") if error is None else 0, rare)
         # Its slot is given up last, so that whatever starts next commits after this outcome.
         run.attempts.pop(call.number, None)
         if error is not None:
-            self._failed(error, hopeless)
+            self._failed(error)
         else:
             host.durations.add(self.step.name, usage.wall)
             if self._cache_key is not None and outcome is not None:
@@ -388,7 +379,7 @@ class Attempt:
         used.wall, used.cpu, used.storage = usage.wall, usage.cpu, size
         self.run.limits.charge(used)
 
-    def _failed(self, error: BaseException, hopeless: bool) -> None:
+    def _failed(self, error: BaseException) -> None:
         run, call, host, retry = self.run, self.call, self.host, self.step.retry
         now = host.wall()
         if isinstance(error, Halted) and self.killed_by is not None:
@@ -421,6 +412,8 @@ class Attempt:
         held_up = outage and isinstance(error, BudgetExceeded)
         spared = (killed or held_up) and not self.step.at_most_once
         used = call.attempts - call.count(spared=spared).spared
+        # Away from the loop, a result that cannot be stored may not even get this far.
+        hopeless = error is self._misfit or (not self.on_loop and isinstance(error, EncodingError))
         if not spared and (hopeless or used >= retry.attempts or not retry._covers(error)):
             run.close(call, "failed", encode_error(step_failed(call, error)))
         elif self.withdrawn and not killed:  # a killed attempt has yet to finish, for its undo
@@ -446,6 +439,17 @@ class Attempt:
         used = max(call.attempts - detail.spared, 1)
         delay = next_delay(self.step.retry.backoff, used, host.random)
         self.run.postpone(call, host.wall() + delay)
+
+
+def _cut_off_too_often(call: Call, interruptions: int) -> str:
+    cause = "an outage of the store"
+    if call.was_cut_off:
+        cause = "the end of its process, and may be the cause"
+    times = f"{interruptions} time{'s' * (interruptions > 1)}"
+    return (
+        f"step {call.name} was cut off {times} by {cause}. "
+        "Check what it did, then retry or cancel the run."
+    )
 
 
 def step_failed(call: Call, error: BaseException) -> StepFailed:

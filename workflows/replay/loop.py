@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from contextvars import Context, copy_context
 from types import FrameType, MethodType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from msgspec import Struct
 
@@ -49,6 +49,16 @@ _CALLBACKS_A_LOOK = 256  # at the clock
 _SCOPE_WAKES = 100
 _NO_KEYWORDS: dict[str, Any] = {}
 _ONE_CURRENT_TASK = sys.version_info >= (3, 14)  # for a thread, and not one for each of its loops
+
+
+_F = TypeVar("_F", bound=Callable[..., object])
+_one_call: set[int] = set()  # by the ids of their code, since hashing that reads all of it
+
+
+def one_call(method: _F) -> _F:
+    """Marks a coroutine that only makes one recorded call in a body, and awaits it."""
+    _one_call.add(id(method.__code__))
+    return method
 
 
 @functools.lru_cache(maxsize=1024)
@@ -124,6 +134,8 @@ class BodyTask(asyncio.Task[Any]):
     ) -> None:
         self._hash = loop.next_hash()
         self._body_loop = loop
+        # As under `gather(step(), ...)`. It has no frame of the user's to look for.
+        self.is_one_call = id(getattr(coro, "cr_code", None)) in _one_call
         self.variables = copy_context() if context is None else context
         asyncio.Task.__init__(self, coro, loop=loop, name=name, context=self.variables)
 
@@ -383,7 +395,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
         task = asyncio.current_task(self)
         if not isinstance(task, BodyTask):
             return None
-        if not task.has_branch and (frame := _outermost(sys._getframe(1))) is not None:
+        if not (task.has_branch or task.is_one_call) and (frame := _outermost(sys._getframe(1))):
             task.branch, task.has_branch = branch_of(frame, task.branch), True
         return task.branch
 
