@@ -6,6 +6,7 @@ slow every `tell`. So only an actor that has just been restarted is on *probatio
 the slow path, where what it sends itself unprompted gets a receipt that says so.
 """
 
+import asyncio
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
@@ -72,6 +73,14 @@ def is_within(ancestor: Node) -> bool:
     while isinstance(node, Node) and node is not ancestor:
         node = node.parent
     return node is ancestor
+
+
+def in_a_handler() -> bool:
+    """Whether the caller is an actor's handler itself, and not a Task that one started."""
+    sender = current.get()
+    if sender is None or beside.get() or (cell := sender._cell).message is None:
+        return False
+    return cell.suspension is None or cell.suspension.task is asyncio.current_task()
 
 
 def acts_unprompted(cell: "Cell") -> bool:

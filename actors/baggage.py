@@ -10,6 +10,7 @@ from regrow.storage.errors import DefinitionError, EncodingError
 
 MOST_BYTES = 8_192  # of one stored value, since each message and run keeps its own copy
 ABSENT = object()
+_DEADLINE = "regrow.deadline"  # the entry of a stored message that was sent by `Ref.within`
 
 Carry: TypeAlias = Iterable[ContextVar[Any]] | Mapping[ContextVar[Any], Any]
 
@@ -152,3 +153,21 @@ class Baggage:
             self._unreadable.add(name)
             reason = safely(str if isinstance(error, EncodingError) else repr, error)
             logger("regrow.actors").warning("a carried variable is left unset", reason=reason)
+
+
+def with_deadline(blob: bytes | None, due: float, limit: float) -> bytes:
+    """Stored baggage that also says by which wall time its message must begin."""
+    entries = {} if blob is None else unpack(blob, "A message's baggage", dict[str, bytes])
+    return pack({**entries, _DEADLINE: pack([due, limit])})
+
+
+def split_deadline(blob: bytes | None) -> tuple[bytes | None, tuple[float, float] | None]:
+    """The baggage without its deadline, and what `with_deadline` was given."""
+    if blob is None or _DEADLINE.encode() not in blob:
+        return blob, None
+    try:
+        entries = unpack(blob, "A message's baggage", dict[str, bytes])
+        deadline = unpack(entries.pop(_DEADLINE), "A deadline", tuple[float, float])
+    except (EncodingError, KeyError):  # as with a variable, the work must not be held up
+        return blob, None
+    return (pack(entries) if entries else None), deadline

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import enum
 import functools
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import Any
 
 from regrow.actors.actor import Actor
@@ -18,9 +18,9 @@ from regrow.actors.log import logger, safely
 from regrow.actors.mailbox import (
     Mailboxed,
     Message,
+    TaskResult,
     absorb_refusal,
     arguments_of,
-    is_notice,
     name_of,
     receipt_of,
     refused_by,
@@ -39,6 +39,7 @@ from regrow.actors.node import (
     passed,
 )
 from regrow.actors.owned import LiveSubscription
+from regrow.actors.replies import Reply
 from regrow.actors.settings import UNKNOWN, Options, Settings
 from regrow.actors.system import CANCEL_GRACE, Durability, System
 from regrow.actors.waits import NO_WAITS, fail_hopeless
@@ -162,6 +163,20 @@ class Cell(Mailboxed):
     def waits_for(self) -> "list[Cell]":
         return [wait.target for wait in self.waits if wait.needs_target()]
 
+    def owed(self) -> Collection[asyncio.Future[Any]]:
+        """The askers who wait for a `Reply` of its instance."""
+        replies = self.ctx and self.ctx._owned and self.ctx._owned.replies
+        return replies.askers() if replies else ()
+
+    def expects_result(self) -> bool:
+        """Whether the result of a `ctx.task` is still to be handled."""
+        if self.ctx is None or self.ctx._owned is None:
+            return False
+        mail = (*self.waiting(), *filter(None, [self.message]))
+        return any(each.then for each in self.ctx._owned.tasks) or any(
+            isinstance(receipt_of(each), TaskResult) for each in mail
+        )
+
     def is_held_up_by(self, future: asyncio.Future[Any]) -> bool:
         """Whether its handler cannot go on until `future` is done."""
         suspension = self.suspension
@@ -268,7 +283,14 @@ class Cell(Mailboxed):
             self.emit("started")
 
     def _plain(self) -> bool:
-        return not (self.pending_stop or self.closed or self.held or self.line or self.durability)
+        return not (
+            self.pending_stop
+            or self.closed
+            or self.held
+            or self.line
+            or self.durability
+            or self.lanes
+        )
 
     def _call_hook(self, name: str, *args: object) -> Latch:
         self._hook, self._hook_done = (name, args, None, None), Latch()
@@ -290,7 +312,10 @@ class Cell(Mailboxed):
         if self.phase is not RUNNING or self.held is not None:
             self.blocked = True
             return None
-        message = self.queue[0] if self.queue else self.first
+        if self.queue:
+            message = self.queue[0]
+        elif (message := self.first) is None and self.lanes is not None:
+            message = self._take_from(self.lanes)
         if self.durability is not None and (blocker := self.durability.blocker(message)):
             self.blocked = True
             self.durability.resolve(blocker, message)
@@ -388,10 +413,14 @@ class Cell(Mailboxed):
     def answer(self, message: Message, result: object, error: BaseException | None) -> None:
         name, _, _, receipt = message
         if receipt is not None and not receipt.done():
-            if error is None:
+            if error is not None:
+                receipt.set_exception(self.for_asker(name, error))
+            elif type(result) is not Reply:
                 receipt.set_result(result)
             else:
-                receipt.set_exception(self.for_asker(name, error))
+                result._join(message)
+                if self.held is not None:
+                    fail_hopeless(self)
         elif isinstance(error, Rejected):
             log = logger("regrow.actors", actor=self.path, **self.labels)
             log.info("a message that nobody waits for was rejected", message=name, error=error)
@@ -548,7 +577,7 @@ class Cell(Mailboxed):
     def _went_down(self, error: BaseException | None) -> None:
         assert self.ctx is not None
         if self.ctx._owned is not None:
-            self.take_out(is_notice)
+            self.ctx._owned.went_down(error)
         if self.durability is not None:
             self.durability.went_down()
         self.actor = self.ctx = None
@@ -564,7 +593,7 @@ class Cell(Mailboxed):
             self._cancel_lapsed()
         if self.durability is not None:
             self.durability.ended()
-        if self.queued:
+        if self.queue or self.first is not None or self.lanes is not None:
             self._enter(ENDED)
             for message in self.take_out(lambda _: True):
                 self.dismiss(message, self.stopped())

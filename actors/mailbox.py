@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 from weakref import WeakKeyDictionary
 
 from regrow.actors.errors import ActorCrashed, ActorStopped, MailboxFull
+from regrow.actors.lanes import Lanes
 from regrow.actors.log import safely
 from regrow.actors.node import ENDED, RUNNING, Node
 from regrow.actors.settings import Settings
@@ -41,6 +42,7 @@ class Blocker(enum.Enum):
     PARKED = enum.auto()  # the actor's state does not fit its class
     CROWDED = enum.auto()  # too many writes wait for the store
     VOID = enum.auto()  # it is a timer that was cancelled after it fired
+    EXPIRED = enum.auto()  # it was sent with a time limit, which has passed
     NO_HANDLER = enum.auto()  # here; in a rolling deploy, the shard's next owner may have one
     UNCHECKED = enum.auto()  # it may be a repeat, be poison, or not fit its handler
     POISON_GUARD = enum.auto()  # other work is having its last try, or must end before this one's
@@ -75,6 +77,15 @@ class InstanceReceipt(_Unheard):
     """The receipt of a tick or an exit notice, which is meant for one instance alone."""
 
     __slots__ = ()
+
+
+class TaskResult(InstanceReceipt):
+    """The receipt of a task's result. Unlike a tick, one that is not handled is a dead letter."""
+
+    __slots__ = ()
+
+    def done(self) -> bool:
+        return True
 
 
 class _Told(_Unheard):
@@ -164,6 +175,8 @@ class Mailboxed(Node):
     A lone message waits in `first`, and only a second one makes a `queue`. An actor is `idle` (open
     for business, with nothing to do), `blocked` (until it is poked), or else it is waiting
     for its turn or having it. While `attention` is set, every message takes the slow path.
+
+    While it has `lanes`, they keep all its mail, and `attention` stays set.
     """
 
     __slots__ = (
@@ -190,10 +203,54 @@ class Mailboxed(Node):
     closed: bool
     line: OrderedDict[asyncio.Future[Any], Message] | None
     restart_error: BaseException | None = None  # why it cannot restart
+    lanes: Lanes | None = None
 
     @property
     def queued(self) -> int:
-        return len(self.queue) if self.queue is not None else int(self.first is not None)
+        """How many messages wait for their turn. Held mail does not."""
+        if self.queue is not None:
+            return len(self.queue)
+        if self.first is not None:
+            return 1
+        return 0 if self.lanes is None else self.lanes.count(held=False)
+
+    @property
+    def on_hold(self) -> int:
+        return 0 if self.lanes is None else self.lanes.count(held=True)
+
+    def use_lanes(self) -> Lanes:
+        if self.lanes is None:
+            lanes = Lanes(self.settings.capacity)
+            for message in self.waiting():
+                lanes.add(message)
+            for future, message in (self.line or {}).items():
+                lanes.add_sender(future, name_of(message))
+            self.lanes, self.first, self.queue = lanes, None, None
+            self.attention = True
+            if self.idle:
+                self.idle, self.blocked = False, True
+        return self.lanes
+
+    def hold_mail(self, names: Iterable[str]) -> None:
+        self.use_lanes().held.update(names)
+        self.admit()
+
+    def release_mail(self, names: Iterable[str] | None) -> None:
+        if (lanes := self.lanes) is not None:
+            lanes.held -= lanes.held if names is None else set(names)
+            self.admit()
+            self.poke()
+
+    def _take_from(self, lanes: Lanes) -> Message | None:
+        message = lanes.take()
+        while self.line is not None:
+            self.admit()
+            if message is not None or not self.queued:
+                break
+            message = lanes.take()
+        if message is None and not lanes.held:
+            self.lanes = None
+        return message
 
     def mail(self) -> deque[Message]:
         queue = self.queue
@@ -216,10 +273,14 @@ class Mailboxed(Node):
 
     def accept(self, message: Message) -> None:
         """Queue `message`, which needs no room."""
-        if self.first is None and self.queue is None:
-            self.first = message
-        else:
+        if self.queue is not None:
+            self.queue.append(message)
+        elif self.first is not None:
             self.mail().append(message)
+        elif self.attention and self.lanes is not None:
+            self.lanes.add(message)
+        else:
+            self.first = message
         if self.idle:
             self.idle = False
             scheduler = self.scheduler
@@ -234,7 +295,11 @@ class Mailboxed(Node):
     def has_room(self, message: Message | None = None) -> bool:
         if self.closed:
             raise self.stopped(message)
-        return self.queued < self.room
+        if self.attention and self.lanes is not None and message is not None:
+            return self.lanes.has_room(name_of(message))
+        if self.queue is not None:
+            return len(self.queue) < self.room
+        return self.room > (self.first is not None)
 
     def stopped(self, refused: Message | None = None) -> ActorStopped:
         error = ActorStopped(
@@ -250,20 +315,34 @@ class Mailboxed(Node):
 
     def overflow(self, message: Message) -> bool:
         """Apply the policy to a `tell` that found no room. True if it has room now."""
-        policy = self.settings.overflow
+        policy, lanes, name = self.settings.overflow, self.lanes, name_of(message)
+        if policy == "raise" and lanes is not None and lanes.is_held(name):
+            raise MailboxFull(
+                f"{self.path} holds {name} back, and has no room for more than"
+                f" {self.settings.capacity} held messages. Use send() to wait for room, or give it"
+                " a larger Mailbox."
+            )
         if policy == "raise":
             raise MailboxFull(
                 f"The mailbox of {self.path} holds its {self.settings.capacity} messages."
                 " Use send() to wait for room, or give it a larger Mailbox."
             )
-        if policy == "drop_old":
-            for position, oldest in enumerate(queue := self.mail()):
-                if not is_notice(oldest):
-                    del queue[position]
-                    self.dismiss(oldest, MailboxFull(f"{self.path} dropped it for a newer one."))
-                    return True
+        if policy == "drop_old" and (oldest := self._take_oldest(name)) is not None:
+            self.dismiss(oldest, MailboxFull(f"{self.path} dropped it for a newer one."))
+            return True
         self.dismiss(message, MailboxFull(f"The mailbox of {self.path} was full."))
         return False
+
+    def _take_oldest(self, newcomer: str) -> Message | None:
+        if self.lanes is not None:
+            if (oldest := self.lanes.oldest_beside(newcomer, is_notice)) is not None:
+                self.lanes.remove(oldest)
+            return oldest
+        for position, oldest in enumerate(queue := self.mail()):
+            if not is_notice(oldest):
+                del queue[position]
+                return oldest
+        return None
 
     def dismiss(self, message: Message, error: BaseException) -> None:
         """`message` will not be handled: refuse it to its sender, or make it a dead letter."""
@@ -280,6 +359,8 @@ class Mailboxed(Node):
         if self.line is None:
             self.line = OrderedDict()
         self.line[future] = message
+        if self.lanes is not None:
+            self.lanes.add_sender(future, name_of(message))
         self.room = 0
         self.attention = True
         future.add_done_callback(self._leave_line, context=self.system.clock.context)
@@ -287,15 +368,16 @@ class Mailboxed(Node):
             self._limit_wait_of(message)
 
     def _leave_line(self, future: asyncio.Future[Any]) -> None:
+        if self.lanes is not None:
+            self.lanes.remove_sender(future)
         if self.line is not None and self.line.pop(future, None) is not None:
             self.admit()
 
     def admit(self, *, everyone: bool = False) -> None:
         """Let in those who wait for room, first come first served."""
         line, capacity = self.line, self.settings.capacity
-        while line and (everyone or self.queued < capacity):
-            future, message = line.popitem(last=False)
-            if not future.done():
+        while line and (future := self._next_in_line(line, everyone)) is not None:
+            if (message := line.pop(future, None)) is not None and not future.done():
                 self.accept(message)
                 if future is not reply_of(message):
                     future.set_result(None)
@@ -304,27 +386,35 @@ class Mailboxed(Node):
             self.line = None
             self.room = 0 if self.closed else capacity
 
+    def _next_in_line(
+        self, line: Iterable[asyncio.Future[Any]], everyone: bool
+    ) -> asyncio.Future[Any] | None:
+        if self.lanes is not None:
+            return self.lanes.take_sender(regardless=everyone)
+        return next(iter(line)) if everyone or self.queued < self.settings.capacity else None
+
     def _admitted(self, message: Message) -> None:
         """`message` has come out of the line, and into the mailbox."""
 
     def holds(self, message: Message) -> bool:
-        """Whether `message` is queued, or in line."""
+        """Whether `message` is queued, held, or in line."""
         return any(each is message for each in self._queued_or_in_line())
 
     def _queued_or_in_line(self) -> Iterable[Message]:
-        return chain(self._waiting(), (self.line or {}).values())
+        return chain(self.waiting(), (self.line or {}).values())
 
-    def _waiting(self) -> Iterable[Message]:
-        """Unlike `mail`, this leaves no empty queue behind, which an idle actor must not have."""
+    def waiting(self) -> Iterable[Message]:
+        """Its mail, held or not, oldest first.
+
+        Unlike `mail`, this leaves no empty queue behind, which an idle actor must not have.
+        """
+        if self.lanes is not None:
+            return self.lanes.messages()
         return self.queue or (() if self.first is None else (self.first,))
 
     def withdraw(self, message: Message) -> bool:
         """Take `message` back, unless its handler has begun."""
-        for position, each in enumerate(self._waiting()):
-            if each is message:
-                del self.mail()[position]
-                break
-        else:
+        if not self._remove(message):
             line = self.line or OrderedDict()
             future = next((future for future, each in line.items() if each is message), None)
             if future is None:
@@ -333,10 +423,23 @@ class Mailboxed(Node):
         self._after_removal()
         return True
 
+    def _remove(self, message: Message) -> bool:
+        if self.lanes is not None:
+            return self.lanes.remove(message)
+        for position, each in enumerate(self.waiting()):
+            if each is message:
+                del self.mail()[position]
+                return True
+        return False
+
     def take_out(self, wanted: Callable[[Message], bool]) -> list[Message]:
-        """Remove the queued messages that are `wanted`, and return them in order."""
+        """Remove the queued and held messages that are `wanted`, and return them in order."""
         taken: list[Message] = []
-        if self.queued:
+        if self.lanes is not None:
+            taken += filter(wanted, self.lanes.messages())
+            self.lanes.remove_all(taken)
+            self._after_removal()
+        elif self.queued:
             kept: deque[Message] = deque()
             for message in self.mail():
                 (taken if wanted(message) else kept).append(message)
@@ -387,3 +490,68 @@ class Mailboxed(Node):
 
         timer = self.system.clock.call_later(RESTART_TIMEOUT, give_up)
         future.add_done_callback(lambda _: timer.cancel())
+
+
+class Deadline:
+    """The time limit of one message, from `Ref.within`. `address` is the actor, or its pool."""
+
+    __slots__ = ("_address", "_limit", "_due", "_mailbox", "_message", "_waiter", "_timer")
+
+    def __init__(self, address: Node, limit: float) -> None:
+        self._address = address
+        self._limit = limit
+        self._due = address.system.clock.monotonic() + limit
+
+    def watch(
+        self, mailbox: Mailboxed, message: Message, waiter: asyncio.Future[Any] | None = None
+    ) -> None:
+        """`message` has been posted. Its sender awaits `waiter`, for the answer or for room."""
+        clock = mailbox.system.clock
+        self._mailbox, self._message, self._waiter = mailbox, message, waiter
+        self._timer = clock.call_later(max(self._due - clock.monotonic(), 0.0), self._expire)
+        # A busy loop runs a timer late, so the time is also looked at when the message's turn
+        # comes. A durable actor does that by itself.
+        if mailbox.settings.kind is not None and not mailbox.settings.durable:
+            mailbox.use_lanes().deadlines[id(message)] = self
+        if waiter is not None and waiter is reply_of(message):
+            waiter.add_done_callback(self._answered, context=clock.context)
+
+    def may_begin(self) -> bool:
+        if self._mailbox.system.clock.monotonic() >= self._due:
+            self._timer.cancel()
+            self._time_out(withdrawn=True)
+            return False
+        if self._waiter is None or self._waiter.done():
+            self._timer.cancel()
+        return True
+
+    def _answered(self, waiter: asyncio.Future[Any]) -> None:
+        if not waiter.cancelled():  # else the message is still on its way
+            self._end()
+
+    def _end(self) -> None:
+        self._timer.cancel()
+        if (lanes := self._mailbox.lanes) is not None:
+            lanes.deadlines.pop(id(self._message), None)
+
+    def _expire(self) -> None:
+        self._end()
+        # A pool moves the mail of a failing worker to the others.
+        others = () if isinstance(self._address, Mailboxed) else self._address.children()
+        mailboxes = (each for each in chain([self._mailbox], others) if isinstance(each, Mailboxed))
+        self._time_out(withdrawn=any(each.withdraw(self._message) for each in mailboxes))
+
+    def _time_out(self, *, withdrawn: bool) -> None:
+        error = overdue(
+            self._address.path, name_of(self._message), self._limit, withdrawn=withdrawn
+        )
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_exception(error)
+        elif withdrawn:
+            self._mailbox.dismiss(self._message, error)
+
+
+def overdue(path: str, name: str, limit: float, *, withdrawn: bool) -> TimeoutError:
+    if withdrawn:
+        return TimeoutError(f"{path} did not begin {name} within {limit:g} s. It was withdrawn.")
+    return TimeoutError(f"{path} did not answer {name} within {limit:g} s. It may take effect.")

@@ -7,15 +7,24 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from regrow.actors.ambient import acts_unprompted, beside
+from regrow.actors.ambient import acts_unprompted, beside, current, in_a_handler
 from regrow.actors.calls import checked_name, message_name
 from regrow.actors.clock import Cancellable
 from regrow.actors.compat import cancel_task_group
 from regrow.actors.errors import ActorStopped, MailboxFull
 from regrow.actors.interrupt import Interrupt
 from regrow.actors.log import LET_THROUGH, safely
-from regrow.actors.mailbox import InstanceReceipt, Message, absorb_refusal
-from regrow.actors.node import Latch, MaybeError, SpawnParent, passed
+from regrow.actors.mailbox import (
+    InstanceReceipt,
+    Message,
+    TaskResult,
+    absorb_refusal,
+    is_notice,
+    name_of,
+    receipt_of,
+)
+from regrow.actors.node import Killed, Latch, MaybeError, SpawnParent, passed
+from regrow.actors.replies import OpenReplies, Reply
 from regrow.actors.system import CANCEL_GRACE
 from regrow.actors.topics.catalog import annotation_of
 from regrow.actors.topics.topic import Topic, check_topic
@@ -41,6 +50,7 @@ class Owned:
         self.subscriptions: dict[LiveSubscription, None] = {}
         self.tasks: dict[Background, None] = {}
         self.entered: list[_Entered] = []
+        self.replies: OpenReplies | None = None
         self._out_of_time = Latch()
         self._given_up: tuple[asyncio.Task[None], ...] = ()
 
@@ -74,6 +84,60 @@ class Owned:
             entered = self.entered.pop()
             entered.leave.open()
             await self._outwait([entered.task], "enter")
+
+    def went_down(self, error: BaseException | None) -> None:
+        """End what `on_stop` could still have used, and what was meant for this instance alone."""
+        cell = self.cell
+        for message in cell.take_out(is_notice):
+            if isinstance(receipt_of(message), TaskResult):
+                self.lose_result(message)
+        if cell.lanes is not None:
+            cell.lanes.lapse()
+        if self.replies is not None:
+            cut_short = isinstance(error, Killed) and cell.overdue and cell.closed
+            self.replies.end(error, crashed=error is not None and not cut_short)
+
+    def lose_result(self, message: Message) -> None:
+        reason = f"The instance of {self.cell.path} that started the task has ended."
+        self.cell.dismiss(message, ActorStopped(reason))
+
+    def reply(self) -> Reply[Any]:
+        cell, message = self.cell, self.cell.message
+        self._check_plain("reply()", "Return the answer, or tell it to a Ref that the asker gives.")
+        own = current.get() is self.ctx and in_a_handler()
+        if message is None or not own or name_of(message).startswith("on_"):
+            raise DefinitionError(
+                f"reply() answers the message that {cell.path} is handling, so a hook or a task"
+                " cannot call it. Call it in the handler, and pass the Reply on."
+            )
+        if self.replies is None:
+            self.replies = OpenReplies(cell.system, cell.path)
+        return self.replies.open(message)
+
+    def hold_mail(self, messages: tuple[object, ...]) -> None:
+        names = self._names("hold()", messages)
+        if not names:
+            raise TypeError("hold() needs the messages to hold: ctx.hold(Uplink.push).")
+        self.cell.hold_mail(names)
+
+    def release_mail(self, messages: tuple[object, ...]) -> None:
+        self.cell.release_mail(self._names("release()", messages) or None)
+
+    def _names(self, what: str, messages: tuple[object, ...]) -> list[str]:
+        self._check_plain(what, "Keep what must wait in its state.")
+        return [message_name(each, self.cell.receiver()) for each in messages]
+
+    def _check_plain(self, what: str, advice: str) -> None:
+        cell = self.cell
+        if cell.role not in ("actor", "entity"):
+            raise DefinitionError(
+                f"{what} is for plain actors, and {cell.path} is a {cell.role}. Spawn an actor."
+            )
+        if cell.durability is not None:
+            raise DefinitionError(
+                f"{what} is for plain actors, and each message of {cell.path} is one transaction."
+                f" {advice}"
+            )
 
     def kill_overdue(self) -> None:
         if self.spawn_parent is not None:
@@ -193,28 +257,55 @@ class Watch(InstanceReceipt):
 
 
 class Background:
-    """A `ctx.task`."""
+    """A `ctx.task`. `then` is the name of the message that takes its result."""
 
-    def __init__(self, owned: Owned, main: Callable[[], Awaitable[object]]) -> None:
+    def __init__(
+        self, owned: Owned, main: Callable[[], Awaitable[object]], then: object = None
+    ) -> None:
+        cell = owned.cell
+        self.then = None if then is None else checked_name(then, cell.receiver(), (None,), {})
+        self._unprompted = then is not None and acts_unprompted(cell)
+        self._result: Message | None = None
         self._owned = owned
         self._cancelled = False
         self.task = owned.cell.system.task(self._run(main), owned.variables())
         owned.tasks[self] = None
-        self.task.add_done_callback(lambda _: owned.tasks.pop(self))
+        self.task.add_done_callback(self._ended)
+
+    def _ended(self, _: object) -> None:
+        del self._owned.tasks[self]
+        if self.then is not None and self._owned.ctx._live():
+            self._owned.cell.poke()  # an entity that was kept for the result may rest
 
     async def _run(self, main: Callable[[], Awaitable[object]]) -> None:
         try:
-            await main()
+            result = await main()
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
             if not (self._cancelled and isinstance(error, asyncio.CancelledError)):
                 self._owned.crash(error, "task")
+        else:
+            if self.then is not None and not self._cancelled:
+                self._tell(self.then, result)
+
+    def _tell(self, name: str, result: object) -> None:
+        cell, receipt = self._owned.cell, TaskResult()
+        receipt.unprompted = self._unprompted
+        args = (result,) if cell.system.baggage is None else cell.system.baggage.load((result,))
+        message = (name, args, None, receipt)
+        if self._owned.ctx._live():
+            self._result = message
+            cell.accept(message)
+        else:
+            self._owned.lose_result(message)
 
     def cancel(self) -> None:
         if not self._cancelled:
             self._cancelled = True
             self.task.cancel()
+            if self._result is not None and self._owned.cell.withdraw(self._result):
+                self._owned.cell.poke()
 
 
 class _Entered:

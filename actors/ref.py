@@ -3,7 +3,17 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypeAlias,
+    TypeVar,
+    overload,
+)
 
 from regrow.actors.actor import Exit
 from regrow.actors.ambient import (
@@ -11,6 +21,7 @@ from regrow.actors.ambient import (
     beside,
     current,
     current_transaction,
+    in_a_handler,
     is_within,
     recorder,
     sends_unprompted,
@@ -18,8 +29,10 @@ from regrow.actors.ambient import (
 from regrow.actors.calls import checked_name
 from regrow.actors.compat import running_loop
 from regrow.actors.errors import ActorStopped, Deadlock, MailboxFull
-from regrow.actors.mailbox import ALONE, TOLD, Asked, Mailboxed, Message, absorb_refusal
-from regrow.actors.node import SERIALS, Latch, Node
+from regrow.actors.mailbox import ALONE, TOLD, Asked, Deadline, Mailboxed, Message, absorb_refusal
+from regrow.actors.node import ENDED, SERIALS, Latch, Node
+from regrow.actors.replies import Reply
+from regrow.actors.units import Duration, seconds
 from regrow.actors.waits import Wait
 from regrow.storage.errors import DefinitionError
 
@@ -45,6 +58,8 @@ class Ref(Generic[_A_co]):
 
     __slots__ = ("_node",)
 
+    _limit: float | None = None  # from `within`
+
     def __init__(self, node: Node) -> None:
         self._node: Any = node  # the fast paths are taken only when it is a Cell
 
@@ -53,6 +68,19 @@ class Ref(Generic[_A_co]):
         """Such as `/supervisor/child`."""
         node: Node = self._node
         return node.path
+
+    @property
+    def alive(self) -> bool:
+        """Whether it has not ended for good. It stays true through a restart."""
+        if recorder.get() is not None:
+            raise DefinitionError(
+                f"A workflow's body cannot ask whether {self.path} is alive, as a replay might get"
+                " another answer. Ask in a step, or await ref.wait()."
+            )
+        return self._is_alive()
+
+    def _is_alive(self) -> bool:
+        return self._node.phase is not ENDED
 
     def __repr__(self) -> str:
         return f"Ref({self.path!r})"
@@ -111,26 +139,40 @@ class Ref(Generic[_A_co]):
             return await body.send(self, message, args, kwargs)
         cell, name = self._resolve(message, args, kwargs)
         if cell.durability is not None:
-            return await cell.durability.ref.send(message, *args, **kwargs)
+            return await self._limited(cell.durability.ref).send(message, *args, **kwargs)
         if cell.system.baggage is not None:
             args = cell.system.baggage.load(args)  # type: ignore[assignment]
         receipt = TOLD if cell.probation_ends and sends_unprompted(cell) else None
         envelope = (name, args, kwargs or None, receipt)
+        deadline = None if self._limit is None else Deadline(self._node, self._limit)
         if (transaction := current_transaction()) is not None:
-            transaction.after_commit(lambda: _tell_or_dead_letter(cell, envelope))
+            transaction.after_commit(lambda: _tell_or_dead_letter(cell, envelope, deadline))
         elif cell.has_room(envelope):
             cell.accept(envelope)
+            if deadline is not None:
+                deadline.watch(cell, envelope)
             if cell.system.clock.ticks() > cell.scheduler.deadline:
                 await cell.scheduler.pause()
         else:
             admitted = cell.system.loop.create_future()
             cell.stand_in_line(admitted, envelope)
+            if deadline is not None:
+                deadline.watch(cell, envelope, admitted)
             await wait_for(cell, admitted, envelope)
 
+    # mypy and pyright need both overloads, in this order.
+    @overload
     async def ask(
-        self, message: Handler[_A_co, _P, _R], /, *args: _P.args, **kwargs: _P.kwargs
-    ) -> _R:
-        """Send a message, waiting for room, and return its handler's result.
+        self, message: Handler[_A_co, _P, Reply[_R]], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> _R: ...
+    @overload
+    async def ask(
+        self, message: Handler[_A_co, _P, Reply[_R] | _R], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> _R: ...
+    async def ask(
+        self, message: Handler[_A_co, _P, Any], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> Any:
+        """Send a message, waiting for room, and return its handler's result, or its `Reply`'s.
 
         Raises the handler's `Rejected`, or `ActorCrashed`, `BudgetExceeded`, `ActorStopped` or
         `Deadlock`. Cancelling the caller never cancels the handler.
@@ -142,13 +184,13 @@ class Ref(Generic[_A_co]):
             name = None
         if name is None or loop is not cell.loop or (sender is not None and sender._guarded):
             if (body := recorder.get()) is not None:
-                return await body.ask(self, message, args, kwargs)  # type: ignore[no-any-return]
+                return await body.ask(self, message, args, kwargs)
             cell, name = self._resolve(message, args, kwargs)
             if cell.durability is not None:
                 return await cell.durability.ref.ask(message, *args, **kwargs)
             if cell.system.baggage is not None:
                 args = cell.system.baggage.load(args)  # type: ignore[assignment]
-            reply: asyncio.Future[_R] = (Asked if sends_unprompted(cell) else asyncio.Future)()
+            reply: asyncio.Future[Any] = (Asked if sends_unprompted(cell) else asyncio.Future)()
         else:
             reply = loop.create_future()
         envelope = (name, args, kwargs or None, reply)
@@ -172,7 +214,31 @@ class Ref(Generic[_A_co]):
         """For a durable actor: a repeat under the same `key` gets the first reply or `Rejected`."""
         if (durable := self._durable()) is None:
             raise DefinitionError(f"once() needs a DurableActor, and {self.path} is not one.")
-        return durable.once(key)  # type: ignore[return-value]
+        return self._limited(durable).once(key)  # type: ignore[return-value]
+
+    def within(self, timeout: Duration) -> Self:
+        """The same address, on which each wait raises `TimeoutError` after `timeout`.
+
+        A message that has not begun by then is withdrawn. If nobody waits for it, it becomes a
+        dead letter. A handler that has begun is not cancelled.
+        """
+        return self._with_limit(seconds(timeout, "The timeout"))
+
+    def _with_limit(self, limit: float) -> Self:
+        return _TimedRef(self._node, limit)  # type: ignore[return-value]
+
+    def _limited(self, other: "Ref[_T]") -> "Ref[_T]":
+        """`other`, with the time limit that this one has."""
+        return other if self._limit is None else other._with_limit(self._limit)
+
+    async def _until_end(self, ending: Awaitable[_T]) -> _T:
+        if self._limit is None:
+            return await ending
+        try:
+            async with asyncio.timeout(self._limit):
+                return await ending
+        except TimeoutError:
+            raise TimeoutError(f"{self.path} did not end within {self._limit:g} s.") from None
 
     async def stop(self) -> None:
         """Stop it after the messages already queued, and return once `on_stop` has.
@@ -185,7 +251,7 @@ class Ref(Generic[_A_co]):
         _note_unprompted(node)
         down = node.stop()
         if down is not None and not is_within(node):
-            await wait_until(node, down)
+            await self._until_end(wait_until(node, down))
 
     def kill(self) -> None:
         """Crash it now, as a fault would. Its supervisor decides what follows."""
@@ -200,9 +266,9 @@ class Ref(Generic[_A_co]):
         if (body := recorder.get()) is not None:
             return await body.wait(self)
         node = self._checked()
-        if is_within(node) and _in_a_handler():
+        if is_within(node) and in_a_handler():
             raise Deadlock(f"{node.path} cannot end while its own handler waits for that.")
-        return self._exit(await wait_until(node, node.ended()))
+        return self._exit(await self._until_end(wait_until(node, node.ended())))
 
     def _exit(self, error: BaseException | None) -> Exit:
         node: Node = self._node
@@ -265,12 +331,49 @@ class Ref(Generic[_A_co]):
             args = cell.system.baggage.load(args)
         receipt = TOLD if cell.probation_ends and sends_unprompted(cell) else None
         envelope = (name, args, kwargs or None, receipt)
+        deadline = None if self._limit is None else Deadline(self._node, self._limit)
         if cell.durability is not None:
-            cell.durability.ref.tell(message, *args, **kwargs)
+            self._limited(cell.durability.ref).tell(message, *args, **kwargs)
         elif (transaction := current_transaction()) is not None:
-            transaction.after_commit(lambda: _tell_or_dead_letter(cell, envelope))
+            transaction.after_commit(lambda: _tell_or_dead_letter(cell, envelope, deadline))
         else:
             cell.tell(envelope)
+            if deadline is not None:
+                deadline.watch(cell, envelope)
+
+
+class _TimedRef(Ref[_A_co]):
+    """What `within` gives. It keeps off the fast paths, which know no time limit."""
+
+    __slots__ = ("_limit",)
+
+    _limit: float
+
+    def __init__(self, node: Node, limit: float) -> None:
+        self._node = node
+        self._limit = limit
+
+    def tell(
+        self, message: Handler[_A_co, _P, object], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> None:
+        self._tell(message, args, kwargs)
+
+    async def ask(self, message: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (body := recorder.get()) is not None:
+            return await body.ask(self, message, args, kwargs)
+        cell, name = self._resolve(message, args, kwargs)
+        if cell.durability is not None:
+            return await self._limited(cell.durability.ref).ask(message, *args, **kwargs)
+        if cell.system.baggage is not None:
+            args = cell.system.baggage.load(args)
+        reply: asyncio.Future[Any] = (Asked if sends_unprompted(cell) else asyncio.Future)()
+        envelope = (name, args, kwargs or None, reply)
+        if cell.has_room(envelope):
+            cell.accept(envelope)
+        else:
+            cell.stand_in_line(reply, envelope)
+        Deadline(self._node, self._limit).watch(cell, envelope, reply)
+        return await wait_for(cell, reply, envelope)
 
 
 def _adopt_early(cell: Any) -> None:
@@ -279,25 +382,20 @@ def _adopt_early(cell: Any) -> None:
         cell.system.directory._services(cell.path).adopt(cell)
 
 
-def _tell_or_dead_letter(cell: "Cell", message: Message) -> None:
+def _tell_or_dead_letter(cell: "Cell", message: Message, deadline: Deadline | None) -> None:
     """For mail whose sender cannot be refused, such as what was held until a commit."""
     try:
         cell.tell(message)
     except (ActorStopped, MailboxFull) as error:
         cell.dismiss(message, error)
+    else:
+        if deadline is not None:
+            deadline.watch(cell, message)
 
 
 def _note_unprompted(node: Any) -> None:
     if isinstance(node, Mailboxed) and acts_unprompted(node):  # type: ignore[arg-type]
         node.unprompted = True
-
-
-def _in_a_handler() -> bool:
-    """Whether the caller is an actor's handler itself, and not a Task that one started."""
-    sender = _sender()
-    if sender is None or beside.get() or (cell := sender._cell).message is None:
-        return False
-    return cell.suspension is None or cell.suspension.task is asyncio.current_task()
 
 
 async def wait_for(target: "Cell", future: asyncio.Future[_T], message: Message | None) -> _T:

@@ -1,7 +1,7 @@
 """One actor's wait for another, recorded so that a wait which can never end is ended."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any
 
 from regrow.actors.clock import Cancellable, Clock
@@ -53,29 +53,35 @@ class Wait:
         self.__enter__()
 
     def needs_target(self) -> bool:
-        """False once it is answered, even if the answer is held back until a commit."""
+        """False once it is answered, even if the answer waits for a commit, or is a `Reply`."""
         message, target = self.message, self.target
         if self.future.done():
             return False
         return message is None or target.message is message or target.holds(message)
 
-    def fail(self, error: BaseException) -> bool:
-        """End the wait with `error`, and take its message back, unless that is being handled."""
-        if self.future.done() or not (self.message is None or self.target.withdraw(self.message)):
+    def fail(self, error: BaseException, owed: Container[object] = ()) -> bool:
+        """End the wait with `error`, and take its message back, unless that is being handled.
+
+        `owed` are the askers whose message has been handled, and who wait for a `Reply`.
+        """
+        message, target = self.message, self.target
+        if self.future.done() or (message is not None and target.message is message):
+            return False
+        if not (message is None or self.future in owed or target.withdraw(message)):
             return False
         self.future.set_exception(error)
         return True
 
-    def fail_if_hopeless(self) -> bool:
+    def fail_if_hopeless(self, owed: Container[object] = ()) -> bool:
         """The target takes no message until the sender moves on, so neither ever could."""
         target = self.target
         blocker = _kept_down_by(target)
         node: object = self.sender
         while self.message is not None and isinstance(node, Node):
             if node is blocker or (target.held is not None and node.held is target.held):
-                return self.fail(ActorCrashed(f"{target.path} is being restarted."))
+                return self.fail(ActorCrashed(f"{target.path} is being restarted."), owed)
             if node is target and target.phase is STOPPING:
-                return self.fail(ActorStopped(f"{target.path} is stopping."))
+                return self.fail(ActorStopped(f"{target.path} is stopping."), owed)
             node = node.parent
         return False
 
@@ -95,8 +101,9 @@ def _kept_down_by(node: Node) -> Node | None:
 
 
 def fail_hopeless(target: "Cell") -> None:
+    owed = target.owed() if target.awaited else ()
     for wait in list(target.awaited):
-        wait.fail_if_hopeless()
+        wait.fail_if_hopeless(owed)
 
 
 class Deadlocks:

@@ -7,11 +7,12 @@ from concurrent.futures import wait
 from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, overload
 
 from regrow.actors.compat import running_loop
 from regrow.actors.errors import ActorStopped
 from regrow.actors.ref import Handler, Ref
+from regrow.actors.replies import Reply
 from regrow.runtime.watchdog.hosts import UNPATCHED, green_threads
 from regrow.storage.errors import DefinitionError
 
@@ -87,9 +88,27 @@ class Portal:
             future.cancel()
             raise
 
+    @overload
     def ask(
-        self, ref: Ref[_A], message: Handler[_A, _P, _R], /, *args: _P.args, **kwargs: _P.kwargs
-    ) -> _R:
+        self,
+        ref: Ref[_A],
+        message: Handler[_A, _P, Reply[_R]],
+        /,
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> _R: ...
+    @overload
+    def ask(
+        self,
+        ref: Ref[_A],
+        message: Handler[_A, _P, Reply[_R] | _R],
+        /,
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> _R: ...
+    def ask(
+        self, ref: Ref[_A], message: Handler[_A, _P, Any], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> Any:
         """As `ref.ask`."""
         return self.call(partial(ref.ask, message), *args, **kwargs)
 

@@ -20,6 +20,7 @@ from regrow.actors.ambient import current
 from regrow.actors.cell import Cell, SuspendedHandler
 from regrow.actors.mailbox import ALONE
 from regrow.actors.policies import Scheduling
+from regrow.actors.replies import Reply
 from regrow.actors.system import System
 from regrow.actors.units import seconds
 from regrow.runtime.inspection.cpu_profile import CpuProfile
@@ -162,7 +163,10 @@ class Scheduler:
                     else:
                         cell.message = None
                         if receipt is not None and not receipt.done():
-                            receipt.set_result(result)
+                            if type(result) is not Reply:
+                                receipt.set_result(result)
+                            else:
+                                result._join(message)
                 self.began = now = ticks()
                 if not cell.queue and cell.first is None and not cell.attention:
                     cell.queue = None

@@ -17,7 +17,7 @@ _A_co = TypeVar("_A_co", covariant=True)
 class PathRef(Ref[_A_co]):
     """What `flow.ref` gives. A replay must not depend on who lives at the path today."""
 
-    __slots__ = ("_home", "_class", "_path", "_once", "_made")
+    __slots__ = ("_home", "_class", "_path", "_once", "_made", "_limit")
 
     def __init__(self, home: Directory, kind: type, path: str, once: str | None = None) -> None:
         self._home = home
@@ -25,10 +25,11 @@ class PathRef(Ref[_A_co]):
         self._path = "/" + "/".join(filter(None, path.split("/")))
         self._once = once
         self._made = next(SERIALS)
+        self._limit = None
 
     def found(self) -> Ref[Any]:
         ref: Ref[Any] = self._home.ref(self._class, self._path)
-        return ref if self._once is None else ref.once(self._once)
+        return self._limited(ref if self._once is None else ref.once(self._once))
 
     @property
     def _node(self) -> Any:
@@ -46,9 +47,20 @@ class PathRef(Ref[_A_co]):
         return self._home, self._path
 
     def once(self, key: str) -> Self:
-        keyed = type(self)(self._home, self._class, self._path, check_once_key(key))
-        keyed._made = self._made
-        return keyed
+        return self._with(check_once_key(key), self._limit)
+
+    def _with_limit(self, limit: float) -> Self:
+        return self._with(self._once, limit)
+
+    def _with(self, once: str | None, limit: float | None) -> Self:
+        other = type(self)(self._home, self._class, self._path, once)
+        other._made, other._limit = self._made, limit
+        return other
+
+    def _is_alive(self) -> bool:
+        with suppress(RegrowError):
+            return self.found().alive
+        return False
 
     def _exit(self, error: BaseException | None) -> Exit:
         return Exit(self._path, error)._numbered(next(SERIALS))

@@ -1,21 +1,24 @@
 """The address of a durable actor, whether or not it is in memory, or in this process."""
 
+import asyncio
 import inspect
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast
 
 from regrow.actors.actor import Exit
 from regrow.actors.ambient import current, current_transaction, is_within, recorder
+from regrow.actors.baggage import with_deadline
 from regrow.actors.calls import message_name
 from regrow.actors.compat import running_loop
 from regrow.actors.directory import Directory, find
 from regrow.actors.errors import MailboxFull
-from regrow.actors.mail.delivery import REDELIVERY, STOP, Delivery
+from regrow.actors.mail.delivery import DELETE, REDELIVERY, STOP, Delivery, delivery_of
 from regrow.actors.mail.router import path_of
+from regrow.actors.mailbox import overdue
 from regrow.actors.node import Latch
 from regrow.actors.ref import Handler, Ref, wait_for
 from regrow.actors.settings import check_key
 from regrow.storage.codec import Signature, pack
-from regrow.storage.errors import EncodingError
+from regrow.storage.errors import EncodingError, RegrowError
 from regrow.storage.tables.actors import MailRow
 
 if TYPE_CHECKING:
@@ -24,7 +27,6 @@ if TYPE_CHECKING:
 
 _A_co = TypeVar("_A_co", covariant=True)
 _P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 
 def check_once_key(key: str) -> str:
@@ -71,7 +73,24 @@ class DurableRef(Ref[_A_co]):
         return self
 
     def once(self, key: str) -> Self:
-        return type(self)(self._home, self._kind, self._key, self._class, check_once_key(key))
+        keyed: Ref[Any] = DurableRef(
+            self._home, self._kind, self._key, self._class, check_once_key(key)
+        )
+        return self._limited(keyed)  # type: ignore[return-value]
+
+    def _with_limit(self, limit: float) -> Self:
+        timed: Any = _TimedDurableRef(self._home, self._kind, self._key, self._class, self._once)
+        timed._limit = limit
+        return cast(Self, timed)
+
+    def _is_alive(self) -> bool:
+        """An entity is one actor for ever, so it lasts as long as the runtime is open."""
+        try:
+            return (
+                self._in_tree().alive if self._kind == "/" else not self._home._open_system().closed
+            )
+        except RegrowError:
+            return False
 
     def tell(
         self, message: Handler[_A_co, _P, object], /, *args: _P.args, **kwargs: _P.kwargs
@@ -116,16 +135,14 @@ class DurableRef(Ref[_A_co]):
             await wait_for(cell, admitted, envelope)
         await router.writer.committed()
 
-    async def ask(
-        self, message: Handler[_A_co, _P, _R], /, *args: _P.args, **kwargs: _P.kwargs
-    ) -> _R:
+    async def ask(self, message: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (body := recorder.get()) is not None:
-            return await body.ask(self, message, args, kwargs)  # type: ignore[no-any-return]
+            return await body.ask(self, message, args, kwargs)
         services = self._services()
         row, signature = self._compose(services, message, args, kwargs)
         blob = await self._request(services, row)
         assert blob is not None
-        return signature.result.decode(blob, f"The reply of {self._path}")  # type: ignore[no-any-return]
+        return signature.result.decode(blob, f"The reply of {self._path}")
 
     async def _request(self, services: "DurableServices", row: MailRow) -> bytes | None:
         router = services.router
@@ -162,7 +179,7 @@ class DurableRef(Ref[_A_co]):
     async def stop(self) -> None:
         if (body := recorder.get()) is not None:
             return await body.stop(self)
-        await (self._in_tree().stop() if self._kind == "/" else self._command(STOP))
+        await self._until_end(self._in_tree().stop() if self._kind == "/" else self._command(STOP))
 
     def kill(self) -> None:
         if (body := recorder.get()) is not None:
@@ -177,8 +194,8 @@ class DurableRef(Ref[_A_co]):
             return await body.wait(self)
         if self._kind == "/":
             found = self._in_tree()
-            return found._exit(await found._ended())
-        return self._exit(await self._ended())
+            return found._exit(await self._until_end(found._ended()))
+        return self._exit(await self._until_end(self._ended()))
 
     def _exit(self, error: BaseException | None) -> Exit:
         return Exit(self.path, error)
@@ -237,6 +254,57 @@ class DurableRef(Ref[_A_co]):
         if (sender := current.get()) is not None and (own := sender._cell.durability) is not None:
             cast("DurableCell", own).note_sent(row)
         return row, signature
+
+
+class _TimedDurableRef(DurableRef[_A_co]):
+    """What `within` gives. The deadline is stored with the message, so it holds in any process."""
+
+    __slots__ = ("_limit",)
+
+    _limit: float
+
+    def _compose(
+        self, services: "DurableServices", *call: Any, **timer: Any
+    ) -> tuple[MailRow, Signature]:
+        row, signature = super()._compose(services, *call, **timer)
+        due = services.system.clock.wall() + self._limit
+        return row._replace(baggage=with_deadline(row.baggage, due, self._limit)), signature
+
+    async def send(
+        self, message: Handler[_A_co, _P, object], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> None:
+        if recorder.get() is not None:
+            return await super().send(message, *args, **kwargs)
+        try:
+            async with asyncio.timeout(self._limit):
+                await super().send(message, *args, **kwargs)
+        except TimeoutError:
+            raise TimeoutError(
+                f"A message for {self.path} was not stored within {self._limit:g} s."
+            ) from None
+
+    async def _request(self, services: "DurableServices", row: MailRow) -> bytes | None:
+        if row.message in (STOP, DELETE):
+            return await super()._request(services, row)
+        try:
+            async with asyncio.timeout(self._limit) as limit:
+                return await super()._request(services, row)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+        withdrawn = _withdraw(services, row)
+        raise overdue(self.path, row.message, self._limit, withdrawn=withdrawn)
+
+
+def _withdraw(services: "DurableServices", row: MailRow) -> bool:
+    """Take back an ask that waits in this process. Elsewhere its receiver sees the deadline."""
+    if (receiver := services.in_memory(row.kind, row.key)) is not None:
+        for message in receiver.cell.waiting():
+            if (found := delivery_of(message)) and found.row.id == row.id and not found.stored:
+                receiver.cell.withdraw(message)
+                receiver.cell.poke()
+                return True
+    return False
 
 
 class StoredTimer:

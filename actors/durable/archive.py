@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
+from regrow.actors.baggage import split_deadline
 from regrow.actors.errors import NotFound
 from regrow.actors.events import DeadLetter
 from regrow.actors.mail.delivery import REDELIVERY
@@ -66,7 +67,7 @@ async def redeliver(services: "DurableServices", id: str) -> None:
     router.writer.delete(DEAD_LETTERS, id)
     once = row.once or REDELIVERY + id  # another process may be sending the same one again
     again = router.compose(row.kind, row.key, row.message, row.arguments, once=once)
-    router.send(again._replace(baggage=row.baggage))
+    router.send(again._replace(baggage=split_deadline(row.baggage)[0]))
     await router.writer.committed()
 
 

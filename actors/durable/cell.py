@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from regrow.actors.ambient import acts_unprompted, beside, current_transaction
+from regrow.actors.baggage import split_deadline
 from regrow.actors.calls import is_message, lacking
 from regrow.actors.cell import Cell
 from regrow.actors.durable.address import DurableRef, StoredTimer
@@ -21,7 +22,7 @@ from regrow.actors.log import LET_THROUGH, handler_failed, logger
 from regrow.actors.mail.delivery import DELETE, REDELIVERY, STOP, Answer, Delivery, delivery_of
 from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mail.router import PROCESS
-from regrow.actors.mailbox import TOLD, Blocker, Message, arguments_of, name_of, receipt_of
+from regrow.actors.mailbox import TOLD, Blocker, Message, arguments_of, name_of, overdue, receipt_of
 from regrow.actors.node import RUNNING, STARTING, Killed
 from regrow.storage.codec import Signature, encode_error, pack, unpack
 from regrow.storage.codec.attributes import text_of
@@ -237,6 +238,8 @@ class DurableCell:
             return None
         if delivery.void:
             return Blocker.VOID
+        if delivery.row.baggage is not None and self._overdue(delivery.row) is not None:
+            return Blocker.EXPIRED
         if delivery.call is None and not (delivery.uncounted or delivery.row.once):
             try:
                 delivery.call = self._decode(delivery.row)
@@ -271,12 +274,23 @@ class DurableCell:
                 router.writer.after(cell.poke)
             case Blocker.VOID, _:
                 self._take(message)
+            case Blocker.EXPIRED, Delivery() as delivery:
+                if (error := self._overdue(delivery.row)) is None:  # the clock was set back
+                    cell.poke()
+                elif self._take(message):
+                    delivery.set_exception(error)
             case Blocker.NO_HANDLER, Delivery() as delivery:
                 self._leave_for_other_code(message, delivery)
             case Blocker.UNCHECKED, Delivery() as delivery:
                 self._wait(message, partial(self._check, message, delivery))
             case _:
                 raise AssertionError(f"Nothing resolves {blocker} for {cell.path}.")
+
+    def _overdue(self, row: MailRow) -> TimeoutError | None:
+        _, deadline = split_deadline(row.baggage)
+        if deadline is None or self.cell.system.clock.wall() < deadline[0]:
+            return None
+        return overdue(self.cell.path, row.message, deadline[1], withdrawn=True)
 
     def _enter_guard(self, delivery: Delivery) -> Blocker | None:
         """The poison guard must let `delivery` run, and the delivery must be on record."""

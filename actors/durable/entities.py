@@ -200,7 +200,7 @@ class Entities:
 
     def evict(self, cell: EntityCell) -> None:
         cell.parent.resting.pop(cell, None)
-        if cell.phase is RUNNING:
+        if cell.phase is RUNNING and not cell.expects_result():  # after which it rests again
             when_passed(cell.stop_by_parent(False), lambda _: self._evicted(cell))
 
     def _evicted(self, cell: EntityCell) -> None:

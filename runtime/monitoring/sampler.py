@@ -120,7 +120,7 @@ class Sampler(MonitorListener):
                 if isinstance(node, Cell) and node.phase is not ENDED:
                     label = label_of(node)
                     census.actors[label] += 1
-                    if depth := node.queued + len(node.line or ()):
+                    if depth := node.queued + node.on_hold + len(node.line or ()):
                         census.queued[label] += depth
                         if depth >= self._deep:
                             census.deep[node.path] = depth

@@ -19,6 +19,7 @@ from regrow.actors.errors import (
 from regrow.actors.events import ActorEvent, DeadLetter
 from regrow.actors.policies import Backoff, Budget, Mailbox, Scheduling
 from regrow.actors.ref import Ref
+from regrow.actors.replies import Reply
 from regrow.actors.topics.ref import TopicRef
 from regrow.actors.topics.topic import Event, Topic
 from regrow.actors.units import Amount, Duration
@@ -127,6 +128,7 @@ __all__ = [
     "Ref",
     "RegrowError",
     "Rejected",
+    "Reply",
     "ResourceExhausted",
     "ResourceUsage",
     "Retry",

@@ -150,6 +150,8 @@ class Compiler:
             return Constrained(inner.settled(), limits) if limits else inner
         if getattr(origin, "_name", None) in _QUALIFIERS and not isinstance(origin, type):
             return self.shape(arguments[0], scope) if arguments else self._untyped(scope)
+        if isinstance(origin, type) and "_regrow_stands_for_argument" in vars(origin):
+            return self.shape(arguments[0], scope) if arguments else self._untyped(scope)
         if arguments and _is_mapped(origin):
             return self.shape(arguments[0], scope)
         if origin is typing.Union or origin is types.UnionType:
