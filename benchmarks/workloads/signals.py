@@ -1,14 +1,17 @@
-"""The CPU that a signal costs when it comes a second after the last, to a run with a long past."""
+"""The CPU that a signal costs when it comes seconds after the last, to a run with a long past."""
 
 import asyncio
+import statistics
 from time import process_time
 
 from benchmarks.measure import Stopwatch, check, scratch_file
 from benchmarks.workloads.workflows import go, increment
 from regrow import Flow, Runtime, context, step, workflow
 
-SIGNALS = 5  # that are measured, after the first
-APART = 1.0
+SIGNALS = 3  # that are measured, after the first
+# Seconds. Any run stays in memory for a millisecond for each call, and the gap must outlast that.
+APART, APART_PER_CALL = 1.0, 0.001
+AFTERMATH = 0.2  # seconds in which what a signal has set off still counts
 
 
 @step
@@ -37,34 +40,29 @@ async def parent(flow: Flow, children: int) -> None:
     await asyncio.gather(*(hear() for _ in range(children)))
 
 
-async def _at_rest(run):
-    while await run.status() != "waiting":
-        await asyncio.sleep(0.2)
-    await asyncio.sleep(APART)
-
-
 async def _signals(body, n, receivers):
-    """Its rate is in signals for each second of CPU, which includes the quiet after each."""
+    """Its rate is in signals for each second of CPU."""
 
     async def send(value):
+        await asyncio.sleep(APART + APART_PER_CALL * n)
+        watch, began = Stopwatch(), process_time()
         await targets[value].signal(go, value)
         check(await heard.get(), value)
-        await asyncio.sleep(APART)
+        await asyncio.sleep(AFTERMATH)
+        cpu = process_time() - began
+        return watch.rate(1) | {"rate": 1 / cpu, "cpu_ms": cpu * 1e3}
 
     heard = asyncio.Queue()
     options = {"workflows": [listener, parent, child], "resources": {asyncio.Queue: heard}}
     with scratch_file() as store:
         async with Runtime(store=store, **options) as runtime:
             run = await runtime.run(body, "long").start(n)
-            await _at_rest(run)
-            targets, began = await receivers(runtime, run), process_time()
-            await send(0)
-            watch, first_ended = Stopwatch(), process_time()
-            for value in range(1, SIGNALS + 1):
-                await send(value)
-            each = (process_time() - first_ended) / SIGNALS
-            cpu = {"cpu_ms": each * 1e3, "first_cpu_ms": (first_ended - began) * 1e3}
-            return watch.rate(SIGNALS) | {"rate": 1 / each, **cpu}
+            while await run.status() != "waiting":
+                await asyncio.sleep(0.2)
+            targets = await receivers(runtime, run)
+            first, *later = [await send(value) for value in range(SIGNALS + 1)]
+    medians = {key: statistics.median(each[key] for each in later) for key in first}
+    return medians | {"first_cpu_ms": first["cpu_ms"]}
 
 
 async def signal_long_run(n):

@@ -177,12 +177,9 @@ async def _leave_cut_off(store, n):
 
 
 async def _start_waiting(runtime, runs, steps=0):
-    async def start(i):
-        run = await runtime.run(sequence, str(i)).start(steps, True)
-        while await run.status() != "waiting":
-            await asyncio.sleep(0.01)
-
-    await in_pages(start, runs)
+    await in_pages(lambda i: runtime.run(sequence, str(i)).start(steps, True), runs)
+    while await runtime.runs(status=["pending", "running"], limit=1):
+        await asyncio.sleep(0.01)
 
 
 async def _leave_waiting(store, runs, steps=0):
