@@ -136,7 +136,9 @@ def misfit(
         )
         advice = ""
         if "timeout" in kwargs and "timeout" not in signature.parameters:
-            advice = " To limit the wait, use `async with asyncio.timeout(...)` around the call."
+            advice = (
+                " To limit the wait, use `ref.within(...)`, or `async with asyncio.timeout(...)`."
+            )
         return TypeError(f"{kind.__name__}.{name}{takes} cannot take this call: {error}.{advice}")
     return None
 

@@ -18,6 +18,7 @@ from regrow.actors.log import logger
 from regrow.actors.node import RUNNING, STARTING, SpawnParent, failed_start
 from regrow.actors.owned import Background, LiveSubscription, Owned, Ticker, Watch
 from regrow.actors.ref import Handler, Ref
+from regrow.actors.replies import Reply
 from regrow.actors.settings import SPAWNED, ChildSpec, Options, SpawnOptions
 from regrow.actors.topics.topic import Topic
 from regrow.actors.units import Duration, positive_seconds, seconds
@@ -104,15 +105,32 @@ class Context(Directory, Generic[_A_co]):
         """Start a `Supervisor`, `Pool` or `Service` below this actor, to end with the instance."""
         await self._spawn_parent().add(child)
 
-    def task(self, main: Callable[[], Awaitable[object]]) -> Cancellable:
-        """Run `main()` beside the mailbox. If it raises, the actor crashes."""
+    def reply(self) -> Reply[Any]:
+        """An answer to this message that can be given later. Return it from the handler."""
+        return self._own().reply()
+
+    def hold(self, *messages: Callable[..., object]) -> None:
+        """Have these messages wait while others pass, until `release` or the instance's end."""
+        self._own().hold_mail(messages)
+
+    def release(self, *messages: Callable[..., object]) -> None:
+        """End the hold on these messages, or with none given, on all."""
+        self._own().release_mail(messages)
+
+    def task(
+        self, main: Callable[[], Awaitable[_T]], *, then: Handler[_A_co, [_T], object] | None = None
+    ) -> Cancellable:
+        """Run `main()` beside the mailbox. If it raises, the actor crashes.
+
+        This instance is told its result as the message `then`, which needs no room.
+        """
         if not callable(main):
             if asyncio.iscoroutine(main):  # type: ignore[unreachable,unused-ignore]
                 main.close()
             raise TypeError("ctx.task takes a function: ctx.task(self._poll), not its coroutine.")
         if inspect.isasyncgenfunction(main):
             raise TypeError("ctx.task takes an `async def` with no `yield`. Loop over it in one.")
-        return Background(self._own(), main)
+        return Background(self._own(), main, then)
 
     async def save(self) -> None:
         """In a durable actor: commit the state and the mail so far, in the middle of a handler."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import random
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -47,8 +48,19 @@ DEEDS = {
     "spawn": 1,
     "task": 0.5,
     "stop": 0.3,
+    "defer": 3,
+    "hold": 1,
+    "fetch": 1,
 }
-REFUSALS = (ActorCrashed, ActorStopped, BudgetExceeded, Deadlock, MailboxFull, Rejected)
+REFUSALS = (
+    ActorCrashed,
+    ActorStopped,
+    BudgetExceeded,
+    Deadlock,
+    MailboxFull,
+    Rejected,
+    TimeoutError,
+)
 SHUTDOWN = 3
 
 
@@ -64,12 +76,17 @@ class Book:
         self.order = defaultdict(list)
         self.latest = {}
         self.wrongs = []
+        self.results, self.taken = set(), Counter()  # of tasks
 
     async def post(self, sender):
         ref, number = random.choice(self.refs), next(self.numbers)
         [deed] = random.choices(list(DEEDS), DEEDS.values())
         how = random.choice(("tell", "send", "ask", "ask"))
-        arguments = (Worker.work, number, deed, sender)
+        due = math.inf
+        if chance(0.2):
+            limit = random.choice((0.01, 1, 8))
+            ref, due = ref.within(limit), asyncio.get_running_loop().time() + limit
+        arguments = (random.choice((Worker.work, Worker.urgent)), number, deed, sender, due)
         try:
             if how == "tell":
                 ref.tell(*arguments)
@@ -80,7 +97,11 @@ class Book:
             else:
                 self.wrongs.append(f"message {number} got the reply to another")
         except REFUSALS as error:
-            if how != "ask" or isinstance(error, MailboxFull):
+            if (
+                how != "ask"
+                or isinstance(error, MailboxFull)
+                or ("was withdrawn" in str(error) and type(error) is TimeoutError)
+            ):
                 self.refused.add(number)
         else:
             self.accepted.add(number)
@@ -100,6 +121,30 @@ class Worker(Actor, budget=Budget(time=5)):
             self.ctx.every(7, Worker.tick)
         if self.book.refs and chance(0.1):
             self.ctx.watch(random.choice(self.book.refs))
+        if chance(0.1):
+            self._hold()
+
+    def _hold(self):
+        self.ctx.hold(Worker.work)
+        self.ctx.after(a_while(), Worker.resume)
+
+    async def resume(self):
+        self.ctx.release()
+
+    async def _fetch(self, number):
+        await dawdle()
+        self.book.results.add(number)
+        return self, number
+
+    async def fetched(self, result):
+        starter, number = result
+        self.check(f"result {number}")
+        self.book.taken[number] += 1
+        if starter is not self:
+            self.book.wrongs.append(f"result {number} went to another instance")
+
+    async def answer(self, reply, number):
+        reply.set(number)
 
     async def on_stop(self, error):
         if chance(0.2):
@@ -113,11 +158,27 @@ class Worker(Actor, budget=Budget(time=5)):
         if self.busy or self.book.latest[path] is not self:
             self.book.wrongs.append(f"{path} took {what} while busy, or after it was replaced")
 
-    async def work(self, number, deed, sender):
+    async def work(self, number, deed, sender, due):
+        return await self._handle("work", number, deed, sender, due)
+
+    async def urgent(self, number, deed, sender, due):
+        """It passes `work` that is held."""
+        return await self._handle("urgent", number, deed, sender, due)
+
+    async def _handle(self, name, number, deed, sender, due):
         self.check(f"message {number}")
+        if asyncio.get_running_loop().time() > due + 1e-3 and not self.ctx.key.isdigit():
+            self.book.wrongs.append(f"message {number} began after its deadline")
         self.book.handled[number] += 1
         if not self.ctx.key.isdigit():  # a pool hands a failing worker's mail to the others
-            self.book.order[sender, self.ctx.me.path].append(number)
+            self.book.order[sender, self.ctx.me.path, name].append(number)
+            if name == "work":  # which never passes older mail
+                urgent = self.book.order[sender, self.ctx.me.path, "urgent"]
+                urgent.append(max([number, *urgent[-1:]]))
+        if deed == "defer":
+            reply = self.ctx.reply()
+            self.ctx.after(a_while(), Worker.answer, reply, number)
+            return reply
         self.busy = True
         try:
             await self._do(deed)
@@ -146,6 +207,10 @@ class Worker(Actor, budget=Budget(time=5)):
                 self.book.refs.append(await self.ctx.spawn(partial(Worker, self.book), name))
             case "task":
                 self.ctx.task(partial(self.book.post, object()))
+            case "hold":
+                self._hold()
+            case "fetch":
+                self.ctx.task(partial(self._fetch, next(self.book.numbers)), then=Worker.fetched)
             case "stop":
                 self.ctx.stop()
 
@@ -238,7 +303,12 @@ async def trees():
         await asyncio.sleep(100)
 
     assert not book.wrongs, book.wrongs
-    book.buried.update(each.args[0] for each in runtime.dead_letters() if each.message == "work")
+    for each in runtime.dead_letters():
+        if each.message == "fetched":
+            book.taken[each.args[0][1]] += 1
+        elif each.message in ("work", "urgent"):
+            book.buried[each.args[0]] += 1
+    assert book.taken == Counter(book.results), "a task's result vanished, or came twice"
     fates = book.handled + book.buried + Counter(book.refused)
     assert not [number for number, count in fates.items() if count > 1], "one met two fates"
     assert not book.accepted - set(fates), f"vanished: {book.accepted - set(fates)}"

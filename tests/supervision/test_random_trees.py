@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import os
+import re
 import threading
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -35,7 +36,7 @@ from regrow.supervision import policy
 from tests.actors.support import Boom, No, forever
 
 EXAMPLES = int(os.environ.get("REGROW_TEST_EXAMPLES", "60"))
-REFUSALS = (ActorCrashed, ActorStopped, Deadlock, MailboxFull)
+REFUSALS = (ActorCrashed, ActorStopped, Deadlock, MailboxFull, TimeoutError)
 
 restarts = st.sampled_from(["permanent", "permanent", "transient", "temporary"])
 actor_options = st.fixed_dictionaries(
@@ -67,7 +68,7 @@ shapes = st.recursive(
 deeds = st.sampled_from(
     [
         *("note", "note", "yield", "hang", "crash", "reject", "quit", "relay", "task", "watch"),
-        *("spawn", "join", "replace", "supervise"),
+        *("spawn", "join", "replace", "supervise", "defer", "hold", "release", "fetch"),
     ]
 )
 QUICK = {"restart": "transient", "shutdown": 0.05}
@@ -111,6 +112,21 @@ class Bare(Actor):
                 self.ctx.task(world.fail_soon)
             case "watch":
                 self.ctx.watch(world.receiver(pick))
+            case "defer":
+                reply = self.ctx.reply()
+                self.ctx.task(partial(world.at_the_gate, reply.set, None))
+                return reply
+            case "hold":
+                self.ctx.hold(Bare.act)
+                self.ctx.task(partial(world.at_the_gate, self.ctx.release))
+            case "release":
+                self.ctx.release(Bare.act)
+            case "fetch":
+                self.ctx.task(partial(world.at_the_gate, world.result, self), then=Bare.fetched)
+
+    async def fetched(self, result):
+        starter, number = result
+        self.world.handled.append((f"result {number}", None, number if starter is self else None))
 
 
 class Hooked(Bare):
@@ -168,6 +184,14 @@ class World:
         ref = await home.spawn(partial(kind, self), name, if_exists=if_exists, **options)
         self.receivers.append(ref)
 
+    async def at_the_gate(self, then, *args):
+        await self.gate.wait()
+        return then(*args)
+
+    def result(self, starter):
+        self.sent.append(number := next(self.numbers))
+        return starter, number
+
     async def fail_soon(self):
         await asyncio.sleep(0)
         raise Boom
@@ -175,13 +199,15 @@ class World:
     async def post(self, sender, how, pick, deed, other):
         ref, number = self.receiver(pick), next(self.numbers)
         self.sent.append(number)
+        if other % 4 == 3:
+            ref = ref.within(0 if other == 3 else 60)
         try:
             if (waiting := getattr(ref, how)(Bare.act, sender, number, deed, other)) is not None:
                 await waiting
         except No:
             pass
         except REFUSALS as error:
-            if "while it handled" not in str(error):
+            if not re.search("while it handled|before it answered", str(error)):
                 self.refused.append(number)
         except asyncio.CancelledError:
             self.withdrawn.append(number)  # if it still stood in line
@@ -348,7 +374,10 @@ class Trees(RuleBasedStateMachine):
     def check(self):
         world = self.world
         handled = [number for _, _, number in world.handled]
-        dead = [letter.args[1] for letter in self.runtime.dead_letters()]
+        dead = [
+            (letter.args[0] if letter.message == "fetched" else letter.args)[1]
+            for letter in self.runtime.dead_letters()
+        ]
         fates = Counter(handled + world.refused + dead)
         assert fates == Counter(set(world.sent) - (set(world.withdrawn) - set(fates)))
         streams = defaultdict(list)

@@ -12,7 +12,7 @@ from regrow.actors.owned import broadcast
 from regrow.actors.ref import Ref
 from regrow.actors.topics.topic import Topic
 from regrow.storage.codec import Signature, decode_error, encode_error, pack, unpack
-from regrow.storage.errors import RegrowError
+from regrow.storage.errors import DefinitionError, RegrowError
 from regrow.workflows.path_ref import PathRef
 from regrow.workflows.replay.body import Body
 from regrow.workflows.replay.loop import user_site
@@ -66,6 +66,11 @@ class Recording:
         signature = self._body.codecs.signature(getattr(handler, "__func__", handler), 1)
         blob = signature.encode(args, kwargs, f"The call of {name} on {ref.path}")
         recorded, durable = f"{verb} {name} of {ref.path}", ref._durable()
+        if durable is not None and ref._limit is not None:
+            raise DefinitionError(
+                f"In a workflow's body, within() cannot limit a message to {ref.path}, which is"
+                " durable. Send it from a step, or race the call with flow.sleep()."
+            )
 
         def post(token: str | None) -> None:
             assert isinstance(durable, DurableRef)
