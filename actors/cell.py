@@ -316,6 +316,8 @@ class Cell(Mailboxed):
             message = self.queue[0]
         elif (message := self.first) is None and self.lanes is not None:
             message = self._take_from(self.lanes)
+            if message is None and self.pending_stop is not None:
+                return self.next()  # what was left to drain has expired
         if self.durability is not None and (blocker := self.durability.blocker(message)):
             self.blocked = True
             self.durability.resolve(blocker, message)

@@ -157,3 +157,10 @@ async def test_a_ref_is_alive_until_its_actor_has_ended_for_good():
         await asyncio.gather(probe.stop(), stored.stop(), lasting[1].stop())
         assert [ref.alive for ref in ending + lasting] == [False] * 4 + [True] * 2
     assert not any(ref.alive for ref in lasting)
+
+
+async def test_a_drain_ends_when_its_last_message_has_expired(runtime):
+    probe = await runtime.spawn(Probe)
+    probe.within(0).tell(Probe.note, [], 1)
+    await probe.stop()
+    assert ((await probe.wait()).error, buried(runtime)) == (None, [1])
