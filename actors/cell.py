@@ -111,7 +111,8 @@ class Cell(Mailboxed):
         self._settle_on(UNKNOWN if kind is None else kind._regrow_settings)
 
     def _settle_on(self, declared: Settings) -> None:
-        settings = self.settings = self.options.over(declared)
+        options = self.options
+        settings = self.settings = options.over(declared) if options.overrides else declared
         slow = settings.kind is None or settings.durable or self.probation_ends
         self.names = NO_NAMES if slow else settings.names
         self.fuel = self.scheduler.fuel * settings.weight
