@@ -7,6 +7,7 @@ from typing import Any
 from regrow.actors.ambient import is_within
 from regrow.actors.cell import Cell
 from regrow.actors.errors import ActorStopped
+from regrow.actors.interrupt import enter
 from regrow.actors.log import LET_THROUGH, safely
 from regrow.actors.mailbox import Message, arguments_of, is_notice
 from regrow.actors.node import RUNNING, Latch, Node, Parent, failed_start, passed
@@ -78,7 +79,7 @@ class PoolNode(SupervisorNode):
 
     def _key(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Hashable:
         if self._spec._key is not None:
-            return self._spec._key(*args, **kwargs)
+            return enter(self._spec._key, args, kwargs)
         if not args:
             raise TypeError(
                 f"{self.path} routes by a message's first positional argument, and this one has"

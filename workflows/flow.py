@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 from uuid import UUID
 
 from regrow.actors.directory import Directory
+from regrow.actors.interrupt import enter
 from regrow.actors.log import logger
 from regrow.actors.ref import Ref
 from regrow.actors.units import Duration, seconds, whole
@@ -163,7 +164,7 @@ class Flow(Directory):
         async def worker() -> None:
             try:
                 for index, item in waiting:
-                    results[index] = await work(item)
+                    results[index] = await enter(work, (item,), {})
                     if errors:
                         return
             except BaseException as error:

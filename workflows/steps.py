@@ -16,6 +16,7 @@ from typing import (
     overload,
 )
 
+from regrow.actors.interrupt import enter
 from regrow.actors.units import (
     check_options,
 )
@@ -62,7 +63,7 @@ class Step(Definition, Generic[_P, _R_co]):
 
     def _plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         work = self._spec.work
-        return work().run(*args, **kwargs) if self._spec.is_class else work(*args, **kwargs)
+        return enter(enter(work, (), {}).run if self._spec.is_class else work, args, kwargs)
 
     def __repr__(self) -> str:
         return f"<step {self.name}>"

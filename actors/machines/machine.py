@@ -10,6 +10,7 @@ from regrow.actors.actor import DurableActor
 from regrow.actors.durable.cell import DurableCell
 from regrow.actors.durable.state_store import specialise, type_argument
 from regrow.actors.errors import InvalidTransition as InvalidTransition
+from regrow.actors.interrupt import enter
 from regrow.actors.machines.chart import TIMEOUT, Chart, Transition, label_of, name_of
 from regrow.actors.machines.moves import TIMED_OUT, Moves
 from regrow.actors.policies import Budget, Mailbox
@@ -106,7 +107,7 @@ class Machine(DurableActor[_S], Generic[_S, _E]):
         chart, source, label = self._regrow_chart, label_of(self.state), label_of(event)
         rows = chart.rows(source, label)
         for row in rows:
-            if row._guard is None or row._guard(self.state, event):
+            if row._guard is None or enter(row._guard, (self.state, event), {}):
                 codec = self._moves().codecs.value(self._regrow_events, type(self))
                 await self._take(row, event, codec.encode(event, f"The event of {row!r}"))
                 return self.state
@@ -133,7 +134,7 @@ class Machine(DurableActor[_S], Generic[_S, _E]):
         made: Any = None
         target = row._target
         if row._action is not None:
-            made = row._action(self.state, event)
+            made = enter(row._action, (self.state, event), {})
             made = await made if inspect.isawaitable(made) else made
         if made is None:
             stays = target is row._source

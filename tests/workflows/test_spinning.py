@@ -6,7 +6,7 @@ from contextlib import suppress
 import anyio
 import pytest
 
-from regrow import Flow, RunStuck, Runtime, Signal, workflow
+from regrow import Flow, Rejected, RunStuck, Runtime, Signal, workflow
 from regrow.runtime.watchdog import safety
 from regrow.workflows.replay import loop
 from tests.workflows.support import do
@@ -148,3 +148,31 @@ async def test_an_error_as_a_body_leaves_memory_is_logged_and_harms_nothing(host
     assert "clean-up failed" in caplog.text and "in finally" in caplog.text
     await host.run().signal(go, None)
     await host.run().result()
+
+
+def plainly(*item):
+    while True:
+        pass
+
+
+async def test_a_plain_function_that_spins_in_a_map_meets_the_block_budget(host):
+    @workflow
+    async def job(flow: Flow) -> None:
+        await flow.map(plainly, [1])
+
+    await host.start(job_that())
+    await host.reaches("waiting")
+    await host.close()
+    [stuck] = await Runtime(store=host.store, workflows=[job]).dry_run()
+    assert "block budget" in stuck.reason
+
+
+@pytest.mark.slow  # it takes a run's whole block budget
+async def test_a_plain_function_that_spins_as_an_undo_leaves_the_run_stuck(host):
+    @workflow
+    async def job(flow: Flow) -> None:
+        flow.undo(plainly)
+        raise Rejected
+
+    with pytest.raises(RunStuck, match="block budget"):
+        await (await host.start(job)).result()

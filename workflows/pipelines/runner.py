@@ -171,7 +171,8 @@ class PipelineRunner(Actor):
                     await outlet.queue.put(item)
                     await cooperate()
             else:
-                for item in source:
+                rest = enter(iter, (source,), {})
+                while (item := enter(next, (rest, _END), {})) is not _END:
                     await outlet.queue.put(item)
                     await cooperate()
         except Exception as error:

@@ -14,7 +14,7 @@ from contextvars import copy_context
 from typing import Any, Literal, NamedTuple, Protocol
 
 from regrow.actors.compat import running_loop
-from regrow.actors.interrupt import Interrupt
+from regrow.actors.interrupt import Interrupt, enter
 from regrow.actors.log import logger
 from regrow.storage.codec import Codec, Codecs, decode_error
 from regrow.storage.codec.fingerprint import made_up
@@ -355,7 +355,7 @@ class Body:
     async def _undo(self) -> None:
         try:
             while self.undos:
-                await self.undos.pop()()
+                await enter(self.undos.pop(), (), {})
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:

@@ -18,6 +18,7 @@ from regrow.actors.durable.cell import DurableCell
 from regrow.actors.durable.event_log import LogCursor
 from regrow.actors.durable.state_store import StateStore
 from regrow.actors.errors import ActorCrashed, ActorStopped, Conflict
+from regrow.actors.interrupt import enter
 from regrow.actors.log import LET_THROUGH, handler_failed
 from regrow.actors.mail.delivery import Delivery
 from regrow.actors.mail.poison import GuardedWork
@@ -314,8 +315,8 @@ class Subscriber(DurableActor[Position], name="@subscription"):
     async def _call(self, row: EventRow) -> None:
         terms = self.terms
         event = terms.topic._event(self._services.codecs, row)
-        if terms.where is None or terms.where(event.payload):
-            await terms.handler(event)
+        if terms.where is None or enter(terms.where, (event.payload,), {}):
+            await enter(terms.handler, (event,), {})
 
     async def _dead_letter(self, row: EventRow, reason: str) -> None:
         if self._sought:
