@@ -3,7 +3,9 @@
 They also tell a crash that an actor brought on itself from one that an outside message caused. The
 first kind comes again with each restart, so it has to back off. Noting who sent each message would
 slow every `tell`. So only an actor that has just been restarted is on *probation*: its mail takes
-the slow path, where what it sends itself unprompted gets a receipt that says so.
+the slow path, where what it sends itself unprompted gets a receipt that says so. If it is
+restarted again meanwhile, the actors that send to it join the probation, since they may only be
+answering it.
 """
 
 import asyncio
@@ -11,6 +13,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
+from regrow.actors.mailbox import TOLD, Asked, Receipt, Relayed, receipt_of
 from regrow.actors.node import RUNNING, Node
 
 if TYPE_CHECKING:
@@ -94,11 +97,33 @@ def acts_unprompted(cell: "Cell") -> bool:
     return cell.message is None or cell.handles_unprompted()
 
 
-def sends_unprompted(cell: "Cell") -> bool:
-    """As `acts_unprompted`, while `cell` is on probation. It also ends one that has run out."""
-    if not cell.probation_ends:
-        return False
+def tell_receipt(cell: "Cell") -> Receipt | None:
+    if (origin := _origin(cell)) is None:
+        return None
+    return TOLD if origin is cell else Relayed(origin)
+
+
+def ask_receipt(cell: "Cell") -> asyncio.Future[Any]:
+    origin = _origin(cell) if cell.probation_ends else None
+    return asyncio.Future() if origin is None else Asked(origin, origin is cell)
+
+
+def _origin(cell: "Cell") -> object:
+    """The actor on probation whose unprompted act has set off this message to `cell`, if any.
+
+    It also ends a probation that has run out.
+    """
     if cell.phase is RUNNING and cell.system.clock.monotonic() > cell.probation_ends:
         cell.end_probation()
-        return False
-    return acts_unprompted(cell)
+        return None
+    if acts_unprompted(cell):
+        return cell
+    if (sender := current.get()) is None or (via := sender._cell).role != "actor":
+        return None
+    if cell.traces_senders:
+        via.begin_probation(cell.probation_ends, traces_senders=True)
+    if not via.probation_ends:
+        return None
+    if via.message is None or acts_unprompted(via):
+        return via
+    return getattr(receipt_of(via.message), "origin", None)

@@ -81,6 +81,7 @@ class Cell(Mailboxed):
     waits = NO_WAITS  # what it waits for
     awaited = NO_WAITS  # who waits for it
     probation_ends = 0.0  # while it is on probation; see `ambient.py`
+    traces_senders = False
     lapsed: tuple[LiveSubscription, ...] = ()  # of an instance that is gone, until the next runs
     _hook: Message | None = None
     _hook_done: Latch | None = None
@@ -128,8 +129,12 @@ class Cell(Mailboxed):
             return True
         return getattr(receipt_of(self.message), "unprompted", False)
 
+    def begin_probation(self, until: float, *, traces_senders: bool) -> None:
+        self.probation_ends, self.names = max(self.probation_ends, until), NO_NAMES
+        self.traces_senders = traces_senders
+
     def end_probation(self) -> None:
-        self.probation_ends = 0.0
+        self.probation_ends, self.traces_senders = 0.0, False
         if not self.settings.durable:
             self.names = self.settings.names
 
@@ -188,7 +193,8 @@ class Cell(Mailboxed):
     def start(self) -> Latch | None:
         self.attempt += 1
         if self.attempt > 1:
-            self.probation_ends, self.names = self.system.clock.monotonic() + PROBATION, NO_NAMES
+            now = self.system.clock.monotonic()
+            self.begin_probation(now + PROBATION, traces_senders=now < self.probation_ends)
         if self.closed:
             self.stop_requested = False
             self.reopen()

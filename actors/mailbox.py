@@ -100,10 +100,21 @@ class _Told(_Unheard):
 TOLD = _Told()
 
 
-class Asked(asyncio.Future[Any]):
-    """The receipt of an unprompted `ask`."""
+class Relayed(_Told):
+    """The receipt of a `tell` that goes back to what another actor did unprompted."""
 
-    unprompted = True
+    unprompted = False
+
+    def __init__(self, origin: object) -> None:
+        self.origin = origin
+
+
+class Asked(asyncio.Future[Any]):
+    """The receipt of an `ask` that goes back to what the actor `origin` did unprompted."""
+
+    def __init__(self, origin: object, unprompted: bool) -> None:
+        super().__init__()
+        self.origin, self.unprompted = origin, unprompted
 
 
 # The name and not the function, so that the collector can stop tracking most of these tuples.

@@ -12,7 +12,7 @@ from regrow.actors.calls import checked_name, message_name
 from regrow.actors.clock import Cancellable
 from regrow.actors.compat import cancel_task_group
 from regrow.actors.errors import ActorStopped, MailboxFull
-from regrow.actors.interrupt import Interrupt
+from regrow.actors.interrupt import Interrupt, enter
 from regrow.actors.log import LET_THROUGH, safely
 from regrow.actors.mailbox import (
     InstanceReceipt,
@@ -279,7 +279,7 @@ class Background:
 
     async def _run(self, main: Callable[[], Awaitable[object]]) -> None:
         try:
-            result = await main()
+            result = await enter(main, (), {})
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
@@ -389,7 +389,7 @@ class LiveSubscription:
             return
         cell = self._ctx._cell
         try:
-            if self._where is not None and not self._where(payload):
+            if self._where is not None and not enter(self._where, (payload,), {}):
                 return
             if not self._lapsed:
                 return self._me.tell(self._message, payload)

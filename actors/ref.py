@@ -18,18 +18,19 @@ from typing import (
 from regrow.actors.actor import Exit
 from regrow.actors.ambient import (
     acts_unprompted,
+    ask_receipt,
     beside,
     current,
     current_transaction,
     in_a_handler,
     is_within,
     recorder,
-    sends_unprompted,
+    tell_receipt,
 )
 from regrow.actors.calls import checked_name
 from regrow.actors.compat import running_loop
 from regrow.actors.errors import ActorStopped, Deadlock, MailboxFull
-from regrow.actors.mailbox import ALONE, TOLD, Asked, Deadline, Mailboxed, Message, absorb_refusal
+from regrow.actors.mailbox import ALONE, Deadline, Mailboxed, Message, absorb_refusal
 from regrow.actors.node import ENDED, SERIALS, Latch, Node
 from regrow.actors.replies import Reply
 from regrow.actors.units import Duration, seconds
@@ -142,7 +143,7 @@ class Ref(Generic[_A_co]):
             return await self._limited(cell.durability.ref).send(message, *args, **kwargs)
         if cell.system.baggage is not None:
             args = cell.system.baggage.load(args)  # type: ignore[assignment]
-        receipt = TOLD if cell.probation_ends and sends_unprompted(cell) else None
+        receipt = tell_receipt(cell) if cell.probation_ends else None
         envelope = (name, args, kwargs or None, receipt)
         deadline = None if self._limit is None else Deadline(self._node, self._limit)
         if (transaction := current_transaction()) is not None:
@@ -190,7 +191,7 @@ class Ref(Generic[_A_co]):
                 return await cell.durability.ref.ask(message, *args, **kwargs)
             if cell.system.baggage is not None:
                 args = cell.system.baggage.load(args)  # type: ignore[assignment]
-            reply: asyncio.Future[Any] = (Asked if sends_unprompted(cell) else asyncio.Future)()
+            reply: asyncio.Future[Any] = ask_receipt(cell)
         else:
             reply = loop.create_future()
         envelope = (name, args, kwargs or None, reply)
@@ -329,7 +330,7 @@ class Ref(Generic[_A_co]):
             raise
         if cell.system.baggage is not None:
             args = cell.system.baggage.load(args)
-        receipt = TOLD if cell.probation_ends and sends_unprompted(cell) else None
+        receipt = tell_receipt(cell) if cell.probation_ends else None
         envelope = (name, args, kwargs or None, receipt)
         deadline = None if self._limit is None else Deadline(self._node, self._limit)
         if cell.durability is not None:
@@ -366,7 +367,7 @@ class _TimedRef(Ref[_A_co]):
             return await self._limited(cell.durability.ref).ask(message, *args, **kwargs)
         if cell.system.baggage is not None:
             args = cell.system.baggage.load(args)
-        reply: asyncio.Future[Any] = (Asked if sends_unprompted(cell) else asyncio.Future)()
+        reply: asyncio.Future[Any] = ask_receipt(cell)
         envelope = (name, args, kwargs or None, reply)
         if cell.has_room(envelope):
             cell.accept(envelope)
