@@ -39,7 +39,7 @@ def jump_hash(key: Hashable, buckets: int) -> int:
 
 
 def _load(worker: Cell) -> tuple[bool, int]:
-    waiting = worker.queued + len(worker.line or ()) + (worker.message is not None)
+    waiting = worker.queued + worker.on_hold + len(worker.line or ()) + (worker.message is not None)
     return worker.restart_error is not None or worker.closed, waiting
 
 
