@@ -153,14 +153,16 @@ class Context(Directory, Generic[_A_co]):
         topic: Topic[Any],
         message: Callable[[_A_co, _T], Awaitable[object]],
         *,
+        key: str | None = None,
         where: Callable[[_T], bool] | None = None,
     ) -> Cancellable:
-        """Be told `message` with each event of a `Topic(..., durable=False)`, until this stops.
+        """Be told `message` with the payload of each event from now on, until this instance stops.
 
-        The message's annotation picks the types, and `where` picks among them. An event that
+        A durable topic's events come from every process. With `key`, only those published under it
+        come. The message's annotation picks the types, and `where` picks among them. An event that
         finds the mailbox full is a dead letter, and never holds up its publisher.
         """
-        return LiveSubscription(self, topic, message, where)
+        return LiveSubscription(self, topic, message, key, where)
 
     def after(
         self,

@@ -27,13 +27,12 @@ from regrow.actors.node import Killed, Latch, MaybeError, SpawnParent, passed
 from regrow.actors.replies import OpenReplies, Reply
 from regrow.actors.system import CANCEL_GRACE
 from regrow.actors.topics.catalog import annotation_of
-from regrow.actors.topics.topic import Topic, check_topic
+from regrow.actors.topics.topic import Topic, check_event_key, check_topic
 from regrow.storage.errors import DefinitionError, EncodingError
 
 if TYPE_CHECKING:
     from regrow.actors.context import Context
     from regrow.actors.ref import Ref
-    from regrow.actors.system import System
 
 _T = TypeVar("_T")
 
@@ -352,9 +351,11 @@ class LiveSubscription:
         ctx: "Context[Any]",
         topic: Topic[Any],
         message: Any,
+        key: str | None,
         where: Callable[[Any], bool] | None,
     ) -> None:
-        check_topic(topic, "ctx.subscribe()", durable=False)
+        check_topic(topic, "ctx.subscribe()")
+        check_event_key(key, "ctx.subscribe()")
         if where is not None and (not callable(where) or inspect.iscoroutinefunction(where)):
             raise DefinitionError("`where` must be a plain function that is given the event.")
         self._name = message_name(message, ctx._cell.receiver())
@@ -364,15 +365,18 @@ class LiveSubscription:
         self._lapsed = False
         self._ctx, self._me, self._message, self._where = ctx, ctx.me, message, where
         self._owned = ctx._own()
-        self._peers = ctx._cell.system.subscriptions.setdefault(topic.name, {})
-        self._peers[self] = self._owned.subscriptions[self] = None
-        for earlier in ctx._cell.lapsed:
-            if earlier._peers is self._peers and earlier._name == self._name:
-                earlier.cancel()
+        self.topic, self.key = topic, key
+        self._audience = ctx.topic(topic)._audience()
+        self._audience.add(self, next(filter(self._succeeds, ctx._cell.lapsed), None))
+        self._owned.subscriptions[self] = None
+
+    def _succeeds(self, earlier: "LiveSubscription") -> bool:
+        alike = (earlier._name, earlier.key) == (self._name, self.key)
+        return alike and earlier in self._audience
 
     @property
     def active(self) -> bool:
-        return self in self._peers
+        return self in self._audience
 
     def lapse(self) -> None:
         del self._owned.subscriptions[self]
@@ -380,29 +384,28 @@ class LiveSubscription:
         self._ctx._cell.keep_lapsed(self)
 
     def cancel(self) -> None:
-        self._peers.pop(self, None)
         self._owned.subscriptions.pop(self, None)
+        (self._audience.retire if self._lapsed else self._audience.remove)(self)
 
-    def hear(self, type: str, payload: object) -> None:
+    def wants(self, type: str) -> bool:
+        return self._types is None or type in self._types
+
+    def hear(self, payload: object) -> None:
         """No subscriber's trouble reaches the publisher: the event becomes its dead letter."""
-        if self._types is not None and type not in self._types:
-            return
-        cell = self._ctx._cell
         try:
-            if self._where is not None and not enter(self._where, (payload,), {}):
+            if self._where is not None and not self._where(payload):
                 return
             if not self._lapsed:
                 return self._me.tell(self._message, payload)
-            reason = f"{cell.path} was stopping, or waiting to be restarted."
+            reason = f"{self._ctx._cell.path} was stopping, or waiting to be restarted."
         except LET_THROUGH:
             raise
         except (ActorStopped, MailboxFull, EncodingError) as error:
             reason = safely(str, error)
         except BaseException as error:
             reason = f"Its `where` failed: {safely(repr, error)}"
+        self.miss(payload, reason)
+
+    def miss(self, payload: object, reason: str) -> None:
+        cell = self._ctx._cell
         cell.system.events.dead_letter(cell.path, self._name, (payload,), None, reason)
-
-
-def broadcast(system: "System", topic: str, type: str, payload: object) -> None:
-    for subscription in list(system.subscriptions.get(topic, ())):
-        subscription.hear(type, payload)

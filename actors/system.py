@@ -14,6 +14,7 @@ from regrow.actors.errors import ActorStopped
 from regrow.actors.events import CallArguments, Events
 from regrow.actors.mailbox import Blocker, Message, Scheduler
 from regrow.actors.node import Node, SpawnParent
+from regrow.actors.topics.audience import Audience
 from regrow.actors.waits import Deadlocks
 from regrow.storage.errors import DefinitionError, StoreError
 from regrow.storage.tasks import LostTasks
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from regrow.actors.ambient import Transaction
     from regrow.actors.cell import Cell
     from regrow.actors.directory import Directory
-    from regrow.actors.owned import LiveSubscription
     from regrow.actors.ref import Ref
     from regrow.storage.writer import Writer
 
@@ -105,9 +105,7 @@ class System:
         self.variables = clock.context.copy()  # as they were when the runtime started
         self.deadlocks = Deadlocks(clock)
         self.services: DurabilityProvider | None = None
-        self.subscriptions: dict[
-            str, dict[LiveSubscription, None]
-        ] = {}  # to the topics in memory, by name
+        self.audiences: dict[tuple[str, bool], Audience] = {}  # by topic, and whether it is durable
         self.tasks: dict[asyncio.Task[Any], None] = {}
         self.lost_tasks = LostTasks()
         # Each gives sentences for `health()`, from memory and on any thread.

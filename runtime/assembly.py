@@ -12,6 +12,7 @@ from regrow.actors.errors import ActorStopped
 from regrow.actors.events import Events
 from regrow.actors.node import passed
 from regrow.actors.system import CANCEL_GRACE, System
+from regrow.actors.topics.feed import Feed
 from regrow.runtime.components import Components
 from regrow.runtime.environment import Environment
 from regrow.runtime.inspection.inspector import Inspector
@@ -30,6 +31,7 @@ from regrow.workflows.schedules.runner import ScheduleRunner
 _QUIET_POLL = 0.002
 _STEP_DOWN = 0.5  # how long running steps may keep all of a stopping process's shards waiting
 _FLUSH_POLL = 0.05
+_LAST_READ = 1.0
 _LAST_COMMIT = 10.0  # beyond the shutdown time, for a store that is slow and reports no failure
 
 
@@ -100,6 +102,8 @@ class Assembly(Components):
         self.services = system.services = services
         self.cleanup.push_async_callback(self._leave_store, services)
         engine: Engine = self._add_workflows(services)
+        self.cleanup.callback(services.log.close)
+        await services.log.open()
         await services.router.ownership.start(ready=False)
         system.task(prune_for_ever(services.router, engine.loaded.holds, plan.keep))
 
@@ -205,6 +209,14 @@ class Assembly(Components):
         self.root.end(None)
         if services is not None:
             await services.entities.close()
+            await self._finish_feeds()
+
+    async def _finish_feeds(self) -> None:
+        """Let the events that live subscribers were too late for become dead letters."""
+        feeds = [each for each in self.system.audiences.values() if isinstance(each, Feed)]
+        if tasks := [feed.task for feed in feeds if feed.task is not None]:
+            left = self._closes_by - self.system.clock.monotonic()
+            await asyncio.wait(tasks, timeout=min(max(left, _FLUSH_POLL), _LAST_READ))
 
     async def _end_tasks(self) -> None:
         """Only housekeeping, and code that was abandoned, can still be running."""

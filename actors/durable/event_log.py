@@ -5,9 +5,11 @@ and shows them in that order, so a reader that remembers one number misses nothi
 """
 
 import asyncio
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
+from regrow.actors.clock import Cancellable
 from regrow.actors.system import System
 from regrow.storage.paging import pages
 from regrow.storage.retry import FOREVER
@@ -18,6 +20,18 @@ from regrow.storage.writer import Writer
 _BLOBS = ("payload", "baggage")
 _GLANCE = 256  # new events that one look tells apart; with more, every reader wakes
 _PRUNED_AT_ONCE = 1_000
+_UNREAD_PAUSE = 0.1  # between two looks that no reader waits for
+
+
+@dataclass(eq=False, slots=True)
+class LogEnd:
+    """How far a topic was known to go at one moment. Whatever commits later lies beyond it.
+
+    `ctx.subscribe` cannot wait for a read, and a read made afterwards could pass over an event.
+    """
+
+    position: int
+    own_event: str | None  # the id of this process's latest, if that may be beyond `position`
 
 
 class LogCursor:
@@ -43,9 +57,21 @@ class EventLog:
         self._system = system
         self._writer = writer
         self.readers: dict[str, dict[LogCursor, None]] = {}  # by topic
-        self._announced: dict[str, int] = {}  # the last batch that will wake a topic's readers
+        # By topic: the last batch that will wake its readers, and the ids of its events in that.
+        self._announced: dict[str, tuple[int, list[str]]] = {}
+        self._own_ends: dict[str, LogEnd] = {}  # of topics with own events that no look has seen
         self._seen = 0
+        self._next_look = 0.0
+        self._timer: Cancellable | None = None
         self._looking = self._look_again = False
+
+    async def open(self) -> None:
+        for row in await self._writer.select(self._newest(1)):
+            self._seen = row.position
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
 
     def event(self, topic: str, type: str, payload: bytes, key: str | None = None) -> EventRow:
         system = self._system
@@ -57,16 +83,40 @@ class EventLog:
         """Hand `event` to the writer, in one commit with the caller's other writes."""
         writer, name = self._writer, topic.name
         writer.append(EVENTS, event)
-        if self._announced.get(name) != writer.handed:
-            self._announced[name] = writer.handed
+        batch, ids = self._announced.get(name, (0, []))
+        if batch != writer.handed:
+            self._announced[name] = _, ids = writer.handed, []
             writer.put(TOPICS, topic)  # each time, since any process may have pruned the row
-            writer.after(partial(self._appended, topic, writer.handed))
+            writer.after(partial(self._appended, name, writer.handed, ids))
+        ids.append(event.id)
 
-    def _appended(self, topic: TopicRow, batch: int) -> None:
-        if self._announced.get(topic.name) == batch:
-            del self._announced[topic.name]
-        for reader in self.readers.get(topic.name, ()):
+    def _appended(self, topic: str, batch: int, ids: list[str]) -> None:
+        if self._announced.get(topic) == (batch, ids):
+            del self._announced[topic]
+        self._own_ends[topic] = LogEnd(self._seen, ids[-1])
+        for reader in self.readers.get(topic, ()):
             reader.news.set()
+
+    def end_of(self, topic: str) -> LogEnd:
+        """Those who ask while it stays the same share one, and so one `make_exact`."""
+        own = self._own_ends.get(topic)
+        if own is None or (own.own_event is None and own.position <= self._seen):
+            return LogEnd(self._seen, None)
+        if own.own_event is not None and own.position < self._seen:
+            own = self._own_ends[topic] = LogEnd(self._seen, own.own_event)
+        return own
+
+    async def make_exact(self, topic: str, end: LogEnd) -> None:
+        """Move `end` past what this process had published by then."""
+        own: list[Condition] = [
+            ("topic", "=", topic),
+            ("position", ">", end.position),
+            ("id", "=", end.own_event),
+        ]
+        query = Query(EVENTS, own, ("position",), limit=1, without=_BLOBS)
+        for row in await self._writer.select(query, retry=FOREVER):
+            end.position = row.position
+        end.own_event = None
 
     async def read(self, topic: str, after: int, limit: int) -> list[EventRow]:
         later: list[Condition] = [("topic", "=", topic), ("position", ">", after)]
@@ -91,29 +141,47 @@ class EventLog:
         return rows[0].position if rows else 0
 
     def look(self) -> None:
-        """Another process may have published."""
+        """Somebody may have published. With no readers, a look only keeps `end_of` recent."""
+        system = self._system
         self._look_again = True
-        if any(self.readers.values()) and not self._looking and not self._system.closing:
+        if self._looking or system.closing:
+            return
+        pause = self._next_look - system.clock.monotonic()
+        if pause <= 0 or any(self.readers.values()):
             self._looking = True
-            self._system.task(self._look())
+            system.task(self._look())
+        elif self._timer is None:
+            self._timer = system.clock.call_later(pause, self._end_pause)
+
+    def _end_pause(self) -> None:
+        self._timer = None
+        if self._look_again:
+            self.look()
+
+    def _newest(self, limit: int) -> Query[EventRow]:
+        new: list[Condition] = [("position", ">", self._seen)]
+        return Query(EVENTS, new, ("position",), descending=True, limit=limit, without=_BLOBS)
 
     async def _look(self) -> None:
+        self._look_again = False
+        covered = self._own_ends.copy()
+        limit = _GLANCE if any(self.readers.values()) else 1
         try:
-            while self._look_again:
-                self._look_again = False
-                new: list[Condition] = [("position", ">", self._seen)]
-                query = Query(
-                    EVENTS, new, ("position",), descending=True, limit=_GLANCE, without=_BLOBS
-                )
-                if rows := await self._writer.select(query, retry=FOREVER):
-                    self._wake(rows)
+            if rows := await self._writer.select(self._newest(limit), retry=FOREVER):
+                self._wake(rows, limit)
         finally:
             self._looking = False
+        for topic, end in covered.items():
+            if self._own_ends.get(topic) is end:
+                del self._own_ends[topic]
+        self._next_look = self._system.clock.monotonic() + _UNREAD_PAUSE
+        if self._look_again:
+            self.look()
 
-    def _wake(self, newest_first: list[EventRow]) -> None:
+    def _wake(self, newest_first: list[EventRow], limit: int) -> None:
         self._seen = newest_first[0].position
         latest = {row.topic: row.position for row in reversed(newest_first)}
-        unseen = newest_first[-1].position if len(newest_first) == _GLANCE else 0
+        unseen = newest_first[-1].position if len(newest_first) == limit else 0
         for topic, readers in self.readers.items():
             for reader in readers:
                 if reader.position < latest.get(topic, unseen):

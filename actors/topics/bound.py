@@ -11,9 +11,18 @@ from regrow.actors.durable.address import services_of
 from regrow.actors.durable.archive import check_page
 from regrow.actors.durable.services import DurableServices
 from regrow.actors.errors import Conflict, NotFound
-from regrow.actors.owned import broadcast
+from regrow.actors.system import System
+from regrow.actors.topics.audience import Audience
+from regrow.actors.topics.feed import Feed
 from regrow.actors.topics.ref import TopicRef
-from regrow.actors.topics.topic import Event, Start, Topic, check_start, check_topic
+from regrow.actors.topics.topic import (
+    Event,
+    Start,
+    Topic,
+    check_event_key,
+    check_start,
+    check_topic,
+)
 from regrow.actors.units import suggestion, whole
 from regrow.storage.codec import pack
 from regrow.storage.errors import DefinitionError
@@ -29,6 +38,12 @@ def address_of(topic: str, subscription: str) -> str:
     return f"/@{topic}/{subscription}"
 
 
+def broadcast(system: System, topic: str, type: str, payload: object, key: str | None) -> None:
+    """Publish to a topic in memory."""
+    if (audience := system.audiences.get((topic, False))) is not None:
+        audience.broadcast(type, payload, key)
+
+
 class BoundTopic(TopicRef[_T]):
     __slots__ = ("_home", "_topic")
 
@@ -40,28 +55,39 @@ class BoundTopic(TopicRef[_T]):
     def __repr__(self) -> str:
         return f"TopicRef({self._topic.name!r})"
 
-    async def publish(self, payload: _T) -> None:
+    async def publish(self, payload: _T, *, key: str | None = None) -> None:
+        check_event_key(key, "publish()")
         if (body := recorder.get()) is not None:
-            return await body.publish(self._topic, payload)
+            return await body.publish(self._topic, payload, key)
         topic, transaction = self._topic, current_transaction()
         system = self._home._open_system()
         if running_loop() is not system.loop:
             system.check_loop(repr(self))
         if not topic._durable:
-            tell = partial(broadcast, system, topic.name, topic._catalog.name_of(payload), payload)
+            type = topic._catalog.name_of(payload)
+            tell = partial(broadcast, system, topic.name, type, payload, key)
             if transaction is not None:
                 return transaction.after_commit(partial(system.carrying().run, tell))
             tell()
             return await cooperate()
         services = services_of(self._home, f"Topic {topic.name!r}")
         log, writer = services.log, services.writer
-        event = log.event(topic.name, *topic._catalog.encode(services.codecs, payload))
+        event = log.event(topic.name, *topic._catalog.encode(services.codecs, payload), key)
         if transaction is not None:
             return transaction.write(partial(log.append, topic._row, event))
         while writer.crowded:
             await writer.committed()
         log.append(topic._row, event)
         await writer.committed()
+
+    def _audience(self) -> Audience:
+        name, durable = self._topic.name, self._topic._durable
+        audiences = self._home._open_system().audiences
+        if (name, durable) not in audiences:
+            audiences[name, durable] = (
+                Feed(self._stored("ctx.subscribe()"), name) if durable else Audience()
+            )
+        return audiences[name, durable]
 
     async def read(self, *, after: int = 0, limit: int = 1_000) -> list[Event[_T]]:
         services, topic = self._stored("read()"), self._topic

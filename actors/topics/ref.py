@@ -6,6 +6,7 @@ It is abstract, so that plain actors can name it without knowing the store. See 
 from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
 
+from regrow.actors.topics.audience import Audience
 from regrow.actors.topics.topic import Event, Start
 
 _T = TypeVar("_T")
@@ -17,12 +18,18 @@ class TopicRef(ABC, Generic[_T]):
     __slots__ = ()
 
     @abstractmethod
-    async def publish(self, payload: _T) -> None:
+    async def publish(self, payload: _T, *, key: str | None = None) -> None:
         """Publish an event, and return once it is stored or, in memory, in the mailboxes.
 
         In a durable actor's handler, a subscription's handler or a workflow's body it commits with
         the caller, and so happens exactly once. In a step it is repeated if the step is.
+
+        `key` says what the event is about. It becomes `Event.key`, and `ctx.subscribe` picks by it.
         """
+
+    @abstractmethod
+    def _audience(self) -> Audience:
+        """Its live subscriptions in this runtime."""
 
     @abstractmethod
     async def read(self, *, after: int = 0, limit: int = 1_000) -> list[Event[_T]]:

@@ -26,7 +26,8 @@ class Event(Generic[_T_co]):
 
     `id` is the same on every delivery, for the outside world to de-duplicate by. `type` names the
     payload's class. `position` rises along the log: with gaps in a topic, and by one from 1 in an
-    actor's own history. `key` is that of the event-sourced actor that emitted it, if one did.
+    actor's own history. `key` is the one given to `publish`, or that of the event-sourced actor
+    that emitted it.
     """
 
     id: str
@@ -47,7 +48,7 @@ class Topic(Generic[_T]):
     """A named, typed stream of events, declared as `Topic[Placed | Paid]("orders")`.
 
     - `durable`: by default it is an ordered log in the store, which a `Subscription` reads. With
-      `False` nothing is stored, and events go to the actors that have called `ctx.subscribe`.
+      `False` nothing is stored. Either way, events go to actors that have called `ctx.subscribe`.
     - `keep`: how long its events last; the runtime's `keep` by default, and `None` for ever.
     - `drop_unread`: prune old events even if a subscription has yet to read them.
     """
@@ -87,7 +88,7 @@ class Topic(Generic[_T]):
         return f"<topic {self._name}>"
 
 
-def check_topic(topic: object, user: str, *, durable: bool | None = None) -> None:
+def check_topic(topic: object, user: str, *, durable: bool = False) -> None:
     if not isinstance(topic, Topic):
         raise DefinitionError(f"{user} was given {topic!r}. Give a Topic[...]('name').")
     if durable and not topic._durable:
@@ -95,11 +96,11 @@ def check_topic(topic: object, user: str, *, durable: bool | None = None) -> Non
             f"{user} needs a durable topic, and {topic.name!r} is in memory only."
             " An actor hears that one through ctx.subscribe()."
         )
-    if durable is False and topic._durable:
-        raise DefinitionError(
-            f"{user} needs a Topic(..., durable=False), and {topic.name!r} is durable."
-            " Read that one with a Subscription."
-        )
+
+
+def check_event_key(key: str | None, user: str) -> None:
+    if key is not None:
+        check_text(key, f"The key of {user}")
 
 
 def check_start(start: object, what: str) -> None:

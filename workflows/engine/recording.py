@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from regrow.actors.actor import Exit
 from regrow.actors.calls import message_name
 from regrow.actors.durable.address import DurableRef
-from regrow.actors.owned import broadcast
 from regrow.actors.ref import Ref
+from regrow.actors.topics.bound import broadcast
 from regrow.actors.topics.topic import Topic
 from regrow.storage.codec import Signature, decode_error, encode_error, pack, unpack
 from regrow.storage.errors import DefinitionError, RegrowError
@@ -126,20 +126,20 @@ class Recording:
         operation = Operation(perform=perform) if sent.post is None else Operation(post=sent.post)
         return await self._send("op", sent, operation, decode=result.decode)
 
-    async def publish(self, topic: Topic[Any], payload: object) -> None:
+    async def publish(self, topic: Topic[Any], payload: object, key: str | None) -> None:
         catalog, codecs = topic._catalog, self._body.codecs
         type, blob = catalog.encode(codecs, payload)
         name = f"publish {type} to {topic.name}"
         signature = codecs.signature(sending(catalog.members.get(type, Any)))
-        arguments = signature.encode((payload, None), {}, name)
+        arguments = signature.encode((payload, key), {}, name)
 
         def post(_: str) -> None:
             services = self._engine().services
             if topic._durable:
-                services.log.append(topic._row, services.log.event(topic.name, type, blob))
+                services.log.append(topic._row, services.log.event(topic.name, type, blob, key))
             else:
                 copy = catalog.decode(codecs, type, blob, 0)
-                tell = partial(broadcast, services.system, topic.name, type, copy)
+                tell = partial(broadcast, services.system, topic.name, type, copy, key)
                 self._after_commit(name, tell)
 
         operation = Operation(post=post, answered=False)
