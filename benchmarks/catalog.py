@@ -47,10 +47,10 @@ def _signals(name, size):
     return Workload(name, "workloads.signals", size, "signals", gain=5, small=size // 10)
 
 
-def _on_both(name, size, unit, **more):
+def _on_both(name, size, unit, module="workloads.processes", **more):
     return [
-        Workload(name, "workloads.processes", size, unit, **more),
-        Workload(f"{name}_postgres", "workloads.processes", size, unit, postgres=True, **more),
+        Workload(name, module, size, unit, **more),
+        Workload(f"{name}_postgres", module, size, unit, postgres=True, **more),
     ]
 
 
@@ -157,6 +157,9 @@ SUITES = {
         *_on_both("one_worker", 1_000, "steps"),
         *_on_both("two_worker", 1_000, "steps"),
         *_on_both("remote_ask", 300, ""),
+        *_on_both(
+            "subscribers", 10_000, "", "workloads.subscribers", ceilings={"p99_ms": 20, "cost": 1.2}
+        ),
         *_on_both("takeover", 3, "", ceilings={"worst_ms": 1_000}, scales=False),
     ],
     "pooler": [

@@ -19,7 +19,7 @@ class EventRow(NamedTuple):
     id: str
     type: str
     time: float
-    key: str | None  # of the event-sourced actor that emitted it
+    key: str | None  # its publisher's choice, or that of the event-sourced actor that emitted it
     payload: bytes
     baggage: bytes | None
 

@@ -1,4 +1,4 @@
-"""Events from four kinds of publisher, read by two subscriptions. Promises 1, 3 and 5."""
+"""Events from four kinds of publisher, with stored and live subscriptions. Promises 1, 3 and 5."""
 
 import asyncio
 import itertools
@@ -10,6 +10,8 @@ from functools import partial
 import msgspec
 
 from regrow import (
+    Actor,
+    Child,
     DurableActor,
     Event,
     EventSourcedActor,
@@ -106,6 +108,31 @@ async def second(event: Event[Note]) -> None:
     await take("second", event)
 
 
+class Heard(list):
+    """For each instance of a live subscriber: its key, and the notes that it was told."""
+
+
+class Ear(Actor):
+    def __init__(self, key):
+        self.key, self.texts = key, []
+
+    async def on_start(self) -> None:
+        self.ctx.resource(Heard).append((self.key, self.texts))
+        self.ctx.subscribe(notes, Ear.hear, key=self.key)
+
+    async def hear(self, note: Note) -> None:
+        self.texts.append(note.text)
+
+
+def check_live(heard, events):
+    """Each heard a stretch of its events in order, with no gap and none twice."""
+    for key, texts in heard:
+        its_own = [event.payload.text for event in events if key in (None, event.key)]
+        if texts:
+            start = its_own.index(texts[0])
+            assert texts == its_own[start : start + len(texts)], f"{key} heard {texts} of {its_own}"
+
+
 class Publication:
     def __init__(self, text):
         self.note = Note(text, random.choice(["well"] * 6 + ["flaky", "poison"]))
@@ -116,7 +143,7 @@ class Publication:
     async def __call__(self, runtime):
         with suppress(Rejected, *UNSURE):
             if self.by == "host":
-                await runtime.topic(notes).publish(self.note)
+                await runtime.topic(notes).publish(self.note, key=random.choice(("own", "other")))
             elif self.by is herald:
                 await runtime.run(herald, self.note.text).start(self.note)
             else:
@@ -125,7 +152,7 @@ class Publication:
 
 
 async def topics():
-    numbers, seen = itertools.count(), Seen(list)
+    numbers, seen, heard = itertools.count(), Seen(list), Heard()
     clients = [
         [Publication(f"n{next(numbers)}") for _ in range(random.randint(1, 5))]
         for _ in range(random.randint(1, 2))
@@ -134,10 +161,12 @@ async def topics():
         Runtime,
         Subscription("first", notes, first, retry=RETRY),
         Supervisor("tree", Subscription("second", notes, second, retry=RETRY)),
+        Child("all", partial(Ear, None)),
+        Child("own", partial(Ear, "own")),
         store="notes.db",
         entities=[Desk, Diary],
         workflows=[herald],
-        resources={Seen: seen},
+        resources={Seen: seen, Heard: heard},
         scheduling=some_scheduling(),
         shutdown=random.choice((0.01, 20)),
     )
@@ -154,6 +183,7 @@ async def topics():
 
     log = [event.payload.text for event in events]
     assert len(set(log)) == len(log), f"published twice: {log}"
+    check_live(heard, events)
     for client in clients:
         for each in client:
             text = each.note.text
