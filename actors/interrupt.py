@@ -7,7 +7,7 @@ the exception table shows, and the other copies have the same line numbers.
 import asyncio
 import dis
 import gc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -115,21 +115,24 @@ def _frame_of(work: object) -> FrameType | None:
     return frame
 
 
-def _awaits_cleanup(task: "asyncio.Task[Any]") -> bool:
-    work: object = task.get_coro()
+def stack_of(outermost: object) -> Iterator[tuple[Any, FrameType]]:
+    """A suspended coroutine and all that it awaits, outermost first, each with its frame."""
+    work = outermost
     seen: set[FrameType] = set()
     while (frame := _frame_of(work)) is not None and frame not in seen:
-        if is_cleaning(frame):
-            return True
+        yield work, frame
         seen.add(frame)
         awaited = _first(work, "cr_await", "gi_yieldfrom", "ag_await")
         if awaited is None:  # the scheduler and the meter step a handler by hand, from a variable
-            kinds = type(work), type(task.get_coro())
+            kinds = type(work), type(outermost)
             awaited = next((each for each in frame.f_locals.values() if type(each) in kinds), None)
         while type(awaited).__name__ in _WRAPPERS:  # only the garbage collector sees into these
             awaited = gc.get_referents(awaited)[0]
         work = awaited
-    return False
+
+
+def _awaits_cleanup(task: "asyncio.Task[Any]") -> bool:
+    return any(is_cleaning(frame) for _, frame in stack_of(task.get_coro()))
 
 
 class AfterCleanup:

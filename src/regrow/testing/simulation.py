@@ -9,11 +9,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
+from regrow.actors.interrupt import stack_of
 from regrow.actors.units import check_choice, whole
 from regrow.storage.errors import DefinitionError
 from regrow.testing.faults import FAULTS, Fault, Faults, checked
 from regrow.testing.loop import Life, Stalled, life
-from regrow.testing.standstill import explain, stack_of
+from regrow.testing.standstill import explain
 from regrow.testing.world import World
 
 _T = TypeVar("_T")
@@ -192,6 +193,8 @@ def _bury(world: World) -> None:
             # From the inside out: a `finally` that awaits again would else outlive its caller.
             for stack in stacks:
                 for work, _ in reversed(stack):
+                    if inspect.isasyncgen(work):  # it cannot be closed without being awaited
+                        continue
                     with suppress(Exception, asyncio.CancelledError, BaseExceptionGroup):
                         work.close()
                     if any(stack_of(work)):

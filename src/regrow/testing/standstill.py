@@ -3,14 +3,13 @@
 import asyncio
 import os
 from collections.abc import Iterator
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
 import regrow
+from regrow.actors.interrupt import stack_of
 from regrow.actors.mailbox import name_of
-from regrow.runtime.scheduler import Scheduler
 from regrow.storage.errors import RegrowError
 
 if TYPE_CHECKING:
@@ -48,16 +47,6 @@ def _waiting_in(assembly: "Assembly") -> Iterator[str]:
         ]:
             line += f" for {' and '.join(targets)},"
         yield f"{line} {_place(carrier.get_coro()) or 'in regrow'}"
-
-
-def stack_of(work: Any) -> Iterator[tuple[Any, FrameType]]:
-    """A suspended coroutine and all that it awaits, outermost first, each with its frame."""
-    while frame := getattr(work, "cr_frame", None) or getattr(work, "gi_frame", None):
-        yield work, frame
-        inner = getattr(work, "cr_await", None) or getattr(work, "gi_yieldfrom", None)
-        if frame.f_code is Scheduler._stay.__code__:  # it steps the handler by hand
-            inner = frame.f_locals["turns"]
-        work = inner
 
 
 def _place(work: Any) -> str | None:
