@@ -56,6 +56,7 @@ from regrow.workflows.store.reading import RunInfo, list_runs
 from regrow.workflows.store.records import RunStatus
 
 if TYPE_CHECKING:
+    from regrow.runtime.actor_report import ActorReport
     from regrow.runtime.assembly import Assembly
     from regrow.workflows.engine.engine import Engine
 
@@ -214,6 +215,14 @@ class Runtime(Directory):
         for part in assembly.parts:
             nodes += part.nodes()
         return [_describe(node) for node in nodes if node.phase is not ENDED]
+
+    def inspect(self, ref: Ref[object] | SupervisorRef) -> "ActorReport":
+        """What an actor, pool or supervisor is doing. It waits for nothing, and loads nothing."""
+        from regrow.runtime.actor_report import report_on
+
+        self._open_system()
+        assert self._assembly is not None
+        return report_on(self._assembly, ref)
 
     def subscribe(
         self,

@@ -54,6 +54,11 @@ class StoredTimers:
             for message in sorted(late)
         ]
 
+    def waiting_for(self, kind: str, key: str) -> list[MailRow]:
+        """One actor's timers, of those that are in memory."""
+        rows = (delivery.row for delivery in self._waiting.values())
+        return [row for row in rows if row.key == key and row.kind == kind]
+
     def add(self, delivery: Delivery) -> None:
         self.cancel(delivery.row.id)
         position = _position(delivery.row)

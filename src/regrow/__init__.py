@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from regrow.actors.event_sourcing.sourced import EventSourcedActor
     from regrow.actors.machines.chart import Transition
     from regrow.actors.machines.machine import InvalidTransition, Machine, TransitionRecord
+    from regrow.runtime.actor_report import ActorReport
     from regrow.supervision.breaker import CircuitBreaker, CircuitOpen
     from regrow.workflows.graphs.graph import Graph
     from regrow.workflows.graphs.layout import Node
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
 else:
     # Many programs use none of these, so each is imported when it is first named.
     _ON_DEMAND = {
+        "ActorReport": "runtime.actor_report",
         "CircuitBreaker": "supervision.breaker",
         "CircuitOpen": "supervision.breaker",
         "Transition": "actors.machines.chart",
@@ -89,6 +91,7 @@ __all__ = [
     "ActorCrashed",
     "ActorEvent",
     "ActorInfo",
+    "ActorReport",
     "ActorStopped",
     "Alert",
     "Alerts",
