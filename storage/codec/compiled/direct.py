@@ -8,7 +8,7 @@ It reads all of them too but dataclasses, which the shapes build as quickly. No 
 
 import itertools
 from abc import ABC
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, is_dataclass
 from textwrap import indent
 from typing import Any, Generic
@@ -125,6 +125,7 @@ class _Checks:
     def __init__(self) -> None:
         self._constants: dict[str, Any] = {}
         self._numbers = itertools.count()
+        self._key_bytes = 0  # of the records in the block that is being written
 
     def writer(self, parameters: str, lines: list[str]) -> Any:
         # A loop finds a parameter sooner than a global name, but each one costs the call a little.
@@ -155,8 +156,11 @@ class _Checks:
             yield f"if type({value}) is str: size += len({value})"
             yield f"elif type({value}) not in {self.constant(SCALARS - {str, bytes})}: return"
         elif isinstance(shape, Union):
+            block, key_bytes = self._block(_optional(shape), value, level)
             yield f"if {value} is not None:"
-            yield from _block(self.of(_optional(shape), value, level + 1))
+            if key_bytes:
+                yield f"    if (size := size + {key_bytes}) > MAX_BYTES: return"
+            yield from block
         elif isinstance(shape, Items) and shape.cls in (list, tuple):
             yield f"if type({value}) is not {shape.cls.__name__}: return"
             yield from self._of_each(shape.item, value, level)
@@ -185,18 +189,27 @@ class _Checks:
             yield f"size += {' + '.join(f'len({name})' for name in texts)}"
 
     def _of_each(self, shape: Shape, items: str, level: int) -> Iterator[str]:
-        least = shape.key_bytes + 1 if isinstance(shape, StructRecord | DataclassRecord) else 1
-        yield f"if (size := size + {least} * len({items})) > MAX_BYTES: return"
         if cls := shape.verbatim:
+            yield f"if (size := size + len({items})) > MAX_BYTES: return"
             yield f"if not {self.constant({cls})}.issuperset(map(type, {items})): return"
             if cls is str or cls is bytes:
                 yield f"size += sum(map(len, {items}))"
         else:
-            yield f"for {(item := self._variable())} in {items}:"
-            yield from _block(self.of(shape, item, level + 1))
+            block, key_bytes = self._block(shape, item := self._variable(), level)
+            yield f"if (size := size + {key_bytes + 1} * len({items})) > MAX_BYTES: return"
+            yield f"for {item} in {items}:"
+            yield from block
+
+    def _block(self, shape: Shape, value: str, level: int) -> tuple[list[str], int]:
+        """The indented checks, and the bytes of the keys that any value which passes them has."""
+        outer, self._key_bytes = self._key_bytes, 0
+        lines = [indent(line, "    ") for line in self.of(shape, value, level + 1)]
+        key_bytes, self._key_bytes = self._key_bytes, outer
+        return lines, key_bytes
 
     def _of_record(self, record: Record, value: str, level: int) -> Iterator[str]:
         yield f"if type({value}) is not {self.constant(record.cls)}: return"
+        self._key_bytes += record.key_bytes
         place = place_of_fields(record)
         if place == "slots" and not record.needs_check:
             parts = {f"{value}.{field.name}": field.shape for field in record.fields}
@@ -206,10 +219,6 @@ class _Checks:
             yield f"if len({fields} := {value}.__dict__) != {len(record.fields)}: return"
             parts = {f"{fields}[{field.name!r}]": field.shape for field in record.fields}
         yield from self.of_parts(parts, level)
-
-
-def _block(lines: Iterable[str]) -> list[str]:
-    return [indent(line, "    ") for line in lines]
 
 
 class _Types:

@@ -38,6 +38,8 @@ from regrow.storage.codec.records import Record
 from regrow.storage.codec.shape import MAX_DEPTH, Misfit, Room, locate, spend
 from regrow.storage.codec.wire import CLASS
 
+_MOST_FIELDS = 500  # Python's compiler recurses for each term of a sum
+
 _PACK = """
 def pack(value, depth, room):
     if type(value) is cls and depth < MAX_DEPTH:
@@ -99,7 +101,8 @@ def unroll(record: Record) -> None:
     def install(name: str, source: Callable[[Record], str | None]) -> Any:
         general = getattr(kind, name)
         method = types.MethodType(general, record)
-        if has_plain_names(record) and (text := source(record)):
+        fits = len(record.fields) <= _MOST_FIELDS and has_plain_names(record)
+        if fits and (text := source(record)):
             method = define(name, text, _namespace(record) | {"general": general})
         setattr(record, name, method)
         return method

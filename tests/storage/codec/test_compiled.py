@@ -7,10 +7,11 @@ import inspect
 import random
 import re
 import traceback
+import tracemalloc
 from contextlib import ExitStack, contextmanager
 from datetime import date
 from decimal import Decimal
-from typing import Any, Generic, NamedTuple, NotRequired, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, NotRequired, TypeVar
 from unittest import mock
 
 import attrs
@@ -289,6 +290,44 @@ def test_compiled_code_refuses_what_is_over_a_limit_as_the_shapes_do(name):
         expected = outcome(Codecs().value(cls).encode, make())
     assert expected[0] is None
     assert outcome(Codecs().value(cls).encode, make()) == expected
+
+
+Wordy = msgspec.defstruct("Wordy", [("a", int)], rename=lambda name: LARGE)
+
+
+@dataclasses.dataclass
+class Holder:
+    wordy: Wordy
+
+
+@pytest.mark.parametrize(
+    ("cls", "item"),
+    [(Wordy | None, Wordy(1)), (Holder, Holder(Wordy(1))), (Holder | None, Holder(Wordy(1)))],
+)
+def test_records_whose_keys_are_over_the_limit_are_refused_before_they_are_written(cls, item):
+    tracemalloc.start()
+    try:
+        with pytest.raises(EncodingError, match="over the limit"):
+            Codecs().value(list[cls]).encode([item] * 100, "It")
+        assert tracemalloc.get_traced_memory()[1] < MAX_BYTES
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_record_may_have_thousands_of_fields():
+    value = {f"field{at}": "a" for at in range(4_000)}
+    codec = Codecs().value(TypedDict("Wide", dict.fromkeys(value, str)))
+    assert codec.decode(codec.encode(value, "It"), "It") == value
+
+
+def test_class_variables_and_init_variables_are_not_stored():
+    @dataclasses.dataclass
+    class Cup:
+        grams: int
+        scale: dataclasses.InitVar[int] = 2
+        unit: ClassVar[str] = "g"
+
+    assert Codecs().value(Cup).encode(Cup(1), "It") == pack({"grams": 1})
 
 
 class Box(msgspec.Struct, Generic[T]):
