@@ -222,6 +222,8 @@ class Run(Generic[_P, _R_co]):
             signature = self._workflow.signature(engine.codecs) if command == "start" else None
             self._hold_for_a_step(engine)
             await sending.send(router, self._id, command, payload, signature)
+            if (turn := engine.loaded.back_pressure(self._id)) is not None:
+                await turn
         else:
             transaction.send(router.compose(RUN, self._id, command, pack(payload)))
 

@@ -19,6 +19,8 @@ from regrow.workflows.store.records import FINAL, RunDetail, StartCommand
 if TYPE_CHECKING:
     from regrow.workflows.engine.engine import Engine
 
+MOST_IN_LINE = 1_000  # actors that wait for a turn, past which a command waits for its run's
+
 
 class _Visit(NamedTuple):
     action: Callable[[Execution | None], object]
@@ -235,6 +237,20 @@ class LoadedRuns:
         run = self.runs.get(id)
         if id not in self.visits and (run is None or not run.busy):
             return None
+        return self._next_rest(id)
+
+    def back_pressure(self, id: str) -> asyncio.Future[None] | None:
+        """What the sender of a command is to await, if anything, once the run has taken it.
+
+        A commit confirms any number of commands at once, but their runs act one by one, and
+        cannot leave memory until they have.
+        """
+        if len(self._engine.system.scheduler.ready) <= MOST_IN_LINE or id in self.visits:
+            return None
+        run = self.runs.get(id)
+        return self._next_rest(id) if run is not None and run.busy else None
+
+    def _next_rest(self, id: str) -> asyncio.Future[None]:
         future = self._engine.system.loop.create_future()
         self._settling.setdefault(id, []).append(future)
         return future
