@@ -3,9 +3,10 @@
 import asyncio
 from typing import Any, Generic, TypeVar, final
 
+from regrow.actors.ambient import current
 from regrow.actors.errors import ActorCrashed, ActorStopped
 from regrow.actors.log import safely
-from regrow.actors.mailbox import Message, name_of, receipt_of
+from regrow.actors.mailbox import Message, Receipt, name_of, receipt_of
 from regrow.actors.system import System
 from regrow.storage.errors import DefinitionError, Rejected
 
@@ -17,16 +18,18 @@ class Reply(Generic[_R]):
     """An answer given later. A handler returns it, and `ask` gives the caller an `_R`.
 
     `ctx.reply()` makes one. The first `set` or `fail` counts, and later ones do nothing. Several
-    handlers may return the same one, and all their askers get its answer.
+    handlers may return the same one, and all their askers get its answer. An asker hears only of
+    the one that its handler returns.
     """
 
-    __slots__ = ("_owner", "_askers", "_outcome")
+    __slots__ = ("_owner", "_askers", "_outcome", "_made_for")
 
     _regrow_stands_for_argument = True  # to the codec, a `Reply[int]` is the `int` that is recorded
 
     _owner: "OpenReplies"
     _askers: dict[asyncio.Future[Any], str]  # with the name of the message that each sent
     _outcome: tuple[object, Rejected | None] | None
+    _made_for: Receipt | None  # of the message whose handler made it, and may yet return it
 
     def __init__(self) -> None:
         raise DefinitionError("A Reply belongs to an actor. Get one from self.ctx.reply().")
@@ -48,7 +51,9 @@ class Reply(Generic[_R]):
     @property
     def wanted(self) -> bool:
         """Whether somebody still waits for it. False for a `tell`, and once the asker gives up."""
-        return any(not asker.done() for asker in self._askers)
+        if any(not asker.done() for asker in self._askers):
+            return True
+        return self._outcome is None and self._owner.is_handling_ask(self._made_for)
 
     def _settle(self, value: object, error: Rejected | None) -> None:
         self._owner.system.check_loop("A Reply")
@@ -67,7 +72,7 @@ class Reply(Generic[_R]):
     def _add(self, asker: asyncio.Future[Any], name: str) -> None:
         if self._outcome is not None or self._owner.ended:
             self._answer(asker, name)
-        elif asker not in self._askers:
+        else:
             self._askers[asker] = name
             self._owner.replies[self] = None
             asker.add_done_callback(self._forget, context=self._owner.system.clock.context)
@@ -92,6 +97,7 @@ class OpenReplies:
 
     def __init__(self, system: System, path: str) -> None:
         self.system = system
+        self._cell = current.get()._cell  # type: ignore[union-attr]
         self.replies: dict[Reply[Any], None] = {}
         self.ended = False
         self._path = path
@@ -99,12 +105,17 @@ class OpenReplies:
         self._crashed = False
 
     def open(self, message: Message) -> Reply[Any]:
-        """The asker is known from here on, as the reply may be set before it is returned."""
+        """It has no asker until a handler returns it."""
         reply: Reply[Any] = object.__new__(Reply)
         reply._owner, reply._askers, reply._outcome = self, {}, None
-        if isinstance(receipt := receipt_of(message), asyncio.Future):
-            reply._add(receipt, name_of(message))
+        reply._made_for = receipt_of(message)
         return reply
+
+    def is_handling_ask(self, receipt: Receipt | None) -> bool:
+        """Whether `receipt` is of an asker who still waits, and whose handler is running."""
+        message = self._cell.message
+        running = message is not None and receipt_of(message) is receipt
+        return running and isinstance(receipt, asyncio.Future) and not receipt.done()
 
     def askers(self) -> set[asyncio.Future[Any]]:
         return {asker for reply in self.replies for asker in reply._askers if not asker.done()}

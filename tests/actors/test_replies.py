@@ -87,7 +87,25 @@ async def test_a_reply_is_not_wanted_by_a_tell_a_tick_or_a_cancelled_asker(runti
 async def test_a_handler_that_made_a_reply_may_answer_in_any_other_way(runtime):
     probe = await runtime.spawn(Probe)
     assert await probe.ask(Probe.within, lambda ctx: ctx.reply().wanted) is True
-    assert await probe.ask(Probe.within, lambda ctx: ctx.reply().set(3)) == 3
+    assert await probe.ask(Probe.within, lambda ctx: ctx.reply().set(3)) is None
+    assert await probe.ask(Probe.within, lambda ctx: [each := ctx.reply(), each.set(3)][0]) == 3
+
+
+@pytest.mark.parametrize("early", [True, False])
+async def test_an_asker_hears_only_of_the_reply_that_its_handler_returns(runtime, early):
+    class Rolling(Desk):
+        async def roll(self):
+            self.replies.append(self.ctx.reply())
+            if early:
+                self.replies[1].set("next")
+            return self.replies[0]
+
+    desk, replies = await desk_of(runtime, Rolling)
+    askers = [await asking(desk), await asking(desk, Rolling.roll)]
+    assert [reply.wanted for reply in replies] == [True, False]
+    replies[1].set("next")
+    replies[0].set("first")
+    assert await asyncio.gather(*askers) == ["first", "first"]
 
 
 @pytest.mark.parametrize(
