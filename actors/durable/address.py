@@ -119,12 +119,15 @@ class DurableRef(Ref[_A_co]):
         router, (row, _) = services.router, self._compose(services, message, args, kwargs)
         if (transaction := current_transaction()) is not None:
             return transaction.send(row)
+        await self._store(services, Delivery(router, row))
+
+    async def _store(self, services: "DurableServices", delivery: Delivery) -> None:
+        router, row, envelope = services.router, delivery.row, delivery.message()
         while router.writer.crowded:
             await router.writer.committed()
-        delivery = Delivery(router, row)
-        envelope = delivery.message()
         if (receiver := services.receiver_of(row)) is None:
             router.send(row)
+            delivery.stored = True  # or on its way there, by a delivery of the router's own
         elif (cell := receiver.cell).has_room():
             router.store(delivery)
             cell.accept(envelope)
@@ -270,18 +273,20 @@ class _TimedDurableRef(DurableRef[_A_co]):
         due = services.system.clock.wall() + self._limit
         return row._replace(baggage=with_deadline(row.baggage, due, self._limit)), signature
 
-    async def send(
-        self, message: Handler[_A_co, _P, object], /, *args: _P.args, **kwargs: _P.kwargs
-    ) -> None:
-        if recorder.get() is not None:
-            return await super().send(message, *args, **kwargs)
+    async def _store(self, services: "DurableServices", delivery: Delivery) -> None:
         try:
-            async with asyncio.timeout(self._limit):
-                await super().send(message, *args, **kwargs)
+            async with asyncio.timeout(self._limit) as limit:
+                return await super()._store(services, delivery)
         except TimeoutError:
-            raise TimeoutError(
-                f"A message for {self.path} was not stored within {self._limit:g} s."
-            ) from None
+            if not limit.expired():
+                raise
+        name = delivery.row.message
+        if not delivery.stored:
+            raise overdue(self.path, name, self._limit, withdrawn=True)
+        raise TimeoutError(
+            f"The store did not confirm {name} for {self.path} within {self._limit:g} s."
+            " It may take effect."
+        )
 
     async def _request(self, services: "DurableServices", row: MailRow) -> bytes | None:
         if row.message in (STOP, DELETE):

@@ -1,5 +1,7 @@
 import asyncio
+import sqlite3
 import time
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -164,3 +166,19 @@ async def test_a_drain_ends_when_its_last_message_has_expired(runtime):
     probe.within(0).tell(Probe.note, [], 1)
     await probe.stop()
     assert ((await probe.wait()).error, buried(runtime)) == (None, [1])
+
+
+async def test_a_durable_send_that_times_out_says_whether_it_may_take_effect(store):
+    child = Child("t", Tally, mailbox=Mailbox(1))
+    async with Runtime(child, store=store, entities=[Tally]) as runtime:
+        tally = runtime.ref(Tally, "/t")
+        await tally.ask(Tally.add, 1)
+        with closing(sqlite3.connect(store)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            with pytest.raises(TimeoutError, match=r"did not confirm add .* may take effect"):
+                await runtime.entity(Tally, "a").within(0.01).send(Tally.add, 1)
+            tally.tell(Tally.add, 10)
+            with pytest.raises(TimeoutError, match="It was withdrawn"):
+                await tally.within(0.01).send(Tally.add, 100)
+        assert await tally.ask(Tally.add, 0) == 11
+        assert all(letter.path != "/t" for letter in runtime.dead_letters())
