@@ -14,8 +14,8 @@ go = Signal[int]("go")
 
 
 @pytest.fixture(autouse=True)
-def short_line(monkeypatch):
-    monkeypatch.setattr(loaded_runs, "MOST_IN_LINE", MOST, raising=False)
+def few_are_many(monkeypatch):
+    monkeypatch.setattr(loaded_runs, "MANY_LOADED", MOST)
 
 
 @pytest.mark.parametrize("command", ["start", "signal"])
@@ -54,7 +54,7 @@ async def test_actors_that_are_always_busy_do_not_keep_a_start_from_returning():
 
     started = None
     async with Runtime(store=":memory:", workflows=[waiter], scheduling=ONE_TURN_A_PASS) as runtime:
-        for each in [await runtime.spawn(Busy) for _ in range(3 * MOST)]:
+        for each in [await runtime.spawn(Busy) for _ in range(MOST)]:
             each.tell(Busy.again)
-        started = await runtime.run(waiter).start()
-        assert await started.status() == "waiting"
+        started = await asyncio.gather(*(runtime.run(waiter).start() for _ in range(PAGE)))
+        assert {await run.status() for run in started} == {"waiting"}

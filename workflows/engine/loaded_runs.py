@@ -19,7 +19,7 @@ from regrow.workflows.store.records import FINAL, RunDetail, StartCommand
 if TYPE_CHECKING:
     from regrow.workflows.engine.engine import Engine
 
-MOST_IN_LINE = 1_000  # actors that wait for a turn, past which a command waits for its run's
+MANY_LOADED = 1_000  # with more runs in memory, a command waits for its run to act
 
 
 class _Visit(NamedTuple):
@@ -245,7 +245,7 @@ class LoadedRuns:
         A commit confirms any number of commands at once, but their runs act one by one, and
         cannot leave memory until they have.
         """
-        if len(self._engine.system.scheduler.ready) <= MOST_IN_LINE or id in self.visits:
+        if len(self.runs) <= MANY_LOADED or id in self.visits:
             return None
         run = self.runs.get(id)
         return self._next_rest(id) if run is not None and run.busy else None
