@@ -162,11 +162,16 @@ class Scheduler:
                             return
                     else:
                         cell.message = None
-                        if receipt is not None and not receipt.done():
-                            if type(result) is not Reply:
+                        if receipt is None:
+                            pass
+                        elif type(result) is not Reply:
+                            try:  # which costs nothing, unlike a call of `done`
                                 receipt.set_result(result)
-                            else:
-                                result._join(message)
+                            except asyncio.InvalidStateError:
+                                if not receipt.done():  # else the asker has given up
+                                    raise
+                        elif not receipt.done():
+                            result._join(message)
                 self.began = now = ticks()
                 if not cell.queue and cell.first is None and not cell.attention:
                     cell.queue = None
