@@ -283,6 +283,8 @@ class Cell(Mailboxed):
             self.queue = None  # an empty one would hide the message that a Ref puts in `first`
             self.idle = True
         else:
+            if self.lanes is not None:
+                self.lanes.resume()
             self.poke()
         if self.attempt > 1:
             self.emit("restarted")

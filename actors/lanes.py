@@ -20,6 +20,8 @@ class Expiring(Protocol):
     def may_begin(self) -> bool:
         """Its message has left the mailbox. If that is too late, the message is disposed of."""
 
+    def cancel(self) -> None: ...
+
 
 class Lanes:
     """Held mail and passing mail each have room for `capacity` messages."""
@@ -52,7 +54,6 @@ class Lanes:
 
     def take(self) -> "Message | None":
         """The message whose turn it is."""
-        self._lapsed.clear()
         while lanes := [
             lane for name, lane in self._mail.items() if lane and name not in self.held
         ]:
@@ -85,6 +86,10 @@ class Lanes:
         """The holds end with their instance. Their mail keeps its own room during the restart."""
         self._lapsed |= self.held
         self.held.clear()
+
+    def resume(self) -> None:
+        """The next instance runs, so only its own holds count."""
+        self._lapsed.clear()
 
     # The senders who wait for room
 

@@ -320,9 +320,12 @@ class Mailboxed(Node):
         _REFUSALS[error] = self.path, refused and (name_of(refused), *arguments_of(refused))
         return error
 
-    def tell(self, message: Message) -> None:
+    def tell(self, message: Message) -> bool:
+        """False if it was dropped."""
         if self.has_room(message) or self.overflow(message):
             self.accept(message)
+            return True
+        return False
 
     def overflow(self, message: Message) -> bool:
         """Apply the policy to a `tell` that found no room. True if it has room now."""
@@ -358,6 +361,8 @@ class Mailboxed(Node):
     def dismiss(self, message: Message, error: BaseException) -> None:
         """`message` will not be handled: refuse it to its sender, or make it a dead letter."""
         name, _, _, receipt = message
+        if self.lanes is not None and (deadline := self.lanes.deadlines.get(id(message))):
+            deadline.cancel()  # its timer would keep the message in memory
         if receipt is None or receipt.done():
             self.system.events.dead_letter(
                 self.path, name, *arguments_of(message), safely(str, error)
@@ -538,15 +543,15 @@ class Deadline:
 
     def _answered(self, waiter: asyncio.Future[Any]) -> None:
         if not waiter.cancelled():  # else the message is still on its way
-            self._end()
+            self.cancel()
 
-    def _end(self) -> None:
+    def cancel(self) -> None:
         self._timer.cancel()
         if (lanes := self._mailbox.lanes) is not None:
             lanes.deadlines.pop(id(self._message), None)
 
     def _expire(self) -> None:
-        self._end()
+        self.cancel()
         # A pool moves the mail of a failing worker to the others.
         others = () if isinstance(self._address, Mailboxed) else self._address.children()
         mailboxes = (each for each in chain([self._mailbox], others) if isinstance(each, Mailboxed))

@@ -337,10 +337,8 @@ class Ref(Generic[_A_co]):
             self._limited(cell.durability.ref).tell(message, *args, **kwargs)
         elif (transaction := current_transaction()) is not None:
             transaction.after_commit(lambda: _tell_or_dead_letter(cell, envelope, deadline))
-        else:
-            cell.tell(envelope)
-            if deadline is not None:
-                deadline.watch(cell, envelope)
+        elif cell.tell(envelope) and deadline is not None:
+            deadline.watch(cell, envelope)
 
 
 class _TimedRef(Ref[_A_co]):
@@ -386,12 +384,10 @@ def _adopt_early(cell: Any) -> None:
 def _tell_or_dead_letter(cell: "Cell", message: Message, deadline: Deadline | None) -> None:
     """For mail whose sender cannot be refused, such as what was held until a commit."""
     try:
-        cell.tell(message)
+        if cell.tell(message) and deadline is not None:
+            deadline.watch(cell, message)
     except (ActorStopped, MailboxFull) as error:
         cell.dismiss(message, error)
-    else:
-        if deadline is not None:
-            deadline.watch(cell, message)
 
 
 def _note_unprompted(node: Any) -> None:

@@ -10,6 +10,7 @@ from regrow import (
     DurableActor,
     Mailbox,
     MailboxFull,
+    Pool,
     Runtime,
     context,
 )
@@ -174,3 +175,35 @@ async def test_a_hold_needs_messages_of_a_plain_actor():
                 await probe.ask(Probe.within, lambda ctx, wrong=wrong: ctx.hold(*wrong))
         with pytest.raises(ActorCrashed, match=r"DefinitionError.*plain actors"):
             await runtime.entity(Stored, "a").ask(Stored.wait)
+
+
+async def test_a_pool_counts_held_mail_as_load():
+    async with Runtime(Pool("pool", Probe, size=2)) as runtime:
+        holding, notes = runtime.ref(Probe, "/pool/1"), []
+        await holding.ask(Probe.within, lambda ctx: ctx.hold(Probe.note))
+        for _ in range(3):
+            holding.tell(Probe.note, notes, "held")
+        gate = await occupy(runtime.ref(Probe, "/pool/2"))
+        for number in range(2):
+            runtime.ref(Probe, "/pool").tell(Probe.note, notes, number)
+        gate.set()
+        await until_idle(runtime)
+        assert notes == [0, 1]
+
+
+def test_a_stop_during_a_restart_drains_what_only_the_last_instance_held():
+    class Once(Probe):
+        async def on_start(self):
+            await asyncio.sleep(1)
+
+    async def main():
+        async with Runtime() as runtime:
+            probe, notes = await runtime.spawn(Once), []
+            await probe.ask(Probe.within, lambda ctx: ctx.hold(Probe.note))
+            probe.tell(Probe.note, notes, 1)
+            probe.kill()
+            await asyncio.sleep(0.5)
+            await probe.stop()
+            assert (notes, runtime.dead_letters()) == ([1], [])
+
+    simulate(main)

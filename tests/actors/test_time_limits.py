@@ -3,6 +3,7 @@ import sqlite3
 import time
 from contextlib import closing
 from functools import partial
+from weakref import WeakSet
 
 import pytest
 
@@ -182,3 +183,15 @@ async def test_a_durable_send_that_times_out_says_whether_it_may_take_effect(sto
                 await tally.within(0.01).send(Tally.add, 100)
         assert await tally.ask(Tally.add, 0) == 11
         assert all(letter.path != "/t" for letter in runtime.dead_letters())
+
+
+@pytest.mark.parametrize("overflow", ["drop_new", "drop_old"])
+async def test_a_time_limit_keeps_no_dropped_message_in_memory(runtime, overflow):
+    class Payload:
+        pass
+
+    probe, kept = await runtime.spawn(Probe, mailbox=Mailbox(2, overflow=overflow)), WeakSet()
+    for _ in range(1500):
+        kept.add(payload := Payload())
+        probe.within(3600).tell(Probe.note, [], payload)
+    assert len(kept) < len(runtime.dead_letters()) + 100 < 1500
