@@ -35,7 +35,7 @@ def forever() -> None:
 runaways = {"spin": spin}
 if sys.platform == "linux":
     runaways["hog"] = hog
-if importlib.util.find_spec("wasmtime"):  # pip install 'regrow[wasm]'
+if importlib.util.find_spec("wasmtime"):  # the `wasm` extra
     runaways["forever"] = forever
 
 

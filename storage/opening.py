@@ -127,7 +127,5 @@ def _postgres(url: str, sync: Sync, create: bool, read_only: bool) -> Store:
     except ModuleNotFoundError as error:
         if error.name != "asyncpg":
             raise
-        raise StoreError(
-            "A PostgreSQL store needs asyncpg. Install regrow with its extra: regrow[postgres]."
-        ) from None
+        raise StoreError("A PostgreSQL store needs asyncpg: pip install asyncpg") from None
     return PostgresStore(url, sync=sync, create=create, read_only=read_only)

@@ -19,17 +19,15 @@ Rule: TypeAlias = Literal[
 _Event: TypeAlias = MutableMapping[str, Any]
 
 
-def _require(module: str, package: str, extra: str, wanted_by: str) -> None:
+def _require(module: str, package: str, wanted_by: str) -> None:
     try:
         importlib.import_module(module)
     except ImportError as error:
-        raise DefinitionError(
-            f"{wanted_by} needs {package}. Install it: pip install 'regrow[{extra}]'"
-        ) from error
+        raise DefinitionError(f"{wanted_by} needs {package}: pip install {package}") from error
 
 
 class Metrics:
-    """Prometheus metrics, for `Runtime(metrics=...)`. It needs the extra `regrow[prometheus]`.
+    """Prometheus metrics, for `Runtime(metrics=...)`. It needs the `prometheus` extra.
 
     They go into `registry`, or into a new one of their own. `name` is their `runtime` label, which
     tells apart runtimes that share a registry. It is also an ASGI app that serves the registry:
@@ -39,7 +37,7 @@ class Metrics:
     def __init__(
         self, registry: "CollectorRegistry | None" = None, *, name: str = "default"
     ) -> None:
-        _require("prometheus_client", "prometheus-client", "prometheus", "Metrics")
+        _require("prometheus_client", "prometheus-client", "Metrics")
         from prometheus_client import CollectorRegistry
 
         from regrow.runtime.monitoring.instruments import instruments_in
@@ -87,13 +85,13 @@ class Metrics:
 
 
 class Tracing:
-    """OpenTelemetry spans, for `Runtime(tracing=...)`. It needs the extra `regrow[opentelemetry]`.
+    """OpenTelemetry spans, for `Runtime(tracing=...)`. It needs the `opentelemetry` extra.
 
     They go to `provider`, or to the global one.
     """
 
     def __init__(self, provider: "TracerProvider | None" = None) -> None:
-        _require("opentelemetry.trace", "opentelemetry-api", "opentelemetry", "Tracing")
+        _require("opentelemetry.trace", "opentelemetry-api", "Tracing")
         if provider is not None and not hasattr(provider, "get_tracer"):
             raise DefinitionError(f"Tracing was given {provider!r}. Give a TracerProvider.")
         self._provider = provider

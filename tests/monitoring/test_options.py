@@ -40,15 +40,15 @@ async def test_without_monitoring_nothing_stands_between_the_scheduler_and_a_han
 
 
 @pytest.mark.parametrize(
-    ("option", "module", "extra"),
+    ("option", "module", "package"),
     [
-        (Metrics, "prometheus_client", "prometheus"),
-        (Tracing, "opentelemetry.trace", "opentelemetry"),
+        (Metrics, "prometheus_client", "prometheus-client"),
+        (Tracing, "opentelemetry.trace", "opentelemetry-api"),
     ],
 )
-def test_a_missing_extra_is_named_with_the_way_to_install_it(option, module, extra, monkeypatch):
+def test_a_missing_extra_is_named_with_the_way_to_install_it(option, module, package, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(DefinitionError, match=rf"pip install 'regrow\[{extra}\]'"):
+    with pytest.raises(DefinitionError, match=f"pip install {package}$"):
         option()
 
 

@@ -99,7 +99,7 @@ class Program:
             import wasmtime  # noqa: F401
         except ImportError as error:
             raise DefinitionError(
-                f"Wasm step {self.name!r} needs wasmtime. Install it: pip install 'regrow[wasm]'"
+                f"Wasm step {self.name!r} needs wasmtime: pip install wasmtime"
             ) from error
         from regrow.workflows.wasm.module import compile_program
 

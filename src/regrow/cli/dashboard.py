@@ -41,7 +41,7 @@ def dashboard(store: str, host: str, port: int, token: str | None) -> None:
         from regrow.dashboard import Dashboard
     except ModuleNotFoundError as error:
         raise click.ClickException(
-            f"The dashboard needs {error.name}. Install regrow with its extra: regrow[dashboard]."
+            f"The dashboard needs {error.name}: pip install starlette uvicorn"
         ) from None
     app: ASGIApp = Dashboard(store, token)
     read(store, workers)  # a mistyped store fails here, and not on the page

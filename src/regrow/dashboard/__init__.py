@@ -1,4 +1,4 @@
-"""A web page on a runtime or a store. It needs the extra `regrow[dashboard]`."""
+"""A web page on a runtime or a store. It needs the `dashboard` extra."""
 
 try:
     from regrow.dashboard.app import Dashboard
@@ -6,7 +6,7 @@ except ModuleNotFoundError as error:
     if (error.name or "").partition(".")[0] != "starlette":
         raise
     raise ModuleNotFoundError(
-        "The dashboard needs starlette. Install regrow with its extra: regrow[dashboard].",
+        "The dashboard needs starlette: pip install starlette",
         name="starlette",
     ) from None
 
