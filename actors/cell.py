@@ -38,7 +38,7 @@ from regrow.actors.node import (
     Parent,
     passed,
 )
-from regrow.actors.owned import LiveSubscription
+from regrow.actors.owned import Lapsed
 from regrow.actors.replies import Reply
 from regrow.actors.settings import UNKNOWN, Options, Settings
 from regrow.actors.system import CANCEL_GRACE, Durability, System
@@ -82,7 +82,9 @@ class Cell(Mailboxed):
     awaited = NO_WAITS  # who waits for it
     probation_ends = 0.0  # while it is on probation; see `ambient.py`
     traces_senders = False
-    lapsed: tuple[LiveSubscription, ...] = ()  # of an instance that is gone, until the next runs
+    lapsed: Lapsed | None = (
+        None  # the subscriptions of instances that are gone, until the next runs
+    )
     _hook: Message | None = None
     _hook_done: Latch | None = None
     _starting: Latch | None = None
@@ -610,13 +612,14 @@ class Cell(Mailboxed):
                 self.dismiss(message, self.stopped())
         super().end(error)
 
-    def keep_lapsed(self, subscription: LiveSubscription) -> None:
-        self.lapsed = (*(each for each in self.lapsed if each.active), subscription)
+    def keep_lapsed(self) -> Lapsed:
+        self.lapsed = self.lapsed or Lapsed()
+        return self.lapsed
 
     def _cancel_lapsed(self) -> None:
-        lapsed, self.lapsed = self.lapsed, ()
-        for subscription in lapsed:
-            subscription.cancel()
+        lapsed, self.lapsed = self.lapsed, None
+        assert lapsed is not None
+        lapsed.cancel()
 
     def revive(self) -> None:
         super().revive()

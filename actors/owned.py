@@ -3,7 +3,8 @@
 import asyncio
 import contextvars
 import inspect
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -367,12 +368,14 @@ class LiveSubscription:
         self._owned = ctx._own()
         self.topic, self.key = topic, key
         self._audience = ctx.topic(topic)._audience()
-        self._audience.add(self, next(filter(self._succeeds, ctx._cell.lapsed), None))
+        lapsed = ctx._cell.lapsed
+        self._audience.add(self, lapsed.take_like(self) if lapsed else None)
         self._owned.subscriptions[self] = None
 
-    def _succeeds(self, earlier: "LiveSubscription") -> bool:
-        alike = (earlier._name, earlier.key) == (self._name, self.key)
-        return alike and earlier in self._audience
+    @property
+    def terms(self) -> Hashable:
+        """What it shares with the subscription by which a later instance takes its place."""
+        return self._audience, self._name, self.key
 
     @property
     def active(self) -> bool:
@@ -381,7 +384,7 @@ class LiveSubscription:
     def lapse(self) -> None:
         del self._owned.subscriptions[self]
         self._lapsed = True
-        self._ctx._cell.keep_lapsed(self)
+        self._ctx._cell.keep_lapsed().add(self)
 
     def cancel(self) -> None:
         self._owned.subscriptions.pop(self, None)
@@ -409,3 +412,25 @@ class LiveSubscription:
     def miss(self, payload: object, reason: str) -> None:
         cell = self._ctx._cell
         cell.system.events.dead_letter(cell.path, self._name, (payload,), None, reason)
+
+
+class Lapsed:
+    """A cell's subscriptions that wait for a successor. One actor may have thousands."""
+
+    def __init__(self) -> None:
+        self._by_terms: dict[Hashable, deque[LiveSubscription]] = {}
+
+    def add(self, subscription: LiveSubscription) -> None:
+        self._by_terms.setdefault(subscription.terms, deque()).append(subscription)
+
+    def take_like(self, successor: LiveSubscription) -> LiveSubscription | None:
+        alike = self._by_terms.get(successor.terms)
+        while alike:
+            if (earlier := alike.popleft()).active:
+                return earlier
+        return None
+
+    def cancel(self) -> None:
+        for alike in self._by_terms.values():
+            for subscription in alike:
+                subscription.cancel()

@@ -204,3 +204,27 @@ def test_a_stream_through_kills_is_handled_or_dead_once_each(seed):
             assert sorted(heard + lost(runtime)) == list(range(15))
 
     simulate(main, seed=seed, faults=["failed_commit"])
+
+
+def test_an_actor_with_thousands_of_keys_restarts_and_hears_each_event_once():
+    heard = []
+
+    class Switchboard(Actor):
+        async def on_start(self):
+            for key in range(3_000):
+                self.ctx.subscribe(news, Switchboard.hear, key=str(key))
+
+        async def hear(self, n):
+            heard.append(n)
+
+    async def main():
+        async with Runtime(store="a.db") as runtime:
+            switchboard = await runtime.spawn(Switchboard)
+            await runtime.topic(news).publish(1, key="2999")
+            switchboard.kill()
+            await until_idle(runtime)
+            await runtime.topic(news).publish(2, key="0")
+            await until_idle(runtime)
+            assert sorted(heard + lost(runtime)) == [1, 2] and heard[-1] == 2
+
+    simulate(main)
