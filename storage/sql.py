@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from regrow.storage.errors import DefinitionError
@@ -60,13 +61,22 @@ def _successor(prefix: str) -> str | None:
     return stem[:-1] + chr(0xE000 if point == 0xD800 else point)
 
 
+@cache
+def _cases() -> dict[str, list[str]]:
+    """All the forms of each letter. Some have more than two, such as the Greek sigma."""
+    forms: dict[str, list[str]] = {}
+    for letter in map(chr, range(0x20000)):  # no later plane has letters with cases
+        if letter.lower() != letter.upper():
+            # Folding leaves the dot of the Turkish capital I as a mark of its own.
+            forms.setdefault(letter.upper().casefold().removesuffix("\u0307"), []).append(letter)
+    return {letter: group for group in forms.values() for letter in group}
+
+
 def _in_any_case(text: str, regex: bool) -> str:
     """A pattern that finds `text`. The databases' own lower() knows only ASCII letters here."""
     parts = []
     for letter in text:
-        forms = {letter, letter.lower(), letter.upper(), letter.upper().lower()}
-        cases = sorted(form for form in forms if len(form) == 1)
-        if len(cases) > 1:
+        if cases := _cases().get(letter):
             parts.append(f"(?:{'|'.join(cases)})" if regex else f"[{''.join(cases)}]")
         elif regex:
             parts.append(re.escape(letter))

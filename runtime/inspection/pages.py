@@ -1,5 +1,6 @@
 """Paging in both directions, and searching, as every list that an operator reads does them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 
 from regrow.actors.errors import NotFound
+from regrow.storage.errors import DefinitionError
 from regrow.storage.store import Store
 from regrow.storage.table import Condition, Query, Row, Table
 
@@ -24,6 +26,10 @@ class Cursor(Struct, frozen=True, omit_defaults=True):
     after: str | None = None
     before: str | None = None
     at: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.at is not None and not math.isfinite(self.at):
+            raise DefinitionError("The parameter 'at' must be a number.")
 
 
 class Page(Struct, Generic[_T], omit_defaults=True):

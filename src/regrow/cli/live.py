@@ -103,7 +103,7 @@ def tree(store: str, paths: Sequence[str], as_json: bool) -> None:
         line.path.removesuffix("/...") or "/" for t in trees for line in t if line.kind == "more"
     )
     if closed := next((path for path in cut if path not in opened), None):
-        output.say(f"For those that are left out, add --open {closed!r}", err=True)
+        output.say(f"For those that are left out, add --open {output.quoted(closed)}", err=True)
 
 
 class _Frames:

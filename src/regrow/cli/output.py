@@ -34,6 +34,14 @@ def safe(text: object) -> str:
     return _REORDERING.sub(lambda found: ascii(found[0])[1:-1], printable(str(text)))
 
 
+def quoted(text: str) -> str:
+    """One word for a shell, which reads it back as `text` and expands nothing in it."""
+    if safe(text) == text:
+        return "'" + text.replace("'", "'\\''") + "'"
+    data = text.encode(errors="backslashreplace")
+    return "$'" + "".join(chr(b) if bytes([b]).isalnum() else f"\\x{b:02x}" for b in data) + "'"
+
+
 def say(text: str = "", *, err: bool = False) -> None:
     """Print `text`, of whose control characters only line breaks stay as they are."""
     click.echo("\n".join(map(safe, text.split("\n"))), err=err)
@@ -123,4 +131,4 @@ def note_more(after: object, at: float | None = None, matches: int | None = None
     """On standard error, so that the listing itself can be piped."""
     opening = "There may be more" if matches is None else f"{matches:,} match"
     position = "" if at is None else f" --at {at!r}"
-    say(f"{opening}. For the next page, add --after {str(after)!r}{position}", err=True)
+    say(f"{opening}. For the next page, add --after {quoted(str(after))}{position}", err=True)

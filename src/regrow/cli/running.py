@@ -205,5 +205,5 @@ def run(
         serve(main)
     except SystemExit:
         if location != ":memory:":
-            say(f"Interrupted. To follow it again, give --id {handle.id!r}.", err=True)
+            say(f"Interrupted. To follow it again, give --id {output.quoted(handle.id)}.", err=True)
         raise SystemExit(130) from None

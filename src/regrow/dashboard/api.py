@@ -80,8 +80,6 @@ def _cursor(asked: Asked) -> Cursor:
         at = float(asked["at"]) if asked.get("at") else None
     except ValueError:
         at = math.nan
-    if at is not None and not math.isfinite(at):
-        raise DefinitionError("The parameter 'at' must be a number.")
     return Cursor(asked.get("after"), asked.get("before"), at)
 
 
