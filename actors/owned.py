@@ -396,7 +396,7 @@ class LiveSubscription:
     def hear(self, payload: object) -> None:
         """No subscriber's trouble reaches the publisher: the event becomes its dead letter."""
         try:
-            if self._where is not None and not self._where(payload):
+            if self._where is not None and not enter(self._where, (payload,), {}):
                 return
             if not self._lapsed:
                 return self._me.tell(self._message, payload)
