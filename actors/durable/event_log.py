@@ -66,7 +66,8 @@ class EventLog:
         self._looking = self._look_again = False
 
     async def open(self) -> None:
-        for row in await self._writer.select(self._newest(1)):
+        last = Query(EVENTS, order=("position",), descending=True, limit=1, without=_BLOBS)
+        for row in await self._writer.select(last):
             self._seen = row.position
 
     def close(self) -> None:

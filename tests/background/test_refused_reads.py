@@ -21,6 +21,7 @@ from regrow import (
 from regrow.actors.mail.timers import StoredTimers
 from regrow.storage.fetcher import Fetcher
 from regrow.storage.tables.actors import STATES
+from regrow.storage.tables.topics import EVENTS
 from regrow.testing import simulate
 from regrow.testing.store import SimulatedStore
 from tests.durable.support import Notes, World, runtime
@@ -126,7 +127,8 @@ def test_the_work_finishes_whichever_background_read_is_refused(refuse):
     refuse(refused)
     expected = {"timer": 1, "mail": 1, "late mail": 1, "event": 1, "till 3": 1, "tick": 2}
     assert work_left_in_the_store(reads.clear) == expected
-    kinds = [read for read in dict.fromkeys(reads) if read != "members "]  # the opener's own
+    at_opening = ("members ", f"select {EVENTS.name} [] by ('position',)")  # their caller is told
+    kinds = [read for read in dict.fromkeys(reads) if read not in at_opening]
     assert len(kinds) > 20
     for read in kinds:
         assert work_left_in_the_store(lambda: chosen.append(read)) == expected, read  # noqa: B023
