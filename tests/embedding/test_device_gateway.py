@@ -2,6 +2,7 @@
 
 import asyncio
 import http.client
+import inspect
 import itertools
 import json
 import os
@@ -13,6 +14,7 @@ from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 import pytest
+import uvicorn
 from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed
@@ -72,7 +74,9 @@ class Gateway:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self.address, fd = listener.getsockname(), listener.fileno()
             options = ["--app-dir", HERE, "--fd", str(fd), "--workers", "2", "--no-access-log"]
-            options += ["--timeout-worker-healthcheck", "60", "--timeout-keep-alive", "60"]
+            options += ["--timeout-keep-alive", "60"]
+            if "timeout_worker_healthcheck" in inspect.signature(uvicorn.Config).parameters:
+                options += ["--timeout-worker-healthcheck", "60"]  # the oldest uvicorn lacks it
             with (self.folder / "log").open("w") as log:
                 self.process = subprocess.Popen(
                     [sys.executable, "-m", "uvicorn", "gateway_app:app", *options],
