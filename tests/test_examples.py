@@ -24,6 +24,7 @@ def test_the_examples_are_found():
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.slow
 def test_an_example_runs_as_a_script_from_any_folder(example, tmp_path):
     done = subprocess.run(
         [sys.executable, example],

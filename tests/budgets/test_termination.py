@@ -72,6 +72,7 @@ def act(does):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 async def test_a_random_workflow_ends_within_its_bound(seed, caplog):
     caplog.set_level(logging.WARNING, "regrow")
     random, ledger, threads = Random(seed), Ledger(), set(threading.enumerate())

@@ -9,6 +9,7 @@ from tests.cluster.fleet import until
 from tests.storage.helpers import opened
 
 
+@pytest.mark.slow
 async def test_a_rolling_deploy_replaces_every_worker_under_load(fleet):
     old = await fleet.start_together(2)
     client = await fleet.start(client=True)

@@ -12,6 +12,7 @@ on_sqlite = pytest.mark.parametrize("location", ["sqlite"], indirect=True)
 LAST = SHARDS - 1  # a process gives up its highest shards first
 
 
+@pytest.mark.slow
 async def test_no_step_runs_twice_and_mail_keeps_its_order_as_workers_come_and_go(fleet):
     first = await fleet.start()
     trades = [first.trade()]

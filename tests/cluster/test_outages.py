@@ -116,6 +116,7 @@ async def test_workers_ride_out_having_every_connection_cut(fleet):
         await audit(fleet, workers[0], trades, cut_off=fleet.fenced())
 
 
+@pytest.mark.slow
 async def test_workers_ride_out_a_restart_and_a_crash_of_the_database(fleet, postgres_cluster):
     fleet.store = postgres_cluster.url.replace("postgres@", "postgres:hunter2@")
     workers = await fleet.start_together(2)

@@ -144,6 +144,7 @@ async def test_a_forked_child_refuses_the_runtime_and_leaves_its_parent_unharmed
     assert await worker.ask("a", "add", "from the parent", 1) == 1
 
 
+@pytest.mark.slow
 async def test_a_step_that_outlasts_every_timeout_runs_once(fleet):
     if isinstance(fleet.store, str):
         fleet.store += "&lease=3"

@@ -165,6 +165,7 @@ def test_it_serves_health_metrics_and_the_dashboard(server):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
+@pytest.mark.slow
 def test_every_accepted_order_is_carried_out_once_after_a_signal_under_load(server, number):
     sku = number.name
     small, large = stocked(server, sku)

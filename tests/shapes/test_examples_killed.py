@@ -101,6 +101,7 @@ async def check(name, store, run):
 
 
 @pytest.mark.parametrize("name", STORIES)
+@pytest.mark.slow
 def test_a_crash_at_any_commit_loses_nothing_and_doubles_nothing(name):
     assert explore_crashes(lambda: check(name, "example.db", Process)) > 5
 

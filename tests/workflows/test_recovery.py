@@ -33,6 +33,7 @@ def serve(scenario, store):
     return ended.returncode, ended.stdout, ledger.read_text().splitlines()
 
 
+@pytest.mark.slow
 def test_a_step_that_keeps_killing_the_process_parks_its_run_alone(store):
     assert [serve("poison", store)[0] for _ in range(3)] == [-signal.SIGKILL] * 3
     code, output, ledger = serve("poison", store)
