@@ -4,7 +4,7 @@ import asyncio
 import os
 import ssl
 import weakref
-from typing import Any, cast
+from typing import Any
 from urllib.parse import urlencode
 
 import asyncpg
@@ -18,6 +18,7 @@ from regrow.storage.postgres.sockets import Connection
 
 CACHED_STATEMENTS = 256
 
+_GRACE = 0.1  # seconds for which a connect that nobody wants may go on
 _STANDBY = "pg_is_in_recovery()"
 _READ_ONLY = "current_setting('transaction_read_only')::bool"
 # For each target_session_attrs, what a host must be, in order of preference.
@@ -99,13 +100,13 @@ class Server:
     async def _try(self, host: Host, wanted: str) -> tuple[Connection, bool] | None:
         options, expected = self.address.options, self.pooled
         while True:
-            connection: Connection = await asyncpg.connect(
+            connection = await _connect(
                 host=host.name,
                 port=host.port,
                 password=self.address.password,
                 # Last, so that it wins. In some encodings a character can swallow a backslash.
                 server_settings={**options.settings, "client_encoding": "UTF8"},
-                target_session_attrs=cast(Any, "any"),  # the stubs ask for a private enum
+                target_session_attrs="any",
                 timeout=options.connect_seconds or 1e9,
                 # A cached statement has a name, and lives in the session.
                 statement_cache_size=0 if expected else CACHED_STATEMENTS,
@@ -129,6 +130,25 @@ class Server:
             if not suitable:
                 return None
             expected = pooled
+
+
+async def _connect(**arguments: Any) -> Connection:
+    """asyncpg leaves an error to the loop's handler if it is cancelled as its socket connects."""
+    connecting: asyncio.Task[Connection] = asyncio.create_task(asyncpg.connect(**arguments))
+    try:
+        await asyncio.wait([connecting])
+    except asyncio.CancelledError:
+        connecting.add_done_callback(_discard)
+        timer = asyncio.get_running_loop().call_later(_GRACE, connecting.cancel)
+        await asyncio.wait([connecting])
+        timer.cancel()
+        raise
+    return connecting.result()
+
+
+def _discard(connecting: "asyncio.Task[Connection]") -> None:
+    if not connecting.cancelled() and connecting.exception() is None:
+        connecting.result().terminate()
 
 
 async def _holds(connection: Connection, condition: str) -> bool:
