@@ -25,6 +25,8 @@ BRIEF_TRIES = 6  # which take a third of a second
 # Repeated work may go on for days. Once it has lasted this long, it counts as no longer refused.
 _RECOVERED_SECONDS = LONGEST_DELAY_SECONDS + 1.0
 _EARLY_SECONDS = 0.001  # by which a timer may fire too soon
+_LATE_SECONDS = 0.1  # a timer that is later than this shows that the loop was held
+_CATCH_UP_SECONDS = 1.0
 
 T = TypeVar("T")
 log = logging.getLogger("regrow.store")
@@ -123,7 +125,16 @@ class StoreRetry:
             self._timer.cancel()
 
     def _look_in(self, seconds: float) -> None:
-        self._timer = self._loop.call_later(seconds, self._look, context=self._context)
+        due = self._time() + seconds
+        self._timer = self._loop.call_later(seconds, self._wake, due, context=self._context)
+
+    def _wake(self, due: float) -> None:
+        if self._time() - due > _LATE_SECONDS:  # the store's answer may be waiting for its turn
+            self._timer = self._loop.call_later(
+                _CATCH_UP_SECONDS, self._look, context=self._context
+            )
+        else:
+            self._look()
 
     def _look(self) -> None:
         """Deal with overdue calls. They share a timer, since one each would slow every commit."""
