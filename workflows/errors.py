@@ -1,6 +1,39 @@
 """How steps and runs end badly."""
 
-from regrow.storage.errors import RegrowError
+from datetime import timedelta
+
+from regrow.actors.units import Duration, seconds
+from regrow.storage.errors import DefinitionError, RegrowError
+
+_LONGEST_DELAY = timedelta(days=3650).total_seconds()
+
+
+class RetryAfter(Exception):
+    """From a step: try again no sooner than after `delay`, which is ten years at most.
+
+    It uses no attempt, and `Retry.on` and `Retry.when` are not asked. It fails a step that is at
+    most once.
+    """
+
+    delay: float
+
+    def __init__(self, delay: Duration) -> None:
+        # What is left until a moment that has just passed is negative.
+        over = delay < timedelta(0) if isinstance(delay, timedelta) else _is_negative(delay)
+        self.delay = 0.0 if over else seconds(delay, "The delay of RetryAfter")
+        if self.delay > _LONGEST_DELAY:
+            raise DefinitionError(
+                f"The delay of RetryAfter is {delay!r}, which is over ten years. "
+                "Give the seconds to wait, and not the time at which the wait ends."
+            )
+        super().__init__(self.delay)
+
+    def __str__(self) -> str:
+        return f"try again in {self.delay:g} s"
+
+
+def _is_negative(value: object) -> bool:
+    return isinstance(value, int | float) and value < 0
 
 
 class StepFailed(RegrowError):

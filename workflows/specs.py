@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypedDict
 from weakref import WeakSet
@@ -26,6 +26,7 @@ from regrow.storage.codec import Codecs, Signature, signature_of
 from regrow.storage.errors import DefinitionError, Rejected
 from regrow.workflows.admission.accounts import Demand
 from regrow.workflows.decorated import is_async, is_decorated, layers, may_block, signature_for
+from regrow.workflows.errors import RetryAfter
 from regrow.workflows.store.names import check_name
 from regrow.workflows.store.records import StartCommand
 
@@ -51,7 +52,7 @@ class Retry:
     """How often a step is tried.
 
     `attempts` includes the first. A `Rejected`, a `DefinitionError` and an error that is not one of
-    `on` are never retried.
+    `on` are never retried. `when` is asked about the others, and says whether to try again.
     A death of the whole process mid-step uses no attempt, but after `interruptions` of them the
     run is stuck. `attempts=1, interruptions=1` means at most once.
     """
@@ -60,29 +61,56 @@ class Retry:
     backoff: Backoff = Backoff()  # noqa: RUF009 (it is frozen)
     on: tuple[type[Exception], ...] = (Exception,)
     interruptions: int = 5
+    when: Callable[[Exception], bool] | None = field(default=None, kw_only=True, compare=False)
 
     def __post_init__(self) -> None:
         whole(self.attempts, "Retry.attempts")
         whole(self.interruptions, "Retry.interruptions")
         check_type(self.backoff, "Retry.backoff", Backoff)
-        given: object = self.on
-        kinds = tuple(given) if isinstance(given, tuple | list) else (given,)
-        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
-            raise DefinitionError(f"Retry.on is {given!r}. Give a tuple of exception classes.")
-        object.__setattr__(self, "on", kinds)
+        object.__setattr__(self, "on", _error_classes(self.on, "Retry.on", BaseException))
+        when: object = self.when
+        if when is not None and (not callable(when) or isinstance(when, type) or is_async(when)):
+            raise DefinitionError(
+                f"Retry.when is {when!r}. Give a plain function that takes the error and returns "
+                "a bool. Exception classes go in Retry.on."
+            )
+
+    @property
+    def _at_most_once(self) -> bool:
+        return self.attempts == 1 and self.interruptions == 1
+
+    def _spares(self, error: BaseException) -> bool:
+        """Whether `error` only asks for a wait, and so uses no attempt."""
+        return isinstance(error, RetryAfter) and not self._at_most_once
 
     def _covers(self, error: BaseException) -> bool:
         """Whether `error` earns another attempt, in a step, a subscription or a pipeline."""
         try:
             if isinstance(error, Rejected | DefinitionError):
                 return False
-            # The work's own CancelledError or SystemExit is a crash like any other.
-            return enter(isinstance, (error, self.on), {}) or (
-                Exception in self.on and not isinstance(error, Exception)
-            )
+            if isinstance(error, RetryAfter):
+                return True
+            listed: bool = enter(isinstance, (error, self.on), {})
         except Exception:  # from a metaclass's `__instancecheck__`
             logger("regrow.workflows").exception("Retry.on could not be checked against an error")
             return False
+        if not isinstance(error, Exception):
+            # The work's own CancelledError or SystemExit is a crash like any other.
+            return listed or Exception in self.on
+        if not listed or self.when is None:
+            return listed
+        try:
+            return enter(bool, (enter(self.when, (error,), {}),), {})
+        except Exception:
+            logger("regrow.workflows").exception("Retry.when failed, so an error is not retried")
+            return False
+
+
+def _error_classes(given: object, what: str, base: type[BaseException]) -> tuple[Any, ...]:
+    kinds = tuple(given) if isinstance(given, tuple | list) else (given,)
+    if not all(isinstance(kind, type) and issubclass(kind, base) for kind in kinds):
+        raise DefinitionError(f"{what} is {given!r}. Give a tuple of exception classes.")
+    return kinds
 
 
 class StepOptions(TypedDict, total=False):
@@ -151,7 +179,7 @@ class StepSpec:
 
     @property
     def at_most_once(self) -> bool:
-        return self.retry.attempts == 1 and self.retry.interruptions == 1
+        return self.retry._at_most_once
 
     def _check_isolation(self, owner: str) -> None:
         if not isinstance(self.isolation, str) or not self.isolation:
@@ -239,6 +267,7 @@ class WorkflowOptions(TypedDict, total=False):
     max_steps: int
     capacity: Mapping[str, Amount]
     quota: Mapping[str, Amount]
+    fail_on: tuple[type[Exception], ...]
     concurrency: int
 
 
@@ -263,6 +292,7 @@ class WorkflowSpec:
         self.max_steps = whole(options.get("max_steps", 100_000), f"{owner}: max_steps")
         self.capacity = amounts(options.get("capacity"), f"{owner}: capacity")
         self.quota = amounts(options.get("quota"), f"{owner}: quota")
+        self.fail_on = _error_classes(options.get("fail_on", ()), f"{owner}: fail_on", Exception)
         self.concurrency = options.get("concurrency")
         if self.concurrency is not None:
             whole(self.concurrency, f"{owner}: concurrency")

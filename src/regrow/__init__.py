@@ -34,7 +34,7 @@ from regrow.supervision.handle import SupervisorRef
 from regrow.supervision.specs import Child, Pool, Service, Supervisor
 from regrow.workflows.definition import Workflow, workflow
 from regrow.workflows.engine.dry_run import StuckRun
-from regrow.workflows.errors import RunCancelled, RunFailed, RunStuck, StepFailed
+from regrow.workflows.errors import RetryAfter, RunCancelled, RunFailed, RunStuck, StepFailed
 from regrow.workflows.flow import Flow
 from regrow.workflows.run import Run
 from regrow.workflows.schedules.schedule import Schedule, Tick
@@ -135,6 +135,7 @@ __all__ = [
     "ResourceExhausted",
     "ResourceUsage",
     "Retry",
+    "RetryAfter",
     "Run",
     "RunCancelled",
     "RunFailed",

@@ -15,7 +15,7 @@ from regrow.storage.tables.actors import STATES
 from regrow.storage.tables.runs import CacheRow
 from regrow.workflows.admission.accounts import Ticket
 from regrow.workflows.decorated import is_wrong_call
-from regrow.workflows.errors import StepFailed
+from regrow.workflows.errors import RetryAfter, StepFailed
 from regrow.workflows.execution.cells import Halted, StepActor, StepCell
 from regrow.workflows.execution.isolation import Job, Usage, call_wrapper
 from regrow.workflows.replay.endings import Ending, raised_at, summary
@@ -39,7 +39,7 @@ class Attempt:
     __slots__ = (
         "run", "host", "call", "step", "priority", "signature", "usage", "cell", "killed_by",
         "withdrawn", "on_loop", "work", "_ticket", "_poison", "_over", "_began",
-        "_job", "_misfit", "_asked", "_cache_key", "_cached",
+        "_job", "_misfit", "_asked", "_cache_key", "_cached", "_examined",
     )  # fmt: skip
 
     def __init__(self, run: "Execution", call: Call, request: Request) -> None:
@@ -62,6 +62,7 @@ class Attempt:
         self._began = 0.0
         self._job: Limits | None = None  # the limits that the isolator is to enforce
         self._misfit: Exception | None = None  # why its result cannot be stored
+        self._examined: tuple[Exception, bool] | None = None  # and whether `Retry` covers it
 
     @property
     def key(self) -> str:
@@ -256,8 +257,14 @@ class Attempt:
     def examine(self, error: Exception) -> None:
         """Run the hooks of `error` that recording it will, where one that spins is stopped."""
         summary(error)
-        self.step.retry._covers(error)
+        self._examined = error, self.step.retry._covers(error)
         enter(encode_error, (error,), {})
+
+    def _is_covered(self, error: BaseException) -> bool:
+        examined, self._examined = self._examined, None
+        if examined is not None and examined[0] is error:
+            return examined[1]
+        return self.step.retry._covers(error)
 
     # As a receipt. Only the scheduler's fast path gets here, since `StepCell.answer` comes first.
 
@@ -411,13 +418,17 @@ class Attempt:
         # Neither a chaos test nor an outage of the store is the step's own failure.
         held_up = outage and isinstance(error, BudgetExceeded)
         spared = (killed or held_up) and not self.step.at_most_once
+        # Past the deadline, as in an undo action, only its attempts can end a step's waits.
+        spared = spared or (retry._spares(error) and now < run.state.deadline)
         used = call.attempts - call.count(spared=spared).spared
         # Away from the loop, a result that cannot be stored may not even get this far.
         hopeless = error is self._misfit or (not self.on_loop and isinstance(error, EncodingError))
-        if not spared and (hopeless or used >= retry.attempts or not retry._covers(error)):
+        if not spared and (hopeless or used >= retry.attempts or not self._is_covered(error)):
             run.close(call, "failed", encode_error(step_failed(call, error)))
         elif self.withdrawn and not killed:  # a killed attempt has yet to finish, for its undo
             run.close(call, "cancelled", None)
+        elif isinstance(error, RetryAfter):
+            run.postpone(call, now + error.delay)
         else:
             delay = 0.0 if killed else next_delay(retry.backoff, max(used, 1), host.random)
             run.postpone(call, now + delay)

@@ -21,6 +21,7 @@ from regrow.actors.node import Node
 from regrow.actors.policies import Budget, Limits
 from regrow.actors.settings import Options, Settings
 from regrow.storage.errors import RegrowError
+from regrow.workflows.errors import RetryAfter
 from regrow.workflows.store.names import step_states
 
 if TYPE_CHECKING:
@@ -196,7 +197,7 @@ class StepCell(Cell):
     def _report(self, error: BaseException, during: str | None) -> None:
         if isinstance(error, BudgetExceeded) and error.__traceback__ and not self.owner.on_loop:
             self.emit("budget_exceeded", during, error)  # the isolator raised it
-        if not isinstance(error, Halted):
+        if not isinstance(error, Halted | RetryAfter):
             _report_safely(super()._report, error, during)
 
     def call(self, message: Message) -> Awaitable[Any]:

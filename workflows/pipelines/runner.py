@@ -17,7 +17,7 @@ from regrow.actors.policies import Budget, next_delay
 from regrow.actors.ref import Ref
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import Rejected
-from regrow.workflows.errors import StepFailed
+from regrow.workflows.errors import RetryAfter, StepFailed
 from regrow.workflows.specs import Retry
 
 _END, _NOTHING = object(), object()
@@ -257,7 +257,9 @@ class PipelineRunner(Actor):
             stats.busy, stats.slowest = stats.busy + took, max(stats.slowest, took)
             if error is None:
                 break
-            if not isinstance(error, Killed):  # which is no fault of the item's
+            if isinstance(error, RetryAfter) and retry._spares(error):
+                await self._clock.sleep(error.delay)
+            elif not isinstance(error, Killed):  # which is no fault of the item's
                 attempts += 1
                 stats.last_error = text_of(error)
                 if not retry._covers(error) or attempts >= retry.attempts:

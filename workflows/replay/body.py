@@ -142,7 +142,8 @@ class Body:
         except BaseException as error:
             if self.dropped:
                 raise
-            self.ending = self.ending or judge(error, self._number_of, self.header.undone)
+            fail_on, undone = self.workflow.fail_on, self.header.undone
+            self.ending = self.ending or judge(error, self._number_of, fail_on, undone)
             return
         try:
             ending = Ending("completed", signature.result.encode(value, f"The result of {name}"))
@@ -155,7 +156,8 @@ class Body:
         return None if raised is None else raised[1]
 
     def _report(self, error: BaseException) -> None:
-        if not (self.dropped or self.replaying or isinstance(error, Rejected | RegrowError)):
+        expected = (Rejected, RegrowError, *self.workflow.fail_on)
+        if not (self.dropped or self.replaying or isinstance(error, expected)):
             self.host.report(self, error)
 
     # What the body asks for
@@ -359,7 +361,7 @@ class Body:
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
-            self._fault = _undo_failed(judge(error, self._number_of))
+            self._fault = _undo_failed(judge(error, self._number_of, self.workflow.fail_on))
         else:
             self.phase = "done"
 
@@ -412,7 +414,8 @@ class Body:
         return Ending("stuck", error=overrun, reason=reason)
 
     def _is_bug(self, error: BaseException) -> bool:
-        expected = asyncio.CancelledError | Interrupt | Rejected | RegrowError | ContinueAsNew
+        usual = asyncio.CancelledError | Interrupt | Rejected | RegrowError | ContinueAsNew
+        expected = (usual, *self.workflow.fail_on)
         return not all(isinstance(one, expected) or self._number_of(one) for one in leaves(error))
 
 

@@ -55,7 +55,10 @@ def lineage(error: BaseException) -> Iterator[BaseException]:
 
 
 def judge(
-    error: BaseException, number_of: Callable[[BaseException], int | None], undone: bool = False
+    error: BaseException,
+    number_of: Callable[[BaseException], int | None],
+    fail_on: tuple[type[Exception], ...],
+    undone: bool = False,
 ) -> Ending:
     """`number_of` gives the recorded call that raised an error, if one did.
 
@@ -67,7 +70,7 @@ def judge(
     for leaf in found:
         if isinstance(leaf, DefinitionError | EncodingError) and not undone:
             return Ending("stuck", error=leaf, culprits=culprits)
-        if isinstance(leaf, Rejected | RegrowError) or number_of(leaf) is not None:
+        if isinstance(leaf, (Rejected, RegrowError, *fail_on)) or number_of(leaf) is not None:
             failures.append(leaf)
         elif not isinstance(leaf, asyncio.CancelledError | ContinueAsNew):
             return Ending("stuck", error=leaf, culprits=culprits)

@@ -32,6 +32,7 @@ from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import EncodingError, Rejected, StoreError
 from regrow.storage.tables.topics import SUBSCRIPTIONS, EventRow, SubscriptionRow
 from regrow.supervision.breaker import CircuitOpen
+from regrow.workflows.errors import RetryAfter
 from regrow.workflows.specs import Retry
 
 _FIRST_PAGE, _LARGEST_PAGE = 8, 512
@@ -143,6 +144,7 @@ class Subscriber(DurableActor[Position], name="@subscription"):
         self._cursor = LogCursor()
         self._sought = False  # what the task has read is out of date
         self._has_survived = False  # an event, since it started
+        self._asked_delay: float | None = None  # by the last failure, if that was a `RetryAfter`
 
     async def on_start(self) -> None:
         self.ctx.task(self._follow)
@@ -220,6 +222,8 @@ class Subscriber(DurableActor[Position], name="@subscription"):
                     await self._run_message("_dead_letter", row, reason)
                     return
                 delay = next_delay(retry.backoff, failures, system.random) if failures else None
+                if self._asked_delay is not None:
+                    delay = self._asked_delay
                 await self._pause(_RETRY_DELAY if delay is None else delay)
             async with self._counted(row, deaths) if deaths else nullcontext():
                 if await self._run_message("_take", row, deaths_after, deaths=deaths) is None:
@@ -287,7 +291,10 @@ class Subscriber(DurableActor[Position], name="@subscription"):
         retry, shown = self.terms.retry, text_of(error)
         position, failures, _ = self._positions.failures
         failures = failures if position == row.position else 0
-        if outage or isinstance(error, Killed | CircuitOpen) or self._cell.system.closing:
+        self._asked_delay = None
+        if isinstance(error, RetryAfter) and retry._spares(error):
+            self._asked_delay = error.delay
+        elif outage or isinstance(error, Killed | CircuitOpen) or self._cell.system.closing:
             pass  # no fault of the event's
         elif isinstance(error, EncodingError) or not retry._covers(error):
             failures = retry.attempts
