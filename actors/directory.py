@@ -1,7 +1,7 @@
 """What a Runtime, a Context and a Flow can all look up."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, get_origin
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, Unpack, get_origin
 
 from regrow.actors.actor import Actor, DurableActor
 from regrow.actors.ambient import current
@@ -9,6 +9,7 @@ from regrow.actors.calls import is_redefinition, redefined
 from regrow.actors.errors import NotFound
 from regrow.actors.node import Node
 from regrow.actors.ref import Ref
+from regrow.actors.settings import RunOptions
 from regrow.actors.topics.ref import TopicRef
 from regrow.actors.topics.topic import Topic
 from regrow.actors.units import suggestion
@@ -70,9 +71,11 @@ class Directory:
         """The durable actor of class `kind` under `key`. It loads on its first message."""
         return self._home().entity(kind, key)
 
-    def run(self, workflow: Runnable[_H], id: str | None = None) -> _H:
+    def run(
+        self, workflow: Runnable[_H], id: str | None = None, **options: Unpack[RunOptions]
+    ) -> _H:
         """A handle on the run `id` of `workflow`, or on a new one. Making it touches nothing."""
-        return self._home().run(workflow, id)
+        return self._home().run(workflow, id, **options)
 
     def topic(self, topic: Topic[_H]) -> TopicRef[_H]:
         """A handle by which to publish to `topic`, read it, and manage its subscriptions."""

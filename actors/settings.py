@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 from regrow.actors.policies import Budget, Limits, Mailbox
@@ -31,6 +32,14 @@ class ActorOptions(ChildOptions, total=False):
 
 class SpawnOptions(ActorOptions, total=False):
     if_exists: IfExists  # when the name is taken; "raise" by default
+
+
+class RunOptions(TypedDict, total=False):
+    labels: Mapping[str, str]  # by which `Runtime.runs` finds it
+    group: str  # groups take turns, so one tenant's backlog holds up no other
+    priority: int  # within a group, higher goes first; 0 by default
+    delay: Duration | datetime  # it is `pending` until then
+    deadline: Duration  # in place of the workflow's; it counts from the end of `delay`
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,7 +29,7 @@ from regrow.actors.mail.delivery import DELETE
 from regrow.actors.node import ENDED, Node, Role
 from regrow.actors.policies import Scheduling
 from regrow.actors.ref import Ref
-from regrow.actors.settings import SpawnOptions
+from regrow.actors.settings import RunOptions, SpawnOptions
 from regrow.actors.system import System
 from regrow.actors.topics.bound import BoundTopic
 from regrow.actors.topics.ref import TopicRef
@@ -50,6 +50,7 @@ from regrow.workflows.engine.body_host import workflows_by_name
 from regrow.workflows.engine.dry_run import StuckRun, dry_run
 from regrow.workflows.identity import check_same
 from regrow.workflows.run import Run, new_id
+from regrow.workflows.run_options import StartOptions
 from regrow.workflows.schedules.schedule import Schedule, Tick, schedules_by_name
 from regrow.workflows.specs import spec_of
 from regrow.workflows.store.reading import RunInfo, list_runs
@@ -247,8 +248,13 @@ class Runtime(Directory):
 
     # Workflows
 
-    def run(self, workflow: Workflow[_P, _R], id: str | None = None) -> Run[_P, _R]:  # type: ignore[override]
-        """A handle on the run `id` of `workflow`, or on a new one. Making it touches nothing."""
+    def run(  # type: ignore[override]
+        self, workflow: Workflow[_P, _R], id: str | None = None, **options: Unpack[RunOptions]
+    ) -> Run[_P, _R]:
+        """A handle on the run `id` of `workflow`, or on a new one. Making it touches nothing.
+
+        The options belong to the first `start`. A repeat with others joins the run as it is.
+        """
         spec, plan = spec_of(workflow), self._plan
         if (registered := plan.workflows.get(spec.name)) is not None:
             check_same(registered, spec)
@@ -261,7 +267,7 @@ class Runtime(Directory):
             )
         if id is None:
             id = new_id(None if self._assembly is None else self._assembly.engine)
-        return Run(self._engine, spec, id)
+        return Run(self._engine, spec, id, StartOptions.parse(options) if options else None)
 
     async def ticks(self, schedule: str, *, limit: int = 100) -> list[Tick]:
         """What became of the latest ticks of the schedule with that name, oldest first."""
@@ -274,6 +280,9 @@ class Runtime(Directory):
         *,
         status: RunStatus | Collection[RunStatus] | None = None,
         workflow: Workflow[..., object] | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        group: str | None = None,
+        search: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
         after: RunInfo | str | None = None,
@@ -281,12 +290,16 @@ class Runtime(Directory):
     ) -> list[RunInfo]:
         """A page of the runs created from `since` to `until`, the newest first.
 
+        A run must have all of `labels`, and `search` in its id, in any letter case.
         For the next page, pass the last run of this one, or its id, as `after`.
         """
         return await list_runs(
             self._engine().writer,
             status=status,
             workflow=workflow.name if isinstance(workflow, Workflow) else workflow,
+            labels=labels,
+            group=group,
+            search=search,
             since=since,
             until=until,
             after=after.id if isinstance(after, RunInfo) else after,

@@ -27,6 +27,14 @@ class Migration(NamedTuple):
 def _to_format_2(text: str, integer: str, real: str, position: str) -> list[str]:
     return [
         f"ALTER TABLE runs ADD COLUMN nonce {text}",
+        f'ALTER TABLE runs ADD COLUMN "group" {text}',
+        f"ALTER TABLE runs ADD COLUMN priority {integer}",
+        f"ALTER TABLE runs ADD COLUMN labels {text}",
+        f"ALTER TABLE runs ADD COLUMN due {real}",
+        f"CREATE TABLE run_labels (run {text} NOT NULL, name {text} NOT NULL, "
+        f"value {text} NOT NULL, created {real} NOT NULL, PRIMARY KEY (run, name))",
+        "CREATE INDEX run_labels_by_name_value_created_run "
+        "ON run_labels (name, value, created, run)",
         f"ALTER TABLE schedules ADD COLUMN times {text}",
         f"ALTER TABLE schedules ADD COLUMN due {real}",
         f"CREATE TABLE run_holds (run {text} NOT NULL, holder {text} NOT NULL, "

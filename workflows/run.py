@@ -16,6 +16,7 @@ from regrow.workflows.execution.cells import StepCell
 from regrow.workflows.replay.body import Body
 from regrow.workflows.replay.loop import user_site
 from regrow.workflows.replay.request import BODY, Operation, Request
+from regrow.workflows.run_options import StartOptions
 from regrow.workflows.signals import Signal
 from regrow.workflows.specs import WorkflowSpec
 from regrow.workflows.store import reading, sending
@@ -56,12 +57,19 @@ class Run(Generic[_P, _R_co]):
     change the run commit with the message.
     """
 
-    __slots__ = ("_open", "_workflow", "_id")
+    __slots__ = ("_open", "_workflow", "_id", "_options")
 
-    def __init__(self, engine: "Callable[[], Engine]", workflow: WorkflowSpec, id: str) -> None:
+    def __init__(
+        self,
+        engine: "Callable[[], Engine]",
+        workflow: WorkflowSpec,
+        id: str,
+        options: StartOptions | None = None,
+    ) -> None:
         self._open = engine
         self._workflow = workflow
         self._id = check_run_id(id)
+        self._options = options
 
     @property
     def id(self) -> str:
@@ -74,7 +82,8 @@ class Run(Generic[_P, _R_co]):
     async def start(self, *args: _P.args, **kwargs: _P.kwargs) -> Self:
         """Return once the run is stored.
 
-        The same id and arguments join the run that there is. Other arguments are a `Conflict`.
+        The same id and arguments join the run that there is, whatever the options. Other arguments
+        are a `Conflict`.
         """
         workflow = self._workflow
         if call_of_child(self._id) is not None:
@@ -83,7 +92,7 @@ class Run(Generic[_P, _R_co]):
         input = signature.encode(args, kwargs, f"The input of {workflow.name}")
         start = workflow.start_command(input)
         if (body := BODY.get()) is None:
-            await self._send("start", start)
+            await self._send("start", self._with_options(start))
         else:
             await self._record(body, "start", "start", start, arguments=input, signature=signature)
         return self
@@ -197,6 +206,11 @@ class Run(Generic[_P, _R_co]):
         """End it as cancelled, running no code and no undo."""
         await self._command("abandon")
 
+    def _with_options(self, start: StartCommand) -> StartCommand:
+        """Call it when the command is sent, since a delay counts from then."""
+        options = self._options
+        return start if options is None else options.applied_to(start, self._open().wall())
+
     def _codecs(self) -> Codecs:
         body = BODY.get()
         return self._open().codecs if body is None else body.codecs
@@ -235,7 +249,8 @@ class Run(Generic[_P, _R_co]):
         def post(token: str) -> None:
             self._hold(body)
             router, back = self._open().router, (RUN, body.header.id, token)
-            router.send(router.compose(RUN, self._id, command, pack(payload), reply_to=back))
+            sent = self._with_options(payload) if isinstance(payload, StartCommand) else payload
+            router.send(router.compose(RUN, self._id, command, pack(sent), reply_to=back))
 
         return self._submit(body, verb, Operation(post), **more)
 

@@ -25,6 +25,19 @@ class RunRow(NamedTuple):
     structure: bytes | None  # a graph's nodes and edges
     baggage: bytes | None
     nonce: str | None = None  # sets its steps' keys apart from an earlier run's of the same id
+    group: str | None = None
+    priority: int | None = None  # None stands for 0
+    labels: str | None = None  # a JSON object
+    due: float | None = None  # the end of its `delay`, until that has come
+
+
+class LabelRow(NamedTuple):
+    """One of a run's labels, or its group, in the index by which runs are found."""
+
+    run: str
+    name: str
+    value: str
+    created: float  # the run's
 
 
 class HoldRow(NamedTuple):
@@ -93,10 +106,11 @@ RUNS = Table(
         ("ended",),
     ),
 )
+LABELS = Table("run_labels", LabelRow, key=2, indexes=(("name", "value", "created", "run"),))
 HOLDS = Table("run_holds", HoldRow, key=2, indexes=(("holder",),))
 CALLS = Table("calls", CallRow, key=2)
 SIGNALS = Table("signals", SignalRow, key=2)
 CACHE = Table("step_cache", CacheRow, indexes=(("expires",),))
 DURATIONS = Table("step_durations", DurationRow)
 
-TABLES = (RUNS, HOLDS, CALLS, SIGNALS, CACHE, DURATIONS)
+TABLES = (RUNS, LABELS, HOLDS, CALLS, SIGNALS, CACHE, DURATIONS)

@@ -104,6 +104,7 @@ class LoadedRuns:
         )
         run = Execution(engine, state)
         self._move_in(run, parent, from_store=False)
+        pending = state.started is None  # it may be delayed, too
         if pending:
             run.lifecycle.seek_slot()
         run.poke()

@@ -39,7 +39,8 @@ class Recovery:
             under_way += await find(
                 ("workflow", "=", name), ("status", "in", _UNDER_WAY), order=by_age
             )
-        pending = await find(("status", "=", "pending"), order=by_age)
+        # One that is delayed is woken by its stored timer.
+        pending = await find(("status", "=", "pending"), ("due", "=", None), order=by_age)
         if engine.workflows:
             await engine.durations.load()
         # No await from here until the shards are served. A run that was woken before that would

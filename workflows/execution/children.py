@@ -75,6 +75,7 @@ class Children:
         run.journal.write(call)
         left = workflow.deadline if run.undoing else min(workflow.deadline, state.deadline - now)
         start = workflow.start_command(call.arguments or b"", left)
+        start.group, start.priority = state.group, state.priority
         run.host.loaded.create(id, start, state.baggage, run)
 
     def adopt(self, child: "Execution") -> None:

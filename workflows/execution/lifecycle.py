@@ -34,8 +34,12 @@ class Lifecycle:
         return ended and not state.detail.undone
 
     def seek_slot(self) -> None:
-        """Start it, if its workflow's `concurrency` allows."""
+        """Start it, if its delay is over and its workflow's `concurrency` allows."""
         run, state = self._run, self._state
+        if state.due is not None:
+            if state.due > run.host.wall():
+                return
+            state.end_delay()
         if run.workflow is None or state.detail.paused:
             return
         gate = run.host.gates.get(run.name) if state.parent is None else None
@@ -160,6 +164,8 @@ class Lifecycle:
             return run.parent.state.deadline
         if state.deadline > now:
             return state.deadline
+        if state.detail.own_deadline is not None:
+            return now + state.detail.own_deadline
         return now + (run.workflow.deadline if run.workflow else state.deadline - state.created)
 
     def continue_as_new(self, input: bytes) -> None:

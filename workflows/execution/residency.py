@@ -76,7 +76,7 @@ class Residency:
 
     def _next_due(self) -> float | None:
         run = self._run
-        due = None if run.held else run.waits.next_due()
+        due = run.state.due if run.held else run.waits.next_due()
         if run.state.damage is not None or run.journal.stopped_by("deadline"):
             return due
         return run.state.deadline if due is None else min(due, run.state.deadline)

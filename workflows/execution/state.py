@@ -9,6 +9,13 @@ from regrow.storage.table import shard_of
 from regrow.storage.tables.runs import RUNS, RunRow
 from regrow.storage.writer import Writer
 from regrow.workflows.store.commands import RunFacts
+from regrow.workflows.store.labels import (
+    check_labels,
+    index_labels,
+    indexed,
+    labels_of,
+    labels_text,
+)
 from regrow.workflows.store.names import RUN
 from regrow.workflows.store.records import (
     FINAL,
@@ -45,7 +52,8 @@ class RunState:
     __slots__ = (
         "id", "workflow", "shard", "nonce", "version", "generation", "input", "created", "started",
         "deadline", "status", "awake", "outcome", "baggage", "parent", "detail", "damage",
-        "final", "held", "accept_changes", "_writer", "_wall",
+        "group", "priority", "due", "final", "held", "accept_changes", "_labels", "_writer",
+        "_wall",
     )  # fmt: skip
 
     def __init__(
@@ -63,6 +71,8 @@ class RunState:
         self.status = cast(RunStatus, row.status)
         self.awake, self.final = bool(row.awake), row.status in FINAL
         self.outcome, self.baggage, self.parent = row.outcome, row.baggage, row.parent
+        self.group, self.priority, self.due = row.group, row.priority or 0, row.due
+        self._labels = row.labels
         self.detail = detail
         self.damage = damage  # its rows cannot be read, so `detail` is not theirs
         self.accept_changes = False  # the next replay may differ from the journal
@@ -86,6 +96,9 @@ class RunState:
         pending: bool,
     ) -> "RunState":
         now = wall()
+        due = start.due if start.due is not None and start.due > now else None
+        pending = pending or due is not None
+        detail = RunDetail(own_deadline=start.deadline if start.own_deadline else None)
         row = RunRow(
             id=id,
             shard=shard_of(RUN, id),
@@ -99,16 +112,26 @@ class RunState:
             started=None if pending else now,
             updated=now,
             ended=None,
-            deadline=now + start.deadline,
+            deadline=(due or now) + start.deadline,
             input=start.input,
             outcome=None,
-            detail=_NO_DETAIL,
+            detail=pack(detail) if start.own_deadline else _NO_DETAIL,
             structure=start.structure,
             baggage=baggage,
             nonce=nonce,
+            group=start.group,
+            priority=start.priority or None,
+            labels=labels_text(start.labels),
+            due=due,
         )
         writer.put(RUNS, row)
-        return cls(writer, wall, row, RunDetail())
+        if start.labels or start.group is not None:
+            index_labels(writer, id, now, indexed(start.labels, start.group))
+        return cls(writer, wall, row, detail)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return labels_of(self._labels)
 
     def facts(self) -> RunFacts:
         input = self.detail.first_input or self.input
@@ -159,6 +182,10 @@ class RunState:
         self.started = self._wall()
         self._write(started=self.started)
 
+    def end_delay(self) -> None:
+        self.due = None
+        self._write(due=None)
+
     def set_paused(self, paused: bool, by: str) -> None:
         self.detail.paused = paused
         self.note("pause" if paused else "resume", by)
@@ -197,6 +224,15 @@ class RunState:
     def replace_input(self, input: bytes, **columns: object) -> None:
         self.detail.first_input, self.input = self.detail.first_input or self.input, input
         self._save(input=input, **columns)
+
+    def set_labels(self, labels: Mapping[str, str]) -> None:
+        """Add or replace these. Past the limits it raises `EncodingError`, and changes nothing."""
+        before = self.labels
+        after = check_labels({**before, **labels})
+        if changed := dict(after.items() - before.items()):
+            self._labels = labels_text(after)
+            self._write(labels=self._labels)
+            index_labels(self._writer, self.id, self.created, dict(sorted(changed.items())))
 
     def set_awake(self, awake: bool) -> None:
         if awake != self.awake:

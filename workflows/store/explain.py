@@ -63,9 +63,11 @@ def _cause(outcome: bytes) -> list[str]:
 
 
 def _waits_for(row: RunRow, detail: RunDetail) -> Iterator[str]:
+    if row.due is not None:
+        yield f"It is delayed until {moment(row.due)}."
     if detail.waits_for is not None:
         yield f"It waits for {detail.waits_for}."
-    elif row.status == "pending":
+    elif row.status == "pending" and row.due is None:
         yield f"It waits for a slot under the concurrency of {row.workflow}."
     if row.status == "paused":
         yield "It waits for resume()." if detail.paused else "It waits for its parent's resume()."

@@ -9,6 +9,7 @@ from regrow.storage.tables.runs import (
     CACHE,
     CALLS,
     HOLDS,
+    LABELS,
     RUNS,
     SIGNALS,
     HoldRow,
@@ -95,7 +96,7 @@ async def prune_runs(
         reopened = {row.id for fetch in fetches if (row := await fetch) and row.ended is None}
         ids = dict.fromkeys(row.id for row in rows if not (row.id in reopened or in_use(row.id)))
         for id in ids:
-            for table in (RUNS, HOLDS, CALLS, SIGNALS):
+            for table in (RUNS, LABELS, HOLDS, CALLS, SIGNALS):
                 writer.delete(table, id)
             writer.delete(ONCE, RUN, id)
             writer.delete(STATES, step_states(id))

@@ -1,7 +1,7 @@
 """What the store says about runs. It takes no user code and no open runtime, and writes nothing."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, Protocol, cast, get_args
@@ -13,8 +13,10 @@ from regrow.storage.errors import DefinitionError
 from regrow.storage.paging import read_all
 from regrow.storage.table import Condition, Key, Query, Row
 from regrow.storage.tables.runs import CALLS, RUNS, RunRow
+from regrow.workflows.store.finding import find_runs
 from regrow.workflows.store.journal import OPEN, Call
 from regrow.workflows.store.kinds import ATTEMPT, IN_HISTORY
+from regrow.workflows.store.labels import labels_of
 from regrow.workflows.store.records import ResourceUsage, RunDetail, RunStatus, add_usage, sum_usage
 from regrow.workflows.store.wording import as_datetime
 
@@ -77,6 +79,8 @@ class RunInfo:
     updated: datetime
     ended: datetime | None
     deadline: datetime
+    labels: Mapping[str, str] = field(default_factory=dict, kw_only=True, compare=False)
+    group: str | None = field(default=None, kw_only=True, compare=False)
 
 
 def _when(seconds: float | None) -> datetime | None:
@@ -111,6 +115,8 @@ def info_of(row: RunRow) -> RunInfo:
         *(row.id, row.workflow, cast(RunStatus, row.status), row.version, row.parent),
         *(as_datetime(row.created), as_datetime(row.updated), _when(row.ended)),
         as_datetime(row.deadline),
+        labels=labels_of(row.labels),
+        group=row.group,
     )
 
 
@@ -124,6 +130,8 @@ async def list_runs(
     after: str | None = None,
     limit: int = 100,
     search: str | None = None,
+    labels: Mapping[str, str] | None = None,
+    group: str | None = None,
 ) -> list[RunInfo]:
     """A page of runs, the newest first. `after` is the id of the last one on the page before."""
     if whole(limit, "The limit") > MOST_LISTED:
@@ -137,7 +145,7 @@ async def list_runs(
     if workflow is not None:
         where.append(("workflow", "=", workflow))
     if search:
-        where.append(("id", "contains", search))
+        where.append(("id", "search", search))
     if since is not None:
         check_type(since, "since", datetime)
         where.append(("created", ">=", since.timestamp()))
@@ -146,7 +154,7 @@ async def list_runs(
         where.append(("created", "<", until.timestamp()))
     last = None if after is None else ((await read_run(reader, after, LARGE)).created, after)
     query = Query(RUNS, where, ("created", "id"), True, last, limit, LARGE)
-    return [info_of(row) for row in await reader.select(query)]
+    return [info_of(row) for row in await find_runs(reader.select, query, labels, group)]
 
 
 def error_text(blob: bytes | None) -> str:

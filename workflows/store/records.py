@@ -121,16 +121,22 @@ class RunDetail(Struct, omit_defaults=True):
     watchers: list[Watcher] = []
     notes: list[Note] = []
     waits_for: str | None = None  # a reason that none of its calls gives
+    own_deadline: float | None = None  # the seconds that it was given in place of its workflow's
 
 
-class StartCommand(Struct):
+class StartCommand(Struct, omit_defaults=True):
     """The arguments of a "start" command."""
 
     workflow: str
     version: int
-    deadline: float  # seconds from when it is taken
+    deadline: float  # seconds from when it is taken, or from `due` if that is later
     input: bytes
     structure: bytes | None = None
+    labels: dict[str, str] = {}
+    group: str | None = None
+    priority: int = 0
+    due: float | None = None  # the end of its delay
+    own_deadline: bool = False  # `deadline` is an option of this run
 
 
 class Signalled(Struct):
