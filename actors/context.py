@@ -70,6 +70,11 @@ class Context(Directory, Generic[_A_co]):
         return self._attempt
 
     @property
+    def run_id(self) -> str | None:
+        """In a step, the id of the run that called it. Elsewhere `None`."""
+        return cast(str | None, self._cell.labels.get("run"))
+
+    @property
     def log(self) -> "FilteringBoundLogger":
         """A structlog logger that adds this actor's path, and a step's run id."""
         if self._log is None:

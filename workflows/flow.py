@@ -60,6 +60,11 @@ class Flow(Directory):
         return self._body.header.version
 
     @property
+    def replaying(self) -> bool:
+        """Whether the body is being rebuilt from its journal, or evicted. Decide nothing by it."""
+        return self._body.replaying
+
+    @property
     def log(self) -> "FilteringBoundLogger":
         """A structlog logger that adds the run's id, and is silent during replay."""
         if self._log is None:

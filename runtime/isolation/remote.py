@@ -19,6 +19,7 @@ class RemoteContext:
     ) -> None:
         self.key = key
         self.attempt = attempt
+        self.run_id = log_fields.get("run")
         self._step = step
         self._log_fields = log_fields
         self._on_spend = on_spend
@@ -35,7 +36,7 @@ class RemoteContext:
             raise AttributeError(name)
         raise DefinitionError(
             f"Step {self._step!r} used context().{name}, but it runs away from the runtime, where"
-            " only key, attempt, log and spend work. Pass what it needs as an argument."
+            " only key, attempt, run_id, log and spend work. Pass what it needs as an argument."
         )
 
 
