@@ -95,6 +95,9 @@ class _Decorated(Signature):
             return pack(plain(blob, what) | {LAYOUT: [supplied, len(args), copies]})
         return blob
 
+    def check(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> None:
+        """Only the call itself shows what the wrapper takes."""
+
     def decode(self, blob: bytes, what: str) -> Arguments:
         variant, count, copies = self._layout(blob, what)
         args, kwargs = _as_made(variant, variant.decode(blob, what), count)

@@ -27,6 +27,7 @@ from regrow.storage.errors import DefinitionError, Rejected
 from regrow.workflows.admission.accounts import Demand
 from regrow.workflows.decorated import is_async, is_decorated, layers, may_block, signature_for
 from regrow.workflows.errors import RetryAfter
+from regrow.workflows.match import check_match
 from regrow.workflows.store.names import check_name
 from regrow.workflows.store.records import StartCommand
 
@@ -123,6 +124,7 @@ class StepOptions(TypedDict, total=False):
     concurrency: int
     rate: tuple[int, Duration]
     cache: Duration
+    match: Callable[..., object]
 
 
 _RETRY = Retry()
@@ -168,6 +170,15 @@ class StepSpec:
         lifetime = options.get("cache")
         self.cache = None if lifetime is None else positive_seconds(lifetime, f"{owner}: cache")
         self._check_isolation(owner)
+        self.match = options.get("match")
+        self.shares_arguments = self.match is not None and self.isolation in ("loop", "thread")
+        if self.match is not None:
+            check_match(self.match, self.function, self._skipped, owner)
+            if self.cache is not None:
+                raise DefinitionError(
+                    f"{owner} has both match and cache, but a cached result is found by all of "
+                    "its arguments, which match keeps out of the store. Drop one of them."
+                )
         self.demand = self._demand(owner)
         self.actor_options = actor_options(self.limits)
 

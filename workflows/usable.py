@@ -75,6 +75,8 @@ def unusable_annotations(workflow: WorkflowSpec, codecs: Codecs) -> list[str]:
         signature = spec.signature(codecs)
         owner = f"{'workflow' if spec is workflow else 'step'} {spec.name}"
         shapes.append((signature.result._shape, f"the result of {owner}"))
+        if isinstance(spec, StepSpec) and spec.shares_arguments:
+            continue
         for name in sorted(signature._arguments.required):  # under a decorator, none is
             shapes.append((signature._arguments._shapes[name], f"the argument {name} of {owner}"))
     reasons = (_objection(shape, what, strict=True) for shape, what in shapes)

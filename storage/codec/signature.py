@@ -116,6 +116,10 @@ class Signature:
             return blob
         return self._codec.encode(self._bind(args, kwargs, what), what)
 
+    def check(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> None:
+        """Raise `TypeError` if the call does not bind. Its values may be anything."""
+        self._bind(args, kwargs, what)
+
     def decode(self, blob: bytes, what: str) -> Arguments:
         """The `(args, kwargs)` to call the function with."""
         try:

@@ -18,6 +18,7 @@ from regrow.workflows.decorated import is_wrong_call
 from regrow.workflows.errors import RetryAfter, StepFailed
 from regrow.workflows.execution.cells import Halted, StepActor, StepCell
 from regrow.workflows.execution.isolation import Job, Usage, call_wrapper
+from regrow.workflows.match import is_marked
 from regrow.workflows.replay.endings import Ending, raised_at, summary
 from regrow.workflows.replay.request import Request
 from regrow.workflows.specs import StepSpec, actor_options
@@ -39,7 +40,7 @@ class Attempt:
     __slots__ = (
         "run", "host", "call", "step", "priority", "signature", "usage", "cell", "killed_by",
         "withdrawn", "on_loop", "work", "_ticket", "_poison", "_over", "_began",
-        "_job", "_misfit", "_asked", "_cache_key", "_cached", "_examined",
+        "_job", "_misfit", "_asked", "_cache_key", "_cached", "_examined", "_unstored",
     )  # fmt: skip
 
     def __init__(self, run: "Execution", call: Call, request: Request) -> None:
@@ -55,7 +56,7 @@ class Attempt:
         self.work: Callable[..., Any] | None = None  # what a `StepActor` is to call
         self._ticket: Ticket | None = None
         self._poison: GuardedWork | None = None
-        self._asked = request.arguments
+        self._asked, self._unstored = request.arguments, request.unstored
         self._cache_key: str | None = None
         self._cached: CacheRow | None = None  # found, and not yet checked
         self._over = False
@@ -112,7 +113,8 @@ class Attempt:
             return
         run.attempts[call.number] = self
         if self.step.cache is not None:
-            self._cache_key = self.host.cache.key(self.step, self.signature, call.arguments or b"")
+            blob = self._asked if is_marked(call.arguments) else call.arguments
+            self._cache_key = self.host.cache.key(self.step, self.signature, blob or b"")
         if self._cache_key is not None and not call.attempts:
             run.journal.write(call)
             looked_up = partial(self._guarded, self._looked_up)
@@ -233,11 +235,13 @@ class Attempt:
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Those of its `work`, or of the `run` of a step that is a class."""
         step, call = self.step, self.call
-        blob = call.arguments or b""
-        # Fields that were added since it was recorded are to have the values that the body has.
-        if blob != self._asked and enter(self.signature.recorded, (blob,), {})[1]:
-            blob = self._asked or blob
-        args, kwargs = enter(self.signature.decode, (blob, "The call"), {})
+        if self._unstored is not None:
+            args, kwargs = self._unstored.for_attempt()
+        else:
+            blob = call.arguments or b""
+            if blob != self._asked and self._lacks_values(blob):
+                blob = self._asked or blob
+            args, kwargs = enter(self.signature.decode, (blob, "The call"), {})
         if self._job is not None:
             job = Job(
                 *(step.isolation, step.name, step.work, args, kwargs, self._job),
@@ -245,6 +249,10 @@ class Attempt:
             )
             return (job,), {}
         return args, kwargs
+
+    def _lacks_values(self, recorded: bytes) -> bool:
+        """Only the body has fields that were added since, and what an earlier `match` left out."""
+        return is_marked(recorded) or bool(enter(self.signature.recorded, (recorded,), {})[1])
 
     def encode_result(self, result: object) -> bytes | None:
         what = f"The result of step {self.call.name}"

@@ -19,6 +19,7 @@ from regrow.actors.log import logger
 from regrow.storage.codec import Codec, Codecs, decode_error
 from regrow.storage.codec.fingerprint import made_up
 from regrow.storage.errors import DefinitionError, RegrowError, Rejected
+from regrow.workflows.match import Unstored
 from regrow.workflows.replay.branches import with_step
 from regrow.workflows.replay.differences import mismatch
 from regrow.workflows.replay.endings import ContinueAsNew, Ending, judge, leaves, raised_at, summary
@@ -203,11 +204,17 @@ class Body:
     ) -> Request:
         """With `node`, the call goes by that name and is matched by it alone."""
         signature = step.signature(self.codecs)
-        arguments = signature.encode(args, kwargs, f"The call of step {step.name}")
+        what, unstored = f"The call of step {step.name}", None
+        if step.match is None:
+            arguments = signature.encode(args, kwargs, what)
+        else:
+            unstored = Unstored((args, kwargs), signature, what, shared=step.shares_arguments)
+            arguments = unstored.keep(step.match)
         request = Request(
             self, "step", node or step.name, site, step, arguments,
             signature if node is None else None, signature.result.decode, priority,
         )  # fmt: skip
+        request.unstored = unstored
         return self.submit(request)
 
     def call_child(

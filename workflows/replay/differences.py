@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from regrow.storage.codec import Signature, readable
 from regrow.storage.codec.fingerprint import Fields, FieldTraits, fingerprint, is_standard, made_up
+from regrow.workflows.match import MATCH, is_marked, kept_value
 from regrow.workflows.replay.loop import short_site
 from regrow.workflows.replay.request import Request
 from regrow.workflows.store.journal import Call
@@ -60,7 +61,9 @@ def mismatch(old: Call, signature: Signature | None, new: Request | None, ended:
         if signature is not None and old.arguments is not None and after is not None:
             if before is None:
                 where = " The old arguments do not fit its parameters."
-            elif found := _first_difference(signature, old.arguments, after):
+            elif is_marked(old.arguments) and new.unstored is None:
+                where = " It was recorded with `match`, and the step has none."
+            elif found := _difference(signature, old.arguments, new, after):
                 where = f" They differ at `{found.path}`."
                 if found.old != found.new:
                     values.append(f"`{found.exact_path}` was {found.old}, and is {found.new}.")
@@ -73,6 +76,8 @@ def mismatch(old: Call, signature: Signature | None, new: Request | None, ended:
 
 def _arguments(signature: Signature | None, blob: bytes | None) -> dict[str, Any] | None:
     try:
+        if blob is not None and is_marked(blob):
+            return {MATCH: kept_value(blob)}
         return None if signature is None or blob is None else signature.arguments(blob)
     except Exception:
         return None
@@ -96,6 +101,21 @@ def _shown(value: object) -> str:
         return _brief.repr(value) if simple else _HIDDEN
     except ValueError:  # an int too long to print
         return _HIDDEN
+
+
+def _difference(
+    signature: Signature, recorded: bytes, new: Request, after: dict[str, Any]
+) -> _Difference | None:
+    if new.unstored is None:
+        return _first_difference(signature, recorded, after)
+    if is_marked(recorded):
+        old, lacking = kept_value(recorded), frozenset[tuple[type, str]]()
+        differs = _differ(old, after[MATCH], lacking)
+        return _descend(MATCH, old, after[MATCH], lacking) if differs else None
+    given = _arguments(signature, new.unstored.encoded())
+    found = None if given is None else _first_difference(signature, recorded, given)
+    # The reason is stored, and these arguments are not to be.
+    return found and found._replace(old=_HIDDEN, new=_HIDDEN)
 
 
 def _first_difference(

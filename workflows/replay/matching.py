@@ -12,12 +12,14 @@ from typing import Literal, TypeAlias
 
 from regrow.storage.codec import Signature
 from regrow.storage.codec.fingerprint import Fields
+from regrow.workflows.match import is_marked, kept_fingerprint
 from regrow.workflows.replay.branches import LOW
 from regrow.workflows.replay.loop import short_site
 from regrow.workflows.replay.request import Request
 from regrow.workflows.store.journal import Call
 from regrow.workflows.store.kinds import STOP, Kind
 
+_NO_MARK = object()  # which no recorded call has
 _DIGITS = 4  # a recorded delay is the difference of two times, and so is not exact
 
 
@@ -128,7 +130,8 @@ class Matcher:
         self._named: dict[tuple[Kind, str], deque[Call]] = {}
         for call in self.unclaimed.values():
             self._named.setdefault((call.kind, call.name), deque()).append(call)
-        self._equals: dict[object, dict[Fields, dict[Hashable, _Equals]]] = {}
+        # By the fields that their arguments lack, or by None if a `match` stands for those.
+        self._equals: dict[object, dict[Fields | None, dict[Hashable, _Equals]]] = {}
 
     def claim(self, request: Request) -> Call | Literal[_Later.LATER] | None:
         """`LATER` if it depends on what else the body asks for before it comes to rest."""
@@ -182,22 +185,35 @@ class Matcher:
             by_lack = self._equals[key] = {}
             for call in named:
                 mark: Hashable = None
-                lacking: Fields = frozenset()
+                lacking: Fields | None = frozenset()
                 if signature is not None and call.arguments is not None:
-                    mark, lacking = signature.recorded(call.arguments)
+                    if is_marked(call.arguments):
+                        mark, lacking = kept_fingerprint(call.arguments), None
+                    else:
+                        mark, lacking = signature.recorded(call.arguments)
                 marks = by_lack.setdefault(lacking, {})
                 marks.setdefault(mark, _Equals(self.unclaimed)).add(call)
         for lacking, marks in by_lack.items():  # those of older code come first
-            mark = None
-            if signature is not None and request.arguments is not None:
-                mark = signature.fingerprint(request.arguments, lacking)
-            if (equals := marks.get(mark)) is not None and equals.first(request) is not None:
+            equals = marks.get(_mark(request, lacking))
+            if equals is not None and equals.first(request) is not None:
                 return equals
         return None
 
     def missing(self) -> list[Call]:
         """The calls that the body made once, and has not made again."""
         return [call for call in self.unclaimed.values() if not call.loose]
+
+
+def _mark(request: Request, lacking: Fields | None) -> Hashable:
+    """What it is compared by, with the calls that were recorded in one way."""
+    signature, arguments, unstored = request.signature, request.arguments, request.unstored
+    if signature is None or arguments is None:
+        return None
+    if lacking is None:
+        return _NO_MARK if unstored is None else kept_fingerprint(arguments)
+    if unstored is not None and (arguments := unstored.encoded()) is None:
+        return _NO_MARK
+    return signature.fingerprint(arguments, lacking)
 
 
 def _is_own(request: Request, call: Call) -> bool:

@@ -11,6 +11,7 @@ from regrow.workflows.store.kinds import KINDS
 
 if TYPE_CHECKING:
     from regrow.storage.codec import Signature
+    from regrow.workflows.match import Unstored
     from regrow.workflows.replay.body import Body
     from regrow.workflows.store.journal import Call
 
@@ -40,6 +41,7 @@ class Request(Withdrawable):
     __slots__ = (
         "body", "kind", "name", "site", "made_after", "target", "arguments", "signature", "decode",
         "delay", "until", "priority", "call", "launched", "withdrawn", "branch", "message",
+        "unstored",
     )  # fmt: skip
 
     def __init__(
@@ -62,6 +64,7 @@ class Request(Withdrawable):
         self.arguments, self.signature, self.decode = arguments, signature, decode
         self.delay, self.until, self.priority = delay, until, priority
         self.call: Call | None = None
+        self.unstored: Unstored | None = None  # where `arguments` is what a `match` returned
         self.launched = False
         self.withdrawn = False
         self.branch: int | None = None

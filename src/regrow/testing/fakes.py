@@ -35,6 +35,11 @@ def _call_of(name: str, function: Callable[..., Any], args: Sequence[Any], kwarg
     return Call(name, dict(bound.arguments))
 
 
+def _as_it_is(argument: Any) -> object:
+    """Under `match` a step shares the body's own history, which goes on growing."""
+    return argument.copy() if type(argument) in (list, dict, set) else argument
+
+
 class _Script:
     def __init__(self, outcomes: Sequence[object]) -> None:
         self._left = list(outcomes) or [None]
@@ -67,7 +72,7 @@ class Fake:
                 f"A Fake stands in for a step, and {step!r} is none. For an actor, use a Probe."
             )
         self.calls = []
-        self._name = step.name
+        self._name, self._shares_arguments = step.name, step._spec.shares_arguments
         function = step._spec.function
         self._function = functools.partial(function, None) if step._spec.is_class else function
         self._script = _Script(outcomes)
@@ -76,7 +81,10 @@ class Fake:
         self._substitutes[step.name] = self._attempt
 
     async def _attempt(self, /, *args: object, **kwargs: object) -> object:
-        self.calls.append(_call_of(self._name, self._function, args, kwargs))
+        call = _call_of(self._name, self._function, args, kwargs)
+        if self._shares_arguments:
+            call = Call(call.name, {name: _as_it_is(one) for name, one in call.arguments.items()})
+        self.calls.append(call)
         return await self._script.play(args, kwargs)
 
     def __enter__(self) -> Self:
