@@ -13,7 +13,8 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
-from regrow.actors.mailbox import TOLD, Asked, Receipt, Relayed, receipt_of
+from regrow.actors.messages.message import receipt_of
+from regrow.actors.messages.receipts import TOLD, Asked, Receipt, Relayed
 from regrow.actors.node import RUNNING, Node
 
 if TYPE_CHECKING:

@@ -9,22 +9,14 @@ from typing import Any
 
 from regrow.actors.actor import Actor
 from regrow.actors.calls import misfit, misfit_under_decorator
-from regrow.actors.clock import Cancellable
 from regrow.actors.compat import holds_up
 from regrow.actors.context import Context, current
 from regrow.actors.errors import ActorCrashed, ActorStopped, BudgetExceeded
-from regrow.actors.interrupt import AfterCleanup, Interrupt, enter
+from regrow.actors.interrupt import Interrupt, enter
 from regrow.actors.log import logger, safely
-from regrow.actors.mailbox import (
-    Mailboxed,
-    Message,
-    TaskResult,
-    absorb_refusal,
-    arguments_of,
-    name_of,
-    receipt_of,
-    refused_by,
-)
+from regrow.actors.mailbox import Mailboxed, absorb_refusal, refused_by
+from regrow.actors.messages.message import Message, arguments_of, name_of, receipt_of
+from regrow.actors.messages.receipts import TaskResult
 from regrow.actors.node import (
     DOWN,
     ENDED,
@@ -41,7 +33,8 @@ from regrow.actors.node import (
 from regrow.actors.owned import Lapsed
 from regrow.actors.replies import Reply
 from regrow.actors.settings import UNKNOWN, Options, Settings
-from regrow.actors.system import CANCEL_GRACE, Durability, System
+from regrow.actors.suspension import SuspendedHandler
+from regrow.actors.system import Durability, System
 from regrow.actors.waits import NO_WAITS, fail_hopeless
 from regrow.storage.errors import DefinitionError, Rejected
 
@@ -76,7 +69,7 @@ class Cell(Mailboxed):
     )
 
     system: System
-    suspension: "SuspendedHandler | None" = None
+    suspension: SuspendedHandler | None = None
     fault: BaseException | None = None  # what the running message is being ended with
     waits = NO_WAITS  # what it waits for
     awaited = NO_WAITS  # who waits for it
@@ -624,51 +617,3 @@ class Cell(Mailboxed):
     def revive(self) -> None:
         super().revive()
         self.reopen()
-
-
-class SuspendedHandler:
-    """A handler that has suspended: the Task that stays with it, its time limit, and its end.
-
-    asyncio cannot kill a Task. One that outlives its cancellation is abandoned instead.
-    """
-
-    __slots__ = ("cell", "task", "began", "_timer", "_expired")
-
-    def __init__(self, cell: Cell, task: asyncio.Task[Any], spent: float) -> None:
-        self.cell = cell
-        self.task = task
-        self.began = cell.system.clock.monotonic() - spent
-        self._timer: Cancellable | None = None
-        self._expired = False
-        if (limit := cell.settings.limits.time) is not None:
-            self._timer = cell.system.clock.call_later(max(limit - spent, 0.0), self._expire)
-
-    def _expire(self) -> None:
-        cell = self.cell
-        assert cell.message is not None and cell.settings.limits.time is not None
-        if pause := cell.system.stood_still(self.began):
-            clock = cell.system.clock
-            if (left := self.began + pause + cell.settings.limits.time - clock.monotonic()) > 0:
-                self._timer = clock.call_later(left, self._expire)
-                return
-        self._expired = True
-        text = f"{cell.path} ran {name_of(cell.message)} past its time budget"
-        cell.interrupt(BudgetExceeded(f"{text} of {cell.settings.limits.time:g} s.", "time"))
-
-    def cancel(self) -> None:
-        self.cancel_timer()
-        if isinstance(self.cell.fault, BudgetExceeded) and not self._expired:
-            # It overran while it ran, so the interrupt may be on its way out through an `await`.
-            self._timer = later = AfterCleanup(self.task, self.cell.system.clock, self._cancel_now)
-            later.start()
-        else:
-            self._cancel_now()
-
-    def _cancel_now(self) -> None:
-        self.task.cancel()
-        self._timer = self.cell.system.clock.call_later(CANCEL_GRACE, self.cell.abandon)
-
-    def cancel_timer(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None

@@ -5,12 +5,13 @@ import enum
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Iterable
 from itertools import chain
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from regrow.actors.errors import ActorCrashed, ActorStopped, MailboxFull
-from regrow.actors.lanes import Lanes
 from regrow.actors.log import safely
+from regrow.actors.messages.lanes import Lanes
+from regrow.actors.messages.message import Message, arguments_of, is_notice, name_of, reply_of
 from regrow.actors.node import ENDED, RUNNING, Node
 from regrow.actors.settings import Settings
 
@@ -48,100 +49,6 @@ class Blocker(enum.Enum):
     POISON_GUARD = enum.auto()  # other work is having its last try, or must end before this one's
 
 
-class Receipt(Protocol):
-    """Where a message's outcome goes. An asker's Future is one."""
-
-    def done(self) -> bool: ...
-    def set_result(self, result: Any, /) -> None: ...
-    def set_exception(self, error: BaseException, /) -> None: ...
-
-
-class _Unheard:
-    """A receipt that does nothing with the outcome."""
-
-    __slots__ = ("unprompted",)
-
-    unprompted: bool  # no message from outside set it off
-
-    def done(self) -> bool:
-        return False
-
-    def set_result(self, result: object, /) -> None:
-        pass
-
-    def set_exception(self, error: BaseException, /) -> None:
-        pass
-
-
-class InstanceReceipt(_Unheard):
-    """The receipt of a tick or an exit notice, which is meant for one instance alone."""
-
-    __slots__ = ()
-
-
-class TaskResult(InstanceReceipt):
-    """The receipt of a task's result. Unlike a tick, one that is not handled is a dead letter."""
-
-    __slots__ = ()
-
-    def done(self) -> bool:
-        return True
-
-
-class _Told(_Unheard):
-    """The receipt of an unprompted `tell`, for which nobody waits."""
-
-    unprompted = True
-
-    def done(self) -> bool:
-        return True
-
-
-TOLD = _Told()
-
-
-class Relayed(_Told):
-    """The receipt of a `tell` that goes back to what another actor did unprompted."""
-
-    unprompted = False
-
-    def __init__(self, origin: object) -> None:
-        self.origin = origin
-
-
-class Asked(asyncio.Future[Any]):
-    """The receipt of an `ask` that goes back to what the actor `origin` did unprompted."""
-
-    def __init__(self, origin: object, unprompted: bool) -> None:
-        super().__init__()
-        self.origin, self.unprompted = origin, unprompted
-
-
-# The name and not the function, so that the collector can stop tracking most of these tuples.
-Message: TypeAlias = tuple[str, Any, Any, Receipt | None]  # name, args, kwargs or None, receipt
-
-# In place of kwargs: args is the one argument itself. The collector takes two passes to let go of
-# a tuple in a tuple, which was a third of the cost of a message in a long queue.
-ALONE = object()
-
-
-def name_of(message: Message) -> str:
-    return message[0]
-
-
-def receipt_of(message: Message) -> Receipt | None:
-    return message[3]
-
-
-def is_notice(message: Message) -> bool:
-    return isinstance(message[3], InstanceReceipt)
-
-
-def arguments_of(message: Message) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    _, args, kwargs, _ = message
-    return ((args,), {}) if kwargs is ALONE else (args, kwargs or {})
-
-
 # The path that raised each `ActorStopped`, and the call that it refused. Not attributes of the
 # error, which may be stored or logged.
 _REFUSALS: WeakKeyDictionary[ActorStopped, tuple[str, tuple[str, Any, Any] | None]]
@@ -172,12 +79,6 @@ def absorb_refusal(error: BaseException, node: Node) -> bool:
             _REFUSALS[error] = path, None  # it may go on to an asker
             node.system.events.dead_letter(path, *call, str(error))
     return True
-
-
-def reply_of(message: Message) -> asyncio.Future[Any] | None:
-    """The Future of the asker, which a durable actor's receipt wraps."""
-    future = getattr(message[3], "future", message[3])
-    return future if isinstance(future, asyncio.Future) else None
 
 
 class Mailboxed(Node):

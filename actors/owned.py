@@ -15,18 +15,12 @@ from regrow.actors.compat import cancel_task_group
 from regrow.actors.errors import ActorStopped, MailboxFull
 from regrow.actors.interrupt import Interrupt, enter
 from regrow.actors.log import LET_THROUGH, safely
-from regrow.actors.mailbox import (
-    InstanceReceipt,
-    Message,
-    TaskResult,
-    absorb_refusal,
-    is_notice,
-    name_of,
-    receipt_of,
-)
+from regrow.actors.mailbox import absorb_refusal
+from regrow.actors.messages.message import Message, is_notice, name_of, receipt_of
+from regrow.actors.messages.receipts import InstanceReceipt, TaskResult
 from regrow.actors.node import Killed, Latch, MaybeError, SpawnParent, passed
 from regrow.actors.replies import OpenReplies, Reply
-from regrow.actors.system import CANCEL_GRACE
+from regrow.actors.suspension import CANCEL_GRACE
 from regrow.actors.topics.catalog import annotation_of
 from regrow.actors.topics.topic import Topic, check_event_key, check_topic
 from regrow.storage.errors import DefinitionError, EncodingError

@@ -30,7 +30,8 @@ from regrow.actors.ambient import (
 from regrow.actors.calls import checked_name
 from regrow.actors.compat import running_loop
 from regrow.actors.errors import ActorStopped, Deadlock, MailboxFull
-from regrow.actors.mailbox import ALONE, Deadline, Mailboxed, Message, absorb_refusal
+from regrow.actors.mailbox import Deadline, Mailboxed, absorb_refusal
+from regrow.actors.messages.message import ALONE, Message
 from regrow.actors.node import ENDED, SERIALS, Latch, Node
 from regrow.actors.replies import Reply
 from regrow.actors.units import Duration, seconds

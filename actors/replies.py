@@ -6,7 +6,8 @@ from typing import Any, Generic, TypeVar, final
 from regrow.actors.ambient import current
 from regrow.actors.errors import ActorCrashed, ActorStopped
 from regrow.actors.log import safely
-from regrow.actors.mailbox import Message, Receipt, name_of, receipt_of
+from regrow.actors.messages.message import Message, name_of, receipt_of
+from regrow.actors.messages.receipts import Receipt
 from regrow.actors.system import System
 from regrow.storage.errors import DefinitionError, Rejected
 

@@ -12,7 +12,8 @@ from regrow.actors.clock import Cancellable, Clock
 from regrow.actors.compat import running_loop
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import CallArguments, Events
-from regrow.actors.mailbox import Blocker, Message, Scheduler
+from regrow.actors.mailbox import Blocker, Scheduler
+from regrow.actors.messages.message import Message
 from regrow.actors.node import Node, SpawnParent
 from regrow.actors.topics.audience import Audience
 from regrow.actors.waits import Deadlocks
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
     from regrow.actors.directory import Directory
     from regrow.actors.ref import Ref
     from regrow.storage.writer import Writer
-
-CANCEL_GRACE = 1.0  # seconds that cancelled code has to finish in
 
 _T = TypeVar("_T")
 

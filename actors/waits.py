@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from regrow.actors.clock import Cancellable, Clock
 from regrow.actors.errors import ActorCrashed, ActorStopped, Deadlock
-from regrow.actors.mailbox import Message
+from regrow.actors.messages.message import Message
 from regrow.actors.node import DOWN, RUNNING, STARTING, STOPPING, Node
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from regrow.actors.durable.address import DurableRef
 from regrow.actors.durable.cell import DurableCell
 from regrow.actors.interrupt import Interrupt, enter, stack_of
 from regrow.actors.log import printable
-from regrow.actors.mailbox import name_of
+from regrow.actors.messages.message import name_of
 from regrow.actors.node import ENDED, RUNNING, Node
 from regrow.actors.owned import Owned, Ticker
 from regrow.actors.ref import Ref

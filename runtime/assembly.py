@@ -11,7 +11,8 @@ from regrow.actors.durable.services import DurableServices
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import Events
 from regrow.actors.node import passed
-from regrow.actors.system import CANCEL_GRACE, System
+from regrow.actors.suspension import CANCEL_GRACE
+from regrow.actors.system import System
 from regrow.actors.topics.feed import Feed
 from regrow.runtime.components import Components
 from regrow.runtime.environment import Environment

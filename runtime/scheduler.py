@@ -17,10 +17,11 @@ from sys import getrefcount
 from typing import Any
 
 from regrow.actors.ambient import current
-from regrow.actors.cell import Cell, SuspendedHandler
-from regrow.actors.mailbox import ALONE
+from regrow.actors.cell import Cell
+from regrow.actors.messages.message import ALONE
 from regrow.actors.policies import Scheduling
 from regrow.actors.replies import Reply
+from regrow.actors.suspension import SuspendedHandler
 from regrow.actors.system import System
 from regrow.actors.units import seconds
 from regrow.runtime.inspection.cpu_profile import CpuProfile

@@ -9,7 +9,7 @@ from regrow.actors.cell import Cell
 from regrow.actors.errors import ActorStopped
 from regrow.actors.interrupt import enter
 from regrow.actors.log import LET_THROUGH, safely
-from regrow.actors.mailbox import Message, arguments_of, is_notice
+from regrow.actors.messages.message import Message, arguments_of, is_notice
 from regrow.actors.node import RUNNING, Latch, Node, Parent, failed_start, passed
 from regrow.actors.ref import wait_until
 from regrow.actors.system import System

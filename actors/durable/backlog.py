@@ -12,7 +12,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from regrow.actors.mail.delivery import delivery_of
-from regrow.actors.mailbox import Message
+from regrow.actors.messages.message import Message
 from regrow.storage.retry import THROUGH_OUTAGES
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.actors import MAIL

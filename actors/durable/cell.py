@@ -22,7 +22,9 @@ from regrow.actors.log import LET_THROUGH, handler_failed, logger
 from regrow.actors.mail.delivery import DELETE, REDELIVERY, STOP, Answer, Delivery, delivery_of
 from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.mail.router import PROCESS
-from regrow.actors.mailbox import TOLD, Blocker, Message, arguments_of, name_of, overdue, receipt_of
+from regrow.actors.mailbox import Blocker, overdue
+from regrow.actors.messages.message import Message, arguments_of, name_of, receipt_of
+from regrow.actors.messages.receipts import TOLD
 from regrow.actors.node import RUNNING, STARTING, Killed
 from regrow.storage.codec import Signature, encode_error, pack, unpack
 from regrow.storage.codec.attributes import text_of

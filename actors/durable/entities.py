@@ -10,7 +10,7 @@ from regrow.actors.clock import Cancellable
 from regrow.actors.durable.cell import DurableCell
 from regrow.actors.durable.scanner import MailScanner
 from regrow.actors.mail.delivery import DELETE, Delivery
-from regrow.actors.mailbox import Message, name_of, reply_of
+from regrow.actors.messages.message import Message, name_of, reply_of
 from regrow.actors.node import (
     DOWN,
     RUNNING,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import msgspec
 
 from regrow.actors.events import CallArguments
-from regrow.actors.mailbox import Message, receipt_of
+from regrow.actors.messages.message import Message, receipt_of
 from regrow.storage.codec import decode_error, unpack
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import EncodingError

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from regrow.actors.cell import Cell
-from regrow.actors.mailbox import name_of
+from regrow.actors.messages.message import name_of
 from regrow.actors.node import ENDED, RUNNING, Node
 from regrow.runtime.inspection.cpu_profile import CpuProfile, account_of
 from regrow.runtime.inspection.snapshot import TreeLine

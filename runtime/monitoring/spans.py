@@ -14,7 +14,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from regrow.actors.baggage import ABSENT
 from regrow.actors.cell import Cell
 from regrow.actors.log import contained
-from regrow.actors.mailbox import Message, name_of, receipt_of
+from regrow.actors.messages.message import Message, name_of, receipt_of
 from regrow.actors.system import System
 from regrow.runtime.monitoring.listener import label_of, outcome_of
 from regrow.runtime.monitoring.options import Tracing

@@ -10,7 +10,7 @@ from regrow.actors.cell import Cell
 from regrow.actors.errors import ActorCrashed
 from regrow.actors.log import contained
 from regrow.actors.mail.delivery import Delivery
-from regrow.actors.mailbox import Message
+from regrow.actors.messages.message import Message
 from regrow.actors.system import System
 from regrow.runtime.monitoring.listener import MonitorListener, label_of, outcome_of
 from regrow.workflows.execution.cells import RunCell, StepCell

@@ -1,11 +1,12 @@
 """Finding out, from another thread and at no cost to the scheduler, who has the event loop."""
 
 import asyncio
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from regrow.actors.ambient import current
-from regrow.actors.cell import Cell, SuspendedHandler
-from regrow.actors.mailbox import Message
+from regrow.actors.cell import Cell
+from regrow.actors.messages.message import Message
+from regrow.actors.suspension import SuspendedHandler
 from regrow.actors.system import System
 from regrow.runtime.scheduler import Scheduler
 from regrow.runtime.watchdog.compat import context_of, coroutine_of
@@ -40,7 +41,7 @@ class Holders:
         scheduler = self._scheduler
         began, suspension, carrier = scheduler.began, scheduler.resumed, scheduler.carrier
         if suspension is not None:
-            cell = suspension.cell
+            cell = cast(Cell, suspension.cell)
             holder = Holder(
                 cell, began, cell.message if cell.suspension is suspension else None, suspension
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 from regrow.actors.cell import Cell
 from regrow.actors.errors import BudgetPart
-from regrow.actors.mailbox import Message, name_of
+from regrow.actors.messages.message import Message, name_of
 from regrow.runtime.fuel import Fuel
 from regrow.runtime.watchdog.safety import exceeded
 

@@ -16,7 +16,7 @@ from regrow.actors.context import Context
 from regrow.actors.durable.cell import DurableCell
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import enter
-from regrow.actors.mailbox import Message
+from regrow.actors.messages.message import Message
 from regrow.actors.node import Node
 from regrow.actors.policies import Budget, Limits
 from regrow.actors.settings import Options, Settings

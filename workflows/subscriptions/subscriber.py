@@ -22,7 +22,7 @@ from regrow.actors.interrupt import enter
 from regrow.actors.log import LET_THROUGH, handler_failed
 from regrow.actors.mail.delivery import Delivery
 from regrow.actors.mail.poison import GuardedWork
-from regrow.actors.mailbox import InstanceReceipt
+from regrow.actors.messages.receipts import InstanceReceipt
 from regrow.actors.node import Killed
 from regrow.actors.policies import next_delay
 from regrow.actors.topics.bound import address_of

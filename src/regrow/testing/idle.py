@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 
 from regrow.actors.directory import walk
-from regrow.actors.mailbox import name_of
+from regrow.actors.messages.message import name_of
 from regrow.actors.node import ENDED, RUNNING, Node
 from regrow.actors.units import Duration, check_type, seconds
 from regrow.runtime.assembly import Assembly

@@ -9,7 +9,7 @@ import anyio
 
 import regrow
 from regrow.actors.interrupt import stack_of
-from regrow.actors.mailbox import name_of
+from regrow.actors.messages.message import name_of
 from regrow.storage.errors import RegrowError
 
 if TYPE_CHECKING:

@@ -10,10 +10,9 @@ import itertools
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from heapq import merge
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from regrow.actors.mailbox import Message
+from regrow.actors.messages.message import Message
 
 
 class Expiring(Protocol):
@@ -45,14 +44,14 @@ class Lanes:
     def has_room(self, name: str) -> bool:
         return self.count(held=self.is_held(name)) < self._capacity
 
-    def messages(self) -> "Iterable[Message]":
+    def messages(self) -> Iterable[Message]:
         """Held or not, oldest first."""
         return (message for _, message in merge(*self._mail.values()))
 
-    def add(self, message: "Message") -> None:
+    def add(self, message: Message) -> None:
         self._mail[message[0]].append((next(self._numbers), message))
 
-    def take(self) -> "Message | None":
+    def take(self) -> Message | None:
         """The message whose turn it is."""
         while lanes := [
             lane for name, lane in self._mail.items() if lane and name not in self.held
@@ -63,7 +62,7 @@ class Lanes:
                 return message
         return None
 
-    def remove(self, message: "Message") -> bool:
+    def remove(self, message: Message) -> bool:
         lane = self._mail[message[0]]
         for position, (_, each) in enumerate(lane):
             if each is message:
@@ -71,12 +70,12 @@ class Lanes:
                 return True
         return False
 
-    def remove_all(self, messages: "Iterable[Message]") -> None:
+    def remove_all(self, messages: Iterable[Message]) -> None:
         gone = set(map(id, messages))
         for name, lane in self._mail.items():
             self._mail[name] = deque(entry for entry in lane if id(entry[1]) not in gone)
 
-    def oldest_beside(self, name: str, spared: "Callable[[Message], bool]") -> "Message | None":
+    def oldest_beside(self, name: str, spared: Callable[[Message], bool]) -> Message | None:
         """The oldest message that shares its room with those called `name`."""
         held = self.is_held(name)
         lanes = [lane for each, lane in self._mail.items() if self.is_held(each) is held]
