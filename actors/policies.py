@@ -1,6 +1,7 @@
-"""The limits that users set on actors, each checked as it is made."""
+"""The limits that users set on actors and their work, each checked as it is made."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import KW_ONLY, dataclass, field
 from random import Random
 from typing import Literal
 
@@ -9,11 +10,20 @@ from regrow.actors.units import (
     Duration,
     amount,
     check_choice,
+    check_type,
     positive_seconds,
     seconds,
     whole,
 )
 from regrow.storage.errors import DefinitionError
+
+# The names of all of a call's limits stand in one indexed column.
+MOST_LIMITS = 8
+_LIMIT_NAME_BYTES = 128
+_LARGEST_COUNT = 10**12
+_LONGEST_PERIOD = 3650 * 86_400.0
+
+_DECLARED = itertools.count()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,3 +126,63 @@ class Scheduling:
     def __post_init__(self) -> None:
         whole(self.fuel, "Scheduling.fuel")
         positive_seconds(self.slice, "Scheduling.slice")
+
+
+def starts_and_period(rate: object, what: str) -> tuple[int, float] | None:
+    if isinstance(rate, tuple | list) and len(rate) == 2:
+        return whole(rate[0], what), positive_seconds(rate[1], what)
+    if rate is not None:
+        raise DefinitionError(f"{what} is {rate!r}. Give (starts, period), as (10, 1).")
+    return None
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A bound on work that holds over all the processes of a store, which know it by `name`.
+
+    `concurrency` is how many may hold it at once, and `rate` is `(starts, period)`. With
+    `per_group`, each group of runs is counted on its own. With neither number, it holds work back
+    only after a `RetryAfter` that names it.
+    """
+
+    name: str
+    _: KW_ONLY
+    concurrency: int | None = None
+    rate: tuple[int, Duration] | None = None
+    per_group: bool = False
+    _serial: int = field(  # the later of two declarations has the higher
+        default_factory=_DECLARED.__next__, init=False, repr=False, compare=False
+    )
+
+    def __post_init__(self) -> None:
+        name: object = self.name
+        printable = isinstance(name, str) and name.isprintable()
+        if not printable or not 0 < len(self.name.encode()) <= _LIMIT_NAME_BYTES:
+            raise DefinitionError(
+                f"A limit's name is {name!r}. Give 1 to {_LIMIT_NAME_BYTES} bytes of plain text."
+            )
+        owner = f"Limit {name!r}"
+        if self.concurrency is not None:
+            whole(self.concurrency, f"{owner}: concurrency")
+        rate = starts_and_period(self.rate, f"{owner}: rate")
+        if max(self.concurrency or 0, rate[0] if rate else 0) > _LARGEST_COUNT:
+            raise DefinitionError(f"{owner} counts past {_LARGEST_COUNT:,}. Give None instead.")
+        if rate is not None and rate[1] > _LONGEST_PERIOD:
+            raise DefinitionError(f"{owner}: rate is {self.rate!r}. Give a period under ten years.")
+        check_type(self.per_group, f"{owner}: per_group", bool)
+        object.__setattr__(self, "rate", rate)
+
+
+def check_limits(given: object, owner: str) -> tuple[Limit, ...]:
+    """The option `limits`, in the order of their names."""
+    if not isinstance(given, list | tuple) or not all(isinstance(one, Limit) for one in given):
+        raise DefinitionError(
+            f"{owner}: limits is {given!r}. Give a list, as in limits=[Limit('api', ...)]."
+        )
+    found: dict[str, Limit] = {}
+    for limit in given:
+        if found.setdefault(limit.name, limit) != limit:
+            raise DefinitionError(f"{owner} has two limits named {limit.name!r}. Rename one.")
+    if len(found) > MOST_LIMITS:
+        raise DefinitionError(f"{owner} has {len(found)} limits, and the most is {MOST_LIMITS}.")
+    return tuple(found[name] for name in sorted(found))

@@ -115,6 +115,7 @@ def workflow(body: Any = None, /, **options: Unpack[WorkflowOptions]) -> object:
     - `capacity`: what the run's steps may hold at once.
     - `quota`: what the run may use up in all: `cpu`, `fuel`, `storage`, or what steps `spend`.
     - `concurrency`: runs at once in one process. The rest are pending.
+    - `limits`: a run is pending until it has a permit of these `Limit`s, and holds it to its end.
     - `fail_on`: errors that fail and undo the run if they leave the body, and are no bug.
     """
     if body is None:

@@ -2,7 +2,8 @@
 
 from datetime import timedelta
 
-from regrow.actors.units import Duration, seconds
+from regrow.actors.policies import Limit
+from regrow.actors.units import Duration, check_type, seconds
 from regrow.storage.errors import DefinitionError, RegrowError
 
 _LONGEST_DELAY = timedelta(days=3650).total_seconds()
@@ -12,12 +13,16 @@ class RetryAfter(Exception):
     """From a step: try again no sooner than after `delay`, which is ten years at most.
 
     It uses no attempt, and `Retry.on` and `Retry.when` are not asked. It fails a step that is at
-    most once.
+    most once. With `limit`, all who share that are held back as long.
     """
 
     delay: float
+    limit: Limit | None = None
 
-    def __init__(self, delay: Duration) -> None:
+    def __init__(self, delay: Duration, *, limit: Limit | None = None) -> None:
+        if limit is not None:
+            check_type(limit, "The limit of RetryAfter", Limit)
+            self.limit = limit
         # What is left until a moment that has just passed is negative.
         over = delay < timedelta(0) if isinstance(delay, timedelta) else _is_negative(delay)
         self.delay = 0.0 if over else seconds(delay, "The delay of RetryAfter")

@@ -20,6 +20,7 @@ from types import CodeType, NoneType
 from typing import Any, get_args, get_origin
 
 from regrow.actors.log import logger
+from regrow.actors.policies import Limit
 from regrow.storage.codec.fingerprint import fields_of
 from regrow.storage.codec.scope import import_name
 from regrow.storage.errors import DefinitionError
@@ -82,6 +83,8 @@ def _known_parts(value: Any) -> Collection[Any] | None:
             return value.name, value.identity()
         case Signal():
             return value.name, value._type()
+        case Limit():
+            return value.name, value.concurrency, value.rate, value.per_group
         case CodeType():
             return value.co_code, value.co_consts, value.co_names
         case functools.partial():

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypedDict
@@ -11,7 +11,7 @@ from weakref import WeakSet
 from regrow.actors.actor import Actor
 from regrow.actors.interrupt import enter
 from regrow.actors.log import logger
-from regrow.actors.policies import Backoff, Budget, Limits
+from regrow.actors.policies import Backoff, Budget, Limit, Limits, check_limits, starts_and_period
 from regrow.actors.settings import Options
 from regrow.actors.units import (
     Amount,
@@ -123,6 +123,7 @@ class StepOptions(TypedDict, total=False):
     needs: Mapping[str, Amount]
     concurrency: int
     rate: tuple[int, Duration]
+    limits: Sequence[Limit]
     cache: Duration
     match: Callable[..., object]
 
@@ -180,6 +181,7 @@ class StepSpec:
                     "its arguments, which match keeps out of the store. Drop one of them."
                 )
         self.demand = self._demand(owner)
+        self.shared_limits = check_limits(options.get("limits", ()), owner)
         self.actor_options = actor_options(self.limits)
 
     def signature(self, codecs: Codecs) -> Signature:
@@ -222,12 +224,7 @@ class StepSpec:
         concurrency = self.options.get("concurrency")
         if concurrency is not None:
             whole(concurrency, f"{owner}: concurrency")
-        given: object = self.options.get("rate")
-        rate = None
-        if isinstance(given, tuple | list) and len(given) == 2:
-            rate = whole(given[0], f"{owner}: rate"), positive_seconds(given[1], f"{owner}: rate")
-        elif given is not None:
-            raise DefinitionError(f"{owner}: rate is {given!r}. Give (starts, period), as (10, 1).")
+        rate = starts_and_period(self.options.get("rate"), f"{owner}: rate")
         return Demand(self.name, needs, concurrency, rate)
 
 
@@ -280,6 +277,7 @@ class WorkflowOptions(TypedDict, total=False):
     quota: Mapping[str, Amount]
     fail_on: tuple[type[Exception], ...]
     concurrency: int
+    limits: Sequence[Limit]
 
 
 class WorkflowSpec:
@@ -304,6 +302,7 @@ class WorkflowSpec:
         self.capacity = amounts(options.get("capacity"), f"{owner}: capacity")
         self.quota = amounts(options.get("quota"), f"{owner}: quota")
         self.fail_on = _error_classes(options.get("fail_on", ()), f"{owner}: fail_on", Exception)
+        self.shared_limits = check_limits(options.get("limits", ()), owner)
         self.concurrency = options.get("concurrency")
         if self.concurrency is not None:
             whole(self.concurrency, f"{owner}: concurrency")

@@ -113,6 +113,7 @@ def step(work: Any = None, /, **options: Unpack[StepOptions]) -> object:
     - `interruptible`: a cancel stops it mid-attempt. By default the attempt finishes first.
     - `needs`: what it holds while it runs, out of the run's and the runtime's `capacity`.
     - `concurrency`, `rate`: calls at once, and `(starts, period)`, over all runs of this process.
+    - `limits`: each attempt takes a permit of these `Limit`s, which hold over all processes.
     - `cache`: for how long any run may reuse the result of a call with the same arguments.
     - `match`: a function of its arguments. The journal keeps and compares the plain data that it
       returns, in their place. On the loop or in a thread they are then shared, and may be anything.

@@ -17,7 +17,7 @@ from regrow.actors.errors import (
     ResourceExhausted,
 )
 from regrow.actors.events import ActorEvent, DeadLetter
-from regrow.actors.policies import Backoff, Budget, Mailbox, Scheduling
+from regrow.actors.policies import Backoff, Budget, Limit, Mailbox, Scheduling
 from regrow.actors.ref import Ref
 from regrow.actors.replies import Reply
 from regrow.actors.topics.ref import TopicRef
@@ -118,6 +118,7 @@ __all__ = [
     "Graph",
     "Health",
     "InvalidTransition",
+    "Limit",
     "Machine",
     "Mailbox",
     "MailboxFull",
