@@ -4,12 +4,9 @@ from collections.abc import AsyncIterator, Callable
 
 from regrow.storage.paging import pages, read_all
 from regrow.storage.table import Condition, Query
-from regrow.storage.tables.actors import ONCE, STATES
 from regrow.storage.tables.runs import (
     CACHE,
-    CALLS,
     HOLDS,
-    LABELS,
     RUNS,
     SIGNALS,
     HoldRow,
@@ -18,8 +15,9 @@ from regrow.storage.tables.runs import (
 )
 from regrow.storage.writer import Writer
 from regrow.workflows.store import audit
-from regrow.workflows.store.names import RUN, ancestors, step_states
+from regrow.workflows.store.names import ancestors
 from regrow.workflows.store.reading import LARGE, Reader
+from regrow.workflows.store.removal import remove_run
 
 _AT_ONCE = 200
 _ALL_BUT_INPUT = tuple(name for name in LARGE if name != "input")
@@ -91,15 +89,13 @@ async def prune_runs(
         theirs = Query(HOLDS, [("holder", "in", [row.id for row in rows])], ("run", "holder"))
         holds = await read_all(writer.select, theirs)
         passed_on = await _in_force(writer, holds, before)
-        # A retry may have reopened one since that read, and only a fetch sees writes on their way.
-        fetches = [writer.fetch(RUNS, id) for id in unfinished]
-        reopened = {row.id for fetch in fetches if (row := await fetch) and row.ended is None}
-        ids = dict.fromkeys(row.id for row in rows if not (row.id in reopened or in_use(row.id)))
+        # Since that read one may have been retried, or deleted and started anew. Only a fetch sees
+        # writes that are on their way.
+        fetches = [(row, writer.fetch(RUNS, row.id)) for row in rows]
+        same = [row.id for row, fetch in fetches if (now := await fetch) and now.ended == row.ended]
+        ids = dict.fromkeys(id for id in same if not in_use(id))
         for id in ids:
-            for table in (RUNS, LABELS, HOLDS, CALLS, SIGNALS):
-                writer.delete(table, id)
-            writer.delete(ONCE, RUN, id)
-            writer.delete(STATES, step_states(id))
+            remove_run(writer, id)
         for hold in holds:
             if hold.holder in ids and hold not in passed_on:
                 writer.delete(HOLDS, hold.run, hold.holder)
