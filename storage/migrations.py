@@ -24,8 +24,10 @@ class Migration(NamedTuple):
     postgres: Sequence[str]
 
 
-def _to_format_2(text: str, integer: str, real: str, position: str) -> list[str]:
+def _to_format_2(text: str, integer: str, real: str, blob: str, position: str) -> list[str]:
     return [
+        f"CREATE TABLE call_changes (run {text} NOT NULL, number {integer} NOT NULL, "
+        f"changes {blob} NOT NULL, PRIMARY KEY (run, number))",
         f"ALTER TABLE runs ADD COLUMN nonce {text}",
         f'ALTER TABLE runs ADD COLUMN "group" {text}',
         f"ALTER TABLE runs ADD COLUMN priority {integer}",
@@ -52,7 +54,7 @@ def _to_format_2(text: str, integer: str, real: str, position: str) -> list[str]
 MIGRATIONS: list[Migration] = [
     Migration(
         sqlite=[
-            *_to_format_2("TEXT", "INTEGER", "REAL", "instr"),
+            *_to_format_2("TEXT", "INTEGER", "REAL", "BLOB", "instr"),
             # SQLite adds a required column only with a default, so the table is made anew. No
             # member is alive, and only the count of epochs is kept.
             "UPDATE sqlite_sequence SET name = 'members of format 1' WHERE name = 'members'",
@@ -63,7 +65,7 @@ MIGRATIONS: list[Migration] = [
             "UPDATE sqlite_sequence SET name = 'members' WHERE name = 'members of format 1'",
         ],
         postgres=[
-            *_to_format_2('text COLLATE "C"', "bigint", "double precision", "strpos"),
+            *_to_format_2('text COLLATE "C"', "bigint", "double precision", "bytea", "strpos"),
             "ALTER TABLE members ADD COLUMN format bigint NOT NULL DEFAULT 1",
             "ALTER TABLE members ALTER COLUMN format DROP DEFAULT",
         ],

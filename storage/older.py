@@ -3,28 +3,14 @@
 A table that it lacks is empty, and a column that it lacks holds its declared default.
 """
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from regrow.storage.formats import all_tables_of
 from regrow.storage.migrations import current_format
 from regrow.storage.store import Store
-from regrow.storage.table import Key, Operator, Query, Row, Table
-
-_TESTS: dict[Operator, Callable[[Any, Any], bool]] = {
-    "=": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "in": lambda value, choices: value in choices,
-    "prefix": str.startswith,
-    "contains": operator.contains,
-    "search": lambda value, text: text.lower() in value.lower(),
-}
+from regrow.storage.table import Key, Query, Row, Table, meets
 
 
 class AnyFormat:
@@ -84,7 +70,7 @@ def _narrowed(query: Query[Any], old: Table[Any]) -> Query[Any] | None:
     for name, test, given in query.where:
         if name not in old.columns:
             (value,) = _filled(query.table, [name], {})
-            if (value is None and test not in ("=", "!=")) or not _TESTS[test](value, given):
+            if not meets(value, test, given):
                 return None
     kept = [index for index, name in enumerate(query.order) if name in old.columns]
     return replace(

@@ -1,8 +1,9 @@
 """How a table is declared, and how its rows are asked for, in terms that every database shares."""
 
+import operator
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import (
@@ -26,6 +27,24 @@ Key: TypeAlias = tuple[Any, ...]
 Operator: TypeAlias = Literal["=", "!=", "<", "<=", ">", ">=", "in", "prefix", "contains", "search"]
 Condition: TypeAlias = tuple[str, Operator, Any]  # "=" and "!=" take None as well
 """The test "search" is "contains" in any letter case."""
+
+_TESTS: dict[Operator, Callable[[Any, Any], bool]] = {
+    "=": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "in": lambda value, choices: value in choices,
+    "prefix": str.startswith,
+    "contains": operator.contains,
+    "search": lambda value, text: text.lower() in value.lower(),
+}
+
+
+def meets(value: Any, test: Operator, given: Any) -> bool:
+    """What a database would say of a condition, for a column that holds `value`."""
+    return (value is not None or test in ("=", "!=")) and _TESTS[test](value, given)
 
 
 @lru_cache(maxsize=4096)  # each message to an address asks again

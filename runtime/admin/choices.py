@@ -6,8 +6,7 @@ from regrow.actors.errors import Conflict
 from regrow.runtime.inspection.finding import find_run
 from regrow.storage.errors import EncodingError
 from regrow.storage.store import Store
-from regrow.storage.table import Condition, Query
-from regrow.storage.tables.runs import CALLS
+from regrow.workflows.store.call_rows import count_calls
 from regrow.workflows.store.commands import RunFacts, has_effect
 from regrow.workflows.store.journal import OPEN
 from regrow.workflows.store.kinds import STOP, of_kind
@@ -23,8 +22,8 @@ class Choices(Struct):
 
 async def awaited_signals(store: Store, id: str) -> list[str]:
     signals = of_kind(lambda kind: kind.takes_signal)
-    waits: list[Condition] = [("run", "=", id), signals, ("status", "in", OPEN)]
-    return sorted(name for (name,) in await store.count(Query(CALLS, waits), ["name"]))
+    waits = await count_calls(store, id, signals, ("status", "in", OPEN), by=["name"])
+    return sorted(name for (name,) in waits)
 
 
 async def choices(store: Store, id: str) -> Choices:
@@ -35,13 +34,14 @@ async def choices(store: Store, id: str) -> Choices:
     except EncodingError as error:
         return Choices([] if row.status in FINAL else ["abandon"], [], str(error))
     is_stop = of_kind(lambda kind: kind.launch is STOP)
-    stops: list[Condition] = [("run", "=", id), is_stop, ("name", "=", "cancel")]
     useful = {
         "signal": True,
         "pause": not detail.paused and row.status != "stuck",
         "resume": detail.paused,
         "retry": row.status in ("failed", "stuck"),
-        "cancel": not (detail.undone or (await store.count(Query(CALLS, stops)))[()]),
+        "cancel": not (
+            detail.undone or await count_calls(store, id, is_stop, ("name", "=", "cancel"))
+        ),
         "abandon": True,
     }
     run = RunFacts(id, row.workflow, row.status, row.parent, detail.undone, b"")

@@ -12,11 +12,11 @@ from regrow.runtime.admin.commands import AuditRecord, audit_trail
 from regrow.runtime.inspection.dag import DrawnNode, draw
 from regrow.runtime.inspection.finding import find_run
 from regrow.storage.codec import describe_error, readable, unpack
-from regrow.storage.paging import read_all
 from regrow.storage.store import Store
-from regrow.storage.table import Condition, Query
-from regrow.storage.tables.runs import CALLS, RunRow
+from regrow.storage.table import Condition
+from regrow.storage.tables.runs import RunRow
 from regrow.workflows.graphs.layout import UNDO, StoredNode
+from regrow.workflows.store.call_rows import count_calls, select_calls
 from regrow.workflows.store.journal import OPEN, Call
 from regrow.workflows.store.kinds import ATTEMPT, STOP
 from regrow.workflows.store.reading import error_text
@@ -151,14 +151,13 @@ def _with_values(call: Call, largest: int | None) -> CallReport:
 
 
 async def _calls(
-    store: Store, where: list[Condition], limit: int, without: Sequence[str] = ()
+    store: Store, id: str, *where: Condition, limit: int | None, without: Sequence[str] = ()
 ) -> list[Call]:
-    query = Query(CALLS, where, ("number",), limit=limit, without=without)
-    return [Call.of(row) for row in await store.select(query)]
+    return [*map(Call.of, await select_calls(store, id, *where, limit=limit, without=without))]
 
 
 async def call_report(store: Store, id: str, number: int, largest: int | None) -> CallReport:
-    for call in await _calls(store, [("run", "=", id), ("number", "=", number)], 1):
+    for call in await _calls(store, id, ("number", "=", number), limit=1):
         return _with_values(call, largest)
     raise NotFound(f"Run {id!r} has no call {number}.")
 
@@ -175,19 +174,19 @@ async def run_report(
 ) -> RunReport:
     """The run, with up to `limit` calls from beyond the number `after`."""
     row = await find_run(store, id, ("detail", "baggage"))
-    its: Condition = ("run", "=", id)
-    page: list[Condition] = [its, ("number", ">", after)]
+    page: Condition = ("number", ">", after)
     if call_values:
-        calls = [_with_values(call, largest) for call in await _calls(store, page, limit)]
+        calls = [_with_values(call, largest) for call in await _calls(store, id, page, limit=limit)]
     else:
-        failed = await _calls(store, [*page, ("status", "=", "failed")], limit, ("arguments",))
+        has_failed: Condition = ("status", "=", "failed")
+        failed = await _calls(store, id, page, has_failed, limit=limit, without=["arguments"])
         errors = {call.number: call for call in failed}
-        light = await _calls(store, page, limit, _VALUES)
+        light = await _calls(store, id, page, limit=limit, without=_VALUES)
         calls = [_describe(errors.get(call.number, call)) for call in light]
     graph = None
     if (nodes := structure_of(row)) is not None:
-        journal = await read_all(store.select, Query(CALLS, [its], ("number",), without=_VALUES))
-        graph = draw(nodes, [(call, status_of(call)) for call in map(Call.of, journal)])
+        journal = await _calls(store, id, limit=None, without=_VALUES)
+        graph = draw(nodes, [(call, status_of(call)) for call in journal])
     completed = row.status == "completed"
     return RunReport(
         *(row.id, row.workflow, row.status, row.version, row.generation, row.parent),
@@ -196,7 +195,7 @@ async def run_report(
         input=shown(row.input, largest),
         result=shown(row.outcome, largest) if completed else None,
         error=None if completed or row.outcome is None else error_text(row.outcome),
-        total_calls=(await store.count(Query(CALLS, [its])))[()],
+        total_calls=(await count_calls(store, id)).total(),
         calls=calls,
         graph=graph,
         audit=await audit_trail(store, id),

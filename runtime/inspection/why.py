@@ -6,8 +6,9 @@ from regrow.runtime.inspection.processes import workers
 from regrow.runtime.inspection.report import without_our_frames
 from regrow.storage.errors import EncodingError
 from regrow.storage.store import Store
-from regrow.storage.table import Condition, Query
-from regrow.storage.tables.runs import CALLS, RunRow
+from regrow.storage.table import Condition
+from regrow.storage.tables.runs import RunRow
+from regrow.workflows.store.call_rows import select_calls
 from regrow.workflows.store.explain import explain
 from regrow.workflows.store.journal import OPEN, Call
 from regrow.workflows.store.kinds import CHILDREN
@@ -56,10 +57,10 @@ async def _story(store: Store, id: str, depth: int) -> list[str]:
 
 async def _children(store: Store, id: str) -> list[str]:
     """A few of those that it waits for, the stuck ones first."""
-    open: list[Condition] = [("run", "=", id), CHILDREN, ("status", "in", OPEN)]
-    query = Query(CALLS, open, ("number",), limit=_COMPARED, without=("arguments",))
+    open: Condition = ("status", "in", OPEN)
     try:
-        details = [Call.of(row).ensure_detail() for row in await store.select(query)]
+        rows = await select_calls(store, id, CHILDREN, open, limit=_COMPARED, without=["arguments"])
+        details = [Call.of(row).ensure_detail() for row in rows]
     except EncodingError:  # `explain` has said so
         return []
     details.sort(key=lambda detail: detail.child_status != "stuck")

@@ -70,6 +70,14 @@ class CallRow(NamedTuple):
     detail: bytes | None
 
 
+class CallChangesRow(NamedTuple):
+    """What one commit changed in a run's journal. It overrides `calls`, until it is moved there."""
+
+    run: str
+    number: int  # of its first change
+    changes: bytes  # for each, a `CallRow` less its `run`; only a call's first has its `arguments`
+
+
 class SignalRow(NamedTuple):
     """A signal that no wait has taken yet."""
 
@@ -109,8 +117,9 @@ RUNS = Table(
 LABELS = Table("run_labels", LabelRow, key=2, indexes=(("name", "value", "created", "run"),))
 HOLDS = Table("run_holds", HoldRow, key=2, indexes=(("holder",),))
 CALLS = Table("calls", CallRow, key=2)
+CALL_CHANGES = Table("call_changes", CallChangesRow, key=2)
 SIGNALS = Table("signals", SignalRow, key=2)
 CACHE = Table("step_cache", CacheRow, indexes=(("expires",),))
 DURATIONS = Table("step_durations", DurationRow)
 
-TABLES = (RUNS, LABELS, HOLDS, CALLS, SIGNALS, CACHE, DURATIONS)
+TABLES = (RUNS, LABELS, HOLDS, CALLS, CALL_CHANGES, SIGNALS, CACHE, DURATIONS)

@@ -4,15 +4,16 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, Protocol, cast, get_args
+from typing import Any, Literal, cast, get_args
 
 from regrow.actors.errors import NotFound
 from regrow.actors.units import check_choice, check_type, whole
 from regrow.storage.codec import describe_error, unpack
 from regrow.storage.errors import DefinitionError
-from regrow.storage.paging import read_all
-from regrow.storage.table import Condition, Key, Query, Row
-from regrow.storage.tables.runs import CALLS, RUNS, RunRow
+from regrow.storage.table import Condition, Query
+from regrow.storage.tables.runs import RUNS, RunRow
+from regrow.workflows.store.call_rows import Reader as Reader
+from regrow.workflows.store.call_rows import count_calls, select_calls
 from regrow.workflows.store.finding import find_runs
 from regrow.workflows.store.journal import OPEN, Call
 from regrow.workflows.store.kinds import ATTEMPT, IN_HISTORY
@@ -22,14 +23,6 @@ from regrow.workflows.store.wording import as_datetime
 
 MOST_LISTED = 10_000
 LARGE = ("input", "outcome", "detail", "structure", "baggage")
-
-
-class Reader(Protocol):
-    """A `Store` or a `Writer`."""
-
-    async def select(self, query: Query[Row]) -> list[Row]: ...
-
-    async def count(self, query: Query[Any], by: Sequence[str] = ()) -> dict[Key, int]: ...
 
 
 @dataclass(frozen=True)
@@ -106,8 +99,7 @@ def detail_of(row: RunRow) -> RunDetail:
 
 async def read_calls(reader: Reader, id: str, *where: Condition) -> list[Call]:
     """The journal, in the order in which the calls were made."""
-    query = Query(CALLS, [("run", "=", id), *where], ("number",))
-    return [Call.of(row) for row in await read_all(reader.select, query)]
+    return [Call.of(row) for row in await select_calls(reader, id, *where)]
 
 
 def info_of(row: RunRow) -> RunInfo:
@@ -182,9 +174,8 @@ async def history(reader: Reader, id: str) -> list[StepRecord]:
 
 async def progress(reader: Reader, id: str) -> Progress:
     await read_run(reader, id, LARGE)
-    query = Query(CALLS, [("run", "=", id), IN_HISTORY])
     counts: Counter[str] = Counter()
-    for (status,), count in (await reader.count(query, ("status",))).items():
+    for (status,), count in (await count_calls(reader, id, IN_HISTORY, by=("status",))).items():
         counts["running" if status in OPEN else status] += count
     return Progress(**counts)
 

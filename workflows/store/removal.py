@@ -4,7 +4,7 @@ from typing import Any
 
 from regrow.storage.table import Table
 from regrow.storage.tables.actors import ONCE, STATES
-from regrow.storage.tables.runs import CALLS, HOLDS, LABELS, RUNS, SIGNALS
+from regrow.storage.tables.runs import CALL_CHANGES, CALLS, HOLDS, LABELS, RUNS, SIGNALS
 from regrow.storage.writer import Writer
 from regrow.workflows.store.names import RUN, step_states
 
@@ -14,6 +14,7 @@ BY_RUN: tuple[Table[Any], ...] = (
     LABELS,
     HOLDS,
     CALLS,
+    CALL_CHANGES,
     SIGNALS,
 )
 

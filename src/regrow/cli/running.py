@@ -26,10 +26,11 @@ from regrow.storage.migrations import require_current
 from regrow.storage.opening import make_store
 from regrow.storage.store import Store
 from regrow.storage.table import Query
-from regrow.storage.tables.runs import CALLS, RUNS, RunRow
+from regrow.storage.tables.runs import RUNS, RunRow
 from regrow.workflows.definition import Workflow
 from regrow.workflows.run import Run
 from regrow.workflows.specs import WorkflowSpec
+from regrow.workflows.store.call_rows import count_calls
 from regrow.workflows.store.explain import describe
 from regrow.workflows.store.journal import OPEN
 from regrow.workflows.store.kinds import IN_HISTORY, WAIT, of_kind
@@ -113,7 +114,7 @@ class _Progress:
             self._generation, self._position, self._ended = row.generation, 0, 0
         store, id = self._store, self._id
         ended = await read_calls(store, id, ("position", ">", self._position))
-        total = (await store.count(Query(CALLS, [("run", "=", id), IN_HISTORY])))[()]
+        total = (await count_calls(store, id, IN_HISTORY)).total()
         for call in sorted(ended, key=lambda call: call.position or 0):
             self._position = call.position or 0
             if call.kind.in_history:

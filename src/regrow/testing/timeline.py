@@ -7,7 +7,7 @@ from regrow.actors.events import ActorEvent
 from regrow.actors.mail.router import path_of
 from regrow.storage.batch import Batch
 from regrow.storage.tables.actors import INBOX, MAIL, STATES
-from regrow.storage.tables.runs import CALLS, RUNS, SIGNALS
+from regrow.storage.tables.runs import CALL_CHANGES, CALLS, RUNS, SIGNALS
 from regrow.storage.tables.topics import EVENTS, SUBSCRIPTIONS
 from regrow.workflows.execution.observing import RunEvent
 
@@ -54,7 +54,7 @@ class Timeline:
 def _contents(batch: Batch) -> Iterator[str]:
     for changes in batch.changes.values():
         table, rows = changes.table, [*changes.puts(), *changes.appended]
-        if table in (RUNS, CALLS, SIGNALS):
+        if table in (RUNS, CALLS, CALL_CHANGES, SIGNALS):
             yield from (f"run {key[0]}" for key in (*changes.rows, *changes.patches))
         elif table is STATES:
             yield from (f"state of {path_of(row.kind, row.key)}" for row in rows)
