@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from regrow.storage.codec import pack
 from regrow.storage.table import Key, Row, Table, storable
+
+_new_row = tuple.__new__  # quicker than the constructor of a named tuple
 
 
 class Changes:
@@ -110,7 +113,7 @@ def escape(values: Key) -> Key:
 class Batch:
     """Writes that commit together. Once it has been given to a store it must not change."""
 
-    __slots__ = ("number", "changes", "rows", "size", "receipt", "next")
+    __slots__ = ("number", "changes", "rows", "size", "receipt", "next", "gathered")
 
     def __init__(self, number: int = 0) -> None:
         self.number = number
@@ -119,9 +122,10 @@ class Batch:
         self.size = 0  # bytes in their blobs
         self.receipt = 0  # the store's own mark, by which it knows a repeat
         self.next: Batch | None = None
+        self.gathered: dict[tuple[Table[Any], str], tuple[int, list[object]]] = {}
 
     def put(self, table: Table[Row], row: Row) -> None:
-        # Every step comes this way, so it spells out the usual case of `_count` and of `set`.
+        # Every durable message comes this way, so it spells out the usual `_count` and `set`.
         changes = self.changes.get(table)
         if changes is None or changes.patches or changes.ranges:
             return self._count(table, row).set(row[: table.key], row)
@@ -130,6 +134,23 @@ class Batch:
         for position in table.blobs:
             if blob := row[position]:
                 self.size += len(blob)
+
+    def gather(self, table: Table[Any], owner: str, number: int, part: object, size: int) -> None:
+        self.rows += 1
+        self.size += size
+        if (row := self.gathered.get((table, owner))) is None:
+            self.gathered[table, owner] = number, [part]
+        else:
+            row[1].append(part)
+
+    def close(self) -> None:
+        """Make rows of what it has gathered."""
+        for (table, owner), (number, parts) in self.gathered.items():
+            if (changes := self.changes.get(table)) is None:
+                changes = self.changes[table] = Changes(table)
+            changes.rows[owner, number] = _new_row(table.row, (owner, number, pack(parts)))
+            self.rows -= len(parts) - 1
+        self.gathered.clear()
 
     def append(self, table: Table[Row], row: Row) -> None:
         if not table.serial:
@@ -149,6 +170,7 @@ class Batch:
             self._count(table).set(key, None)
         elif 0 < len(key) < table.key:
             self._count(table).clear(key)
+            self.gathered.pop((table, key[0]), None)
         else:
             raise ValueError(f"{key!r} is not a key of table {table.name}, nor a prefix of one.")
 

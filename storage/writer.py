@@ -114,6 +114,16 @@ class Writer:
         self._pending.append(table, row)
         self._handed()
 
+    def gather(self, table: Table[Any], owner: str, number: int, part: object, size: int) -> None:
+        """Add plain data of about `size` bytes to the one row that `owner` gets in this commit.
+
+        That row is `owner`, the `number` of its first part, and the packed list of its parts.
+        """
+        batch = self._pending
+        batch.gather(table, owner, number, part, size)
+        if batch.rows == 1 or batch.rows > CROWDED_ROWS or batch.size > CROWDED_BYTES:
+            self._handed()
+
     def _handed(self) -> None:
         batch = self._pending
         self.handed = batch.number
@@ -282,6 +292,7 @@ class Writer:
             self.crowded = False
             began = self._loop.time()
             try:
+                batch.close()
                 await self.retry.retrying(partial(self.store.commit, batch), StoreError)
             except Fenced as error:
                 self.fence(error)
