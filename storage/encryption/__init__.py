@@ -1,0 +1,1 @@
+"""Encryption of what the store holds. Nothing here imports `cryptography` until a key is given."""

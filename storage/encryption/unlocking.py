@@ -1,0 +1,122 @@
+"""Whether the keys that were given fit a store. It is settled before anything else is written."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from os import PathLike
+from typing import TYPE_CHECKING, cast
+
+from regrow.storage.encryption.keys import Encryption, short
+from regrow.storage.errors import KeyRefused, StoreError
+from regrow.storage.migrations import current_format
+from regrow.storage.opening import make_store
+from regrow.storage.store import Store
+from regrow.storage.table import Query
+from regrow.storage.tables.keys import KEYS, KeyRow
+from regrow.storage.tables.members import MEMBERS
+from regrow.storage.writer import Writer
+
+if TYPE_CHECKING:
+    from regrow.storage.encryption.store import EncryptedStore
+
+
+async def unlocked(store: Store, encryption: Encryption | None, *, add_key: bool = False) -> Store:
+    """The open `store` as the layers above use it, or `KeyRefused`.
+
+    With `add_key` the first key encrypts, and the store needs it from then on. Without, only a key
+    that the store needs already is used, so that a command cannot lock the service out.
+    """
+    needed = await _needed(store)
+    if encryption is None:
+        if needed:
+            raise KeyRefused(
+                f"The store {store.name} is encrypted, and no key was given. Pass "
+                "Runtime(encryption=Encryption(key)), or set REGROW_KEY for a command or a "
+                "dashboard. The store is untouched."
+            )
+        return store
+    # Another process may be making the same new store, and its key comes before its join.
+    if not needed and await _was_joined(store) and not (needed := await _needed(store)):
+        raise KeyRefused(
+            f"The store {store.name} is not encrypted, but a key was given. Leave out "
+            "`encryption` and REGROW_KEY, or stop the service and make an encrypted copy: "
+            "REGROW_NEW_KEY=... regrow copy SOURCE TARGET. The store is untouched."
+        )
+    _require(store, encryption, needed)
+    own = next(iter(encryption._secrets))
+    if add_key and own not in needed:
+        needed = await _add(store, encryption, own)
+    if not needed:  # it is empty, and a runtime has yet to say whether it is encrypted
+        raise KeyRefused(f"The store {store.name} has no key yet. Start a runtime on it first.")
+    return cast(Store, wrapped(store, encryption, own if own in needed else needed[-1], needed[0]))
+
+
+def wrapped(store: Store, encryption: Encryption, writing: str, first: str) -> "EncryptedStore":
+    from regrow.storage.encryption.cipher import Cipher
+    from regrow.storage.encryption.store import EncryptedStore
+
+    return EncryptedStore(store, Cipher(encryption._secrets, writing, first))
+
+
+async def check_before_upgrade(location: str | PathLike[str], encryption: Encryption) -> None:
+    """Opening a store for a runtime upgrades it, which a refused one must be spared."""
+    store = make_store(location, read_only=True)
+    try:
+        await store.open()
+        if await store.format() < current_format():
+            await unlocked(store, encryption)
+    except KeyRefused:
+        raise
+    except StoreError:
+        pass  # it is new, or opening it will say what is wrong
+    finally:
+        await store.close()
+
+
+async def _needed(store: Store) -> list[str]:
+    """The fingerprints of the keys that have written to it, oldest first."""
+    rows = await store.select(Query(KEYS, order=("number",)))
+    return list(dict.fromkeys(row.fingerprint for row in rows))
+
+
+async def _was_joined(store: Store) -> bool:
+    """Every runtime joins before it writes, and a copy or a backup keeps the count."""
+    async with store.snapshot() as snapshot:
+        return (await snapshot.serials()).get(MEMBERS.name, 0) > 0
+
+
+def _require(store: Store, encryption: Encryption, needed: Collection[str]) -> None:
+    if not (missing := [each for each in needed if each not in encryption._secrets]):
+        return
+    problem = "The key does not fit" if len(missing) == len(needed) else "A key is missing for"
+    raise KeyRefused(
+        f"{problem} the store {store.name}. It needs the keys with the fingerprints "
+        f"{', '.join(map(short, needed))}, and got {', '.join(map(short, encryption._secrets))}. "
+        "Give each key that has written to it, as Encryption(key, *old_keys) or "
+        "REGROW_KEY=key,old_key. An old key is needed until `regrow copy` with REGROW_NEW_KEY "
+        "retires it. The store is untouched."
+    )
+
+
+async def _add(store: Store, encryption: Encryption, own: str) -> list[str]:
+    """Of two processes that add different keys at once, the later one takes its key back."""
+    writer = Writer(store)
+    writer.start()
+    try:
+        writer.append(KEYS, KeyRow(0, own))
+        await writer.committed()
+        rows = await writer.select(Query(KEYS, order=("number",)))
+        fingerprints = [row.fingerprint for row in rows]
+        earlier = list(dict.fromkeys(fingerprints[: fingerprints.index(own)]))
+        try:
+            _require(store, encryption, earlier)
+        except KeyRefused:
+            for row in rows:
+                if row.fingerprint == own:
+                    writer.delete(KEYS, row.number)
+            with suppress(StoreError):
+                await writer.committed()
+            raise
+        return [*earlier, own]
+    finally:
+        writer.abort()
+        await writer.close()
