@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from regrow.actors.interrupt import Interrupt
 from regrow.storage.codec.attributes import text_of
+from regrow.storage.encryption.withholding import withhold
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -74,6 +75,7 @@ def _to_stdlib(
     logger: logging.Logger, method: str, fields: MutableMapping[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Fields go into the text, for a host with no logging set up, and onto the record as well."""
+    withhold(fields)
     event, error = fields.pop("event", ""), fields.pop("exc_info", None)
     if isinstance(error, BaseException):  # `logging` would ask it for its truth
         error = type(error), error, error.__traceback__

@@ -23,6 +23,8 @@ from regrow.runtime.pruning import prune_for_ever
 from regrow.runtime.reporting import Reporter
 from regrow.runtime.scheduler import Scheduler
 from regrow.runtime.watchdog.watchdog import Watchdog
+from regrow.storage.encryption.unlocking import check_before_upgrade, unlocked
+from regrow.storage.encryption.withholding import withholding
 from regrow.storage.errors import DefinitionError, StoreError
 from regrow.storage.writer import Writer
 from regrow.supervision.tree import ChildSupervisor, Root
@@ -62,6 +64,8 @@ class Assembly(Components):
 
     async def open(self) -> None:
         system, plan = self.system, self.plan
+        if plan.encryption is not None:
+            self.cleanup.enter_context(withholding())
         self.environment.attach(self)
         self.cleanup.callback(Reporter(system).close)
         watchdog = Watchdog(system, self.scheduler)
@@ -84,10 +88,12 @@ class Assembly(Components):
     async def _open_store(self) -> None:
         system, plan = self.system, self.plan
         assert plan.store is not None
+        if plan.encryption is not None and not system.simulated:
+            await check_before_upgrade(plan.store, plan.encryption)
         store = self.environment.store(plan.store, plan.sync)
         self.cleanup.push_async_callback(store.close)
         await store.open()
-        writer = Writer(store)
+        writer = Writer(await unlocked(store, plan.encryption, add_key=True))
         writer.start()
         self.cleanup.push_async_callback(writer.close)
         self.scheduler.store_at_work = writer.at_work

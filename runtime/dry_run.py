@@ -1,5 +1,6 @@
 """A dry run for a runtime that is not open: its store is only read, and its code only replayed."""
 
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 from regrow.actors.directory import Directory
@@ -9,6 +10,8 @@ from regrow.actors.ref import Ref
 from regrow.runtime.bodies import bodies_watched
 from regrow.runtime.plan import Plan
 from regrow.storage.codec import Codecs, Custom
+from regrow.storage.encryption.unlocking import unlocked
+from regrow.storage.encryption.withholding import withholding
 from regrow.storage.errors import DefinitionError
 from regrow.storage.opening import make_store
 from regrow.workflows.engine.body_host import EngineBodyHost
@@ -35,7 +38,8 @@ async def dry_run_closed(plan: Plan, directory: Directory) -> list[StuckRun]:
     store = make_store(plan.store, read_only=True)
     try:
         await store.open()
-        with bodies_watched():
-            return await dry_run(store, host)
+        readable = await unlocked(store, plan.encryption)
+        with bodies_watched(), withholding() if plan.encryption else nullcontext():
+            return await dry_run(readable, host)
     finally:
         await store.close()

@@ -13,6 +13,7 @@ from regrow.actors.durable.state_store import state_type
 from regrow.actors.policies import Scheduling
 from regrow.actors.units import check_type
 from regrow.runtime.monitoring.options import Alerts, Metrics, Tracing
+from regrow.storage.encryption.keys import Encryption
 from regrow.storage.errors import DefinitionError
 from regrow.supervision.specs import Child, Pool, Spec, Supervisor
 from regrow.workflows.execution.observing import Observer
@@ -39,6 +40,7 @@ class Plan:
     metrics: Metrics | None = None
     tracing: Tracing | None = None
     alerts: Alerts | None = None
+    encryption: Encryption | None = None
     observers: list[Observer] = field(default_factory=list)  # of runs and their steps
     substitutes: dict[str, Callable[..., Any]] = field(default_factory=dict)  # fakes, by step name
 
@@ -46,6 +48,9 @@ class Plan:
         for name, kind in (("metrics", Metrics), ("tracing", Tracing), ("alerts", Alerts)):
             if (given := getattr(self, name)) is not None:
                 check_type(given, name, kind)
+        if self.encryption is not None and not isinstance(self.encryption, Encryption):
+            kind_given = type(self.encryption).__name__  # not its value, which may be the key
+            raise DefinitionError(f"encryption is a {kind_given}. Give encryption=Encryption(key).")
         if self.store is None and not self.client:
             raise DefinitionError(
                 'Workflows and durable actors need a store. Pass store="app.db" to Runtime, or'

@@ -40,6 +40,7 @@ from regrow.runtime.health import Health, examine
 from regrow.runtime.monitoring.options import Alerts, Metrics, Tracing
 from regrow.runtime.plan import Plan, check_collections, check_entity_class, entities_by_name
 from regrow.runtime.portal import Portal
+from regrow.storage.encryption.keys import Encryption
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import check_text
 from regrow.supervision.handle import SupervisorRef
@@ -86,7 +87,8 @@ class Runtime(Directory):
     `ctx.resource` finds, and `capacity` is what steps may hold at once. `keep` is how long
     finished runs, `once` keys and stored dead letters last. Leaving the block gives running steps
     and queued mail up to `shutdown`. Past `max_entities`, idle entities leave memory early.
-    The workflows of `schedules` need not be listed again.
+    The workflows of `schedules` need not be listed again. With `encryption`, the store's values
+    are encrypted, and the text of errors is kept out of the log.
 
     The context variables in `carry` travel with messages, and into runs and their steps. As a
     mapping it gives their types, which stored mail needs for anything but plain data.
@@ -111,6 +113,7 @@ class Runtime(Directory):
         metrics: Metrics | None = None,
         tracing: Tracing | None = None,
         alerts: Alerts | None = None,
+        encryption: Encryption | None = None,
     ) -> None:
         check_choice(sync, "sync", ("full", "normal"))
         check_type(scheduling, "scheduling", Scheduling)
@@ -137,6 +140,7 @@ class Runtime(Directory):
             metrics=metrics,
             tracing=tracing,
             alerts=alerts,
+            encryption=encryption,
         )
         self._events = Events()
         self._redefined: set[type] = set()  # the entity classes that have been warned of

@@ -25,6 +25,10 @@ class StoreMissing(StoreError):
     """There is no store at that place, and the caller did not want one made."""
 
 
+class KeyRefused(StoreError):
+    """The keys that were given, or the lack of any, do not fit the store."""
+
+
 class StoreUnavailable(StoreError):
     """Locked, full or unreachable for now: the same call is worth repeating."""
 

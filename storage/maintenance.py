@@ -4,20 +4,24 @@ import asyncio
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from regrow.storage import tables
 from regrow.storage.codec.seal import unseal
+from regrow.storage.encryption.keys import Encryption
+from regrow.storage.encryption.unlocking import as_plain, wrapped
 from regrow.storage.errors import EncodingError, StoreError, StoreUnavailable
 from regrow.storage.formats import tables_of
 from regrow.storage.migrations import current_format
 from regrow.storage.sqlite.threaded import BackupStore, FileStore
 from regrow.storage.store import Store, StoreLoader, StoreSnapshot
 from regrow.storage.table import Key, Query, Row, Table
+from regrow.storage.tables.keys import KEYS, KeyRow
 from regrow.storage.tables.members import MEMBERS
+from regrow.storage.tables.private import DAMAGED_TEXT, PRIVATE_TEXT
 
 PAGE_BYTES = 8 << 20
 PAGE_ROWS = 1024
@@ -118,7 +122,8 @@ async def verify(store: Store) -> list[Problem]:
         try:
             async with store.snapshot() as snapshot:
                 async for rows in _pages(snapshot, table):
-                    problems += [problem for row in rows for problem in _inspect(table, row)]
+                    for row in await as_plain(store, table, rows):
+                        problems += _inspect(table, row)
         except StoreUnavailable:
             raise
         except StoreError as error:
@@ -133,6 +138,8 @@ def _inspect(table: Table[Any], row: Key) -> list[Problem]:
             continue
         if type(value) is not kind:
             texts.append(f"Column {name} holds {type(value).__name__}, not {kind.__name__}.")
+        elif value is DAMAGED_TEXT and name in PRIVATE_TEXT.get(table.name, ()):
+            texts.append(f"Column {name} is damaged: it cannot be decrypted.")
         elif isinstance(value, bytes):
             try:
                 unseal(value, f"Column {name}")
@@ -141,15 +148,37 @@ def _inspect(table: Table[Any], row: Key) -> list[Problem]:
     return [Problem(table.name, row[: table.key], text) for text in texts]
 
 
-async def copy(source: Store, target: Store) -> dict[str, int]:
-    """Copy a stopped store into an empty one, wholly or not at all. Returns the rows by table."""
+class _Rekeying:
+    """A `StoreLoader` that encrypts the rows of `source` anew, with one key alone."""
+
+    def __init__(self, source: Store, target: Store, loader: StoreLoader, new: Encryption) -> None:
+        self._source, self._loader = source, loader
+        self._key = KeyRow(1, next(iter(new._secrets)))
+        self._target = wrapped(target, new, self._key.fingerprint, self._key.fingerprint)
+
+    async def add(self, table: Table[Row], rows: Sequence[Row]) -> None:
+        if table.name != KEYS.name:
+            plain = await as_plain(self._source, table, list(rows))
+            await self._loader.add(table, await self._target.encrypted(table, plain))
+
+    async def advance(self, serials: Mapping[str, int]) -> None:
+        await self._loader.add(KEYS, [self._key])
+        await self._loader.advance({**serials, KEYS.name: self._key.number})
+
+
+async def copy(source: Store, target: Store, new_key: Encryption | None = None) -> dict[str, int]:
+    """Copy a stopped store into an empty one, wholly or not at all. Returns the rows by table.
+
+    The copy needs `new_key` alone. Without one, its rows are as the source stores them.
+    """
     last_epoch = await _last_epoch(source)
     for store in (source, target):
         await require_stopped(store)
     await require_empty(target)
     async with _in_current_format(source) as current, target.load() as loader:
+        into = loader if new_key is None else _Rekeying(source, target, loader, new_key)
         async with current.snapshot() as snapshot:
-            counts = await _transfer(snapshot, loader, current_format())
+            counts = await _transfer(snapshot, into, current_format())
         if await _last_epoch(source) != last_epoch:
             raise StoreError(
                 f"A process started on {source.name} during the copy, so nothing was copied. "

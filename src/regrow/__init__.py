@@ -29,6 +29,7 @@ from regrow.runtime.portal import Portal
 from regrow.runtime.runtime import ActorInfo, Runtime
 from regrow.runtime.serve import serve
 from regrow.storage.codec import StoredAs
+from regrow.storage.encryption.keys import Encryption
 from regrow.storage.errors import DefinitionError, EncodingError, RegrowError, Rejected, StoreError
 from regrow.supervision.handle import SupervisorRef
 from regrow.supervision.specs import Child, Pool, Service, Supervisor
@@ -111,6 +112,7 @@ __all__ = [
     "DurableActor",
     "Duration",
     "EncodingError",
+    "Encryption",
     "Event",
     "EventSourcedActor",
     "Exit",

@@ -95,7 +95,9 @@ class RowCipher:
 
     def encrypt_patch(self, key: Key, columns: dict[str, Any], encrypt: Encrypt) -> dict[str, Any]:
         table = self._table
-        if table.name in BOUND_TO and not columns.keys().isdisjoint((*self._values, *self._identity)):
+        if table.name in BOUND_TO and not columns.keys().isdisjoint(
+            (*self._values, *self._identity)
+        ):
             raise DefinitionError(f"Put the whole row to change {list(columns)} of {table.name}.")
         if self._values.isdisjoint(columns):
             return columns

@@ -10,7 +10,7 @@ from regrow.storage.errors import KeyRefused, StoreError
 from regrow.storage.migrations import current_format
 from regrow.storage.opening import make_store
 from regrow.storage.store import Store
-from regrow.storage.table import Query
+from regrow.storage.table import Query, Row, Table
 from regrow.storage.tables.keys import KEYS, KeyRow
 from regrow.storage.tables.members import MEMBERS
 from regrow.storage.writer import Writer
@@ -55,6 +55,12 @@ def wrapped(store: Store, encryption: Encryption, writing: str, first: str) -> "
     from regrow.storage.encryption.store import EncryptedStore
 
     return EncryptedStore(store, Cipher(encryption._secrets, writing, first))
+
+
+async def as_plain(store: Store, table: Table[Row], rows: list[Row]) -> list[Row]:
+    """Rows from a snapshot of `store`, decrypted if it is encrypted."""
+    decrypted = getattr(store, "decrypted", None)
+    return rows if decrypted is None else await decrypted(table, rows)
 
 
 async def check_before_upgrade(location: str | PathLike[str], encryption: Encryption) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from regrow.storage.table import Table
-from regrow.storage.tables import actors, histories, operations, runs, schedules, topics
+from regrow.storage.tables import actors, histories, keys, operations, runs, schedules, topics
 
 TABLES: tuple[Table[Any], ...] = (
     *actors.TABLES,
@@ -12,4 +12,5 @@ TABLES: tuple[Table[Any], ...] = (
     *operations.TABLES,
     *topics.TABLES,
     *histories.TABLES,
+    *keys.TABLES,
 )

@@ -65,7 +65,7 @@ def check(target: str, store: str | None, as_json: bool) -> None:
     runtime = load_runtime(target, store)
     own = runtime._plan.store
     location = require_store(None if own is None else os.fspath(own))
-    counts = read(location, lambda store: tally(store, RUNS, "status"))
+    counts = read(location, lambda store: tally(store, RUNS, "status"), runtime._plan.encryption)
     live = counted(sum(n for status, n in counts.items() if status not in FINAL), "live run")
     stuck = asyncio.run(runtime.dry_run())
     if as_json:

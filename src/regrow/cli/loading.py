@@ -13,6 +13,7 @@ import click
 
 from regrow.actors.units import suggestion
 from regrow.runtime.runtime import Runtime
+from regrow.storage.encryption.keys import from_environment
 from regrow.workflows.replay.endings import raised_at
 
 _T = TypeVar("_T")
@@ -79,8 +80,13 @@ def load(target: str, kind: type[_T]) -> tuple[ModuleType, _T]:
 
 
 def load_runtime(target: str, store: str | None) -> Runtime:
-    """The same object, since the user's code may refer to it, but on `store` if that is given."""
+    """The same object, since the user's code may refer to it, but on `store` if that is given.
+
+    If it has no keys of its own, it gets those in REGROW_KEY.
+    """
     runtime = load(target, Runtime)[1]
     if store is not None:
         runtime._plan = replace(runtime._plan, store=store)
+    if runtime._plan.encryption is None and (keys := from_environment()) is not None:
+        runtime._plan = replace(runtime._plan, encryption=keys)
     return runtime

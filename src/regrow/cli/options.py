@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import click
 
-from regrow.runtime.inspection.visiting import reading, writing
+from regrow.runtime.inspection.visiting import VisitorKeys, reading, writing
 from regrow.storage.codec import MAX_BYTES
 from regrow.storage.errors import EncodingError, StoreError, StoreMissing, StoreUnavailable
 from regrow.storage.store import Store
@@ -46,7 +46,9 @@ def require_store(store: str | None) -> str:
     return store
 
 
-_STORE_HELP = "A SQLite file or a postgresql:// URL. [env: REGROW_STORE]"
+_STORE_HELP = (
+    "A SQLite file or a postgresql:// URL. Its keys, if any, go in REGROW_KEY. [env: REGROW_STORE]"
+)
 optional_store = click.option(
     "--store", metavar="PATH|URL", help=_STORE_HELP, callback=_given_store
 )
@@ -131,9 +133,11 @@ def operator() -> str:
     return f"{user}@{socket.gethostname()}"
 
 
-def read(location: str, work: Callable[[Store], Awaitable[_T]]) -> _T:
+def read(
+    location: str, work: Callable[[Store], Awaitable[_T]], keys: VisitorKeys = "REGROW_KEY"
+) -> _T:
     async def visit() -> _T:
-        async with reading(location) as store:
+        async with reading(location, keys) as store:
             return await work(store)
 
     return asyncio.run(visit())

@@ -21,6 +21,7 @@ from regrow.runtime.runtime import Runtime
 from regrow.runtime.serve import serve
 from regrow.storage.codec import Codecs, readable, signature_of
 from regrow.storage.codec.signature import Arguments
+from regrow.storage.encryption.keys import Encryption, from_environment
 from regrow.storage.errors import DefinitionError, EncodingError, StoreError, StoreUnavailable
 from regrow.storage.migrations import require_current
 from regrow.storage.opening import make_store
@@ -61,7 +62,17 @@ def _arguments(workflow: WorkflowSpec, codecs: Codecs, given: list[object]) -> A
     raise click.ClickException(f"{str(best).rstrip('.')}.")
 
 
-def _host(module: ModuleType, workflow: Workflow[..., Any], store: str) -> Runtime:
+def _keys(module: ModuleType, workflow: Workflow[..., Any]) -> Encryption | None:
+    """Those of the module's runtime, as for `serve`, or else those in REGROW_KEY."""
+    for each in vars(module).values():
+        if isinstance(each, Runtime) and workflow.name in each._plan.workflows:
+            return each._plan.encryption or from_environment()
+    return from_environment()
+
+
+def _host(
+    module: ModuleType, workflow: Workflow[..., Any], store: str, keys: Encryption | None
+) -> Runtime:
     """A runtime with what the workflow may need, and with no child, schedule or alert."""
     values = list(vars(module).values())
     for each in values:
@@ -74,6 +85,7 @@ def _host(module: ModuleType, workflow: Workflow[..., Any], store: str) -> Runti
                 capacity=plan.capacity,
                 executors=plan.executors,
                 keep=None,
+                encryption=keys,
             )
     workflows = {each.name: each for each in [*values, workflow] if isinstance(each, Workflow)}
     entities = []
@@ -82,17 +94,23 @@ def _host(module: ModuleType, workflow: Workflow[..., Any], store: str) -> Runti
             with suppress(DefinitionError):  # a base class that leaves its state open
                 state_type(each)
                 entities.append(each)
-    return Runtime(store=store, workflows=list(workflows.values()), entities=entities, keep=None)
+    return Runtime(
+        store=store,
+        workflows=list(workflows.values()),
+        entities=entities,
+        keep=None,
+        encryption=keys,
+    )
 
 
-def _served(location: str) -> bool:
+def _served(location: str, keys: Encryption | None) -> bool:
     """Whether a service is at work on the store. A runtime that opens it will say what is wrong."""
 
     async def look(store: Store) -> tuple[int, bool]:
         return await store.format(), bool(await workers(store))
 
     try:
-        found, served = read(location, look)
+        found, served = read(location, look, keys)
     except StoreUnavailable:
         raise
     except StoreError:
@@ -177,8 +195,13 @@ def run(
     given = [] if json is None else [json_argument(json)]
     module, workflow = load(target, Workflow)
     location = store or ":memory:"
-    served = store is not None and _served(store)
-    runtime = Runtime(store=store, keep=None) if served else _host(module, workflow, location)
+    keys = _keys(module, workflow)
+    served = store is not None and _served(store, keys)
+    runtime = (
+        Runtime(store=store, keep=None, encryption=keys)
+        if served
+        else _host(module, workflow, location, keys)
+    )
     arguments = _arguments(workflow._spec, closed_codecs(runtime._plan, runtime), given)
     handle: Run[..., object] = runtime.run(workflow, id)
     if not (logger := logging.getLogger("regrow")).hasHandlers():

@@ -23,6 +23,7 @@ from regrow.runtime.admin import pruning
 from regrow.runtime.inspection.visiting import opened, reading
 from regrow.storage import maintenance
 from regrow.storage.codec.wire import jsonable
+from regrow.storage.encryption.keys import from_environment
 from regrow.storage.errors import StoreError
 from regrow.storage.opening import is_connection_string, make_store
 from regrow.storage.writer import Writer
@@ -92,7 +93,7 @@ async def _refuse_used(location: str) -> None:
     """Look before opening it for writing, which would upgrade it."""
     async with AsyncExitStack() as stack:
         try:
-            store = await stack.enter_async_context(reading(location))
+            store = await stack.enter_async_context(reading(location, None))
         except StoreError:  # it is new, or opening it will say what is wrong
             return
         await maintenance.require_empty(store)
@@ -106,10 +107,16 @@ def copy(stores: tuple[str, ...], store: str | None) -> None:
 
     Either may be a SQLite file or a postgresql:// URL. Without SOURCE, it copies from --store.
     Waiting runs, timers and mail go on when the service starts on TARGET.
+
+    With REGROW_NEW_KEY, the copy is encrypted with that key alone. An encrypted SOURCE needs its
+    keys in REGROW_KEY.
     """
     if len(stores) > 2:
         raise click.UsageError("Give one SOURCE and one TARGET.")
     source = stores[0] if len(stores) == 2 else require_store(store)
+    new_key = from_environment("REGROW_NEW_KEY")
+    if new_key is not None and len(new_key._secrets) > 1:
+        raise click.UsageError("REGROW_NEW_KEY takes one key. Old keys go in REGROW_KEY.")
     target = make_store(stores[-1])
     if target.name == ":memory:":
         raise click.UsageError("A copy in memory would be gone at once. Give a file or a URL.")
@@ -119,6 +126,7 @@ def copy(stores: tuple[str, ...], store: str | None) -> None:
             await maintenance.require_stopped(original)  # before the target is created
             await _refuse_used(stores[-1])
             async with opened(target):
-                return await maintenance.copy(original, target)
+                return await maintenance.copy(original, target, new_key)
 
-    say(f"Copied {_contents(asyncio.run(work()))}, to {target.name}.")
+    how = "" if new_key is None else ", encrypted with the new key"
+    say(f"Copied {_contents(asyncio.run(work()))}, to {target.name}{how}.")
