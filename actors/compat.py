@@ -9,6 +9,7 @@ import asyncio
 import functools
 import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 _ANYIO_BACKEND = "anyio._backends._asyncio"
@@ -31,6 +32,20 @@ def forget_task(task: asyncio.Task[Any]) -> None:
 
 def set_cancel_message(task: asyncio.Task[Any], message: object) -> None:
     task._cancel_message = message  # type: ignore[attr-defined]
+
+
+def is_sleep(callback: object) -> bool:
+    """Whether it is that of `asyncio.sleep`, whose arguments are a Future and its result."""
+    return callback is asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
+
+
+def starts_a_thread(frame: FrameType) -> bool:
+    """Whether the caller of this frame, which reads the loop's clock, is a new thread of anyio's.
+
+    Nothing else reaches the loop before that thread has run its function.
+    """
+    caller = frame.f_back
+    return caller is not None and caller.f_code.co_qualname == "WorkerThread.__init__"
 
 
 def cancel_task_group(group: object) -> None:
@@ -100,6 +115,17 @@ def is_from_scope(message: object) -> bool:
 def is_delivery(callback: object) -> bool:
     """Whether it is the callback by which a cancelled scope does that, on each pass of the loop."""
     return getattr(callback, "__name__", None) == "_deliver_cancellation"
+
+
+def move_deadline(callback: object, deadline: float) -> bool:
+    """If `callback` is a scope's timer, which looks at the clock again, change what it expects."""
+    backend, scope = sys.modules.get(_ANYIO_BACKEND), getattr(callback, "__self__", None)
+    if backend is None or not isinstance(scope, backend.CancelScope):
+        return False
+    if getattr(callback, "__name__", None) != "_timeout":
+        return False
+    scope.deadline = deadline
+    return True
 
 
 def is_shielded(task: asyncio.Task[Any]) -> bool:

@@ -128,15 +128,6 @@ async def test_a_sleep_outlives_a_restart_and_never_ends_early(host):
     assert await host.run().result() >= 0.15
 
 
-async def sleeps():
-    await asyncio.sleep(1)
-
-
-async def times_out():
-    async with asyncio.timeout(1):
-        pass
-
-
 async def connects():
     await asyncio.open_connection("localhost", 9)
 
@@ -152,8 +143,6 @@ async def waits_for_nothing():
 @pytest.mark.parametrize(
     ("misuse", "advice"),
     [
-        (sleeps, "flow.sleep"),
-        (times_out, "flow.race"),
         (connects, "into a step"),
         (uses_a_thread, "into a step"),
         (waits_for_nothing, "flow.wait"),

@@ -11,6 +11,7 @@ from regrow.storage.tables.runs import RUNS, RunRow
 from regrow.workflows.engine.body_host import EngineBodyHost
 from regrow.workflows.replay.body import Body, Header
 from regrow.workflows.replay.endings import refused_step
+from regrow.workflows.replay.timeouts import first_time
 from regrow.workflows.store.reading import Reader, detail_of, read_calls
 from regrow.workflows.usable import unusable_annotations, unusable_result
 
@@ -59,10 +60,13 @@ async def _objection(reader: Reader, host: EngineBodyHost, row: RunRow) -> str |
         return f"it began at version {row.version}, and this code is at {workflow.version}."
     try:
         calls = await read_calls(reader, row.id)
-        undone = detail_of(row).undone
+        detail = detail_of(row)
     except EncodingError as error:
         return str(error)
-    header = Header(row.id, row.version, row.generation, row.created, row.input, row.nonce, undone)
+    header = Header(
+        row.id, row.version, row.generation, row.created, row.input, row.nonce, detail.undone,
+        first_time(detail.first_time, calls, row.updated),
+    )  # fmt: skip
     body = Body(host, workflow, header, calls, quiet=True)
     try:
         body.start()

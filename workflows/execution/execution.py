@@ -26,6 +26,7 @@ from regrow.workflows.execution.state import RunState
 from regrow.workflows.execution.waits import Waits
 from regrow.workflows.replay.body import Body, Header
 from regrow.workflows.replay.endings import Ending, refused_step, summary
+from regrow.workflows.replay.timeouts import first_time
 from regrow.workflows.store.journal import Call, Journal, Status
 from regrow.workflows.store.kinds import ATTEMPT
 from regrow.workflows.store.records import ResourceUsage
@@ -267,12 +268,17 @@ class Execution:
             return False
         assert self.workflow is not None
         state = self.state
+        time = first_time(state.detail.first_time, self.journal.calls.values(), self.host.wall())
         header = Header(
             state.id, state.version, state.generation, state.created, state.input, state.nonce,
-            state.detail.undone,
+            state.detail.undone, time,
         )  # fmt: skip
-        self.body = Body(self.host.body_host, self.workflow, header, self.journal.calls.values())
-        self.body.start()
+        self.body = body = Body(
+            self.host.body_host, self.workflow, header, self.journal.calls.values()
+        )
+        body.start()
+        if body.loop.time_was_read and not self.residency.evicted:
+            state.set_first_time(time)
         return True
 
     def _may_go_on(self) -> bool:
@@ -285,7 +291,10 @@ class Execution:
         return True
 
     def _differs(self, body: Body, stuck: Ending) -> None:
-        if self.state.accept_changes and (missing := body.missing()):
+        if self.state.accept_changes and (timeout := body.lost_timeout) is not None:
+            self.drop_body()
+            self.journal.rewind([timeout.number], stops=False)  # what it cancelled goes on
+        elif self.state.accept_changes and (missing := body.missing()):
             for call in missing:
                 self.journal.loosen(call)
             self.drop_body()

@@ -219,6 +219,7 @@ class RunState:
 
     def continue_as_new(self, input: bytes, version: int, carried: ResourceUsage) -> None:
         self.generation, self.version, self.detail.carried = self.generation + 1, version, carried
+        self.detail.first_time = None
         self.replace_input(input, generation=self.generation, version=version)
 
     def replace_input(self, input: bytes, **columns: object) -> None:
@@ -233,6 +234,11 @@ class RunState:
             self._labels = labels_text(after)
             self._write(labels=self._labels)
             index_labels(self._writer, self.id, self.created, dict(sorted(changed.items())))
+
+    def set_first_time(self, time: float) -> None:
+        if time != self.detail.first_time:
+            self.detail.first_time = time
+            self._save()
 
     def set_awake(self, awake: bool) -> None:
         if awake != self.awake:

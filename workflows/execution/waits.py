@@ -168,12 +168,26 @@ class Waits:
         return True
 
     def cancel_all(self) -> bool:
-        """A run that is past its deadline waits for nothing more."""
+        """A run that is past its deadline waits for nothing more.
+
+        A timeout holds while there is a call that it may be about, and then fires at once.
+        """
         run = self._run
-        calls = [call for call in run.journal.open.values() if call.kind.launch is WAIT]
+        open = [call for call in run.journal.open.values() if not call.loose]
+        if open and all(call.kind.is_timeout for call in open):
+            return self._fire_first(open)
+        calls = [
+            call
+            for call in run.journal.open.values()
+            if call.kind.launch is WAIT and not call.kind.is_timeout
+        ]
         for call in calls:
             run.close(call, "cancelled", None)
         return bool(calls)
+
+    def _fire_first(self, timeouts: list[Call]) -> bool:
+        self._run.close(min(timeouts, key=lambda call: call.due or 0.0), "completed", None)
+        return True
 
 
 def _converted(row: SignalRow, codec: Codec) -> bytes:

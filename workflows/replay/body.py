@@ -7,10 +7,12 @@ is at rest. Nothing here touches the store or the clock, so a dry run needs no m
 
 import asyncio
 import heapq
+import sys
 import zlib
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
-from contextvars import copy_context
+from contextvars import Context, copy_context
+from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 from regrow.actors.compat import running_loop
@@ -21,11 +23,12 @@ from regrow.storage.codec.fingerprint import made_up
 from regrow.storage.errors import DefinitionError, RegrowError, Rejected
 from regrow.workflows.match import Unstored
 from regrow.workflows.replay.branches import with_step
-from regrow.workflows.replay.differences import mismatch
+from regrow.workflows.replay.differences import lost_timeout, mismatch
 from regrow.workflows.replay.endings import ContinueAsNew, Ending, judge, leaves, raised_at, summary
-from regrow.workflows.replay.loop import BodyLoop, short_site, suspended_at
+from regrow.workflows.replay.loop import BodyLoop, short_site, suspended_at, user_site
 from regrow.workflows.replay.matching import LATER, Matcher
 from regrow.workflows.replay.request import BODY, Request
+from regrow.workflows.replay.timeouts import Timeout, Timeouts, wake_sleeper
 from regrow.workflows.specs import StepSpec, WorkflowSpec
 from regrow.workflows.store.journal import Call
 from regrow.workflows.store.kinds import ATTEMPT, STOP
@@ -40,6 +43,7 @@ class Header(NamedTuple):
     input: bytes
     nonce: str | None = None
     undone: bool = False  # an undo action had begun when this replay did
+    time: float = 0.0  # on its loop's clock, until the first outcome
 
 
 class BodyHost(Protocol):
@@ -85,18 +89,28 @@ class Body:
         self.phase: Literal["body", "drain", "undo", "done"] = "body"
         self.ending: Ending | None = None
         self.dropped = False
+        self.flow: object = None  # from its start
         self._quiet = quiet
         seed = zlib.crc32(header.id.encode(errors="replace"))
-        self.loop = BodyLoop(self._report, seed, in_actor=not quiet)  # type: ignore[abstract]
+        self.loop = BodyLoop(  # type: ignore[abstract]
+            self._report, self, seed, header.time, in_actor=not quiet
+        )
         recorded = list(calls)
         self.replaying = quiet or bool(recorded)
         self._matcher = Matcher(recorded)
         self._recorded_until = 0
         self.outcomes: list[tuple[int, Call]] = []  # that it has yet to see, as a heap by position
+        timeouts = []
         for call in recorded:
             self._recorded_until = max(self._recorded_until, call.position or 0)
             if call.kind.launch is STOP and call.position:
                 heapq.heappush(self.outcomes, (call.position, call))
+            elif call.kind.is_timeout:
+                timeouts.append(call)
+                if call.status == "completed" and call.position:
+                    heapq.heappush(self.outcomes, (call.position, call))
+        self.timeouts = Timeouts(self, timeouts) if timeouts else None  # made on first use
+        self.lost_timeout: Call | None = None  # it once fired, and this code has not set it
         self.seen = 0  # the position of the last outcome delivered
         self._outstanding = 0
         self._raised: dict[int, tuple[BaseException, int]] = {}
@@ -108,9 +122,11 @@ class Body:
         self._context = copy_context()
 
     def start(self) -> None:
-        flow = self._context.run(self.host.enter, self)
+        self.flow = flow = self._context.run(self.host.enter, self)
         self._run_loop(self._context.run, self._begin, flow)
         self._at_rest()
+        if self.timeouts is not None:
+            self.timeouts.match()
 
     def _run_loop(self, first: Callable[..., object], *args: object) -> None:
         self.loop.run(first, args)
@@ -154,7 +170,7 @@ class Body:
 
     def _number_of(self, error: BaseException) -> int | None:
         raised = self._raised.get(id(error))
-        return None if raised is None else raised[1]
+        return (self.timeouts or Timeouts(self)).behind(error) if raised is None else raised[1]
 
     def _report(self, error: BaseException) -> None:
         expected = (Rejected, RegrowError, *self.workflow.fail_on)
@@ -167,10 +183,7 @@ class Body:
         if self.dropped:
             return request  # to wait until it is cancelled
         if running_loop() is not self.loop:
-            raise DefinitionError(
-                f"The flow of run {self.header.id!r} was used outside its body. "
-                "A step finds what it needs through context()."
-            )
+            raise self._used_outside()
         if request.kind.awaited:
             self._outstanding += 1
             if asyncio.current_task(self.loop) is not self._main:
@@ -182,6 +195,32 @@ class Body:
         elif (call := self._matcher.claim(request)) is not LATER:
             self._matched(request, call)
         return request
+
+    def _used_outside(self) -> DefinitionError:
+        return DefinitionError(
+            f"The flow of run {self.header.id!r} was used outside its body. "
+            "A step finds what it needs through context()."
+        )
+
+    def set_sleep(self, delay: float, sleeper: "asyncio.Future[Any]", result: object) -> Request:
+        """`asyncio.sleep` is the same call as `flow.sleep`."""
+        request = Request(self, "sleep", "sleep", user_site(sys._getframe(1)), delay=delay)
+        request.add_done_callback(partial(wake_sleeper, sleeper, result))
+        return self.submit(request)
+
+    def set_timeout(
+        self, when: float, callback: Callable[..., object], args: tuple[Any, ...], context: Context
+    ) -> Timeout:
+        timeout = Timeout(self, user_site(sys._getframe(1)), when, callback, args, context)
+        if self.dropped:
+            return timeout
+        if running_loop() is not self.loop:
+            raise self._used_outside()
+        if asyncio.current_task(self.loop) is not self._main:
+            timeout.branch = self.loop.branch()
+        self.timeouts = self.timeouts or Timeouts(self)
+        self.timeouts.add(timeout)
+        return timeout
 
     def _matched(self, request: Request, call: Call | None) -> None:
         if call is None:
@@ -255,7 +294,7 @@ class Body:
 
     def deliver(self) -> bool:
         """Hand over the next outcome and run until at rest. False if there is none."""
-        if not self.outcomes or self._fault is not None:
+        if not self.outcomes or self._fault is not None or self.lost_timeout is not None:
             return False
         position, call = self.outcomes[0]
         is_stop = call.kind.launch is STOP
@@ -265,13 +304,22 @@ class Body:
         if position > self.seen:
             self.seen = position
         self.replaying = position <= self._recorded_until
+        if (call.ended or 0.0) > self.loop.now:
+            self.loop.now = call.ended or 0.0
         if is_stop:
             self._run_loop(self._stopped, call)
+        elif self.timeouts is not None and call.kind.is_timeout:
+            if (timeout := self.timeouts.take(call)) is None:
+                self.lost_timeout = call
+                return False
+            self._run_loop(timeout.fire)
         else:
             self._outstanding -= 1
             self._run_loop(self._resolve, self.waiting.pop(call.number), call)
         if self.ending is not None or not self._outstanding or self.loop.misuse or self._forced:
             self._at_rest()
+        if self.timeouts is not None:
+            self.timeouts.match()
         return True
 
     def _owes_one_before(self, call: Call) -> bool:
@@ -311,6 +359,7 @@ class Body:
         if call.name == "force":
             self._forced = True
             self._outstanding = 0
+            self._cancel_timeouts()
             self.fresh.clear()
             self.withdrawn.clear()
             return
@@ -322,6 +371,14 @@ class Body:
         if call.name != "cancel" and self.phase == "drain":
             self.loop.cancel_tasks(again=True)
 
+    def _cancel_timeouts(self) -> None:
+        if self.timeouts is not None:
+            self.timeouts.cancel_all()
+
+    def _awaits_timeout(self) -> bool:
+        """One that is left when all the tasks have ended holds up nothing."""
+        return self.timeouts is not None and bool(self.timeouts.live and self.loop.tasks)
+
     def _at_rest(self) -> None:
         """Move on through the phases, as far as the body's tasks allow."""
         misuse, self.loop.misuse = self.loop.misuse, None
@@ -329,7 +386,7 @@ class Body:
             if misuse is not None:
                 self.ending = Ending("stuck", error=misuse)
             elif self.ending is None:
-                if self._outstanding:
+                if self._outstanding or self._awaits_timeout():
                     return
                 self.ending = Ending("stuck", error=self._blocked())
             if self.ending.kind == "stuck" and self._stop is None:
@@ -338,8 +395,9 @@ class Body:
             if self.loop.tasks and not self._forced:
                 self._run_loop(self.loop.cancel_tasks)
         if self.phase == "drain":
-            if self._outstanding:
+            if self._outstanding or self._awaits_timeout():
                 return
+            self._cancel_timeouts()
             self.ending = self._verdict()
             self.phase = "done"
             if self.undos and self.ending.kind in ("failed", "cancelled"):
@@ -347,7 +405,7 @@ class Body:
                 self._run_loop(self._context.run, self.loop.create_task, self._undo())
                 misuse, self.loop.misuse = self.loop.misuse, None
         if self.phase == "undo" and self._fault is None:
-            if misuse is not None or not self._outstanding:
+            if misuse is not None or not (self._outstanding or self._awaits_timeout()):
                 self._fault = _undo_failed(Ending("stuck", error=misuse or self._blocked()))
 
     def _verdict(self) -> Ending:
@@ -389,11 +447,14 @@ class Body:
             assert ending.error is not None
             ending.reason = _bug(ending.error)
             return ending
+        if (lost := self.lost_timeout) is not None:
+            if all(call.made_after >= (lost.position or 0) for call in self._matcher.missing()):
+                return Ending("stuck", reason=lost_timeout(lost))
         return self._mismatch() if self._matcher.owed else None
 
     def _mismatch(self) -> Ending:
         old = self._matcher.missing()[0]
-        new = next((request for request in self.fresh if request.call is None), None)
+        new = next((r for r in self.fresh if r.call is None and not r.kind.is_timeout), None)
         signature = self._matcher.signatures.get((old.kind, old.name))
         return Ending("stuck", reason=mismatch(old, signature, new, ended=self.ending is not None))
 

@@ -43,6 +43,14 @@ class _Difference(NamedTuple):
     new: str
 
 
+def lost_timeout(old: Call) -> str:
+    """`old` fired, and the body has set none like it."""
+    return (
+        f"its code has changed: a {old.name} that it set at {short_site(old.site)} once ran out, "
+        f"and now it has none at that point. {_CHANGED}"
+    )
+
+
 def mismatch(old: Call, signature: Signature | None, new: Request | None, ended: bool) -> str:
     """`old` was not made again, and `new` was. `signature` reads the arguments of `old`."""
     before = _arguments(signature, old.arguments)

@@ -2,11 +2,13 @@
 
 A body has to do the same thing each time it is given the same outcomes in the same order. On the
 host's loop its tasks would interleave with timers and sockets. Here there is only a ready queue,
-which is run until it is empty, so `gather`, `TaskGroup` and locks work and nothing else can.
+which is run until it is empty, so `gather`, `TaskGroup` and locks work and no I/O can. Its timers
+are recorded calls, and its clock moves only with an outcome.
 """
 
 import asyncio
 import functools
+import math
 import os
 import sys
 import threading
@@ -15,7 +17,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from contextvars import Context, copy_context
 from types import FrameType, MethodType
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from msgspec import Struct
 
@@ -26,10 +28,12 @@ from regrow.actors.compat import (
     is_delivery,
     is_from_scope,
     is_shielded,
+    is_sleep,
     leave_task,
     running_loop,
     set_cancel_message,
     set_running_loop,
+    starts_a_thread,
 )
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import Interrupt, enter
@@ -47,6 +51,7 @@ _CALLBACKS_A_LOOK = 256  # at the clock
 # How often a cancel scope may wake one task between two outcomes. An `asyncio.TaskGroup` in one is
 # woken again and again until its tasks end, and those may need the next outcome for that.
 _SCOPE_WAKES = 100
+_WRAP_FUTURE = asyncio.wrap_future.__code__
 _NO_KEYWORDS: dict[str, Any] = {}
 _ONE_CURRENT_TASK = sys.version_info >= (3, 14)  # for a thread, and not one for each of its loops
 
@@ -186,12 +191,32 @@ class BodyTask(asyncio.Task[Any]):
                 self.uncancel()
 
 
+class TimerHandle(Protocol):
+    def cancel(self) -> object: ...
+
+
+class TimerOwner(Protocol):
+    """Records a loop's timers, and fires them."""
+
+    def set_sleep(
+        self, delay: float, sleeper: "asyncio.Future[Any]", result: object
+    ) -> TimerHandle: ...
+
+    def set_timeout(
+        self, when: float, callback: Callable[..., object], args: tuple[Any, ...], context: Context
+    ) -> TimerHandle: ...
+
+
 class _Handle(Struct, eq=False):
     callback: Callable[..., object]
     args: tuple[Any, ...]
     context: Context
     rank: int
     polls: bool = False  # it looks for a change, and comes back until it has one
+    due: float = 0.0  # of a timer that needs no record, as it fires at once or never
+
+    def when(self) -> float:
+        return self.due
 
     def cancel(self) -> None:
         self.callback, self.args = _forget, (None,)
@@ -214,8 +239,16 @@ class BodyLoop(asyncio.AbstractEventLoop):
     """`seed` sets its hashes apart from those of other loops, since asyncio keeps all in a set."""
 
     def __init__(
-        self, report: Callable[[BaseException], None], seed: int, in_actor: bool = True
+        self,
+        report: Callable[[BaseException], None],
+        timers: TimerOwner,
+        seed: int,
+        now: float,
+        in_actor: bool = True,
     ) -> None:
+        self.now = now  # its owner moves it on with each outcome
+        self.time_was_read = False
+        self._timers = timers
         self.tasks: dict[BodyTask, None] = {}
         self.misuse: DefinitionError | None = None
         self.overrun: BudgetExceeded | None = None  # with one, it runs no more callbacks
@@ -364,6 +397,41 @@ class BodyLoop(asyncio.AbstractEventLoop):
             ready.append(handle)
         return handle
 
+    def time(self) -> float:
+        if starts_a_thread(sys._getframe(1)):
+            self._refuse_thread()
+        self.time_was_read = True
+        return self.now
+
+    def call_later(  # type: ignore[override]
+        self,
+        delay: float,
+        callback: Callable[..., object],
+        *args: Any,
+        context: Context | None = None,
+    ) -> TimerHandle:
+        if is_sleep(callback) and math.isfinite(delay):
+            return self._timers.set_sleep(float(delay), *args)
+        return self.call_at(self.time() + delay, callback, *args, context=context)
+
+    def call_at(  # type: ignore[override]
+        self,
+        when: float,
+        callback: Callable[..., object],
+        *args: Any,
+        context: Context | None = None,
+    ) -> TimerHandle:
+        if math.isnan(when):
+            raise ValueError("The time of a sleep or a timeout is NaN. Give a number of seconds.")
+        context = copy_context() if context is None else context
+        if when == math.inf:
+            return _Handle(callback, args, context, 0, due=when)
+        if when > self.now:
+            return self._timers.set_timeout(when, callback, args, context)
+        handle = self.call_soon(callback, *args, context=context)
+        handle.due = when
+        return handle
+
     def poll(self, callback: Callable[[], object]) -> None:
         """Call it soon. It may ask for that again and again, and the body still comes to rest."""
         self.call_soon(callback).polls = True
@@ -408,6 +476,8 @@ class BodyLoop(asyncio.AbstractEventLoop):
         return {each for branch in found if branch for each in (branch, branch & ~LOW)}
 
     def create_future(self) -> "asyncio.Future[Any]":
+        if sys._getframe(1).f_code is _WRAP_FUTURE:
+            self._refuse_thread()
         return BodyFuture(self)
 
     def create_task(  # type: ignore[override]
@@ -449,21 +519,21 @@ class BodyLoop(asyncio.AbstractEventLoop):
         self.misuse = self.misuse or error
         raise error
 
-    def _refuse_timer(self, *_args: object, **_options: object) -> NoReturn:
-        self.refuse(
-            "uses asyncio.sleep, asyncio.timeout or the event loop's clock",
-            "A restart would lose it: use flow.sleep(...), flow.wait(..., timeout=...), "
-            "flow.race(..., flow.sleep(...)) or flow.now().",
-        )
+    def _refuse_thread(self, *_args: object, **_options: object) -> NoReturn:
+        self.refuse("awaits a thread", "Move it into a step: a `def` step runs in a thread.")
+
+    def _refuse_process(self, *_args: object, **_options: object) -> NoReturn:
+        self.refuse("awaits a process", _USE_A_STEP)
 
     def _refuse_io(self, *_args: object, **_options: object) -> NoReturn:
-        self.refuse("awaits I/O, a thread or a process", _USE_A_STEP)
+        self.refuse("awaits I/O", _USE_A_STEP)
 
-    time = call_later = call_at = _refuse_timer
-    call_soon_threadsafe = run_in_executor = getaddrinfo = getnameinfo = _refuse_io
+    call_soon_threadsafe = run_in_executor = _refuse_thread
+    subprocess_exec = subprocess_shell = _refuse_process
+    getaddrinfo = getnameinfo = _refuse_io
     create_connection = create_server = create_datagram_endpoint = _refuse_io
     create_unix_connection = create_unix_server = connect_accepted_socket = _refuse_io
-    connect_read_pipe = connect_write_pipe = subprocess_exec = subprocess_shell = _refuse_io
+    connect_read_pipe = connect_write_pipe = _refuse_io
     add_reader = add_writer = add_signal_handler = sendfile = start_tls = _refuse_io
     sock_recv = sock_recv_into = sock_recvfrom = sock_recvfrom_into = _refuse_io
     sock_sendall = sock_sendto = sock_sendfile = sock_connect = sock_accept = _refuse_io

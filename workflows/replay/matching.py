@@ -30,14 +30,14 @@ class _Later(enum.Enum):
 LATER = _Later.LATER
 
 
-_Traits: TypeAlias = tuple[str, ...]  # what two calls must agree in, as keys of `_traits`
+_Traits: TypeAlias = tuple[str, ...]  # what two calls must agree in, as keys of `traits_of`
 
 _ALL = ("branch", "site", "delay"), ("frozen", "site", "delay")
 _SAME_DELAY = (("site", "delay"),)
 _SAME_BRANCH = ("branch", "site"), ("frozen", "site"), ("branch",), ("frozen",)
 
 
-def _traits(one: Call | Request) -> dict[str, Hashable]:
+def traits_of(one: Call | Request) -> dict[str, Hashable]:
     if isinstance(one, Request):
         branch, delay, until = one.branch, one.delay, one.until
     else:
@@ -59,7 +59,7 @@ def _for(request: Request, by: _Traits) -> _Traits:
 
 
 def _agree(request: Request, call: Call, by: _Traits) -> bool:
-    new, old = _traits(request), _traits(call)
+    new, old = traits_of(request), traits_of(call)
     return all(new[name] == old[name] for name in _for(request, by))
 
 
@@ -88,8 +88,8 @@ class _Equals:
         if (index := self._indexes.get(by)) is None:
             index = self._indexes[by] = {}
             for call in self.calls:
-                index.setdefault(tuple(map(_traits(call).get, by)), deque()).append(call)
-        return index.get(tuple(map(_traits(request).get, by)))
+                index.setdefault(tuple(map(traits_of(call).get, by)), deque()).append(call)
+        return index.get(tuple(map(traits_of(request).get, by)))
 
     def preferences(self, requests: list[Request]) -> list[_Traits]:
         """From the strongest on. Less counts of what a deploy has evidently changed."""
@@ -114,7 +114,7 @@ class _Equals:
         """The earliest, unless that is a sibling's timer with another delay: then its own."""
         call = self.first(request)
         if call is not None and not _agree(request, call, ("delay",)):
-            old, new = _traits(call), _traits(request)
+            old, new = traits_of(call), traits_of(request)
             for name in "branch", "frozen":
                 if old[name] not in (None, new[name]) and old[name] in branches():
                     return self.first(request, (name,))
@@ -123,7 +123,11 @@ class _Equals:
 
 class Matcher:
     def __init__(self, calls: Iterable[Call]) -> None:
-        self.unclaimed = {call.number: call for call in calls if call.kind.launch is not STOP}
+        self.unclaimed = {
+            call.number: call
+            for call in calls
+            if call.kind.launch is not STOP and not call.kind.is_timeout
+        }
         self.owed = sum(not call.loose for call in self.unclaimed.values())
         self.undecided: list[tuple[Request, _Equals]] = []
         self.signatures: dict[tuple[Kind, str], Signature | None] = {}  # as the body has used them

@@ -332,6 +332,10 @@ class Journal:
             if call.kind.launch is SKIP and later:  # the node may yet run
                 self._remove(call)
                 continue
+            if call.kind.is_timeout:
+                if later or (call.position or 0) >= first:  # it is set afresh
+                    self._remove(call)
+                continue
             if call.number in reopened or withdrawn:
                 call.reopen()
                 self.open[call.number] = call

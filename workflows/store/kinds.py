@@ -37,6 +37,7 @@ class Kind:
     in_history: bool = False
     by_site: bool = False  # its line stays on record, and tells it from equal calls on replay
     takes_signal: bool = False
+    is_timeout: bool = False  # the body sees its outcome, and a replay owes it, only if it fires
     plain_name: bool = False  # the command line shows a call's name without the kind
 
 
@@ -55,6 +56,10 @@ _ALL = (
         "wait", WAIT, "flow.wait for signal {name!r}",
         "It waits for signal {name!r}{where}{until}.",
         by_site=True, takes_signal=True,
+    ),
+    Kind(
+        "timeout", WAIT, "a {name}", "A {name} is set{where}{until}.",
+        by_site=True, is_timeout=True, plain_name=True,
     ),
     Kind("stop", STOP),
 )  # fmt: skip

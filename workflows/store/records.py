@@ -121,6 +121,7 @@ class RunDetail(Struct, omit_defaults=True):
     watchers: list[Watcher] = []
     notes: list[Note] = []
     waits_for: str | None = None  # a reason that none of its calls gives
+    first_time: float | None = None  # on its body's clock, if that was read before any outcome
     own_deadline: float | None = None  # the seconds that it was given in place of its workflow's
 
 
