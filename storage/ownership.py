@@ -1,7 +1,7 @@
 """Which shards this process owns, as processes come and go. The database settles every race."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
@@ -63,6 +63,7 @@ class Ownership:
         self.shards: set[int] = set()
         self.alone = True  # no other member, not even a client
         self.sole = True  # no other member that takes shards
+        self.on_stream_news: Callable[[], object] | None = None
         self._store = store
         self._writer = writer
         self._listener = listener
@@ -173,7 +174,11 @@ class Ownership:
         return [member for member in members if member.liveness != "dead"]
 
     def _heard(self, notice: StoreNotice) -> None:
-        (self._poll_now if notice == "mail" else self._look_now).set()
+        if notice != "streams":
+            (self._poll_now if notice == "mail" else self._look_now).set()
+        # A member that has died may have committed, and not lived to say so.
+        if notice != "mail" and self.on_stream_news is not None:
+            self.on_stream_news()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work, name="regrow-ownership")

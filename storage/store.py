@@ -8,7 +8,7 @@ from regrow.storage.batch import Batch
 from regrow.storage.table import Key, Query, Row, Table
 
 Sync: TypeAlias = Literal["full", "normal"]
-StoreNotice: TypeAlias = Literal["mail", "members"]
+StoreNotice: TypeAlias = Literal["mail", "members", "streams"]
 Liveness: TypeAlias = Literal["alive", "unsure", "dead"]
 
 
@@ -91,7 +91,7 @@ class Store(Protocol):
         """Whether the other members are sure to take this one for alive."""
 
     def listen(self, callback: Callable[[StoreNotice], None] | None) -> None:
-        """While a member, call back soon after anyone adds to the inbox or changes the members."""
+        """While a member, call back soon after anyone changes the inbox, members or streams."""
 
     async def members(self) -> list[Member]:
         """Every listed member, oldest first."""

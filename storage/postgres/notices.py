@@ -22,7 +22,7 @@ class Notices:
             self.callback(notice)
 
     def heard(self, connection: Any, pid: int, channel: str, payload: object) -> None:
-        self.tell("mail" if payload == "mail" else "members")
+        self.tell("mail" if payload == "mail" else "streams" if payload == "streams" else "members")
 
     def expect_mail(self) -> None:
         """Prompt several times, at growing intervals."""

@@ -13,6 +13,7 @@ from regrow.storage.postgres.address import Address
 from regrow.storage.sql import POSTGRES, assignments, listed, on_conflict, quoted, same_key
 from regrow.storage.table import Key, Table
 from regrow.storage.tables.actors import INBOX
+from regrow.storage.tables.streams import STREAM_NEWS
 from regrow.storage.tables.topics import EVENTS
 
 # A plan is kept, and may have been made when a table was empty. These settings and the LATERAL
@@ -118,6 +119,8 @@ def commit(address: Address, fence: str, changed: Iterable[Changes], values: lis
     turn = f"pg_advisory_xact_lock({address.key}, 0)::text" if appended else "1"
     news = INBOX in appended or EVENTS in appended
     notice = f", pg_notify('{address.channel}', 'mail')::text" if news else ""
+    if STREAM_NEWS in appended:
+        notice += f", pg_notify('{address.channel}', 'streams')::text"
     return (
         f"WITH fence AS ({fence} RETURNING {turn})"
         + "".join(f", part{number} AS ({part})" for number, part in enumerate(parts))

@@ -21,6 +21,7 @@ from regrow.storage.table import Key, Query, Row, Table
 from regrow.storage.tables.actors import INBOX
 from regrow.storage.tables.members import MEMBERS
 from regrow.storage.tables.runs import RUNS
+from regrow.storage.tables.streams import STREAM_ITEMS
 from regrow.storage.tables.topics import EVENTS
 
 # How long a silent connection is trusted before another is tried.
@@ -31,7 +32,7 @@ QUERY_CONNECTIONS = 2  # so that one slow listing does not hold up the inbox
 
 # Replies, results and events reach a member from other processes through these. A commit whose wait
 # for the standbys was cut short can be read at once, and must not be passed on until they have it.
-_SHARED = (INBOX.name, RUNS.name, EVENTS.name)
+_SHARED = (INBOX.name, RUNS.name, EVENTS.name, STREAM_ITEMS.name)
 _LISTED = f"SELECT FROM members WHERE {statements.OWN_ROW}"
 
 

@@ -16,7 +16,7 @@ from typing import Protocol
 from regrow.storage.errors import StoreError
 from regrow.storage.store import StoreNotice
 
-_BYTES: dict[StoreNotice, bytes] = {"mail": b"i", "members": b"m"}
+_BYTES: dict[StoreNotice, bytes] = {"mail": b"i", "members": b"m", "streams": b"s"}
 _NO_LINK = getattr(os, "O_NOFOLLOW", 0)  # root must not give away what a link points to
 
 

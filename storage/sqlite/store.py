@@ -14,6 +14,7 @@ from regrow.storage.sqlite.presence import Presence
 from regrow.storage.store import Member, StoreLoader, StoreNotice, StoreSnapshot
 from regrow.storage.table import Key, Query, Row, Table, storable
 from regrow.storage.tables.actors import INBOX
+from regrow.storage.tables.streams import STREAM_NEWS
 from regrow.storage.tables.topics import EVENTS
 
 T = TypeVar("T")
@@ -91,6 +92,8 @@ class SQLiteStore(ABC):
         await self._run(self._writing, lambda each: each.exclusively(Database.commit, batch, epoch))
         if batch.appends_to(INBOX) or batch.appends_to(EVENTS):
             self._presence.notify("mail")
+        if batch.appends_to(STREAM_NEWS):
+            self._presence.notify("streams")
 
     async def get(self, table: Table[Row], keys: Sequence[Key]) -> list[Row | None]:
         return await self._run(self._reading, lambda database: database.get(table, keys))

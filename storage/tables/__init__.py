@@ -3,11 +3,21 @@
 from typing import Any
 
 from regrow.storage.table import Table
-from regrow.storage.tables import actors, histories, keys, operations, runs, schedules, topics
+from regrow.storage.tables import (
+    actors,
+    histories,
+    keys,
+    operations,
+    runs,
+    schedules,
+    streams,
+    topics,
+)
 
 TABLES: tuple[Table[Any], ...] = (
     *actors.TABLES,
     *runs.TABLES,
+    *streams.TABLES,
     *schedules.TABLES,
     *operations.TABLES,
     *topics.TABLES,

@@ -5,6 +5,7 @@ from typing import Any
 from regrow.storage.table import Table
 from regrow.storage.tables.actors import ONCE, STATES
 from regrow.storage.tables.runs import CALL_CHANGES, CALLS, HOLDS, LABELS, RUNS, SIGNALS
+from regrow.storage.tables.streams import STREAM_ITEMS, STREAMS
 from regrow.storage.writer import Writer
 from regrow.workflows.store.names import RUN, step_states
 
@@ -16,6 +17,8 @@ BY_RUN: tuple[Table[Any], ...] = (
     CALLS,
     CALL_CHANGES,
     SIGNALS,
+    STREAMS,
+    STREAM_ITEMS,
 )
 
 
