@@ -206,6 +206,13 @@ class Run(Generic[_P, _R_co]):
         """End it as cancelled, running no code and no undo."""
         await self._command("abandon")
 
+    async def delete(self) -> None:
+        """Delete it and its child runs, with all that is stored of them. Its id is free again.
+
+        Raises `Conflict` if it has not ended.
+        """
+        await self._command("delete")
+
     def _with_options(self, start: StartCommand) -> StartCommand:
         """Call it when the command is sent, since a delay counts from then."""
         options = self._options

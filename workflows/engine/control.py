@@ -8,6 +8,7 @@ from regrow.actors.mail.delivery import REPLY, Answer, Delivery
 from regrow.storage.codec import encode_error, pack, unpack
 from regrow.storage.errors import EncodingError, RegrowError
 from regrow.storage.tables.actors import ONCE, MailRow, OnceRow
+from regrow.workflows.engine.deletion import Deletion
 from regrow.workflows.execution.cells import Errand
 from regrow.workflows.execution.children import PARENT
 from regrow.workflows.execution.execution import Execution
@@ -27,7 +28,7 @@ _PAYLOADS: dict[str, Any] = {
     "watch": Watcher,
     REPLY: Answer,
     "wake": Any,
-    **dict.fromkeys(("pause", "resume", "cancel", "retry", "abandon"), CommandOptions),
+    **dict.fromkeys(("pause", "resume", "cancel", "retry", "abandon", "delete"), CommandOptions),
 }
 
 
@@ -47,6 +48,9 @@ class Control:
             delivery.set_exception(error)
             return
         seen: list[object] = []
+        deletion = None
+        if row.message == "delete":
+            deletion = Deletion(engine, engine.loaded, engine.release_held, row.key)
 
         async def look_for_key() -> None:
             fetch = partial(engine.writer.fetch, ONCE, RUN, row.key, once_key(payload))
@@ -58,7 +62,10 @@ class Control:
             record = getattr(payload, "audit", None)
             audit.record(engine.writer, record, "taken")  # unless what follows says otherwise
             try:
-                self._carry_out(row, payload, run, bool(seen))
+                if deletion is None:
+                    self._carry_out(row, payload, run, bool(seen))
+                else:
+                    deletion.carry_out()
             except RegrowError as error:
                 if record is None:
                     delivery.set_exception(error)
@@ -69,7 +76,7 @@ class Control:
                 engine.router.settle(delivery)
 
         keyed = isinstance(payload, Signalled) and payload.key is not None
-        first = look_for_key if keyed else None
+        first = look_for_key if keyed else deletion.prepare if deletion else None
         engine.loaded.visit(row.key, act, deep=row.message == "retry", first=first)
 
     def _carry_out(self, row: MailRow, payload: Any, run: Execution | None, seen: bool) -> None:

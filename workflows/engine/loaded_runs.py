@@ -2,7 +2,9 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from regrow.storage.errors import EncodingError
@@ -39,6 +41,8 @@ class LoadedRuns:
         self.visits: dict[str, deque[_Visit]] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._settling: dict[str, list[asyncio.Future[None]]] = {}
+        self._pinning: dict[str, list[asyncio.Future[Execution | None]]] = {}
+        self._unpinned: set[str] = set()
         self._change: asyncio.Event | None = None
 
     def visit(
@@ -165,17 +169,30 @@ class LoadedRuns:
 
     async def _pin(self, id: str) -> Execution | None:
         """The run, which stays in memory until it is unpinned."""
+        if id in self._unpinned:
+            return None
         pinned: asyncio.Future[Execution | None] = self._engine.system.loop.create_future()
-
-        def pin(run: Execution | None) -> None:
-            if run is not None and not run.residency.evicted:
-                run.residency.pin()
-                pinned.set_result(run)
-            else:
-                pinned.set_result(None)
-
-        self.visit(id, pin)
+        self._pinning.setdefault(id, []).append(pinned)
+        self.visit(id, partial(self._give_pins, id))
         return await pinned
+
+    def _give_pins(self, id: str, run: Execution | None) -> None:
+        if run is not None and run.residency.evicted:
+            run = None
+        for pinned in self._pinning.pop(id, ()):
+            if run is not None:
+                run.residency.pin()
+            pinned.set_result(run)
+
+    @contextmanager
+    def unpinned(self, id: str) -> Iterator[None]:
+        """Let the children of a run that has ended load without it, so that its visit can wait."""
+        self._give_pins(id, None)
+        self._unpinned.add(id)
+        try:
+            yield
+        finally:
+            self._unpinned.discard(id)
 
     def remove(self, id: str) -> None:
         """The run is being evicted."""
@@ -192,6 +209,7 @@ class LoadedRuns:
         for task in self._tasks.values():
             task.cancel()
         self.loader.abort()
+        self._pinning.clear()
         for run in runs:
             run.launcher.abort()
             run.drop_body()

@@ -42,6 +42,8 @@ def after_commands(id: str, run: RunFacts | None, letters: list[MailRow]) -> Run
             run = run._replace(status="cancelled")
         elif letter.message == "retry" and run.status == "failed" and not run.undone:
             run = run._replace(status="pending")
+        elif letter.message == "delete" and run.status in FINAL:
+            run = None
     return run
 
 
@@ -49,6 +51,8 @@ def has_effect(run: RunFacts, command: str, payload: object) -> bool:
     """False if the run has nothing to do about it. Raises `Conflict` if the run refuses it."""
     if command == "retry":
         _check_retry(run)
+    elif command == "delete":
+        check_ended(run.id, run.status)
     elif run.status in FINAL:
         if command == "cancel" or (command == "abandon" and run.status == "cancelled"):
             return False
@@ -57,6 +61,14 @@ def has_effect(run: RunFacts, command: str, payload: object) -> bool:
             f"Run {run.id!r} is {run.status} already, so it cannot {what or _VERBS[command]}."
         )
     return True
+
+
+def check_ended(id: str, status: str) -> None:
+    if status not in FINAL:
+        raise Conflict(
+            f"Run {id!r} is {status}, and only a run that has ended can be deleted. Wait for it, "
+            "or cancel or abandon it first."
+        )
 
 
 def _check_retry(run: RunFacts) -> None:

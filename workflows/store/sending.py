@@ -7,6 +7,7 @@ from regrow.storage.paging import read_all
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.actors import INBOX, MAIL, ONCE, MailRow
 from regrow.storage.tables.runs import RUNS
+from regrow.workflows.store import deleting
 from regrow.workflows.store.commands import (
     after_commands,
     check_join,
@@ -17,7 +18,7 @@ from regrow.workflows.store.commands import (
 )
 from regrow.workflows.store.names import RUN, ancestors
 from regrow.workflows.store.reading import Reader, missing
-from regrow.workflows.store.records import CommandOptions, Signalled, StartCommand
+from regrow.workflows.store.records import FINAL, CommandOptions, Signalled, StartCommand
 
 
 def json_signal(name: str, data: object, key: str | None = None) -> Signalled:
@@ -32,7 +33,7 @@ async def send(
     payload: StartCommand | Signalled | CommandOptions,
     signature: Signature | None = None,
 ) -> bool:
-    """`command` is "start", "signal", "pause", "resume", "cancel", "retry" or "abandon".
+    """`command` is "start", "signal", "pause", "resume", "cancel", "retry", "abandon" or "delete".
 
     True once the run has taken it. False if no process is there to take it yet, and it is stored
     or would have no effect. A start is compared with the first by the workflow's `signature`.
@@ -68,7 +69,13 @@ async def foresee(
         if signature is not None or payload.workflow != run.workflow:
             check_join(run, payload, signature)
         return False
-    if isinstance(payload, Signalled) and payload.key is not None:
+    # The keys that a deleted run has had say nothing about the next run of its id.
+    anew = any(letter.message == "delete" for letter in letters)
+    if command == "delete" and run.status in FINAL and not anew:
+        await deleting.check_parent(reader, id)
+        if not letters:  # such as an abandon, which ends its children too
+            deleting.check_descendants(id, await deleting.descendants(reader, id))
+    if isinstance(payload, Signalled) and payload.key is not None and not anew:
         once = once_key(payload)
         key: list[Condition] = [("kind", "=", RUN), ("key", "=", id), ("once", "=", once)]
         if once in signal_keys(id, letters) or await reader.select(Query(ONCE, key)):
