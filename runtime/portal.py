@@ -2,9 +2,9 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
-from concurrent.futures import wait
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, overload
@@ -13,6 +13,7 @@ from regrow.actors.compat import running_loop
 from regrow.actors.errors import ActorStopped
 from regrow.actors.ref import Handler, Ref
 from regrow.actors.replies import Reply
+from regrow.actors.system import System
 from regrow.runtime.watchdog.hosts import UNPATCHED, green_threads
 from regrow.storage.errors import DefinitionError
 
@@ -26,7 +27,7 @@ _LOOK_EVERY = 0.2
 
 
 class Portal:
-    """Lets Django, Flask, a script or any thread use a runtime. Each call blocks until it is done.
+    """Lets Django, Flask, a script or any thread use a runtime. All but `acall` block until done.
 
     For a runtime that is open on some event loop, just call it from another thread. In a program
     with no event loop, `with runtime.portal() as portal:` opens the runtime on a thread of its own.
@@ -60,31 +61,66 @@ class Portal:
         self, function: Callable[_P, Awaitable[_R]], /, *args: _P.args, **kwargs: _P.kwargs
     ) -> _R:
         """Await any async call on the runtime's loop: `portal.call(run.start, order)`."""
-        system = self._runtime._open_system()
-        system.check_process("The runtime")
+        system = self._system()
         if running_loop() is system.loop:
             raise DefinitionError(
                 "A portal would block the runtime's own event loop here. Await the call instead."
             )
+        with self._submitted(system, partial(function, *args, **kwargs)) as future:
+            while not wait([future], _LOOK_EVERY).done and not system.loop.is_closed():
+                pass
+        return future.result()
+
+    async def acall(
+        self, function: Callable[_P, Awaitable[_R]], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> _R:
+        """As `call`, from any event loop, which it does not block. A cancel reaches the call."""
+        system = self._system()
+        if running_loop() is system.loop:
+            return await function(*args, **kwargs)
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # the caller's loop has been closed
+                loop.call_soon_threadsafe(ended.set)
+
+        with self._submitted(system, partial(function, *args, **kwargs)) as future:
+            future.add_done_callback(wake)
+            while not future.done() and not system.loop.is_closed():
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_LOOK_EVERY):
+                        await ended.wait()
+        return future.result()
+
+    def _system(self) -> System:
+        system = self._runtime._open_system()
+        system.check_process("The runtime")
+        return system
+
+    @contextmanager
+    def _submitted(
+        self, system: System, function: Callable[[], Awaitable[_R]]
+    ) -> Iterator[Future[_R]]:
+        """The block waits until the call has ended, or the runtime's loop has been closed.
+
+        A loop that closes drops the calls that it has not got to, and tells nobody.
+        """
 
         async def call() -> _R:
             if (task := asyncio.current_task()) is not None and not system.closed:
-                system.adopt(task)  # so that closing the runtime cannot leave this thread waiting
-            return await function(*args, **kwargs)
+                system.adopt(task)  # so that closing the runtime cannot leave the caller waiting
+            return await function()
 
         future = asyncio.run_coroutine_threadsafe(work := call(), system.loop)
         try:
-            # A loop that closes drops the calls that it has not got to, and tells nobody.
-            while not wait([future], _LOOK_EVERY).done and not system.loop.is_closed():
-                pass
+            yield future
+            if future.cancelled():
+                self._runtime._open_system()
             if not future.done():
                 if inspect.getcoroutinestate(work) == inspect.CORO_CREATED:
                     work.close()
                 raise ActorStopped("This runtime's event loop has been closed.")
-            return future.result()
         except BaseException:
-            if future.cancelled():
-                self._runtime._open_system()
             future.cancel()
             raise
 
