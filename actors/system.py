@@ -3,9 +3,9 @@
 import asyncio
 import contextvars
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Mapping
 from random import Random
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from regrow.actors.baggage import Baggage
 from regrow.actors.clock import Cancellable, Clock
@@ -69,6 +69,13 @@ class DurabilityProvider(Protocol):
         """Give `cell` its `Durability`, if it has none, and the mail for its address."""
 
 
+class OutboxHooks(NamedTuple):
+    """How the work on runs reaches an application's database. Both are given the ids of runs."""
+
+    look_for: Callable[[str], Awaitable[None]]
+    runs_deleted: Callable[[Collection[str]], Awaitable[None]]
+
+
 class ShutdownTask(asyncio.Task[None]):
     """Stops something. A host that cancels every Task has that killed, and not left half done."""
 
@@ -105,6 +112,7 @@ class System:
         self.deadlocks = Deadlocks(clock)
         self.services: DurabilityProvider | None = None
         self.audiences: dict[tuple[str, bool], Audience] = {}  # by topic, and whether it is durable
+        self.outboxes: list[OutboxHooks] = []
         self.tasks: dict[asyncio.Task[Any], None] = {}
         self.lost_tasks = LostTasks()
         # Each gives sentences for `health()`, from memory and on any thread.

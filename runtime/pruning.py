@@ -15,6 +15,7 @@ from regrow.storage.writer import Writer
 from regrow.workflows.schedules.runner import prune_ticks
 from regrow.workflows.store.audit import prune_audit
 from regrow.workflows.store.names import RUN
+from regrow.workflows.store.outboxes import tell_of_deleted
 from regrow.workflows.store.pruning import prune_cache, prune_runs
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 600.0
@@ -24,18 +25,18 @@ InUse: TypeAlias = Callable[[str], bool]  # of a run, by its id
 
 async def batches(
     writer: Writer, shards: list[int], in_use: InUse, now: float, age: float, *, histories: bool
-) -> AsyncIterator[None]:
-    """Delete what has expired or is older than `age`, and yield as each batch is committed.
+) -> AsyncIterator[list[str]]:
+    """Delete what has expired or is older than `age`. Yield each batch's runs as it is committed.
 
     Users' code reads topics and the `histories` of machines, so only its own `keep` prunes those.
     """
     before = now - age
     pruners: list[Callable[[], Awaitable[int]]] = [partial(prune_cache, writer, now)]
     if age < math.inf:
-        async for count in prune_runs(writer, in_use, before, shards):
-            if count:
+        async for runs in prune_runs(writer, in_use, before, shards):
+            if runs:
                 await writer.committed()
-                yield
+                yield runs
         pruners += (
             # A run remembers the keys of its signals for as long as it lasts.
             partial(archive.prune, writer, before, shards, except_keys_of=RUN),
@@ -50,7 +51,7 @@ async def batches(
     for pruner in pruners:
         while await pruner():
             await writer.committed()
-            yield
+            yield []
 
 
 async def prune(router: MailRouter, in_use: InUse, age: float, *, histories: bool) -> None:
@@ -59,8 +60,10 @@ async def prune(router: MailRouter, in_use: InUse, age: float, *, histories: boo
     pruned, shards = False, set[int]()
     while router.local and shards != router.local:  # it starts over when shards move
         shards = set(router.local)
-        async for _ in batches(writer, sorted(shards), in_use, now, age, histories=histories):
+        async for runs in batches(writer, sorted(shards), in_use, now, age, histories=histories):
             pruned = True
+            if runs:
+                await tell_of_deleted(router, runs)
             if shards != router.local:
                 break
     while pruned and await writer.retrying(writer.store.compact):

@@ -50,12 +50,7 @@ class DurableServices:
                 **dict.fromkeys(classes, lambda _: self.entities.scanner.start()),
             },
         )
-        self.codecs: Codecs = Codecs(
-            {
-                Ref: Custom(pack_ref, self._unpack_ref),
-                Cancellable: Custom(_pack_timer, self._unpack_timer),
-            }
-        )
+        self.codecs: Codecs = make_codecs(lambda: self)
         self.entities: Entities = Entities(self, classes, most_entities)
         self.children: DurableChildren = DurableChildren(self)
         self.redelivering: set[str] = set()
@@ -104,6 +99,16 @@ class DurableServices:
 
     def _unpack_timer(self, data: Any) -> StoredTimer:
         return StoredTimer(self._unpack_ref(data[:2]), data[2])
+
+
+def make_codecs(services: Callable[[], DurableServices]) -> Codecs:
+    """`services` is asked for only when an address is read."""
+    return Codecs(
+        {
+            Ref: Custom(pack_ref, lambda data: services()._unpack_ref(data)),
+            Cancellable: Custom(_pack_timer, lambda data: services()._unpack_timer(data)),
+        }
+    )
 
 
 def pack_ref(ref: Ref[Any]) -> list[str]:

@@ -13,6 +13,7 @@ from regrow.workflows.execution.state import RunState
 from regrow.workflows.store.journal import Call
 from regrow.workflows.store.kinds import CHILDREN
 from regrow.workflows.store.names import RUN
+from regrow.workflows.store.outboxes import look_in_outboxes
 from regrow.workflows.store.reading import missing, read_calls
 from regrow.workflows.store.records import FINAL
 from regrow.workflows.store.sending import has_mail
@@ -61,7 +62,13 @@ class RunResults:
 
         None if its start is stored and not yet taken. Raises `NotFound`.
         """
-        row = await self._row(id)
+        try:
+            row = await self._row(id)
+        except NotFound:
+            if not self._engine.system.outboxes:
+                raise
+            await look_in_outboxes(self._engine.router, id)
+            row = await self._row(id)
         if row is not None and row.status == "stuck":
             # It may be stuck on a child, which is tried again at each start and may have healed.
             stuck = [

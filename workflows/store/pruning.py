@@ -79,8 +79,8 @@ async def _unfinished(reader: Reader, ids: set[str], before: float) -> dict[str,
 
 async def prune_runs(
     writer: Writer, in_use: Callable[[str], bool], before: float, shards: list[int]
-) -> AsyncIterator[int]:
-    """Delete `old_runs` a batch at a time, and yield how many each was."""
+) -> AsyncIterator[list[str]]:
+    """Delete `old_runs` a batch at a time, and yield the ids of each."""
     async for rows in old_runs(writer, before, shards):
         if not rows:
             continue
@@ -102,7 +102,7 @@ async def prune_runs(
         for signal in signals:
             if signal.run in ids:
                 audit.record_unwanted(writer, signal.audit)
-        yield len(ids)
+        yield list(ids)
 
 
 async def _audited_signals(writer: Writer, runs: list[str]) -> list[SignalRow]:
