@@ -21,7 +21,7 @@ from regrow.workflows.path_ref import PathRef
 from regrow.workflows.replay.body import Body
 from regrow.workflows.replay.endings import ContinueAsNew
 from regrow.workflows.replay.loop import user_site
-from regrow.workflows.replay.request import Pending, Request
+from regrow.workflows.replay.request import BODY, Pending, Request
 from regrow.workflows.signals import Signal
 from regrow.workflows.store.spelling import spell
 from regrow.workflows.store.wording import as_datetime
@@ -49,6 +49,12 @@ class Flow(Directory):
     def _home(self) -> Directory:
         return self._directory
 
+    @staticmethod
+    def current() -> "Flow | None":
+        """That of the body which is running, for a library that it calls. `None` in a step."""
+        body = BODY.get()
+        return None if body is None else cast(Flow, body.flow)
+
     @property
     def id(self) -> str:
         """The run's id."""
@@ -58,6 +64,11 @@ class Flow(Directory):
     def version(self) -> int:
         """The workflow's `version` when this run started, or last continued as new."""
         return self._body.header.version
+
+    @property
+    def generation(self) -> int:
+        """1 at first, and one more after each `continue_as_new`."""
+        return self._body.header.generation
 
     @property
     def replaying(self) -> bool:

@@ -15,6 +15,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Executor
 from contextvars import Context, copy_context
 from types import FrameType, MethodType
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
@@ -480,6 +481,19 @@ class BodyLoop(asyncio.AbstractEventLoop):
             self._refuse_thread()
         return BodyFuture(self)
 
+    def run_in_executor(
+        self, executor: Executor | None, function: Callable[..., object], *args: object
+    ) -> "asyncio.Future[Any]":
+        """A library's way to a thread is open only with an executor that calls at once instead."""
+        if executor is None or not _calls_at_once(executor):
+            self._refuse_thread()
+        ended, future = executor.submit(function, *args), BodyFuture(self)
+        if (error := ended.exception(0)) is None:
+            future.set_result(ended.result())
+        else:
+            future.set_exception(error)
+        return future
+
     def create_task(  # type: ignore[override]
         self,
         coro: Coroutine[Any, Any, Any],
@@ -528,7 +542,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
     def _refuse_io(self, *_args: object, **_options: object) -> NoReturn:
         self.refuse("awaits I/O", _USE_A_STEP)
 
-    call_soon_threadsafe = run_in_executor = _refuse_thread
+    call_soon_threadsafe = _refuse_thread
     subprocess_exec = subprocess_shell = _refuse_process
     getaddrinfo = getnameinfo = _refuse_io
     create_connection = create_server = create_datagram_endpoint = _refuse_io
@@ -540,6 +554,13 @@ class BodyLoop(asyncio.AbstractEventLoop):
 
     async def shutdown_asyncgens(self) -> None:
         self._refuse_io()
+
+
+def _calls_at_once(executor: Executor) -> bool:
+    if type(executor).__module__.startswith("concurrent."):  # trying a pool would start it
+        return False
+    probe = executor.submit(threading.get_ident)
+    return probe.done() and probe.result() == threading.get_ident()
 
 
 def _forget(_unwanted: object) -> None:
