@@ -123,8 +123,7 @@ class Assembly(Components):
         )
         self.cleanup.callback(engine.close)
         self.parts.append(engine)
-        if plan.schedules:
-            self.parts.append(ScheduleRunner(engine, plan.schedules))
+        self.parts.append(ScheduleRunner(engine, plan.schedules))
         return engine
 
     async def _leave_store(self, services: DurableServices) -> None:

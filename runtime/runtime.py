@@ -52,8 +52,15 @@ from regrow.workflows.engine.dry_run import StuckRun, dry_run
 from regrow.workflows.identity import check_same
 from regrow.workflows.run import Run, new_id
 from regrow.workflows.run_options import StartOptions
-from regrow.workflows.schedules.schedule import Schedule, Tick, schedules_by_name
-from regrow.workflows.specs import spec_of
+from regrow.workflows.schedules import stored
+from regrow.workflows.schedules.schedule import (
+    Schedule,
+    Tick,
+    check_schedule_name,
+    schedules_by_name,
+)
+from regrow.workflows.schedules.stored import ScheduleInfo
+from regrow.workflows.specs import WorkflowSpec, spec_of
 from regrow.workflows.store.reading import RunInfo, list_runs
 from regrow.workflows.store.records import RunStatus
 
@@ -259,7 +266,13 @@ class Runtime(Directory):
 
         The options belong to the first `start`. A repeat with others joins the run as it is.
         """
-        spec, plan = spec_of(workflow), self._plan
+        spec = self._known(spec_of(workflow))
+        if id is None:
+            id = new_id(None if self._assembly is None else self._assembly.engine)
+        return Run(self._engine, spec, id, StartOptions.parse(options) if options else None)
+
+    def _known(self, spec: WorkflowSpec) -> WorkflowSpec:
+        plan = self._plan
         if (registered := plan.workflows.get(spec.name)) is not None:
             check_same(registered, spec)
         if spec.name not in plan.workflows and (
@@ -269,9 +282,30 @@ class Runtime(Directory):
                 f"This runtime does not know the workflow {spec.name}."
                 f" Pass Runtime(store=..., workflows=[{spec.name}])."
             )
-        if id is None:
-            id = new_id(None if self._assembly is None else self._assembly.engine)
-        return Run(self._engine, spec, id, StartOptions.parse(options) if options else None)
+        return spec
+
+    async def schedule(self, schedule: Schedule) -> None:
+        """Store `schedule`, in place of any of its name. It lasts until `unschedule`.
+
+        Raises `Conflict` if the code declares a schedule of that name.
+        """
+        check_type(schedule, "The schedule", Schedule)
+        engine = self._engine()
+        self._known(schedule._spec)
+        addition = stored.addition(schedule, engine.codecs, engine.wall())
+        await stored.send(engine.router, self._plan.schedules, schedule.name, addition)
+
+    async def unschedule(self, name: str) -> None:
+        """Remove the stored schedule of that name, if there is one. Its runs go on."""
+        await stored.send(
+            self._engine().router, self._plan.schedules, check_schedule_name(name), None
+        )
+
+    async def schedules(
+        self, *, after: str | None = None, limit: int = 1_000
+    ) -> list[ScheduleInfo]:
+        """A page of the stored schedules, in the order of their names, from beyond `after`."""
+        return await stored.list_schedules(self._stored().writer, after, limit)
 
     async def ticks(self, schedule: str, *, limit: int = 100) -> list[Tick]:
         """What became of the latest ticks of the schedule with that name, oldest first."""

@@ -39,6 +39,12 @@ def _to_format_2(text: str, integer: str, real: str, blob: str, position: str) -
         "ON run_labels (name, value, created, run)",
         f"ALTER TABLE schedules ADD COLUMN times {text}",
         f"ALTER TABLE schedules ADD COLUMN due {real}",
+        f"ALTER TABLE schedules ADD COLUMN workflow {text}",
+        f"ALTER TABLE schedules ADD COLUMN dropped {integer}",
+        f"CREATE TABLE stored_schedules (name {text} NOT NULL, shard {integer} NOT NULL, "
+        f"workflow {text} NOT NULL, reached {real} NOT NULL, run {text}, times {text} NOT NULL, "
+        f"due {real}, definition {blob} NOT NULL, PRIMARY KEY (name))",
+        "CREATE INDEX stored_schedules_by_due_name ON stored_schedules (due, name)",
         f"CREATE TABLE run_holds (run {text} NOT NULL, holder {text} NOT NULL, "
         f"generation {integer} NOT NULL, PRIMARY KEY (run, holder))",
         "CREATE INDEX run_holds_by_holder ON run_holds (holder)",

@@ -39,6 +39,7 @@ from regrow.workflows.errors import RetryAfter, RunCancelled, RunFailed, RunStuc
 from regrow.workflows.flow import Flow
 from regrow.workflows.run import Run
 from regrow.workflows.schedules.schedule import Schedule, Tick
+from regrow.workflows.schedules.stored import ScheduleInfo
 from regrow.workflows.signals import Signal
 from regrow.workflows.specs import Retry
 from regrow.workflows.steps import Step, step
@@ -147,6 +148,7 @@ __all__ = [
     "RunStuck",
     "Runtime",
     "Schedule",
+    "ScheduleInfo",
     "Scheduling",
     "Service",
     "Signal",

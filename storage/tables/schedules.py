@@ -6,11 +6,28 @@ from regrow.storage.table import Table
 
 
 class ScheduleRow(NamedTuple):
+    """A schedule that the code declares."""
+
     name: str
     reached: float  # every tick up to this time has been dealt with
     run: str | None  # the last that it started
     times: str | None = None  # when it ticked, as declared at the time of `reached`
     due: float | None = None  # the first of those times after `reached`
+    workflow: str | None = None
+    dropped: int | None = None  # 1 if the process that last had its shard does not declare it
+
+
+class StoredScheduleRow(NamedTuple):
+    """A schedule that `Runtime.schedule` made. Its progress is as that of a declared one."""
+
+    name: str
+    shard: int
+    workflow: str
+    reached: float
+    run: str | None
+    times: str
+    due: float | None
+    definition: bytes
 
 
 class TickRow(NamedTuple):
@@ -22,6 +39,7 @@ class TickRow(NamedTuple):
 
 
 SCHEDULES = Table("schedules", ScheduleRow)
+STORED_SCHEDULES = Table("stored_schedules", StoredScheduleRow, indexes=(("due", "name"),))
 TICKS = Table("schedule_ticks", TickRow, key=2, indexes=(("due",),))
 
-TABLES = (SCHEDULES, TICKS)
+TABLES = (SCHEDULES, STORED_SCHEDULES, TICKS)

@@ -37,15 +37,15 @@ class Interval:
     """Whole multiples of a period since 1970, so that neither restarts nor clocks shift them."""
 
     def __init__(self, period: float) -> None:
-        self._period = period
+        self.period = period
         self.times = f"every {float(period)!r} s"
 
     def after(self, time: float) -> Iterator[float]:
-        ticks = (n * self._period for n in count(math.floor(time / self._period)))
+        ticks = (n * self.period for n in count(math.floor(time / self.period)))
         return (tick for tick in ticks if tick > time)
 
     def back_from(self, time: float) -> Iterator[float]:
-        ticks = (n * self._period for n in count(math.ceil(time / self._period), -1))
+        ticks = (n * self.period for n in count(math.ceil(time / self.period), -1))
         return (tick for tick in ticks if tick <= time)
 
 
@@ -56,13 +56,13 @@ class Cron:
         from cronsim import CronSim, CronSimError
 
         text = str(expression).strip()
-        self._expression = _NICKNAMES.get(text.lower(), text)
+        self.expression = _NICKNAMES.get(text.lower(), text)
         self._zone = zone
-        self.times = f"{' '.join(self._expression.upper().split())} in {_zone_name(zone)}"
+        self.times = f"{' '.join(self.expression.upper().split())} in {_zone_name(zone)}"
         try:
-            if len(self._expression.split()) != 5:
+            if len(self.expression.split()) != 5:
                 raise CronSimError("It needs five fields")
-            CronSim(self._expression, datetime.fromtimestamp(0, zone))
+            CronSim(self.expression, datetime.fromtimestamp(0, zone))
         except CronSimError as error:
             raise DefinitionError(
                 f"{owner}: cron is {expression!r}. {error}. Give minute, hour, day, month and"
@@ -73,7 +73,7 @@ class Cron:
         from cronsim import CronSim
 
         start = datetime.fromtimestamp(time, self._zone)
-        return (tick.timestamp() for tick in CronSim(self._expression, start, reverse))
+        return (tick.timestamp() for tick in CronSim(self.expression, start, reverse))
 
     def after(self, time: float) -> Iterator[float]:
         for tick in self._from(time, reverse=False):

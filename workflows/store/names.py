@@ -8,6 +8,7 @@ from regrow.storage.errors import DefinitionError
 from regrow.storage.table import check_text
 
 RUN = "@run"  # the kind of a run's durable address
+SCHEDULE = "@schedule"  # that of a schedule's
 RESULT_OF = "the result of"  # begins the name of a call that waits for another run
 
 _CHILD = re.compile(r"~(\d+)\.(\d+)(\.\d+)?$")

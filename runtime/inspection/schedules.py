@@ -1,0 +1,39 @@
+"""The declared and the stored schedules, from the store alone."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from regrow.storage.table import Condition, Query
+from regrow.storage.tables.schedules import SCHEDULES
+from regrow.workflows.schedules.stored import read_stored
+from regrow.workflows.store.reading import Reader
+from regrow.workflows.store.wording import as_datetime
+
+
+class ScheduleListing(Struct):
+    name: str
+    workflow: str | None  # a store of format 1 has neither this, nor the next two
+    times: str | None
+    next_tick: datetime | None
+    last_run: str | None
+    stored: bool  # by `Runtime.schedule`; otherwise the code declares it
+
+
+async def schedule_page(
+    reader: Reader, after: str | None = None, limit: int = 100
+) -> list[ScheduleListing]:
+    """In the order of their names, from beyond `after`."""
+    stored = await read_stored(reader, after, limit)
+    where: list[Condition] = [("dropped", "=", None), ("name", ">", after or "")]
+    declared = await reader.select(Query(SCHEDULES, where, ("name",), limit=limit))
+    found = {
+        row.name: ScheduleListing(
+            *(row.name, row.workflow, row.times, as_datetime(row.due) if row.due else None),
+            last_run=row.run,
+            stored=rows is stored,
+        )
+        for rows in (stored, declared)
+        for row in rows
+    }
+    return [found[name] for name in sorted(found)[:limit]]
