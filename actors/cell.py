@@ -20,7 +20,6 @@ from regrow.actors.messages.receipts import TaskResult
 from regrow.actors.node import (
     DOWN,
     ENDED,
-    NO_NAMES,
     RUNNING,
     STARTING,
     STOPPING,
@@ -28,11 +27,12 @@ from regrow.actors.node import (
     Latch,
     Node,
     Parent,
+    SpawnParent,
     passed,
 )
 from regrow.actors.owned import Lapsed
 from regrow.actors.replies import Reply
-from regrow.actors.settings import UNKNOWN, Options, Settings
+from regrow.actors.settings import NO_NAMES, SPAWNED, UNKNOWN, Options
 from regrow.actors.suspension import SuspendedHandler
 from regrow.actors.system import Durability, System
 from regrow.actors.waits import NO_WAITS, fail_hopeless
@@ -75,9 +75,7 @@ class Cell(Mailboxed):
     awaited = NO_WAITS  # who waits for it
     probation_ends = 0.0  # while it is on probation; see `ambient.py`
     traces_senders = False
-    lapsed: Lapsed | None = (
-        None  # the subscriptions of instances that are gone, until the next runs
-    )
+    lapsed: Lapsed | None = None  # earlier instances' subscriptions, until the next one runs
     _hook: Message | None = None
     _hook_done: Latch | None = None
     _starting: Latch | None = None
@@ -90,31 +88,45 @@ class Cell(Mailboxed):
         factory: Callable[[], object],
         options: Options,
     ) -> None:
-        Node.__init__(self, system, parent, name, options)
-        self.scheduler = system.scheduler
+        # Each spawn and each step comes through here, so it spells out `Node.__init__`.
+        self.system = system
+        self.parent = parent
+        self.name = name
+        self.options = options
+        self.phase = DOWN
+        self.attempt = 0
+        self.loop = system.fast_loop
+        if isinstance(factory, type) and issubclass(factory, Actor):
+            settings = factory._regrow_settings
+        else:
+            settings = kind._regrow_settings if (kind := class_behind(factory)) else UNKNOWN
+        self.settings = settings = options.over(settings) if options.overrides else settings
+        self.scheduler = scheduler = system.scheduler
+        self.names = settings.fast_names
+        self.fuel = scheduler.fuel * settings.weight
+        self.room = settings.capacity
+        self.special = settings.metered or system.tap is not None  # its messages go through `call`
         self.factory = factory
         self.first = self.queue = self.line = None
         self.durability: Durability | None = None
-        self.closed = False
         self.pending_stop: PendingStop | None = None
         self.message: Message | None = None  # the one being handled
         self.actor: Any = None
         self.ctx: Context[Any] | None = None
         self.context = system.variables
-        self.idle, self.blocked, self.attention = False, True, True
-        self.special = system.tap is not None  # its messages go through `call`
-        kind = class_behind(factory)
-        self._settle_on(UNKNOWN if kind is None else kind._regrow_settings)
+        self.idle = self.closed = self.attention = False
+        self.blocked = True
 
-    def _settle_on(self, declared: Settings) -> None:
-        options = self.options
-        settings = self.settings = options.over(declared) if options.overrides else declared
-        slow = settings.kind is None or settings.durable or self.probation_ends
-        self.names = NO_NAMES if slow else settings.names
+    def _learn_class(self, actor: object) -> None:
+        """Its factory has returned something of another class than was known."""
+        if not isinstance(actor, Actor):
+            raise DefinitionError(f"The factory of {self.path} returned {actor!r}, not an Actor.")
+        settings = self.settings = self.options.over(type(actor)._regrow_settings)
+        self.names = NO_NAMES if self.probation_ends else settings.fast_names
         self.fuel = self.scheduler.fuel * settings.weight
         self.room = 0 if self.closed or self.line else settings.capacity
-        if settings.limits.cpu is not None or settings.limits.fuel is not None:
-            self.special = True
+        self.special |= settings.metered
+        self._refuse_misfits(type(actor))
 
     def handles_unprompted(self) -> bool:
         """Whether the message that it is handling goes back to no message from outside."""
@@ -130,8 +142,7 @@ class Cell(Mailboxed):
 
     def end_probation(self) -> None:
         self.probation_ends, self.traces_senders = 0.0, False
-        if not self.settings.durable:
-            self.names = self.settings.names
+        self.names = self.settings.fast_names
 
     @property
     def key(self) -> str:
@@ -152,7 +163,7 @@ class Cell(Mailboxed):
         return spawn_parent.children() if spawn_parent else ()
 
     def make_durable(self, durability: Durability) -> None:
-        self.durability, self.special = durability, True
+        self.durability, self.special, self.attention = durability, True, True
 
     def track_waits_for(self, target: "Cell") -> None:
         """Most actors never wait or are waited for, so they get these tables on first use."""
@@ -201,6 +212,7 @@ class Cell(Mailboxed):
         except BaseException as error:
             if isinstance(error, Interrupt) and error.overrun is not None:
                 error.overrun.__cause__, error = error, error.overrun
+            self.attention = True
             self._report(error, "__init__")
             return Latch.opened(error)
         if self.durability is None and not self.settings.starts:
@@ -224,14 +236,11 @@ class Cell(Mailboxed):
         current.set(ctx)
         self.system.building = self
         try:
-            actor: object = enter(self.factory, (), {})
+            actor: Any = enter(self.factory, (), {})
         finally:
             self.system.building = None
-        if not isinstance(actor, Actor):
-            raise DefinitionError(f"The factory of {self.path} returned {actor!r}, not an Actor.")
-        if (kind := type(actor)) is not self.settings.kind:
-            self._settle_on(kind._regrow_settings)
-            self._refuse_misfits(kind)
+        if type(actor) is not self.settings.kind:
+            self._learn_class(actor)
         if self.settings.durable:
             self.system.directory._services(self.path).adopt(self)
         ctx._guarded = self.durability is not None
@@ -268,6 +277,10 @@ class Cell(Mailboxed):
         starting.open()
 
     def _run(self) -> None:
+        untouched = not self.attention and self.first is None and self.queue is None
+        if untouched and self.attempt == 1 and not self.system.events.routine:  # the usual spawn
+            self.phase, self.blocked, self.idle = RUNNING, False, True
+            return
         self._enter(RUNNING)
         if self.restart_error is not None:
             self.restart_error = None
@@ -305,8 +318,12 @@ class Cell(Mailboxed):
 
     def next(self) -> Message | None:
         """The message to run now. With `None` the turn is over, and all is arranged."""
-        if self.pending_stop is not None and self.phase is RUNNING and not self._drains():
-            self._go_down(None)
+        stop = self.pending_stop
+        if stop is not None and self.phase is RUNNING:
+            if stop is AFTER_MESSAGE and self._end_at_once():
+                return None
+            if not self._drains():
+                self._go_down(None)
         if self.ctx is not None and current.get() is not self.ctx:
             self.scheduler.ready.append(self)  # restarted within this turn, in another context
             return None
@@ -348,8 +365,7 @@ class Cell(Mailboxed):
         )
         handler: Callable[..., Awaitable[Any]] = getattr(self.actor, message[0])
         work = handler(*args, **kwargs) if kwargs else handler(*args)
-        limits = self.settings.limits
-        if limits.cpu is not None or limits.fuel is not None:
+        if self.settings.metered:
             work = self.system.meter(self, work)
         return work if (tap := self.system.tap) is None else tap(self, message, work)
 
@@ -389,7 +405,7 @@ class Cell(Mailboxed):
         elif type(error) is TypeError and self._was_misfit(message, error):
             self.dismiss(message, error)
             error = None
-        elif self.phase is RUNNING:
+        elif self.phase is RUNNING and (message[3] is not None or error is not None):
             self.answer(message, result, error)
         if error is not None and self.phase is not STARTING and absorb_refusal(error, self):
             error = None
@@ -496,8 +512,9 @@ class Cell(Mailboxed):
         self.stop_requested = True
         if self.options.restart != "permanent":
             self.close()
-        self.pending_stop = AFTER_MESSAGE
-        self.poke()
+        self.pending_stop, self.attention = AFTER_MESSAGE, True
+        if self.message is None:  # else the end of the message sees to it
+            self.poke()
 
     def stop_after_message(self) -> None:
         self.pending_stop = self.pending_stop or AFTER_MESSAGE
@@ -549,6 +566,24 @@ class Cell(Mailboxed):
         self._report(error, during)
         self._go_down(error)
 
+    def _end_at_once(self) -> bool:
+        """The usual end of a spawned actor: nothing to wait for, and no restart to decide.
+
+        False if it must take each step of `_go_down` instead.
+        """
+        if self.options is not SPAWNED or self.settings.stops or self.durability or self._down:
+            return False
+        ctx: Any = self.ctx
+        if ctx._owned is not None and ctx._owned.needs_ending():
+            return False
+        self.actor = self.ctx = ctx._owned = self.pending_stop = None
+        self.context = self.system.variables
+        self.blocked = True
+        self._enter(DOWN)
+        parent: SpawnParent = self.parent  # type: ignore[assignment]
+        parent.retire(self, None)
+        return True
+
     def _go_down(self, error: BaseException | None) -> None:
         assert self.ctx is not None
         stops = self.phase is RUNNING and self.settings.stops
@@ -559,7 +594,7 @@ class Cell(Mailboxed):
             self.idle, self.blocked = False, True
         if (owned := self.ctx._owned) is not None:
             owned.cancel_notices()
-        if not stops and (owned is None or owned.empty):
+        if not stops and (owned is None or owned.is_empty()):
             self._went_down(error)
             return
         fail_hopeless(self)
@@ -582,8 +617,9 @@ class Cell(Mailboxed):
 
     def _went_down(self, error: BaseException | None) -> None:
         assert self.ctx is not None
-        if self.ctx._owned is not None:
-            self.ctx._owned.went_down(error)
+        if (owned := self.ctx._owned) is not None:
+            owned.went_down(error)
+            self.ctx._owned = None  # or the two would wait for the collector, with all they hold
         if self.durability is not None:
             self.durability.went_down()
         self.actor = self.ctx = None
@@ -594,7 +630,8 @@ class Cell(Mailboxed):
         self._reach_down(error, starting)
 
     def end(self, error: BaseException | None) -> None:
-        self.close()
+        if not self.closed:
+            self.close()
         if self.lapsed:
             self._cancel_lapsed()
         if self.durability is not None:
@@ -603,7 +640,7 @@ class Cell(Mailboxed):
             self._enter(ENDED)
             for message in self.take_out(lambda _: True):
                 self.dismiss(message, self.stopped())
-        super().end(error)
+        Node.end(self, error)
 
     def keep_lapsed(self) -> Lapsed:
         self.lapsed = self.lapsed or Lapsed()

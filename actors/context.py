@@ -199,10 +199,12 @@ class Context(Directory, Generic[_A_co]):
 
     def stop(self) -> None:
         """Stop normally, after this message."""
+        cell = self._cell
         if self._live():
-            if self._cell.phase is STARTING or acts_unprompted(self._cell):
-                self._cell.note_unprompted()
-            self._cell.leave()
+            restarts = cell.options.restart == "permanent"  # and may have to back off
+            if restarts and (cell.phase is STARTING or acts_unprompted(cell)):
+                cell.note_unprompted()
+            cell.leave()
 
     def _arm(
         self,
@@ -228,8 +230,9 @@ class Context(Directory, Generic[_A_co]):
 
     def _own(self) -> Owned:
         cell = self._cell
-        self._check_not_abandoned()
-        cell.system.check_loop("An actor's ctx")
+        if self._abandoned or running_loop() is not cell.system.loop:
+            self._check_not_abandoned()
+            cell.system.check_loop("An actor's ctx")
         if cell.ctx is not self:
             raise ActorStopped(f"This instance of {cell.path} has stopped, and can own nothing.")
         if self._owned is None:

@@ -33,7 +33,7 @@ class Interrupt(BaseException):
 
 def enter(function: Callable[..., _T], args: Sequence[Any], kwargs: Mapping[str, Any]) -> _T:
     """Call plain user code. This frame marks the place down to which an interrupt may unwind."""
-    return function(*args, **kwargs)
+    return function(*args, **kwargs) if kwargs else function(*args)  # which copies no dict
 
 
 def once_per_code(analyse: Callable[[CodeType], _T]) -> Callable[[CodeType], _T]:

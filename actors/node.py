@@ -10,12 +10,11 @@ from regrow.actors.clock import Cancellable, Clock
 from regrow.actors.errors import ActorCrashed
 from regrow.actors.events import NO_ARGUMENTS, CallArguments, EventKind, Events
 from regrow.actors.log import safely
-from regrow.actors.settings import ChildSpec, IfExists, Names, Options
+from regrow.actors.settings import NO_NAMES, ChildSpec, IfExists, Options
 
 Role: TypeAlias = Literal["supervisor", "actor", "service", "entity", "run", "step"]
 MaybeError: TypeAlias = BaseException | None
 SERIALS = itertools.count(1)  # tell apart the actors that have had one name
-NO_NAMES: Names = {}  # never filled: it sends every message down the slow path
 
 
 class Phase(enum.Enum):
@@ -32,7 +31,7 @@ DOWN, STARTING, RUNNING, STOPPING, ENDED = Phase
 TRANSITIONS: Mapping[Phase, tuple[Phase, ...]] = {
     DOWN: (DOWN, STARTING, RUNNING, ENDED),  # straight to RUNNING if there is nothing to wait for
     STARTING: (RUNNING, STOPPING),
-    RUNNING: (STOPPING, ENDED),  # straight to ENDED only by `Cell.abort`
+    RUNNING: (STOPPING, DOWN, ENDED),  # a cell with nothing to stop may skip STOPPING
     STOPPING: (DOWN,),
     ENDED: (DOWN,),
 }
@@ -245,7 +244,7 @@ class Node:
     def revive(self) -> None:
         """From ENDED back to DOWN: a declared child that is wanted again keeps its `Ref`."""
         self._enter(DOWN)
-        self.stop_requested = False
+        self.stop_requested = self.unprompted = False
 
     def ended(self) -> Latch:
         if self.phase is ENDED:
@@ -333,6 +332,9 @@ class SpawnParent(Node):
         """Start a child. If that fails, nothing is left of it."""
         raise NotImplementedError
 
+    def has_children(self) -> bool:
+        raise NotImplementedError
+
     async def add(self, child: ChildSpec) -> None:
         """Start a child from its declaration. If that fails, nothing is left of it."""
         raise NotImplementedError
@@ -354,6 +356,10 @@ class SpawnParent(Node):
             return False
         await holder.ended()
         return True
+
+    def retire(self, child: Node, error: BaseException | None) -> None:
+        """End `child`, which is down, for good."""
+        raise NotImplementedError
 
     def dismiss(self, child: Node) -> Latch | None:
         """Drain `child`, and then end it."""

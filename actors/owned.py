@@ -6,6 +6,7 @@ import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from regrow.actors.ambient import acts_unprompted, beside, current, in_a_handler
@@ -45,14 +46,25 @@ class Owned:
         self.tasks: dict[Background, None] = {}
         self.entered: list[_Entered] = []
         self.replies: OpenReplies | None = None
-        self._out_of_time = Latch()
         self._given_up: tuple[asyncio.Task[None], ...] = ()
 
-    @property
-    def empty(self) -> bool:
+    @cached_property
+    def _out_of_time(self) -> Latch:
+        return Latch()
+
+    def is_empty(self) -> bool:
         """Whether there is nothing left to wait for, so that stopping needs no Task."""
-        children = () if self.spawn_parent is None else self.spawn_parent.children()
-        return not (self.tasks or self.entered or any(True for _ in children))
+        if self.spawn_parent is not None and self.spawn_parent.has_children():
+            return False
+        return not (self.tasks or self.entered)
+
+    def needs_ending(self) -> bool:
+        """Whether the end of the instance leaves anything at all to do here."""
+        cell = self.cell
+        mail = cell.first or cell.queue or cell.lanes  # which may hold notices
+        return (
+            bool(mail or self.timers or self.subscriptions or self.replies) or not self.is_empty()
+        )
 
     def cancel_notices(self) -> None:
         for timer in list(self.timers):

@@ -16,6 +16,7 @@ IfExists: TypeAlias = Literal["raise", "join", "replace"]
 # The name of each message, by the shape of a call that fits it: the count of positional arguments,
 # or that count and the keywords.
 Names: TypeAlias = dict[object, dict[object, str]]
+NO_NAMES: Names = {}  # never filled: it sends every message down the slow path
 
 
 class ChildOptions(TypedDict, total=False):
@@ -55,6 +56,14 @@ class Settings:
     stops: bool = False  # it overrides on_stop
     durable: bool = False
     names: Names = field(default_factory=dict)  # calls already checked for `kind`
+    # Worked out once, and not for each actor.
+    fast_names: Names = field(init=False)  # the calls that may take a Ref's fast path
+    metered: bool = field(init=False)  # it has a budget for `cpu` or `fuel`
+
+    def __post_init__(self) -> None:
+        slow, limits = self.kind is None or self.durable, self.limits
+        object.__setattr__(self, "fast_names", NO_NAMES if slow else self.names)
+        object.__setattr__(self, "metered", limits.cpu is not None or limits.fuel is not None)
 
 
 def overrides(owner: str, given: Mapping[str, Any]) -> dict[str, Any]:

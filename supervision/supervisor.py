@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 
 from regrow.actors.cell import Cell
@@ -49,18 +49,18 @@ class SupervisorNode(SpawnParent):
     system: System
     role = "supervisor"
     stops_together = False
+    forgets_ended = False  # no member stays listed once it has ended
 
     def __init__(
         self, system: System, parent: Parent | None, name: str, options: Options, policy: Policy
     ) -> None:
-        super().__init__(system, parent, name, options)
+        Node.__init__(self, system, parent, name, options)
         self.policy = policy
         self.declared: dict[Node, None] = {}  # what it has after each start
         self.members: dict[str, Node] = {}
         self.spawned: dict[str, Node] = {}
         self.restarts: dict[Node, PendingRestart] = {}
         self.streaks: dict[Node, tuple[int, float]] = {}  # back-offs in a row, and the last's end
-        self.window = RestartWindow(policy, system.clock.monotonic)
         self.starting: Latch | None = None
         self._starter: asyncio.Task[None] | None = None
         self._in_order: dict[Node, Collection[Node]] = {}  # who is starting, and who comes after
@@ -68,6 +68,10 @@ class SupervisorNode(SpawnParent):
         self._unnamed = 0
 
     # Made on demand, since each actor that has children has a supervisor.
+
+    @cached_property
+    def window(self) -> RestartWindow:
+        return RestartWindow(self.policy, self.system.clock.monotonic)
 
     @cached_property
     def first_starts(self) -> dict[Node, Latch]:
@@ -87,6 +91,9 @@ class SupervisorNode(SpawnParent):
 
     def children(self) -> Iterable[Node]:
         return chain(self.members.values(), self.spawned.values())
+
+    def has_children(self) -> bool:
+        return bool(self.members or self.spawned)
 
     def holding_up(self, child: Node) -> Node | None:
         if self.phase is DOWN:
@@ -191,8 +198,12 @@ class SupervisorNode(SpawnParent):
             self.check_open(name)
         cell = self.spawned[name] = Cell(self.system, self, name, factory, options)
         if (starting := cell.start()) is not None:
-            starting.then(lambda error: None if error is None else self.retire(cell, error))
+            starting.then(partial(self._retire_if_failed, cell, False))
         return cell, starting
+
+    def _retire_if_failed(self, child: Node, forget: bool, error: MaybeError) -> None:
+        if error is not None:
+            self.retire(child, error, forget=forget)
 
     async def make_way(
         self, factory: Callable[[], object], name: str | None, if_exists: IfExists
@@ -220,34 +231,32 @@ class SupervisorNode(SpawnParent):
         """Start a member. If that fails it ends, and is not tried again."""
         child.hold(None)
         if (starting := child.start()) is not None:
-            starting.then(
-                lambda error: None if error is None else self.retire(child, error, forget=forget)
-            )
+            starting.then(partial(self._retire_if_failed, child, forget))
         return starting
 
     # Exits
 
     def exited(self, child: Node, error: BaseException | None) -> None:
-        if self.phase is STOPPING or self.phase is DOWN:
-            if self._final or not self._is_declared(child) or not self._wants_restart(child, error):
-                self.retire(child, error)
-            return
-        restart = self.restarts.get(self._restart_key(child))
-        if restart is not None and child in restart.to_start and child.held is not None:
-            # The restart was about to stop it anyway, so its exit counts only if it is final.
-            if not self._wants_restart(child, error):
-                self.finished(child, error)
-            return
-        on_message = not child.take_unprompted() and child.role == "actor"
-        self.failed(child, error, on_message=on_message)
-
-    def _wants_restart(self, child: Node, error: BaseException | None) -> bool:
-        return wants_restart(
+        wanted = wants_restart(
             child.options.restart, crashed=error is not None, told_to_stop=child.stop_requested
         )
+        if self.phase is STOPPING or self.phase is DOWN:
+            if self._final or not wanted or not self._is_declared(child):
+                self.retire(child, error)
+        elif not wanted:
+            self.finished(child, error)
+        elif not self._was_about_to_stop(child):
+            on_message = not child.take_unprompted() and child.role == "actor"
+            self.failed(child, error, on_message=on_message)
+
+    def _was_about_to_stop(self, child: Node) -> bool:
+        """Whether a restart would have stopped it anyway, so that its exit is no failure."""
+        restart = self.restarts.get(self._restart_key(child))
+        return restart is not None and child in restart.to_start and child.held is not None
 
     def failed(self, child: Node, error: BaseException | None, *, on_message: bool) -> None:
-        if not self._wants_restart(child, error):
+        crashed, told_to_stop = error is not None, child.stop_requested
+        if not wants_restart(child.options.restart, crashed=crashed, told_to_stop=told_to_stop):
             self.finished(child, error)
             return
         child.revive()
@@ -269,7 +278,11 @@ class SupervisorNode(SpawnParent):
             if self.starting is None:
                 self.stop()
             else:  # a stop now would fail the start
-                self.starting.then(lambda error: self.stop() if error is None else None)
+                self.starting.then(self._stop_if_started)
+
+    def _stop_if_started(self, error: MaybeError) -> None:
+        if error is None:
+            self.stop()
 
     def _restart_key(self, child: Node) -> Node:
         return child if self.policy.strategy == "one_for_one" else self
@@ -287,7 +300,9 @@ class SupervisorNode(SpawnParent):
         name = child.name
         if self.spawned.get(name) is child:
             del self.spawned[name]
-        elif self.members.get(name) is child and (forget or child.options.restart == "temporary"):
+        elif self.members.get(name) is child and (
+            forget or self.forgets_ended or child.options.restart == "temporary"
+        ):
             del self.members[name]
         if self.streaks:
             self.streaks.pop(child, None)

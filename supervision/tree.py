@@ -35,13 +35,15 @@ class Root(SupervisorNode):
 class ChildSupervisor(Root):
     """The children that one instance of an actor has started. They appear directly below it."""
 
+    forgets_ended = True  # no handle could start one again, or remove it
+
     def __init__(self, owner: Cell) -> None:
-        super().__init__(owner.system, ())
+        SupervisorNode.__init__(self, owner.system, None, "", _NO_TIME_LIMIT, UNLIMITED)
         self.parent: Parent = owner  # type: ignore[assignment]
         self.ordered = True  # it goes down only with its owner, which needs no notice
-        self._enter(RUNNING)
+        self.phase = RUNNING  # it has nothing to start
         above = owner.parent
-        while isinstance(above, Node) and not isinstance(above, ChildSupervisor):
+        while not isinstance(above, ChildSupervisor) and isinstance(above, Node):
             above = above.parent
         self.depth: int = above.depth + 1 if isinstance(above, ChildSupervisor) else 1
         if self.depth > DEEPEST:
@@ -56,9 +58,6 @@ class ChildSupervisor(Root):
 
     async def add(self, child: ChildSpec) -> None:
         await add(self, cast(Spec, child))
-
-    def retire(self, child: Node, error: BaseException | None, *, forget: bool = False) -> None:
-        super().retire(child, error, forget=True)  # no handle could start it again, or remove it
 
 
 async def add(parent: SupervisorNode, spec: Spec) -> None:
