@@ -1,9 +1,13 @@
 """The few ways in which tests reach inside a runtime: to crash it, or to get at its store."""
 
+import sqlite3
 import time
+from contextlib import closing
 
 from regrow import StoreError
 from regrow.runtime.environment import Environment
+from regrow.storage.tables.runs import CallRow
+from regrow.workflows.store.call_rows import RecentCalls
 
 
 class ShiftedTime(Environment):
@@ -37,3 +41,14 @@ def crash(runtime):
     writer.fence(StoreError("The process has died."))
     engine_of(runtime).router.inbox.lose()
     runtime._assembly.kill_overdue()
+
+
+def committed_calls(path):
+    """The journals of all runs, as another connection to the SQLite file sees them."""
+    with closing(sqlite3.connect(path)) as database:
+        calls = []
+        for (id,) in database.execute("select id from runs").fetchall():
+            sql = "select * from {} where run = ? order by number"
+            recent = RecentCalls.of(database.execute(sql.format("call_changes"), [id]))
+            calls += recent.over(map(CallRow._make, database.execute(sql.format("calls"), [id])))
+        return calls

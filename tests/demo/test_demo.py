@@ -57,7 +57,10 @@ def in_the_store(sql):
         (lose_a_refund, "each shipped order is paid for"),
         (in_the_store("DELETE FROM runs WHERE id = 'order-13'"), "every order ended"),
         (in_the_store("DELETE FROM states WHERE key = 'tea'"), "stock is conserved"),
-        (in_the_store("UPDATE calls SET outcome = x'00' WHERE number = 1"), "every checksum"),
+        (
+            in_the_store("UPDATE call_changes SET changes = x'00' WHERE number = 1"),
+            "every checksum",
+        ),
     ],
 )
 def test_the_audit_fails_when_the_books_are_wrong(honest_shop, tmp_path, tamper, claim):

@@ -295,16 +295,16 @@ async def test_finished_runs_and_expired_results_are_pruned_and_live_runs_are_no
 
     def counts():
         with closing(sqlite3.connect(host.store)) as database:
-            tables = ("runs", "calls", "step_cache", "once")
-            return [database.execute(f'select count(*) from "{t}"').fetchone()[0] for t in tables]
+            tables = ("runs", "(select distinct run from call_changes)", "step_cache", "once")
+            return [database.execute(f"select count(*) from {t}").fetchone()[0] for t in tables]
 
     await (await host.start(job, keep=3600)).signal(go, 1, key="k")
     await host.run().result()
     await host.run("live").start()
     await host.reaches("waiting", "live")
-    assert counts() == [2, 4, 1, 1]
+    assert counts() == [2, 2, 1, 1]
     await host.down_for(7200)
-    await until(lambda: counts() == [1, 2, 0, 0])
+    await until(lambda: counts() == [1, 1, 0, 0])
 
 
 @pytest.mark.parametrize("seed", range(4))

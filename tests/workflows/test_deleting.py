@@ -92,7 +92,7 @@ async def test_a_client_deletes_all_that_is_stored_of_a_run_and_its_children(loc
         await runtime.entity(Clerk, "c").ask(Clerk.nudge, "doomed")
         await until(runtime.stored_dead_letters)
         await runtime.run(echo, "doomed~cousin").execute(1)
-        kept = {"runs", "run_labels", "run_holds", "calls", "signals", "once", "audit"}
+        kept = {"runs", "run_labels", "run_holds", "call_changes", "signals", "once", "audit"}
         assert await tables_that_mention(runtime, "doomed") >= kept | {"dead_letters"}
         await run.delete()
         assert await ids(client) == ["doomed~cousin", "other"]

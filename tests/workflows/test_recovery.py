@@ -13,7 +13,7 @@ import pytest
 
 from regrow import Actor, Child, Flow, Retry, RunStuck, Signal, StoreError, workflow
 from regrow.storage.tables.runs import CALLS
-from tests.internals import writer_of
+from tests.internals import committed_calls, writer_of
 from tests.waiting import until
 from tests.workflows.support import ONCE, QUICK, do
 
@@ -47,8 +47,7 @@ def test_undo_that_a_kill_cuts_off_goes_on_from_there(store):
 
 def test_a_step_that_ends_during_shutdown_does_not_run_again(store):
     assert serve("exit", store) == (0, "", ["slow"])
-    with closing(sqlite3.connect(store)) as database:
-        assert database.execute("select status from calls").fetchall() == [("completed",)]
+    assert [call.status for call in committed_calls(store)] == ["completed"]
 
 
 async def test_shutdown_lets_a_running_step_finish_and_starts_no_other(host):
@@ -164,7 +163,7 @@ async def test_a_store_error_in_an_outage_is_none_of_the_steps_errors(host, at_m
     [
         "update runs set detail = x'00' || detail where id = 'r1'",
         "update runs set input = x'00' || input where id = 'r1'",
-        "update calls set outcome = x'00' || outcome where run = 'r1' and outcome is not null",
+        "update call_changes set changes = x'00' || changes where run = 'r1'",
     ],
 )
 async def test_a_damaged_run_says_why_and_stops_no_other(host, damage):
@@ -253,6 +252,5 @@ async def test_no_timer_is_early_lost_or_doubled_when_the_clock_is_set_back(host
     await asyncio.sleep(0.15)  # the timers that were armed have fired
     await host.down_for(3600 - 0.15)
     await asyncio.gather(*(host.run(id).result() for id in ids))
-    with closing(sqlite3.connect(host.store)) as database:
-        query = "select count(*), sum(ended < due) from calls where kind = 'sleep'"
-        assert database.execute(query).fetchone() == (1000, 0)
+    sleeps = [call for call in committed_calls(host.store) if call.kind == "sleep"]
+    assert (len(sleeps), sum(call.ended < call.due for call in sleeps)) == (1000, 0)

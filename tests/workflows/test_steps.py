@@ -23,7 +23,7 @@ from regrow import (
     step,
     workflow,
 )
-from tests.internals import writer_of
+from tests.internals import committed_calls, writer_of
 from tests.waiting import until
 from tests.workflows.support import ONCE, QUICK, Declined, World, do
 
@@ -155,14 +155,13 @@ async def test_a_step_starts_only_when_its_start_and_all_before_it_are_committed
     @step
     def look(name: str) -> str:
         assert threading.current_thread() is not threading.main_thread()
-        with closing(sqlite3.connect(host.store)) as database:
-            return repr(database.execute("select status from calls order by number").fetchall())
+        return repr([call.status for call in committed_calls(host.store)])
 
     @workflow
     async def job(flow: Flow) -> str:
         return await look(await do("a"))
 
-    assert await (await host.start(job)).result() == "[('completed',), ('running',)]"
+    assert await (await host.start(job)).result() == "['completed', 'running']"
 
 
 async def test_a_lone_chain_takes_one_commit_a_step(host):

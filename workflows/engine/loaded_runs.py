@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from regrow.storage.errors import EncodingError
 from regrow.storage.retry import FOREVER
-from regrow.storage.tables.runs import CALLS, RUNS
+from regrow.storage.tables.runs import CALL_CHANGES, CALLS, RUNS
 from regrow.workflows.engine.loading import RunLoader
 from regrow.workflows.execution.execution import Execution
 from regrow.workflows.execution.state import RunState
 from regrow.workflows.replay.endings import Ending
-from regrow.workflows.store.journal import Call
+from regrow.workflows.store.journal import Journal
 from regrow.workflows.store.reading import detail_of
 from regrow.workflows.store.records import FINAL, RunDetail, StartCommand
 
@@ -99,6 +99,7 @@ class LoadedRuns:
         pending = gated or engine.code_for(start.workflow, start.version) is None
         if parent is not None:  # an earlier parent of this id may have been pruned before its child
             engine.writer.delete(CALLS, id)
+            engine.writer.delete(CALL_CHANGES, id)
         state = RunState.create(
             *(engine.writer, engine.wall, id, start),
             nonce=f"{engine.random.getrandbits(64):016x}",
@@ -137,10 +138,12 @@ class LoadedRuns:
         if row is None:
             return None
         ended = row.status in FINAL and not (deep and row.status != "completed")
-        calls, signals = ([], []) if ended else await self.loader.journal(id)
+        calls, changes, signals = ([], [], []) if ended else await self.loader.journal(id)
         try:
             state = RunState(engine.writer, engine.wall, row, detail_of(row))
-            run = Execution(engine, state, map(Call.of, calls), signals)
+            journal = Journal(id, engine.writer)
+            journal.load(calls, changes)
+            run = Execution(engine, state, journal, signals)
         except EncodingError as error:
             state = RunState(engine.writer, engine.wall, row, RunDetail(), error)
             run = Execution(engine, state)

@@ -3,18 +3,26 @@
 import asyncio
 from functools import partial
 from itertools import islice
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from regrow.actors.system import System
 from regrow.storage.paging import read_all
 from regrow.storage.retry import FOREVER
-from regrow.storage.table import Condition, Query, Row
-from regrow.storage.tables.runs import CALLS, SIGNALS, CallRow, SignalRow
+from regrow.storage.table import Condition, Query, Row, Table
+from regrow.storage.tables.runs import (
+    CALL_CHANGES,
+    CALLS,
+    SIGNALS,
+    CallChangesRow,
+    CallRow,
+    SignalRow,
+)
 from regrow.storage.writer import Writer
 
 _RUNS_A_TRIP = 128
+_TABLES: tuple[Table[Any], ...] = (CALLS, CALL_CHANGES, SIGNALS)
 
-Rows: TypeAlias = tuple[list[CallRow], list[SignalRow]]
+Rows: TypeAlias = tuple[list[CallRow], list[CallChangesRow], list[SignalRow]]
 
 
 class RunLoader:
@@ -38,13 +46,12 @@ class RunLoader:
     async def _read(self) -> None:
         while self._wanted:
             asked = {id: self._wanted.pop(id) for id in list(islice(self._wanted, _RUNS_A_TRIP))}
-            found: dict[str, Rows] = {id: ([], []) for id in asked}
+            found: dict[str, Rows] = {id: ([], [], []) for id in asked}
             where: list[Condition] = [("run", "in", list(asked))]
             order = ("run", "number")
-            for call in await self.all(Query(CALLS, where, order)):
-                found[call.run][0].append(call)
-            for signal in await self.all(Query(SIGNALS, where, order)):
-                found[signal.run][1].append(signal)
+            for at, table in enumerate(_TABLES):
+                for row in await self.all(Query(table, where, order)):
+                    found[row.run][at].append(row)
             for id, future in asked.items():
                 if not future.done():
                     future.set_result(found[id])

@@ -56,13 +56,13 @@ class Execution:
         self,
         host: RunHost,
         state: RunState,
-        calls: Iterable[Call] = (),
+        journal: Journal | None = None,
         signals: Iterable[SignalRow] = (),
     ) -> None:
         self.host, self.state = host, state
         self.id, self.name = state.id, state.workflow
         self.workflow = host.code_for(state.workflow, state.version)
-        self.journal = Journal(state.id, host.writer, calls)
+        self.journal = journal or Journal(state.id, host.writer)
         self.residency = Residency(self)
         self.lifecycle = Lifecycle(self)
         self.limits = RunLimits(self)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, Protocol
 
 from regrow.storage.codec import unpack
 from regrow.storage.paging import read_all
-from regrow.storage.table import Condition, Key, Query, Row, meets
+from regrow.storage.table import Condition, Key, Query, Row, meets, storable
 from regrow.storage.tables.runs import CALL_CHANGES, CALLS, CallChangesRow, CallRow
 
-_ARGUMENTS = CALLS.names.index("arguments")
+_NAME, _ARGUMENTS, _SITE = map(CALLS.names.index, ("name", "arguments", "site"))
 
 
 class Reader(Protocol):
@@ -44,6 +44,9 @@ class RecentCalls(NamedTuple):
                 columns.insert(0, run)
                 if (earlier := rows.get(columns[1])) is not None:
                     columns[_ARGUMENTS] = earlier.arguments
+                for at in _NAME, _SITE:
+                    if columns[at] and not columns[at].isascii():
+                        columns[at] = storable(columns[at])  # as a column of text would be
                 rows[columns[1]] = CallRow(*columns)
         return cls(rows, last, size)
 

@@ -1,12 +1,14 @@
 """A run's recorded calls: what was asked, how it ended, and in what order the body saw that."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Literal, TypeAlias, cast
 
+from msgspec import Struct
+
 from regrow.storage.codec import pack, unpack
-from regrow.storage.tables.runs import CALLS, CallRow
+from regrow.storage.tables.runs import CALL_CHANGES, CALLS, CallChangesRow, CallRow
 from regrow.storage.writer import Writer
+from regrow.workflows.store.call_rows import RecentCalls
 from regrow.workflows.store.kinds import ATTEMPT, KINDS, SKIP, STOP, Kind, kind_named
 from regrow.workflows.store.records import (
     CallDetail,
@@ -25,11 +27,11 @@ KEPT_FAILURES = 20  # for each call: its first attempt's, and the latest
 _ERROR_TEXT = 1_000
 _AT_REST = ("pending", "waiting", "paused")  # as the `child_status` of a call
 _WATCHING = "watching"  # as the `note` of a call
-_new_row = tuple.__new__  # twice for each step, and quicker than the constructor of a named tuple
+MOST_RECENT_BYTES = 128 << 10  # in `call_changes`, all of which any look at the run has to read
+_CHANGE_BYTES = 100  # about what a change takes, beside its values
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Call:
+class Call(Struct, eq=False, gc=False):
     """A `CallRow` that can change. A step is "running" only while an attempt may be under way."""
 
     number: int
@@ -59,6 +61,14 @@ class Call:
         if row.detail is not None:
             call.detail = unpack(row.detail, f"Call {row.number} of run {row.run!r}", CallDetail)
         return call
+
+    def row(self, run: str) -> CallRow:
+        detail = None if self.detail is None else pack(self.detail)
+        return CallRow(
+            run, self.number, self.kind.name, self.name, self.arguments, self.status,
+            self.made_after, self.position, self.attempts, self.started, self.ended, self.due,
+            self.wall, self.cpu, self.site, self.outcome, detail,
+        )  # fmt: skip
 
     @property
     def loose(self) -> bool:
@@ -182,7 +192,12 @@ class Call:
 
 
 class Journal:
-    def __init__(self, run: str, writer: Writer, calls: Iterable[Call] = ()) -> None:
+    __slots__ = (
+        "calls", "open", "astir", "stops", "size", "_run", "_writer", "_number", "_position",
+        "_recent", "_changes", "_recent_size",
+    )  # fmt: skip
+
+    def __init__(self, run: str, writer: Writer) -> None:
         self._run = run
         self._writer = writer
         self.calls: dict[int, Call] = {}
@@ -192,7 +207,15 @@ class Journal:
         self.stops: list[Call] = []
         self.size = 0  # bytes of the arguments and outcomes that it has been given
         self._number = self._position = 0
-        for call in calls:
+        self._recent: dict[int, Call] = {}  # those that `call_changes` has
+        self._changes = self._recent_size = 0
+
+    def load(self, rows: Iterable[CallRow], changes: Iterable[CallChangesRow]) -> None:
+        recent = RecentCalls.of(changes)
+        self._changes, self._recent_size = recent.changes, recent.size
+        for call in map(Call.of, recent.over(rows)):
+            if call.number in recent.rows:
+                self._recent[call.number] = call
             self.calls[call.number] = call
             if call.status in OPEN:
                 self.open[call.number] = call
@@ -222,17 +245,38 @@ class Journal:
             self.astir[call.number] = call
 
     def write(self, call: Call) -> None:
-        detail = None
+        number, outcome, size = call.number, call.outcome, _CHANGE_BYTES
+        arguments = detail = None
+        if number not in self._recent:
+            self._recent[number] = call
+            if (arguments := call.arguments) is not None:
+                size += len(arguments)
+        if outcome is not None:
+            size += len(outcome)
         if call.detail is not None:
-            detail = pack(call.detail)
-            if call.number in self.open:
+            size += len(detail := pack(call.detail))
+            if number in self.open:
                 self._sort(call)
-        columns = (
-            self._run, call.number, call.kind.name, call.name, call.arguments, call.status,
-            call.made_after, call.position, call.attempts, call.started, call.ended, call.due,
-            call.wall, call.cpu, call.site, call.outcome, detail,
+        self._recent_size += size
+        if self._recent_size > MOST_RECENT_BYTES:
+            return self._move_recent()
+        self._changes += 1
+        change = (
+            number, call.kind.name, call.name, arguments, call.status, call.made_after,
+            call.position, call.attempts, call.started, call.ended, call.due, call.wall, call.cpu,
+            call.site, outcome, detail,
         )  # fmt: skip
-        self._writer.put(CALLS, _new_row(CallRow, columns))
+        self._writer.gather(CALL_CHANGES, self._run, self._changes, change, size)
+
+    def _move_recent(self) -> None:
+        for call in self._recent.values():
+            self._writer.put(CALLS, call.row(self._run))
+        self._forget_recent()
+
+    def _forget_recent(self) -> None:
+        if self._changes:
+            self._writer.delete(CALL_CHANGES, self._run)
+        self._recent, self._changes, self._recent_size = {}, 0, 0
 
     def close(self, call: Call, status: Status, outcome: bytes | None, now: float) -> None:
         call.status, call.outcome, call.ended = status, outcome, now
@@ -240,11 +284,7 @@ class Journal:
         self.astir.pop(call.number, None)
         if outcome is not None:
             self.size += len(outcome)
-        self._append(call)
-
-    def _append(self, call: Call) -> None:
-        """Put its outcome next in the order in which the body sees them."""
-        if call.kind.awaited:
+        if call.kind.awaited:  # its outcome is next in the order in which the body sees them
             self._position = call.position = self._position + 1
         self.write(call)
 
@@ -265,10 +305,9 @@ class Journal:
     def reclaim(self, call: Call, made_after: int) -> None:
         """The body has made a loose call again."""
         call.ensure_detail().loose, call.made_after = False, made_after
-        if call.number in self.open:
-            self.write(call)
-        else:
-            self._append(call)
+        if call.number not in self.open and call.kind.awaited:
+            self._position = call.position = self._position + 1
+        self.write(call)
 
     def replace_result(self, call: Call, result: bytes) -> None:
         call.outcome = result
@@ -285,6 +324,7 @@ class Journal:
 
     def clear(self) -> None:
         self._writer.delete(CALLS, self._run)
+        self._forget_recent()
         self.calls, self.open, self.astir, self.stops = {}, {}, {}, []
         self._number = self._position = self.size = 0
 
@@ -294,6 +334,8 @@ class Journal:
         self.astir.pop(call.number, None)
         if call.kind.launch is STOP:
             self.stops.remove(call)
+        if self._recent.pop(call.number, None) is not None:
+            self._move_recent()
         self._writer.delete(CALLS, self._run, call.number)
 
     def usage(self) -> ResourceUsage:
