@@ -36,6 +36,7 @@ class Encryption:
     __slots__ = ("_secrets",)
 
     def __init__(self, key: str | bytes, *old_keys: str | bytes) -> None:
+        self._secrets: dict[str, Secret] = {}
         found = _read_all(key, *old_keys)
         del key, old_keys  # an error tracker shows the variables of each frame
         if isinstance(found, str):

@@ -1,7 +1,8 @@
 """Whether the keys that were given fit a store. It is settled before anything else is written."""
 
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
+from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, cast
 
@@ -9,6 +10,7 @@ from regrow.storage.encryption.keys import Encryption, short
 from regrow.storage.errors import KeyRefused, StoreError
 from regrow.storage.migrations import current_format
 from regrow.storage.opening import make_store
+from regrow.storage.retry import StoreRetry
 from regrow.storage.store import Store
 from regrow.storage.table import Query, Row, Table
 from regrow.storage.tables.keys import KEYS, KeyRow
@@ -25,7 +27,10 @@ async def unlocked(store: Store, encryption: Encryption | None, *, add_key: bool
     With `add_key` the first key encrypts, and the store needs it from then on. Without, only a key
     that the store needs already is used, so that a command cannot lock the service out.
     """
-    needed = await _needed(store)
+    read: Callable[[], Awaitable[list[str]]] = partial(_needed, store)
+    if add_key:  # a runtime's start outlasts a read that is refused once
+        read = partial(StoreRetry(store.name).repeating, read, briefly=True)
+    needed = await read()
     if encryption is None:
         if needed:
             raise KeyRefused(
@@ -35,7 +40,7 @@ async def unlocked(store: Store, encryption: Encryption | None, *, add_key: bool
             )
         return store
     # Another process may be making the same new store, and its key comes before its join.
-    if not needed and await _was_joined(store) and not (needed := await _needed(store)):
+    if not needed and await _was_joined(store) and not (needed := await read()):
         raise KeyRefused(
             f"The store {store.name} is not encrypted, but a key was given. Leave out "
             "`encryption` and REGROW_KEY, or stop the service and make an encrypted copy: "

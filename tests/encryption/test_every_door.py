@@ -6,6 +6,7 @@ import pytest
 
 from regrow import Runtime
 from regrow.testing import Process, simulate
+from tests import test_manual
 from tests.cli.support import regrow
 from tests.encryption.support import ONE, TWO, converse, files_with, go, note, service, shout
 
@@ -77,3 +78,8 @@ def test_a_simulation_with_faults_ends_well_on_an_encrypted_store(seed):
 
     faults = ["crash", "slow_commit", "failed_commit", "unconfirmed_commit"]
     assert simulate(main, seed=seed, faults=faults) == ("HELLO there", "")
+
+
+@pytest.mark.slow
+def test_the_manual_s_example_does_what_it_shows(tmp_path):
+    test_manual.test_a_page_does_what_it_shows("docs/personal-data.md", 1, tmp_path)

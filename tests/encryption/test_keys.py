@@ -39,7 +39,7 @@ async def refusal(location, *keys):
 
 
 def contents(location):
-    return [sql(location, f'SELECT * FROM "{table.name}"') for table in TABLES]
+    return [set(sql(location, f'SELECT * FROM "{table.name}"')) for table in TABLES]
 
 
 def copy(source, target, keys=None, new=None, code=0):

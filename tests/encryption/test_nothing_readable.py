@@ -61,7 +61,7 @@ async def test_a_marker_in_every_value_and_error_is_found_nowhere(location, tmp_
 async def test_the_same_search_finds_it_all_over_a_plain_store(store, tmp_path, caplog):
     assert await search(store, tmp_path, caplog, None) >= {
         *(store.name, f"{store.name}-wal", "backup.db", "the log"),
-        *("states.state", "mail.arguments", "mail.baggage", "once.answer", "signals.value"),
+        *("states.state", "mail.arguments", "dead_letters.baggage", "once.answer", "signals.value"),
         *("dead_letters.arguments", "dead_letters.reason", "audit.detail", "step_cache.result"),
         *("runs.input", "runs.outcome", "runs.baggage", "calls.arguments", "calls.outcome"),
         *("events.payload", "transitions.payload", "actor_events.payload"),
