@@ -162,6 +162,11 @@ SUITES = {
         ),
         *_on_both("takeover", 3, "", ceilings={"worst_ms": 1_000}, scales=False),
     ],
+    "encryption": [
+        Workload("chain_encrypted", "workloads.encrypted", 200, "steps", small=100),
+        # A cost of 1.25 is 80% of the speed.
+        Workload("encryption_cost", "workloads.encrypted", 200, "steps", ceilings={"cost": 1.25}),
+    ],
     "pooler": [
         _pooled("chain", "workflows", 200, "steps", ceilings={"cost": 2}),
         _pooled("remote_ask", "processes", 100, ""),
