@@ -29,6 +29,7 @@ FORBIDDEN = {
 # Types that share a name, and why. A name that starts with an underscore stays in its file.
 SHARED_NAMES = {
     "Call": "regrow.testing has a public one",
+    "Database": "regrow.sqlalchemy has a public one",
     "Node": "a graph's is public",
     "Scheduler": "a protocol, and the one class that has it",
 }

@@ -233,6 +233,6 @@ async def test_pruning_spares_a_run_that_took_the_id_of_one_it_had_chosen():
 
         writer.select = select_slowly
         batches = pruning.prune_runs(writer, lambda _: False, float("inf"), list(range(256)))
-        assert [count async for count in batches] == [0]
+        assert [len(ids) async for ids in batches] == [0]
         writer.select = select
         assert await run.result() == 2

@@ -1,5 +1,6 @@
 """Carries out the commands that a run is sent: start, signal, pause and the rest."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from regrow.storage.codec import encode_error, pack, unpack
 from regrow.storage.errors import EncodingError, RegrowError
 from regrow.storage.tables.actors import ONCE, MailRow, OnceRow
 from regrow.workflows.engine.deletion import Deletion
+from regrow.workflows.engine.relayed import OutboxLookups, RelayedCommands, is_relayed
 from regrow.workflows.execution.cells import Errand
 from regrow.workflows.execution.children import PARENT
 from regrow.workflows.execution.execution import Execution
@@ -16,6 +18,7 @@ from regrow.workflows.replay.endings import Ending
 from regrow.workflows.store import audit
 from regrow.workflows.store.commands import check_join, has_effect, once_key, other_workflow
 from regrow.workflows.store.names import RUN
+from regrow.workflows.store.outboxes import tell_of_deleted
 from regrow.workflows.store.reading import missing
 from regrow.workflows.store.records import CommandOptions, Signalled, StartCommand, Watcher
 
@@ -37,16 +40,28 @@ class Control:
 
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
+        self._relayed = RelayedCommands(engine.router)
+        self._lookups = OutboxLookups(engine.router, self._take_again, engine.loaded.visit)
 
-    def take(self, delivery: Delivery) -> None:
+    def forget(self, evicted: Callable[[str], bool]) -> None:
+        self._relayed.forget(evicted)
+        self._lookups.forget(evicted)
+
+    def _take_again(self, delivery: Delivery) -> None:
+        self._engine.release_held(delivery.row.key)
+        self.take(delivery, looked=True)
+
+    def take(self, delivery: Delivery, *, looked: bool = False) -> None:
         engine, row = self._engine, delivery.row
         try:
             if (kind := _PAYLOADS.get(row.message)) is None:
                 raise EncodingError(f"A run takes no command {row.message!r}.")
             payload = unpack(row.arguments, f"A command for run {row.key!r}", kind)
         except EncodingError as error:
-            delivery.set_exception(error)
-            return
+            if not is_relayed(row):
+                delivery.set_exception(error)
+                return
+            payload = error  # it is refused in its turn, so that its repeats are dropped
         seen: list[object] = []
         deletion = None
         if row.message == "delete":
@@ -56,8 +71,19 @@ class Control:
             fetch = partial(engine.writer.fetch, ONCE, RUN, row.key, once_key(payload))
             seen.extend(filter(None, [await engine.writer.retry.repeating(fetch)]))
 
+        async def look_for_repeat() -> None:
+            seen.extend(filter(None, [await self._relayed.is_repeat(row)]))
+
         def act(run: Execution | None) -> None:
-            if run and row.message == "start" and self._compare(delivery, payload, run):
+            if relayed:
+                if seen:
+                    engine.router.settle(delivery)
+                    return
+                self._relayed.begin(row)
+            elif engine.system.outboxes and not looked and getattr(payload, "by", "") != PARENT:
+                if self._lookups.hold(delivery, unknown=run is None):
+                    return
+            if run and type(payload) is StartCommand and self._compare(delivery, payload, run):
                 return
             record = getattr(payload, "audit", None)
             audit.record(engine.writer, record, "taken")  # unless what follows says otherwise
@@ -66,21 +92,35 @@ class Control:
                     self._carry_out(row, payload, run, bool(seen))
                 else:
                     deletion.carry_out()
+                    if engine.system.outboxes and delivery.future is None:  # else its caller does
+                        engine.system.task(tell_of_deleted(engine.router, [row.key]))
             except RegrowError as error:
                 if record is None:
-                    delivery.set_exception(error)
+                    self._answer(delivery, error)
                 else:
                     audit.record(engine.writer, record, "refused", str(error))
                     engine.router.settle(delivery)
             else:
-                engine.router.settle(delivery)
+                self._answer(delivery, None)
 
         keyed = isinstance(payload, Signalled) and payload.key is not None
         first = look_for_key if keyed else deletion.prepare if deletion else None
+        if relayed := is_relayed(row):
+            first = look_for_repeat
         engine.loaded.visit(row.key, act, deep=row.message == "retry", first=first)
+
+    def _answer(self, delivery: Delivery, error: BaseException | None) -> None:
+        if is_relayed(delivery.row):
+            self._relayed.finish(delivery)
+        if error is None:
+            self._engine.router.settle(delivery)
+        else:
+            delivery.set_exception(error)
 
     def _carry_out(self, row: MailRow, payload: Any, run: Execution | None, seen: bool) -> None:
         id, command = row.key, row.message
+        if isinstance(payload, EncodingError):
+            raise payload
         if command == "start":
             self.start(id, run, payload, row.baggage)
         elif command == "watch":
@@ -118,14 +158,8 @@ class Control:
         if run.workflow is None or facts.first_input == start.input:
             return False
 
-        def answer(error: BaseException | None) -> None:
-            if error is None:
-                engine.router.settle(delivery)
-            else:
-                delivery.set_exception(error)
-
         check = partial(check_join, facts, start, run.workflow.signature(engine.codecs))
-        Errand(engine.system, run.id, check, answer)
+        Errand(engine.system, run.id, check, partial(self._answer, delivery))
         return True
 
     def _watch(self, id: str, run: Execution | None, watcher: Watcher) -> None:

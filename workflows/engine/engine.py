@@ -148,6 +148,7 @@ class Engine(RunHost):
 
     def _forget(self, evicted: Callable[[str], bool]) -> None:
         self.recovery.forget(evicted)
+        self.control.forget(evicted)
         for gate in self.gates.values():
             gate.forget(evicted)
         for id in [id for id in self._held or () if evicted(id)]:

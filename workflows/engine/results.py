@@ -108,7 +108,7 @@ class RunResults:
             waiter: _Waiter = engine.system.loop.create_future()
             waiters = self.waiters.setdefault(id, {})
             waiters[waiter] = None
-            timer = None
+            timer, unstarted = None, False
             try:
                 run = engine.loaded.runs.get(id)
                 if run is None or run.state.final or run.state.status == "stuck":
@@ -120,12 +120,13 @@ class RunResults:
                         row = None
                     if row is not None and (row.status in FINAL or row.status == "stuck"):
                         return RunResult(row.workflow, row.status, row.outcome)
+                    unstarted = row is None  # what is on its way may turn out to be no start
                 if self._closed:
                     raise ActorStopped(
                         f"The runtime was closed before run {id!r} ended. It goes on at the next "
                         "start, where result() can be awaited again."
                     )
-                if not engine.router.owns(shard_of(RUN, id)):
+                if unstarted or not engine.router.owns(shard_of(RUN, id)):
                     engine.router.warn_if_unserved()
                     delay = max(pause, len(self.waiters) / _POLLS_A_SECOND)
                     timer = engine.clock.call_later(delay, partial(_resolve, [waiter], None))

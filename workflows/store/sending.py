@@ -1,10 +1,11 @@
 """Commands to a run, from any process. They need a router, and none of the user's code."""
 
+from regrow.actors.errors import NotFound
 from regrow.actors.mail.router import MailRouter
 from regrow.storage.codec import Signature, pack, unpack
 from regrow.storage.errors import EncodingError
 from regrow.storage.paging import read_all
-from regrow.storage.table import Condition, Query
+from regrow.storage.table import Condition, Query, shard_of
 from regrow.storage.tables.actors import INBOX, MAIL, ONCE, MailRow
 from regrow.storage.tables.runs import RUNS
 from regrow.workflows.store import deleting
@@ -17,6 +18,7 @@ from regrow.workflows.store.commands import (
     signal_keys,
 )
 from regrow.workflows.store.names import RUN, ancestors
+from regrow.workflows.store.outboxes import look_in_outboxes, tell_of_deleted
 from regrow.workflows.store.reading import Reader, missing
 from regrow.workflows.store.records import FINAL, CommandOptions, Signalled, StartCommand
 
@@ -38,6 +40,25 @@ async def send(
     True once the run has taken it. False if no process is there to take it yet, and it is stored
     or would have no effect. A start is compared with the first by the workflow's `signature`.
     """
+    try:
+        taken = await _send(router, id, command, payload, signature)
+    except NotFound:
+        if not router.system.outboxes or router.owns(shard_of(RUN, id)):  # its owner has looked
+            raise
+        await look_in_outboxes(router, id)
+        taken = await _send(router, id, command, payload, signature)
+    if command == "delete":
+        await tell_of_deleted(router, [id])
+    return taken
+
+
+async def _send(
+    router: MailRouter,
+    id: str,
+    command: str,
+    payload: StartCommand | Signalled | CommandOptions,
+    signature: Signature | None,
+) -> bool:
     row = router.compose(RUN, id, command, pack(payload))
     while router.writer.crowded:
         await router.writer.committed()
@@ -94,8 +115,9 @@ async def _letters(reader: Reader, id: str) -> list[MailRow]:
 async def has_mail(reader: Reader, id: str) -> bool:
     """Whether a command is on its way to a run, which may be the one that starts it."""
     address: list[Condition] = [("kind", "=", RUN), ("key", "=", id)]
+    starts: list[Condition] = [*address, ("message", "=", "start")]
     # In the order in which a command moves, so that it cannot slip between the two reads.
     return bool(
         await reader.select(Query(INBOX, address, limit=1, without=("letter",)))
-        or await reader.select(Query(MAIL, address, limit=1, without=("arguments",)))
+        or await reader.select(Query(MAIL, starts, limit=1, without=("arguments",)))
     )
