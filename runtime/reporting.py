@@ -53,6 +53,9 @@ class Reporter:
         if self._sentinel and self._sentinel.cancelling() and not self._system.closing:
             return
         level = _LEVELS[event.kind]
+        traced = level >= logging.ERROR
+        if event.kind == "crashed" and "run" in event.labels:
+            level = logging.WARNING  # it may be tried again, and if not, its run reports the error
         if not self._stdlib.isEnabledFor(level) or (
             level > logging.DEBUG and self._is_storm(event)
         ):
@@ -61,7 +64,7 @@ class Reporter:
         logger("regrow.actors", actor=event.path, **event.labels).log(
             level,
             event.kind.replace("_", " "),
-            exc_info=event.error if level >= logging.ERROR else None,
+            exc_info=event.error if traced else None,
             **{name: value for name, value in fields.items() if value is not None},
         )
 

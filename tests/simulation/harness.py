@@ -18,7 +18,7 @@ from regrow.workflows.execution.state import TRANSITIONS, RunState
 # The caller cannot tell from these whether its request took effect.
 UNSURE = (ActorCrashed, ActorStopped, StoreError)
 # What regrow logs as an error on account of users' code. Any other error is a bug of its own.
-USERS_ERRORS = ("crashed", "gave up", "abandoned")
+USERS_ERRORS = ("a run failed", "crashed", "gave up", "abandoned")
 # Beside the four crashes, a shutdown that cannot commit its last writes counts as a death too.
 RETRY = Retry(3, Backoff(0.1, 1), interruptions=8)
 

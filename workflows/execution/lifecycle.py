@@ -125,18 +125,26 @@ class Lifecycle:
         run = self._run
         error = RunStuck(f"Run {run.id!r} is stuck: {ending.reason}")
         error.__cause__ = ending.error
-        self._state.get_stuck(encode_error(error), ending.stuck_on, ending.culprits)
+        before, blob = self._state.outcome, encode_error(error)
+        # Each start of a process tries it again. A mended deploy may leave it stuck elsewhere.
+        again = before is not None and describe_error(before)[:2] == describe_error(blob)[:2]
+        self._state.get_stuck(blob, ending.stuck_on, ending.culprits)
         run.hold()
-        log = partial(run.log().error, "a run is stuck", reason=without_values(ending.reason))
-        try:
-            log(exc_info=ending.error)
-        except Exception:  # the user's error cannot be formatted
-            log()
+        self._log("a run is stuck", without_values(ending.reason), ending.error, news=not again)
         if run.host.observers:
             observed = RunStuck(without_values(str(error)))
             observed.__cause__ = ending.error
             run.observe("run_stuck", error=observed)
         self._report()
+
+    def _log(self, event: str, reason: str, error: BaseException | None, *, news: bool) -> None:
+        """Only `news` is an error, so that an error tracker hears of each fault once."""
+        logger = self._run.log()
+        log = partial(logger.error if news else logger.warning, event, reason=reason)
+        try:
+            log(exc_info=error)
+        except Exception:  # the user's error cannot be formatted
+            log()
 
     def retry(self, options: CommandOptions) -> None:
         run, state = self._run, self._state
@@ -200,7 +208,8 @@ class Lifecycle:
         self._report()
         host.durations.save()
         if isinstance(error, RunFailed):
-            run.log().warning("a run failed", reason=str(error))
+            # A child's failure is its parent's to handle, or to fail with.
+            self._log("a run failed", str(error), error, news=state.parent is None)
         if host.observers:
             run.observe("run_ended", error=error)
 
