@@ -5,6 +5,7 @@ from zlib import crc32
 
 from regrow.storage.errors import EncodingError
 
+PAYLOAD = slice(4, None)  # of a sealed blob
 _BINARY = (bytes, bytearray, memoryview)
 _four_bytes = Struct(">I").pack
 

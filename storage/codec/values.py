@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from regrow.storage.codec import wire
-from regrow.storage.codec.compiled.direct import Direct, direct_value
+from regrow.storage.codec.compiled.direct import Direct, Reread, direct_value
 from regrow.storage.codec.flaws import first_flaw
 from regrow.storage.codec.seal import unseal
 from regrow.storage.codec.shape import (
@@ -103,6 +103,11 @@ class Codec:
         except BaseException as error:
             raise explain(error, what, _UNSTORABLE)  # noqa: B904
         return blob
+
+    def encode_to_reread(self, value: Any) -> tuple[bytes, Reread | None] | None:
+        """For a value that none of the user's code takes part in: its blob, and a quick reader."""
+        direct = self._direct or self._make_direct()
+        return (blob, direct.reread) if direct.write and (blob := direct.write(value)) else None
 
     def decode(self, blob: bytes, what: str) -> Any:
         """The stored value. It is an error if the annotation has no place for a part of it."""

@@ -243,17 +243,20 @@ class Body:
     ) -> Request:
         """With `node`, the call goes by that name and is matched by it alone."""
         signature = step.signature(self.codecs)
-        what, unstored = f"The call of step {step.name}", None
-        if step.match is None:
-            arguments = signature.encode(args, kwargs, what)
-        else:
+        unstored = reread = None
+        if step.match is not None:
+            what = f"The call of step {step.name}"
             unstored = Unstored((args, kwargs), signature, what, shared=step.shares_arguments)
             arguments = unstored.keep(step.match)
+        elif not kwargs and (written := signature.encode_to_reread(args)):
+            arguments, reread = written
+        else:
+            arguments = signature.encode(args, kwargs, f"The call of step {step.name}")
         request = Request(
             self, "step", node or step.name, site, step, arguments,
             signature if node is None else None, signature.result.decode, priority,
         )  # fmt: skip
-        request.unstored = unstored
+        request.unstored, request.reread = unstored, reread
         return self.submit(request)
 
     def call_child(
@@ -326,6 +329,10 @@ class Body:
         return any(missing.number < call.number for missing in self._matcher.missing())
 
     def _resolve(self, request: Request, call: Call) -> None:
+        if (written := request.written) is not None and not request.withdrawn:
+            blob, reread = written
+            if blob is call.outcome and reread is not None:
+                return request.set_result(reread(blob))
         succeeded = call.status in ("completed", "skipped")
         through = request.withdrawn and succeeded and call.kind.has_effect
         if call.status == "cancelled" or (request.withdrawn and not through):

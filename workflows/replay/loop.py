@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Executor
 from contextvars import Context, copy_context
-from types import FrameType, MethodType
+from types import CodeType, FrameType, MethodType
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from msgspec import Struct
@@ -59,6 +59,9 @@ _ONE_CURRENT_TASK = sys.version_info >= (3, 14)  # for a thread, and not one for
 
 _F = TypeVar("_F", bound=Callable[..., object])
 _one_call: set[int] = set()  # by the ids of their code, since hashing that reads all of it
+# Finding a line's number is slow, so they are kept, by the id of the code and then by instruction.
+_sites: dict[int, tuple[CodeType, dict[int, str]]] = {}
+_MOST_CODES = 2048
 
 
 def one_call(method: _F) -> _F:
@@ -74,9 +77,16 @@ def is_users(module: str | None) -> bool:
 
 def user_site(frame: FrameType | None) -> str | None:
     """`file:line` of the nearest frame of the body's own code, from `frame` outwards."""
-    while frame is not None and frame.f_code is not _RUN:
+    while frame is not None and (code := frame.f_code) is not _RUN:
+        known = _sites.get(id(code))
+        if known is not None and (site := known[1].get(frame.f_lasti)) is not None:
+            return site
         if is_users(frame.f_globals.get("__name__")):
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            if len(_sites) >= _MOST_CODES:
+                _sites.clear()
+            site = f"{code.co_filename}:{frame.f_lineno}"
+            _sites.setdefault(id(code), (code, {}))[1][frame.f_lasti] = site
+            return site
         frame = frame.f_back
     return None
 

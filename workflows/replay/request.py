@@ -11,6 +11,7 @@ from regrow.workflows.store.kinds import KINDS
 
 if TYPE_CHECKING:
     from regrow.storage.codec import Signature
+    from regrow.storage.codec.compiled.direct import Reread
     from regrow.workflows.match import Unstored
     from regrow.workflows.replay.body import Body
     from regrow.workflows.store.journal import Call
@@ -41,7 +42,7 @@ class Request(Withdrawable):
     __slots__ = (
         "body", "kind", "name", "site", "made_after", "target", "arguments", "signature", "decode",
         "delay", "until", "priority", "call", "launched", "withdrawn", "branch", "message",
-        "unstored",
+        "unstored", "reread", "written",
     )  # fmt: skip
 
     def __init__(
@@ -65,6 +66,8 @@ class Request(Withdrawable):
         self.delay, self.until, self.priority = delay, until, priority
         self.call: Call | None = None
         self.unstored: Unstored | None = None  # where `arguments` is what a `match` returned
+        self.reread: Reread | None = None  # a quick way to read `arguments`
+        self.written: tuple[bytes, Reread | None] | None = None  # an attempt's result, likewise
         self.launched = False
         self.withdrawn = False
         self.branch: int | None = None

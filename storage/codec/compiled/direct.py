@@ -11,7 +11,7 @@ from abc import ABC
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, is_dataclass
 from textwrap import indent
-from typing import Any, Generic
+from typing import Any, Generic, TypeAlias
 
 import msgspec
 
@@ -25,11 +25,13 @@ from regrow.storage.codec.compiled.source import (
 from regrow.storage.codec.containers import Dict, Items
 from regrow.storage.codec.record_classes import DataclassRecord, StructRecord
 from regrow.storage.codec.records import Record
-from regrow.storage.codec.seal import seal, unseal
+from regrow.storage.codec.seal import PAYLOAD, seal, unseal
 from regrow.storage.codec.shape import MAX_BYTES, SCALARS, NoneType, Shape
 from regrow.storage.codec.unions import Union
 from regrow.storage.codec.untyped import Untyped
 from regrow.storage.codec.wire import unmarked_reader
+
+Reread: TypeAlias = Callable[[bytes], Any]
 
 _MOST_LEVELS = 12  # Python compiles up to 20 nested loops. This also stops at a recursive type
 _MOST_PARTS = 500  # a class is written out at each place where it occurs
@@ -57,6 +59,9 @@ class Direct:
     read: Callable[[bytes], Any] | None = None
     """Gives the value, or raises for a blob that is for the shapes."""
 
+    reread: Reread | None = None
+    """As `read`, for a blob that has come straight from `write` and so needs no check."""
+
 
 INDIRECT = Direct()
 
@@ -67,7 +72,7 @@ def direct_value(shape: Shape) -> Direct:
         write = checks.writer("value", [*checks.of(shape, "value", 0)])
     except Exception:  # as well as `_Indirect`, whatever examining a class raises
         return INDIRECT
-    return Direct(write, _reader(lambda types: types.of(shape)))
+    return Direct(write, *_readers(lambda types: types.of(shape)))
 
 
 def direct_call(shapes: Mapping[str, Shape]) -> Direct:
@@ -88,7 +93,7 @@ def direct_call(shapes: Mapping[str, Shape]) -> Direct:
         fields = [(name, types.of(shape)) for name, shape in shapes.items()]
         return msgspec.defstruct("Call", fields, forbid_unknown_fields=True)
 
-    return Direct(write, _reader(call))
+    return Direct(write, *_readers(call))
 
 
 class _Indirect(Exception):
@@ -251,12 +256,12 @@ class _Types:
         return shape.cls
 
 
-def _reader(annotation: Callable[[_Types], Any]) -> Callable[[bytes], Any] | None:
+def _readers(annotation: Callable[[_Types], Any]) -> tuple[Callable[[bytes], Any], ...]:
     types = _Types()
     try:
         decode = unmarked_reader(annotation(types))
     except Exception:
-        return None
+        return ()
 
     def read(blob: bytes) -> Any:
         value = decode(payload := unseal(blob, ""))
@@ -264,4 +269,4 @@ def _reader(annotation: Callable[[_Types], Any]) -> Callable[[bytes], Any] | Non
             raise _Indirect
         return value
 
-    return read
+    return read, lambda blob: decode(blob[PAYLOAD])

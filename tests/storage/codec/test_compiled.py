@@ -255,6 +255,27 @@ def test_compiled_code_gives_the_bytes_values_errors_and_hook_calls_of_the_shape
         assert run() == expected, seed
 
 
+def test_the_quick_reader_of_a_new_blob_gives_what_decoding_it_would():
+    quick = 0
+    for seed in range(300):
+        rng = random.Random(seed)
+        cls, make = record(rng, 2) if seed % 2 else annotation(rng, 2)
+
+        def function(first: cls, second: float = 0.0): ...
+
+        codec, signature = Codecs().value(cls), Codecs().signature(function)
+        for value in (make(faults) for faults in (0, 0, 0.1)):
+            blob, reread = codec.encode_to_reread(value) or (None, None)
+            if reread:
+                quick += 1
+                assert described(reread(blob)) == described(codec.decode(blob, "It")), seed
+            blob, reread = signature.encode_to_reread((value, 1.5)) or (None, None)
+            if reread:
+                args = msgspec.structs.astuple(reread(blob))
+                assert described(args) == described(signature.decode(blob, "It")[0]), seed
+    assert quick > 100
+
+
 @dataclasses.dataclass
 class Page:
     text: str
