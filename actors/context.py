@@ -17,6 +17,7 @@ from regrow.actors.errors import ActorStopped, Conflict, NotFound
 from regrow.actors.log import logger
 from regrow.actors.node import RUNNING, STARTING, SpawnParent, failed_start
 from regrow.actors.owned import Background, LiveSubscription, Owned, Ticker, Watch
+from regrow.actors.policies import Limit
 from regrow.actors.ref import Handler, Ref
 from regrow.actors.replies import Reply
 from regrow.actors.settings import SPAWNED, ChildSpec, Options, SpawnOptions
@@ -96,6 +97,13 @@ class Context(Directory, Generic[_A_co]):
     async def enter(self, manager: AbstractAsyncContextManager[_T]) -> _T:
         """Enter `manager` now, and leave it after `on_stop`."""
         return await self._own().enter(manager)
+
+    def acquire(self, limit: Limit, group: str | None = None) -> AbstractAsyncContextManager[None]:
+        """Wait for a permit of `limit`, and hold it for the `async with` block.
+
+        In a step, `group` is that of its run by default.
+        """
+        return self._acquire(limit, group)
 
     async def spawn(
         self, factory: Callable[[], _A], name: str | None = None, **options: Unpack[SpawnOptions]

@@ -1,6 +1,7 @@
 """What a Runtime, a Context and a Flow can all look up."""
 
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, Unpack, get_origin
 
 from regrow.actors.actor import Actor, DurableActor
@@ -8,6 +9,7 @@ from regrow.actors.ambient import current
 from regrow.actors.calls import is_redefinition, redefined
 from regrow.actors.errors import NotFound
 from regrow.actors.node import Node
+from regrow.actors.policies import Limit
 from regrow.actors.ref import Ref
 from regrow.actors.settings import RunOptions
 from regrow.actors.topics.ref import TopicRef
@@ -40,6 +42,9 @@ class Directory:
 
     def _open_system(self) -> "System":
         return self._home()._open_system()
+
+    def _acquire(self, limit: Limit, group: str | None) -> AbstractAsyncContextManager[None]:
+        return self._home()._acquire(limit, group)
 
     def _services(self, wanted_by: str) -> "DurabilityProvider":
         services = self._open_system().services

@@ -26,8 +26,10 @@ from regrow.runtime.watchdog.watchdog import Watchdog
 from regrow.storage.encryption.unlocking import check_before_upgrade, unlocked
 from regrow.storage.encryption.withholding import withholding
 from regrow.storage.errors import DefinitionError, StoreError
+from regrow.storage.tables.actors import MailRow
 from regrow.storage.writer import Writer
 from regrow.supervision.tree import ChildSupervisor, Root
+from regrow.workflows.admission import messages
 from regrow.workflows.engine.engine import Engine
 from regrow.workflows.schedules.runner import ScheduleRunner
 
@@ -103,7 +105,7 @@ class Assembly(Components):
             plan.entities,
             most_entities=plan.max_entities,
             client=plan.client,
-            on_request=self.inspector.asked,
+            on_request=self._take_request,
             running_steps=lambda: engine.busy_shards(),
         )
         self.services = system.services = services
@@ -113,6 +115,12 @@ class Assembly(Components):
         await services.log.open()
         await services.router.ownership.start(ready=False)
         system.task(prune_for_ever(services.router, engine.loaded.holds, plan.keep))
+
+    def _take_request(self, mail: MailRow) -> None:
+        if mail.kind == messages.KIND and self.engine is not None:
+            self.engine.permits.answered(mail)
+        else:
+            self.inspector.asked(mail)
 
     def _add_workflows(self, services: DurableServices) -> Engine:
         plan = self.plan

@@ -74,7 +74,8 @@ async def prune_for_ever(router: MailRouter, in_use: InUse, keep: float | None) 
     age = math.inf if keep is None else keep
     while True:
         try:
-            await prune(router, in_use, age, histories=True)
+            if not router.client:  # whose `keep` need not be the service's
+                await prune(router, in_use, age, histories=True)
         except StoreError as error:  # the writer reports an outage
             logger("regrow.store").debug("pruning was put off", reason=str(error))
         await router.system.clock.sleep_idle(min(max(age / 2, _SHORTEST_PAUSE), _LONGEST_PAUSE))

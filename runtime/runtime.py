@@ -27,7 +27,7 @@ from regrow.actors.events import EVENT_KINDS, ActorEvent, DeadLetter, EventKind,
 from regrow.actors.log import logger
 from regrow.actors.mail.delivery import DELETE
 from regrow.actors.node import ENDED, Node, Role
-from regrow.actors.policies import Scheduling
+from regrow.actors.policies import Limit, Scheduling
 from regrow.actors.ref import Ref
 from regrow.actors.settings import RunOptions, SpawnOptions
 from regrow.actors.system import System
@@ -306,6 +306,17 @@ class Runtime(Directory):
     ) -> list[ScheduleInfo]:
         """A page of the stored schedules, in the order of their names, from beyond `after`."""
         return await stored.list_schedules(self._stored().writer, after, limit)
+
+    def acquire(self, limit: Limit, group: str | None = None) -> AbstractAsyncContextManager[None]:
+        """Wait for a permit of `limit`, and hold it for the `async with` block.
+
+        In a step, `group` is that of its run by default.
+        """
+        from regrow.workflows.engine.acquiring import acquiring
+
+        return acquiring(self._engine, limit, group)
+
+    _acquire = acquire
 
     async def ticks(self, schedule: str, *, limit: int = 100) -> list[Tick]:
         """What became of the latest ticks of the schedule with that name, oldest first."""

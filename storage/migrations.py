@@ -33,6 +33,9 @@ def _to_format_2(text: str, integer: str, real: str, blob: str, position: str) -
         f"ALTER TABLE runs ADD COLUMN priority {integer}",
         f"ALTER TABLE runs ADD COLUMN labels {text}",
         f"ALTER TABLE runs ADD COLUMN due {real}",
+        f"ALTER TABLE runs ADD COLUMN permit {text}",
+        f"ALTER TABLE runs ADD COLUMN limits {text}",
+        *_limits(text, integer, real),
         f"CREATE TABLE run_labels (run {text} NOT NULL, name {text} NOT NULL, "
         f"value {text} NOT NULL, created {real} NOT NULL, PRIMARY KEY (run, name))",
         "CREATE INDEX run_labels_by_name_value_created_run "
@@ -53,6 +56,26 @@ def _to_format_2(text: str, integer: str, real: str, blob: str, position: str) -
         "generation FROM runs JOIN calls ON run = id "
         "WHERE (runs.status != 'completed' OR parent IS NOT NULL) "
         "AND kind = 'op' AND name LIKE '% run %' AND length(name) < 1024",
+    ]
+
+
+def _limits(text: str, integer: str, real: str) -> list[str]:
+    name_and_group = f'name {text} NOT NULL, "group" {text} NOT NULL'
+    return [
+        f"CREATE TABLE limits (name {text} NOT NULL, concurrency {integer}, starts {integer}, "
+        f"period {real}, per_group {integer} NOT NULL, epoch {integer} NOT NULL, "
+        f"serial {integer} NOT NULL, PRIMARY KEY (name))",
+        f"CREATE TABLE permits (id {text} NOT NULL, status {text} NOT NULL, "
+        f'limits {text} NOT NULL, "group" {text} NOT NULL, rank {integer} NOT NULL, '
+        f"position {integer} NOT NULL, urgency {real} NOT NULL, root {text}, run {text}, "
+        f"epoch {integer}, starts {integer} NOT NULL, reusable {integer} NOT NULL, "
+        "PRIMARY KEY (id))",
+        "CREATE INDEX permits_by_status_limits_group_rank_position "
+        'ON permits (status, limits, "group", rank, position)',
+        f"CREATE TABLE limit_starts ({name_and_group}, number {integer} NOT NULL, "
+        f'time {real} NOT NULL, starts {integer} NOT NULL, PRIMARY KEY (name, "group", number))',
+        f"CREATE TABLE limit_pauses ({name_and_group}, until {real} NOT NULL, "
+        'PRIMARY KEY (name, "group"))',
     ]
 
 

@@ -1,7 +1,7 @@
 """Which shards this process owns, as processes come and go. The database settles every race."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
@@ -42,13 +42,20 @@ class ShardListener(Protocol):
         """There may be something new in the inbox."""
 
 
-def plan(members: Sequence[Member], epoch: int) -> tuple[list[int], list[int]]:
-    """The shards that member `epoch` should claim, and those it should free, to have its share."""
+def plan(
+    members: Sequence[Member], epoch: int, needed: Collection[int] = ()
+) -> tuple[list[int], list[int]]:
+    """The shards that member `epoch` should claim, and those it should free, to have its share.
+
+    A client claims the shards that it has `needed`, for as long as all members are clients.
+    """
     owners = [member for member in members if not member.client]
+    if not owners:
+        return sorted(set(needed).difference(*(member.shards for member in members))), []
     rank = next((i for i, member in enumerate(owners) if member.epoch == epoch), None)
-    if rank is None:  # a client, which has shards only if it has resigned
+    if rank is None:  # a client, which has shards only if it has resigned or stood in
         held = (shard for member in members if member.epoch == epoch for shard in member.shards)
-        return [], sorted(held) if owners else []
+        return [], sorted(held)
     share = SHARDS // len(owners) + (rank < SHARDS % len(owners))
     mine = sorted(owners[rank].shards)
     unowned = sorted(set(range(SHARDS)).difference(*(member.shards for member in members)))
@@ -64,6 +71,8 @@ class Ownership:
         self.alone = True  # no other member, not even a client
         self.sole = True  # no other member that takes shards
         self.on_stream_news: Callable[[], object] | None = None
+        self.on_members: Callable[[frozenset[int]], object] | None = None  # their epochs
+        self._needed: set[int] = set()
         self._store = store
         self._writer = writer
         self._listener = listener
@@ -128,6 +137,12 @@ class Ownership:
         if self._joined and not self._client and not self.shards:
             with suppress(Fenced):  # it joins again by itself
                 await self._look(UNTIL_TIMEOUT)
+
+    def stand_in(self, shard: int) -> None:
+        """As a client, own `shard` whenever there is no other kind of member to do so."""
+        if shard not in self._needed:
+            self._needed.add(shard)
+            self._look_now.set()
 
     def freeze(self) -> None:
         """Neither take nor give up any more shards, for a shutdown has begun."""
@@ -217,7 +232,9 @@ class Ownership:
             await self._writer.retrying(change, retry=retry)
         self.alone, self.sole = len(members) == 1, owners <= {self.epoch}
         self._unsure = any(m.liveness == "unsure" and m.epoch != self.epoch for m in members)
-        if any(plan(members, self.epoch)):
+        if self.on_members is not None:
+            self.on_members(frozenset(member.epoch for member in members))
+        if any(plan(members, self.epoch, self._needed)):
             self._balance_now.set()
         return members
 
@@ -227,7 +244,7 @@ class Ownership:
             members = await self._look(retry)
             if self._frozen:
                 return
-            wanted, spare = plan(members, self.epoch)
+            wanted, spare = plan(members, self.epoch, self._needed)
             mine = next(member.shards for member in members if member.epoch == self.epoch)
             if not spare:
                 self._listener.spare(0)

@@ -194,6 +194,16 @@ class StepSpec:
     def at_most_once(self) -> bool:
         return self.retry._at_most_once
 
+    def clash(self, held: Sequence[Limit]) -> str | None:
+        """Why it cannot be a step of a run that holds these limits."""
+        for limit in held:
+            if any(own.name == limit.name for own in self.shared_limits):
+                return (
+                    f"Step {self.name!r} has the limit {limit.name!r}, which its run holds already,"
+                    " so it could wait for that run to end. Give the step a limit of another name."
+                )
+        return None
+
     def _check_isolation(self, owner: str) -> None:
         if not isinstance(self.isolation, str) or not self.isolation:
             raise DefinitionError(

@@ -7,6 +7,7 @@ from regrow.storage.tables import (
     actors,
     histories,
     keys,
+    limits,
     operations,
     runs,
     schedules,
@@ -17,6 +18,7 @@ from regrow.storage.tables import (
 TABLES: tuple[Table[Any], ...] = (
     *actors.TABLES,
     *runs.TABLES,
+    *limits.TABLES,
     *streams.TABLES,
     *schedules.TABLES,
     *operations.TABLES,

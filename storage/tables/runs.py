@@ -29,6 +29,8 @@ class RunRow(NamedTuple):
     priority: int | None = None  # None stands for 0
     labels: str | None = None  # a JSON object
     due: float | None = None  # the end of its `delay`, until that has come
+    permit: str | None = None  # the id of its permit of the workflow's `limits`
+    limits: str | None = None  # their names, until that is granted
 
 
 class LabelRow(NamedTuple):

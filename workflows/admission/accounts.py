@@ -77,7 +77,7 @@ class Ticket(Claim):
     def __init__(
         self, account: "Account", needs: dict[str, int], gates: dict[Gate, int], priority: float
     ) -> None:
-        super().__init__(account._root or account, gates, priority)
+        super().__init__(account._root or account, account.group, account.priority, gates, priority)
         self.granted = False
         self._account, self._needs = account, needs
         self._start: Callable[[], None] | None = None
@@ -113,12 +113,19 @@ class Ticket(Claim):
 class Account:
     """One run's share. A child run's counts against its parent's too, and shares its turns."""
 
-    __slots__ = ("_admission", "_parent", "_root", "_resources", "_held")
+    __slots__ = ("group", "priority", "_admission", "_parent", "_root", "_resources", "_held")
 
     def __init__(
-        self, admission: "Admission", resources: dict[str, _Resource], parent: "Account | None"
+        self,
+        admission: "Admission",
+        resources: dict[str, _Resource],
+        parent: "Account | None",
+        group: str | None = None,
+        priority: int = 0,
     ) -> None:
         self._admission, self._resources = admission, resources
+        self.group: str | None = group
+        self.priority: int = priority
         self._parent = parent
         # None for a top-level run itself, and for the runtime's own account above those.
         self._root: Account | None = parent and parent._parent and (parent._root or parent)
@@ -196,9 +203,16 @@ class Admission:
         self._to_start: deque[Ticket] = deque()
         self._starting = False
 
-    def account(self, capacity: Mapping[str, float], parent: Account | None = None) -> Account:
+    def account(
+        self,
+        capacity: Mapping[str, float],
+        parent: Account | None = None,
+        group: str | None = None,
+        priority: int = 0,
+    ) -> Account:
         """The account of a new run, which has `capacity` at most."""
-        return Account(self, _resources(capacity, "the run's"), parent or self._all)
+        resources = _resources(capacity, "the run's")
+        return Account(self, resources, parent or self._all, group, priority)
 
     def held(self) -> dict[str, float]:
         """What all running steps hold. Zeros are left out."""

@@ -5,17 +5,20 @@ Claims on the same gates for about the same amounts share a `Line`, so that the 
 grows with the kinds of step that wait, and not with their number. In a line the runs take turns. A
 line is blocked at one gate that stops it, and is looked at again only when that gate opens.
 
+At a gate the groups take turns, and a group's lines go by their priority and then by their turn.
+
 Filling gaps without starving anyone needs no estimate of durations. A line that is overtaken at a
 gate becomes its guard. Others may go on filling gaps while the claims that were there first are
 enough to block the guard. From the moment that only the fillers block it, its share is set aside.
-A guard binds only those whose turn is later, so the oldest turn is bound by none: no deadlock.
+A guard binds only its juniors, so the most senior line is bound by none: no deadlock.
 """
 
 import bisect
 import heapq
 import itertools
+import math
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from operator import attrgetter
 
 # How many lines at a gate are tried for a gap. It bounds the cost of a release when each of many
@@ -23,32 +26,65 @@ from operator import attrgetter
 _WINDOW = 128
 
 _turn_of = attrgetter("turn")
+_place_of = attrgetter("level", "turn")
+
+
+class _GroupLines:
+    """One group's lines at one gate."""
+
+    __slots__ = ("turn", "lines")
+
+    def __init__(self, turn: float) -> None:
+        self.turn = turn  # infinite for the group that was served last, until another is
+        self.lines: list[Line] = []  # by `_place_of`
 
 
 class Gate:
-    __slots__ = ("label", "limit", "held", "blocked", "guard", "guarded_at", "held_before")
+    __slots__ = (
+        "label", "limit", "held", "blocked", "by_group", "guard", "guarded_at", "held_before",
+    )  # fmt: skip
+
+    has_gaps = True  # its claims differ in size, so a large one may need a guard
 
     def __init__(self, label: str, limit: int) -> None:
         self.label, self.limit, self.held = label, limit, 0
-        self.blocked: list[Line] = []  # by turn
+        self.blocked: list[_GroupLines] = []  # by turn
+        self.by_group: dict[str | None, _GroupLines] = {}
         self.guard: Line | None = None
         self.guarded_at = 0
         self.held_before = 0  # by claims that are older than the guard
 
-    def admits(self, amount: int, turn: int) -> bool:
+    def admits(self, amount: int, seniority: float) -> bool:
         room = self.limit - self.held - amount
-        if room >= 0 and self.guard is not None and self.guard.turn < turn:
+        if room >= 0 and self.guard is not None and self.guard.seniority < seniority:
             share = self.guard.head.amounts[self]
             return room >= share or self.held_before + share > self.limit
         return room >= 0
 
+    def missed(self, line: "Line") -> None:
+        """It was the turn of `line` here, but another gate stopped it."""
+
+    def lines(self) -> Iterator["Line"]:
+        """The first of those that are blocked here, in the order in which they are served."""
+        lines = itertools.chain.from_iterable(group.lines for group in self.blocked)
+        return itertools.islice(lines, _WINDOW)
+
 
 class Claim:
-    __slots__ = ("run", "amounts", "rank", "line", "taken_at")
+    """`priority` is its run's, and `urgency` orders it among the claims of that run."""
 
-    def __init__(self, run: Hashable, amounts: dict[Gate, int], priority: float) -> None:
-        self.run, self.amounts = run, amounts
-        self.rank = (-priority, 0)
+    __slots__ = ("run", "group", "level", "amounts", "rank", "line", "taken_at")
+
+    def __init__(
+        self,
+        run: Hashable,
+        group: str | None,
+        priority: int,
+        amounts: dict[Gate, int],
+        urgency: float,
+    ) -> None:
+        self.run, self.group, self.level, self.amounts = run, group, -priority, amounts
+        self.rank = (-urgency, 0)
         self.line: Line | None = None
         self.taken_at = 0
 
@@ -64,10 +100,13 @@ class _RunClaims:
 
 
 class Line:
-    __slots__ = ("key", "by_run", "turn", "head", "gate")
+    __slots__ = ("key", "group", "level", "by_run", "turn", "seniority", "misses", "head", "gate")
 
     def __init__(self, key: Hashable, head: Claim, turn: int) -> None:
         self.key, self.head, self.turn = key, head, turn
+        self.group, self.level = head.group, head.level
+        self.seniority: float = turn  # lower than its turn, if it guards against older claims
+        self.misses = 0  # in this turn
         self.by_run: OrderedDict[Hashable, _RunClaims] = OrderedDict()
         self.gate: Gate | None = None
 
@@ -78,9 +117,9 @@ def _size_class(amount: int) -> int:
     return amount >> spare << spare
 
 
-def blocker(claim: Claim, turn: int) -> Gate | None:
+def blocker(claim: Claim, seniority: float) -> Gate | None:
     for gate, amount in claim.amounts.items():
-        if not gate.admits(amount, turn):
+        if not gate.admits(amount, seniority):
             return gate
     return None
 
@@ -101,14 +140,23 @@ class Queue:
     def enter(self, claim: Claim) -> None:
         """Take the claim's amounts, or line it up."""
         turn = self._tick()
-        gate = blocker(claim, turn)
-        if gate is None:
-            self._take(claim, turn)
-            return
-        key = frozenset([(each, _size_class(amount)) for each, amount in claim.amounts.items()])
-        if (line := self._lines.get(key)) is None:
+        if (gate := blocker(claim, turn)) is None:
+            self._take(claim, turn, math.inf)
+        else:
+            self._line_up(claim, gate, turn)
+
+    def line_up(self, claim: Claim) -> None:
+        """Leave it to `settle` even if it fits, for there may be room that others wait for."""
+        turn = self._tick()
+        gate = blocker(claim, turn) or next(iter(claim.amounts))
+        self._line_up(claim, gate, turn)
+        self._opened[gate] = None
+
+    def _line_up(self, claim: Claim, gate: Gate, turn: int) -> None:
+        sizes = frozenset([(each, _size_class(amount)) for each, amount in claim.amounts.items()])
+        if (line := self._lines.get(key := (sizes, claim.group, claim.level))) is None:
             line = self._lines[key] = Line(key, claim, turn)
-            self._block(line, gate)
+            self._block(line, gate, turn)
         if (claims := line.by_run.get(claim.run)) is None:
             claims = line.by_run[claim.run] = _RunClaims(turn)
             self._lines_of.setdefault(claim.run, {})[line] = None
@@ -139,8 +187,14 @@ class Queue:
         if gate.blocked:
             self._opened[gate] = None
 
+    def set_room(self, gate: Gate, room: int) -> None:
+        """For a gate whose owner does the counting."""
+        gate.limit, gate.held = room, 0
+        if gate.blocked:
+            self._opened[gate] = None
+
     def settle(self) -> None:
-        """Grant all that now fits, the oldest turn first."""
+        """Grant all that now fits, in turn."""
         while self._opened:
             fitting = []
             for gate in list(self._opened):
@@ -148,54 +202,79 @@ class Queue:
                     del self._opened[gate]
                 else:
                     fitting.append(line)
-            if fitting:
-                self._serve(min(fitting, key=_turn_of))
+            if len(fitting) > 1:
+                group = min(fitting, key=_turn_of_group).group
+                self._serve(min((line for line in fitting if line.group == group), key=_place_of))
+            elif fitting:
+                self._serve(fitting[0])
 
     def _first_that_fits(self, gate: Gate) -> Line | None:
-        at = 0
-        while at < len(gate.blocked) and at < _WINDOW and gate.held < gate.limit:
-            line = gate.blocked[at]
-            if not gate.admits(line.head.amounts[gate], line.turn):
-                at += 1
-            elif (other := blocker(line.head, line.turn)) is None:
-                return line
+        while gate.held < gate.limit:
+            for line in gate.lines():
+                if gate.admits(line.head.amounts[gate], line.seniority):
+                    break
             else:
-                self._unblock(line)
-                self._block(line, other)
+                return None
+            if (other := blocker(line.head, line.seniority)) is None:
+                return line
+            self._block(line, other, self._unblock(line))
+            line.misses += 1
+            gate.missed(line)
         return None
 
     def _serve(self, line: Line) -> None:
         """It is this run's turn, which goes to its most urgent claim on any of these gates."""
-        run, turn, gates = line.head.run, line.turn, line.head.amounts.keys()
+        run, seniority, gates = line.head.run, line.seniority, line.head.amounts.keys()
         rivals = {line: line.head}
         if not any(gate.guard is line for gate in gates):
             for other in itertools.islice(self._lines_of[run], _WINDOW):
                 claim = other.by_run[run].heap[0][1]
-                if not gates.isdisjoint(claim.amounts) and blocker(claim, turn) is None:
+                if not gates.isdisjoint(claim.amounts) and blocker(claim, seniority) is None:
                     rivals[other] = claim
         best = min(rivals.values(), key=attrgetter("rank"))
+        turn, group_turn = line.turn, _turn_of_group(line)
         self.withdraw(best)
         for rival in rivals:
             if run in rival.by_run:
                 rival.by_run[run].turn = self._tick()
                 rival.by_run.move_to_end(run)
                 self._refresh(rival)
-        self._take(best, turn)
+        self._take(best, turn, group_turn)
 
-    def _take(self, claim: Claim, turn: int) -> None:
+    def _take(self, claim: Claim, turn: int, group_turn: float) -> None:
         claim.taken_at = self._tick()
         for gate, amount in claim.amounts.items():
             if gate.blocked:
-                self._guard_overtaken(gate, claim, turn)
+                if gate.has_gaps:
+                    self._guard_overtaken(gate, claim, turn, group_turn)
+                self._end_turn(gate, claim.group)
             gate.held += amount
         self.granted.append(claim)
 
-    def _guard_overtaken(self, gate: Gate, claim: Claim, turn: int) -> None:
-        for line in itertools.islice(gate.blocked, _WINDOW):
-            if line.turn >= turn or (gate.guard is not None and gate.guard.turn <= line.turn):
+    def _end_turn(self, gate: Gate, group: str | None) -> None:
+        """The group goes behind all that wait, and behind those that come before the next grant."""
+        if gate.blocked[-1].turn == math.inf:
+            gate.blocked[-1].turn = self._tick()
+        if (served := gate.by_group.get(group)) is not None:
+            _remove(gate.blocked, served)
+            served.turn = math.inf
+            gate.blocked.append(served)
+
+    def _guard_overtaken(self, gate: Gate, claim: Claim, turn: int, group_turn: float) -> None:
+        for line in gate.lines():
+            if line.group == claim.group:
+                if _place_of(line) >= (claim.level, turn):
+                    return
+            elif _turn_of_group(line) > group_turn:
+                return
+            seniority = min(line.seniority, turn - 0.5)
+            if gate.guard is line:
+                line.seniority = seniority
+            if gate.guard is not None and gate.guard.seniority <= seniority:
                 return
             if line.head.run is not claim.run or line.head.rank[0] <= claim.rank[0]:
                 gate.guard, gate.guarded_at, gate.held_before = line, claim.taken_at, gate.held
+                line.seniority = seniority
                 self._opened[gate] = None
                 return
 
@@ -209,22 +288,46 @@ class Queue:
             if gate.guard is line:
                 self._opened[gate] = None
                 gate.guard = None if moved else line
-        blocked_at = self._unblock(line)
+        blocked_at = line.gate
+        assert blocked_at is not None
         self._opened[blocked_at] = None
         if first is None:
+            self._unblock(line)
             del self._lines[line.key]
-        else:
-            line.turn, line.head = first.turn, first.heap[0][1]
-            self._block(line, blocked_at)
+            return
+        lines = blocked_at.by_group[line.group].lines
+        del lines[bisect.bisect_left(lines, _place_of(line), key=_place_of)]
+        line.turn, line.head = first.turn, first.heap[0][1]
+        if moved:
+            line.seniority, line.misses = line.turn, 0
+        bisect.insort(lines, line, key=_place_of)
+        self._watch(blocked_at)
 
-    def _block(self, line: Line, gate: Gate) -> None:
+    def _block(self, line: Line, gate: Gate, group_turn: float) -> None:
         line.gate = gate
-        bisect.insort(gate.blocked, line, key=_turn_of)
+        if (group := gate.by_group.get(line.group)) is None:
+            turn = self._tick() if group_turn == math.inf else group_turn
+            group = gate.by_group[line.group] = _GroupLines(turn)
+            bisect.insort(gate.blocked, group, key=_turn_of)
+        bisect.insort(group.lines, line, key=_place_of)
         self._watch(gate)
 
-    def _unblock(self, line: Line) -> Gate:
+    def _unblock(self, line: Line) -> float:
+        """Returns the turn that its group had there."""
         gate = line.gate
         assert gate is not None
-        del gate.blocked[bisect.bisect_left(gate.blocked, line.turn, key=_turn_of)]
+        group = gate.by_group[line.group]
+        del group.lines[bisect.bisect_left(group.lines, _place_of(line), key=_place_of)]
+        if not group.lines:
+            _remove(gate.blocked, gate.by_group.pop(line.group))
         self._watch(gate)
-        return gate
+        return group.turn
+
+
+def _turn_of_group(line: Line) -> float:
+    assert line.gate is not None
+    return line.gate.by_group[line.group].turn
+
+
+def _remove(groups: list[_GroupLines], group: _GroupLines) -> None:
+    del groups[groups.index(group, bisect.bisect_left(groups, group.turn, key=_turn_of))]

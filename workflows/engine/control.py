@@ -9,7 +9,9 @@ from regrow.actors.mail.delivery import REPLY, Answer, Delivery
 from regrow.storage.codec import encode_error, pack, unpack
 from regrow.storage.errors import EncodingError, RegrowError
 from regrow.storage.tables.actors import ONCE, MailRow, OnceRow
+from regrow.workflows.admission.messages import PERMIT
 from regrow.workflows.engine.deletion import Deletion
+from regrow.workflows.engine.grants import take_grant
 from regrow.workflows.engine.relayed import OutboxLookups, RelayedCommands, is_relayed
 from regrow.workflows.execution.cells import Errand
 from regrow.workflows.execution.children import PARENT
@@ -53,6 +55,9 @@ class Control:
 
     def take(self, delivery: Delivery, *, looked: bool = False) -> None:
         engine, row = self._engine, delivery.row
+        if row.message == PERMIT:
+            take_grant(engine, delivery)
+            return
         try:
             if (kind := _PAYLOADS.get(row.message)) is None:
                 raise EncodingError(f"A run takes no command {row.message!r}.")

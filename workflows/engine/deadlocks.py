@@ -46,6 +46,8 @@ class RunDeadlocks:
 
     def review(self, run: "Execution") -> None:
         """`run` has come to rest, which may have closed a cycle."""
+        if run.state.limits is not None:  # nothing here knows who holds them
+            return
         if run.state.status in ("pending", "waiting", "undoing") and all(
             call.kind.launch in (OPERATION, CHILD) or call.loose
             for call in run.journal.astir.values()

@@ -8,6 +8,7 @@ from regrow.actors.directory import walk
 from regrow.actors.log import logger
 from regrow.actors.mail.delivery import Delivery
 from regrow.actors.node import Node
+from regrow.storage.errors import DefinitionError
 from regrow.storage.table import shard_of
 from regrow.workflows.admission.gates import RunGate
 from regrow.workflows.engine.body_host import EngineBodyHost
@@ -47,6 +48,9 @@ class Engine(RunHost):
         for workflow in workflows.values():
             workflow.check()
             workflow.signature(self.codecs)
+            for step in workflow.steps() if workflow.shared_limits else ():
+                if (clash := step.clash(workflow.shared_limits)) is not None:
+                    raise DefinitionError(clash)
         self.router.recipients[RUN] = self
 
     def log(self, **fields: object) -> "FilteringBoundLogger":
@@ -78,6 +82,8 @@ class Engine(RunHost):
     def begin(self) -> None:
         """The actors that steps may need have started."""
         held, self._held = self._held or {}, None
+        for workflow in self.workflows.values():  # a deploy may have made room for their backlog
+            self.permits.declare(workflow.shared_limits)
         for deliveries in held.values():
             for delivery in deliveries:
                 self.control.take(delivery)
@@ -112,6 +118,7 @@ class Engine(RunHost):
 
     def abort(self) -> None:
         self._shards.clear()
+        self.permits.abort()  # first, or what the runs let go of would be granted to others
         self._forget(lambda _: True)
         self.recovery.abort()
         self.deadlocks.abort()

@@ -96,7 +96,8 @@ class LoadedRuns:
     ) -> None:
         engine = self._engine
         gated = parent is None and start.workflow in engine.gates
-        pending = gated or engine.code_for(start.workflow, start.version) is None
+        workflow = engine.code_for(start.workflow, start.version)
+        pending = gated or workflow is None or bool(workflow.shared_limits)
         if parent is not None:  # an earlier parent of this id may have been pruned before its child
             engine.writer.delete(CALLS, id)
             engine.writer.delete(CALL_CHANGES, id)

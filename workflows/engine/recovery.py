@@ -6,6 +6,7 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from regrow.storage.retry import FOREVER
 from regrow.storage.table import SHARDS, Condition, Query
 from regrow.storage.tables.runs import RUNS, RunRow
 from regrow.workflows.execution.execution import Execution
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from regrow.workflows.engine.engine import Engine
 
 AT_ONCE = 128
+_WAITS = ("workflow", "limits")
 _UNDER_WAY = ["running", "waiting", "paused", "undoing", "stuck"]
 
 
@@ -39,8 +41,16 @@ class Recovery:
             under_way += await find(
                 ("workflow", "=", name), ("status", "in", _UNDER_WAY), order=by_age
             )
-        # One that is delayed is woken by its stored timer.
-        pending = await find(("status", "=", "pending"), ("due", "=", None), order=by_age)
+        # One that is delayed is woken by its stored timer, and one in a backlog by its permit.
+        is_pending: Condition = ("status", "=", "pending")
+        pending = await find(is_pending, ("due", "=", None), ("limits", "=", None), order=by_age)
+        backlog = Query(RUNS, [is_pending, ("limits", "!=", None), *mine])
+        for name, limits in await engine.writer.count(backlog, _WAITS, retry=FOREVER):
+            if (workflow := engine.workflows.get(name)) is not None and not {
+                limit.name for limit in workflow.shared_limits
+            }.issuperset(limits.split("\n")):  # it has lost one of them
+                same: tuple[Condition, ...] = ("workflow", "=", name), ("limits", "=", limits)
+                awake += await find(is_pending, *same, order=by_age)
         if engine.workflows:
             await engine.durations.load()
         # No await from here until the shards are served. A run that was woken before that would
@@ -52,7 +62,7 @@ class Recovery:
                 engine.gates[row.workflow].holders[row.id] = None
         for row in pending:
             if row.workflow in engine.gates and row.parent is None:
-                engine.gates[row.workflow].line[row.id] = None
+                engine.gates[row.workflow].line_up(row.id, row.group, row.priority or 0)
             else:  # its workflow has lost its `concurrency`
                 loaded.recovering[row.id] = None
 

@@ -10,10 +10,11 @@ from regrow.actors.mail.poison import GuardedWork
 from regrow.actors.node import ENDED, Killed, Node
 from regrow.actors.policies import Budget, Limits, next_delay
 from regrow.storage.codec import ForeignError, Signature, encode_error
-from regrow.storage.errors import EncodingError, Rejected, StoreError
+from regrow.storage.errors import DefinitionError, EncodingError, Rejected, StoreError
 from regrow.storage.tables.actors import STATES
 from regrow.storage.tables.runs import CacheRow
 from regrow.workflows.admission.accounts import Ticket
+from regrow.workflows.admission.permits import Permit
 from regrow.workflows.decorated import is_wrong_call
 from regrow.workflows.errors import RetryAfter, StepFailed
 from regrow.workflows.execution.cells import Halted, StepActor, StepCell
@@ -25,6 +26,7 @@ from regrow.workflows.specs import StepSpec, actor_options
 from regrow.workflows.store.journal import Call
 from regrow.workflows.store.names import call_key, step_states
 from regrow.workflows.store.records import Cause, ResourceUsage
+from regrow.workflows.store.wording import limits_in_words
 
 if TYPE_CHECKING:
     from regrow.workflows.execution.execution import Execution
@@ -41,6 +43,7 @@ class Attempt:
         "run", "host", "call", "step", "priority", "signature", "usage", "cell", "killed_by",
         "withdrawn", "on_loop", "work", "_ticket", "_poison", "_over", "_began",
         "_job", "_misfit", "_asked", "_cache_key", "_cached", "_examined", "_unstored",
+        "permit",
     )  # fmt: skip
 
     def __init__(self, run: "Execution", call: Call, request: Request) -> None:
@@ -54,6 +57,7 @@ class Attempt:
         self.withdrawn = request.withdrawn
         self.on_loop = True
         self.work: Callable[..., Any] | None = None  # what a `StepActor` is to call
+        self.permit: Permit | None = None
         self._ticket: Ticket | None = None
         self._poison: GuardedWork | None = None
         self._asked, self._unstored = request.arguments, request.unstored
@@ -111,6 +115,9 @@ class Attempt:
             reason = _cut_off_too_often(call, interruptions)
             run.lifecycle.get_stuck(Ending("stuck", reason=reason, stuck_on="poison"))
             return
+        if self.step.shared_limits and (clash := self.step.clash(run.limits.held_limits())):
+            run.lifecycle.get_stuck(Ending("stuck", error=DefinitionError(clash), reason=clash))
+            return
         run.attempts[call.number] = self
         if self.step.cache is not None:
             blob = self._asked if is_marked(call.arguments) else call.arguments
@@ -128,6 +135,11 @@ class Attempt:
         run, ask = self.run, partial(self._guarded, self._ask)
         time = run.limits.for_step(self.step).time
         self._poison = GuardedWork(last_try, time, lambda: self.cell, ask, self._count, run.id)
+
+    @property
+    def looks_up(self) -> bool:
+        """It has yet to hear from the cache whether it is to run at all."""
+        return self._cache_key is not None and self.permit is None and not self.call.attempts
 
     def _looked_up(self, row: CacheRow | None) -> None:
         if row is None:
@@ -154,6 +166,8 @@ class Attempt:
         if self._over:
             return
         step = self.step
+        if step.shared_limits and not self._has_permit():
+            return
         demand = step.demand if step.isolation == "loop" else self.host.isolated_demand(step)
         if not (demand.needs or demand.concurrency or demand.rate or demand.pool):
             self._admitted()
@@ -167,6 +181,17 @@ class Attempt:
             self._waits(ticket.waits_for())
         elif self.call.status != "running":
             self._admitted()
+
+    def _has_permit(self) -> bool:
+        if (permit := self.permit) is None:
+            limits = self.step.shared_limits
+            permit = self.permit = self.run.limits.permits().request(limits, self.priority)
+            if not permit.granted:
+                permit.wake = partial(self._guarded, self._ask)
+                if self._poison is not None:
+                    self.host.router.poison.leave(self._poison)
+                self._waits(limits_in_words(permit.key[0]))
+        return permit.granted
 
     def _count(self, change: int) -> None:
         if not self._over:
@@ -185,6 +210,9 @@ class Attempt:
             if (ticket := self._ticket) is not None:  # the work that runs may need the slot
                 self._ticket = None
                 self.host.clock.call_soon(ticket.release)
+            if (permit := self.permit) is not None:
+                self.permit = None
+                self.host.clock.call_soon(permit.release)
             self._waits("its turn among the work that was running when the process died")
             return
         call.start_attempt(now)
@@ -235,6 +263,8 @@ class Attempt:
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Those of its `work`, or of the `run` of a step that is a class."""
         step, call = self.step, self.call
+        if self.permit is not None:
+            self.permit.begin()
         if self._unstored is not None:
             args, kwargs = self._unstored.for_attempt()
         else:
@@ -333,6 +363,9 @@ class Attempt:
         self.run.attempts.pop(self.call.number, None)
         if self._ticket is not None:
             self._ticket.release()
+        if (permit := self.permit) is not None:
+            self.permit = None
+            permit.release()
         if self._poison is not None:
             self.host.router.poison.leave(self._poison)
 
@@ -377,13 +410,19 @@ class Attempt:
             if self.step.is_class:
                 host.writer.delete(STATES, step_states(run.id), self.state_key)
             run.close(call, "completed", outcome, charged=True)
-        if self._ticket and run.busy and (self.priority or error is not None or run.journal.stops):
-            # What follows from a node may be more urgent than any that waits for its slot. And a
-            # failure or a quota may mean that those who wait are not to start at all.
-            run.keep_slot(self._ticket)
-            self._ticket = None
+        if (self._ticket or self.permit) and run.busy:
+            self._keep_slots(failed=error is not None)
         self._release()
         self.cell = None
+
+    def _keep_slots(self, *, failed: bool) -> None:
+        # What follows from a node may be more urgent than any that waits for its slot. And a
+        # failure or a quota may mean that those who wait are not to start at all.
+        if self.priority or failed or self.run.journal.stops:
+            for slot in (self._ticket, self.permit):
+                if slot is not None:
+                    self.run.keep_slot(slot)
+            self._ticket = self.permit = None
 
     def _charge(self, size: int, rare: bool) -> None:
         """What is `rare` has no column in its call's row."""
@@ -405,6 +444,8 @@ class Attempt:
             call.count(interruptions=self.step.at_most_once and self.cell is not None)
             run.postpone(call, None)
             return
+        if isinstance(error, RetryAfter) and error.limit is not None:
+            host.permits.hold_back(error.limit, run.state.group or "", error.delay)
         outage = host.writer.failure is not None
         if outage and isinstance(error, StoreError):
             self._wait_out_outage()

@@ -13,6 +13,7 @@ from regrow.actors.log import logger
 from regrow.actors.node import ENDED, Killed, Node
 from regrow.storage.tables.runs import SignalRow
 from regrow.workflows.admission.accounts import Ticket
+from regrow.workflows.admission.permits import Permit
 from regrow.workflows.execution.attempts import Attempt
 from regrow.workflows.execution.cells import ADVANCE, RunCell
 from regrow.workflows.execution.children import Children
@@ -78,7 +79,7 @@ class Execution:
         self.parent_call: Call | None = None
         self.busy = False  # its actor has a message to come, or is in it
         self.has_pending_work = False  # which nothing but a start-up would take up again
-        self._slots: tuple[Ticket, ...] = ()  # of ended attempts, until the body has heard
+        self._slots: tuple[Ticket | Permit, ...] = ()  # of ended attempts, until the body has heard
         self._rounds = 0
         self._breakdowns = 0
 
@@ -380,6 +381,6 @@ class Execution:
             self.waits.arm(call)
         self.poke()
 
-    def keep_slot(self, ticket: Ticket) -> None:
+    def keep_slot(self, ticket: Ticket | Permit) -> None:
         """Release an ended attempt's slot only when the body has heard of its outcome."""
         self._slots += (ticket,)

@@ -1,6 +1,6 @@
 """What the runs of one process share. The engine is their host."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Awaitable, Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import ref
@@ -11,6 +11,7 @@ from regrow.storage.codec import pack
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.admission.accounts import Admission, Demand
 from regrow.workflows.admission.gates import RunGate
+from regrow.workflows.admission.permits import Permits
 from regrow.workflows.execution.cache import Cache
 from regrow.workflows.execution.durations import Durations
 from regrow.workflows.execution.idle import IdleRuns
@@ -37,7 +38,12 @@ class Runs(Protocol):
     def visits(self) -> Container[str]: ...
 
     def visit(
-        self, id: str, action: "Callable[[Execution | None], object]", *, deep: bool = False
+        self,
+        id: str,
+        action: "Callable[[Execution | None], object]",
+        *,
+        deep: bool = False,
+        first: Callable[[], Awaitable[object]] | None = None,
     ) -> None: ...
 
     def create(
@@ -71,6 +77,7 @@ class RunHost:
         self.wall, self.random = clock.wall, system.random
         self.router, self.writer, self.codecs = services.router, services.writer, services.codecs
         self.admission = Admission(self.capacity, clock.monotonic, clock.call_later)
+        self.permits = Permits(self.router)
         self.cache = Cache(self.writer, clock)
         self.durations = Durations(self.writer, clock)
         self.idle = IdleRuns()

@@ -34,7 +34,7 @@ class Lifecycle:
         return ended and not state.detail.undone
 
     def seek_slot(self) -> None:
-        """Start it, if its delay is over and its workflow's `concurrency` allows."""
+        """Start it, if its delay is over and its workflow's `limits` and `concurrency` allow."""
         run, state = self._run, self._state
         if state.due is not None:
             if state.due > run.host.wall():
@@ -43,11 +43,22 @@ class Lifecycle:
         if run.workflow is None or state.detail.paused:
             return
         gate = run.host.gates.get(run.name) if state.parent is None else None
+        if not run.limits.seek_permit():
+            if gate is not None:  # a deploy has added the limit, and those that hold it need slots
+                gate.leave(run.id)
+            return
         # One that is being evicted would keep its slot for ever. It lines up where it is taken up.
-        if gate is None or (not run.residency.evicting and gate.enter(run.id)):
+        if gate is None or (
+            not run.residency.evicting and gate.enter(run.id, state.group, state.priority)
+        ):
             state.start()
+            if (permits := run.limits.run_permits) is not None:
+                permits.begin()
 
     def leave_gate(self) -> None:
+        """Give up its slot and its permits, or its turn for them."""
+        if (permits := self._run.limits.run_permits) is not None:
+            permits.leave()
         if (gate := self._run.host.gates.get(self._run.name)) is not None:
             gate.leave(self._run.id)
 

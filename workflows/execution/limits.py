@@ -1,12 +1,13 @@
-"""A run's usage, and its deadline, `max_steps`, quotas and capacity, which its child runs share."""
+"""A run's usage, and the deadline, `max_steps`, quotas and limits that its child runs share."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from regrow.actors.errors import ResourceExhausted
-from regrow.actors.policies import Limits
+from regrow.actors.policies import Limit, Limits
 from regrow.workflows.admission.accounts import Account
+from regrow.workflows.execution.run_permits import RunPermits
 from regrow.workflows.specs import StepSpec
 from regrow.workflows.store.records import ResourceUsage, add_usage, used
 from regrow.workflows.store.wording import moment, quantity
@@ -22,13 +23,16 @@ _MORE_STEPS = "Raise max_steps, or start afresh now and then with flow.continue_
 
 
 class RunLimits:
-    __slots__ = ("usage", "metered", "_run", "_account")
+    __slots__ = ("usage", "metered", "run_permits", "_run", "_account")
 
     def __init__(self, run: "Execution") -> None:
         self._run = run
         self._account: Account | None = None
         # Whether a quota may need more than its count of steps.
         self.metered = run.state.parent is not None or bool(run.workflow and run.workflow.quota)
+        self.run_permits: RunPermits | None = None  # only if it has to do with a `Limit`
+        if run.state.permit is not None or run.state.detail.turns:
+            self.permits()
         self.recount()
 
     def recount(self) -> None:
@@ -41,8 +45,29 @@ class RunLimits:
             run = self._run
             above = None if run.parent is None else run.parent.limits.account()
             capacity = run.workflow.capacity if run.workflow is not None else {}
-            self._account = run.host.admission.account(capacity, above)
+            standing = run.state.group, run.state.priority
+            self._account = run.host.admission.account(capacity, above, *standing)
         return self._account
+
+    def permits(self) -> RunPermits:
+        if self.run_permits is None:
+            self.run_permits = RunPermits(self._run.host.permits, self._run.state)
+        return self.run_permits
+
+    def held_limits(self) -> tuple[Limit, ...]:
+        """Those of its workflow, and of the workflows above it."""
+        run = self._run
+        own = () if run.workflow is None else run.workflow.shared_limits
+        return own if run.parent is None else own + run.parent.limits.held_limits()
+
+    def seek_permit(self) -> bool:
+        """True if its workflow's `limits` let it start. Its ancestors' permits cover it."""
+        run = self._run
+        wanted = () if run.workflow is None else run.workflow.shared_limits
+        if wanted and run.parent is not None:
+            covered = {limit.name for limit in run.parent.limits.held_limits()}
+            wanted = tuple(limit for limit in wanted if limit.name not in covered)
+        return (not wanted and self.run_permits is None) or self.permits().seek(wanted)
 
     def _bound_by(self) -> Iterator["Execution"]:
         """The run and the ancestors whose limits hold for it. None holds for an undo action."""

@@ -4,9 +4,15 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from regrow.actors.clock import Cancellable
+from regrow.workflows.execution.run_permits import RunPermits
 
 if TYPE_CHECKING:
     from regrow.workflows.execution.execution import Execution
+
+# With more runs in memory and more permits waited for, a run whose steps all wait for a `Limit`
+# is evicted until its turn. A long journal would cost too much to replay at each step.
+MOST_WAITING = 1_000
+_MOST_CALLS_TO_REPLAY = 1_000
 
 
 class Residency:
@@ -49,6 +55,11 @@ class Residency:
         host.loaded.came_to_rest(run)
         if self._idle_until is not None:
             self._end_idling()
+        if (permits := run.limits.run_permits) is not None:
+            if permits.has_unused:
+                self._drop_unused(permits)
+            if host.permits.waiting > MOST_WAITING and self._wait_in_store(permits):
+                return
         if run.attempts or self._in_use():
             # Between two steps, as a rule, only its deadline can be due, and that is timed already.
             timed = self._timer is not None and self._due <= state.deadline
@@ -61,6 +72,32 @@ class Residency:
             self._wake_at(self._next_due(), self._idle_until)
             for id in host.idle.take_excess():
                 host.loaded.runs[id].residency._evict_if_idle()
+
+    def _drop_unused(self, permits: RunPermits) -> None:
+        """A step's turn is kept only until the run's body has had the chance to ask for it."""
+        run = self._run
+        about_to_ask = self._can_go_on() or any(one.looks_up for one in run.attempts.values())
+        if run.held or (run.body is not None and not about_to_ask):
+            permits.drop_unused()
+
+    def _wait_in_store(self, permits: RunPermits) -> bool:
+        run = self._run
+        attempts, loaded = run.attempts.values(), run.host.loaded
+        if len(loaded.runs) <= MOST_WAITING or len(run.journal.calls) > _MOST_CALLS_TO_REPLAY:
+            return False
+        if run.operations or self.pins or run.id in loaded.visits or run.has_pending_work:
+            return False
+        waiting = [one.permit for one in attempts if one.permit and not one.permit.granted]
+        if not waiting or len(waiting) < len(attempts):
+            return False
+        turns = permits.store_turns(waiting)
+        for attempt in attempts:
+            attempt.prepare_abort()
+        for attempt in list(attempts):
+            attempt.give_up_waiting()
+        permits.ask(turns)
+        self._store_and_evict()
+        return True
 
     def _end_idling(self) -> None:
         self._idle_until = None
@@ -140,6 +177,8 @@ class Residency:
         run.host.loaded.remove(run.id)
         run.drop_body()
         run.drop_cell()
+        if run.limits.run_permits is not None:
+            run.limits.run_permits.drop_reserved()
         if run.parent is not None:
             run.parent.residency.unpin()
             run.parent.residency.review()

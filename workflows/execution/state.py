@@ -24,6 +24,7 @@ from regrow.workflows.store.records import (
     RunDetail,
     RunStatus,
     StartCommand,
+    StepTurn,
     StuckOn,
     Watcher,
 )
@@ -54,6 +55,7 @@ class RunState:
         "deadline", "status", "awake", "outcome", "baggage", "parent", "detail", "damage",
         "group", "priority", "due", "final", "held", "accept_changes", "_labels", "_writer",
         "_wall",
+        "permit", "limits",
     )  # fmt: skip
 
     def __init__(
@@ -72,6 +74,7 @@ class RunState:
         self.awake, self.final = bool(row.awake), row.status in FINAL
         self.outcome, self.baggage, self.parent = row.outcome, row.baggage, row.parent
         self.group, self.priority, self.due = row.group, row.priority or 0, row.due
+        self.permit, self.limits = row.permit, row.limits
         self._labels = row.labels
         self.detail = detail
         self.damage = damage  # its rows cannot be read, so `detail` is not theirs
@@ -239,6 +242,14 @@ class RunState:
         if time != self.detail.first_time:
             self.detail.first_time = time
             self._save()
+
+    def set_permit(self, permit: str | None, limits: str | None) -> None:
+        self.permit, self.limits = permit, limits
+        self._write(permit=permit, limits=limits)
+
+    def set_turns(self, turns: list[StepTurn]) -> None:
+        self.detail.turns = turns
+        self._write(detail=pack(self.detail))
 
     def set_awake(self, awake: bool) -> None:
         if awake != self.awake:

@@ -10,7 +10,7 @@ from regrow.workflows.store.journal import OPEN, Call
 from regrow.workflows.store.kinds import ATTEMPT, STOP, of_kind
 from regrow.workflows.store.reading import Reader, detail_of, error_text, read_calls, read_run
 from regrow.workflows.store.records import FINAL, RunDetail
-from regrow.workflows.store.wording import moment
+from regrow.workflows.store.wording import limits_in_words, moment
 
 _MOST_SHOWN = 20  # of each kind of line
 _STOPS = {
@@ -67,6 +67,8 @@ def _waits_for(row: RunRow, detail: RunDetail) -> Iterator[str]:
         yield f"It is delayed until {moment(row.due)}."
     if detail.waits_for is not None:
         yield f"It waits for {detail.waits_for}."
+    elif row.limits is not None:
+        yield f"It waits for {limits_in_words(row.limits)}."
     elif row.status == "pending" and row.due is None:
         yield f"It waits for a slot under the concurrency of {row.workflow}."
     if row.status == "paused":

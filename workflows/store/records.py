@@ -111,6 +111,14 @@ class Watcher(Struct):
     workflow: str | None = None  # whose result it expects
 
 
+class StepTurn(Struct):
+    """The place that an evicted run's steps keep in the backlog of some limits."""
+
+    permit: str
+    limits: str
+    position: int
+
+
 class RunDetail(Struct, omit_defaults=True):
     paused: bool = False
     stuck_on: StuckOn | None = None
@@ -122,6 +130,7 @@ class RunDetail(Struct, omit_defaults=True):
     notes: list[Note] = []
     waits_for: str | None = None  # a reason that none of its calls gives
     first_time: float | None = None  # on its body's clock, if that was read before any outcome
+    turns: list[StepTurn] = []
     own_deadline: float | None = None  # the seconds that it was given in place of its workflow's
 
 

@@ -23,3 +23,9 @@ def moment(seconds: float) -> str:
 
 def quantity(amount: float) -> str:
     return f"{amount:,.0f}" if amount >= 1000 else f"{amount:.4g}"
+
+
+def limits_in_words(names: str) -> str:
+    """`names` has one on each line, as they are stored."""
+    *others, last = map(repr, names.split("\n"))
+    return f"the limits {', '.join(others)} and {last}" if others else f"the limit {last}"
