@@ -16,7 +16,7 @@ LAYERS = {
     "actors": ["mail", "durable", "topics", "machines", "event_sourcing"],
     "supervision": [],
     "workflows": [
-        *("store", "replay", "admission", "execution", "engine"),
+        *("store", "streams", "replay", "admission", "execution", "engine"),
         *("wasm", "graphs", "schedules", "subscriptions", "pipelines"),
     ],
     "runtime": [],

@@ -151,6 +151,11 @@ class Cell(Mailboxed):
     def spend(self, resource: str, amount: float) -> None:
         raise DefinitionError(f"spend() counts against a run's quota, and {self.path} is no step.")
 
+    def write(self, stream: object, value: object) -> Awaitable[None]:
+        raise DefinitionError(
+            f"write() adds to a run's stream, and {self.path} is no step. Publish to a topic."
+        )
+
     def receiver(self) -> type | None:
         return self.settings.kind
 

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, cast
 
 from regrow.actors.actor import Actor
 from regrow.actors.ambient import acts_unprompted, recorder
@@ -35,6 +35,13 @@ _A = TypeVar("_A", bound=Actor)
 _A_co = TypeVar("_A_co", covariant=True)
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_T_contra = TypeVar("_T_contra", contravariant=True)
+
+
+class Writable(Protocol[_T_contra]):
+    """A `Stream`, which belongs to a higher layer."""
+
+    def _encode(self, codecs: Any, value: _T_contra) -> bytes: ...
 
 
 class Context(Directory, Generic[_A_co]):
@@ -204,6 +211,14 @@ class Context(Directory, Generic[_A_co]):
         """In a step: count `amount` of `resource` against the run's quota."""
         self._check_not_abandoned()
         self._cell.spend(resource, as_amount(amount, f"The amount of {resource!r}"))
+
+    def write(self, stream: Writable[_T], value: _T) -> Awaitable[None]:
+        """In a step: add `value` to a `Stream` of its run. All is stored before the step's result.
+
+        Await it in an `async def` step, where it waits only for room. A `def` step just calls it.
+        """
+        self._check_not_abandoned()
+        return self._cell.write(stream, value)
 
     def stop(self) -> None:
         """Stop normally, after this message."""

@@ -23,8 +23,10 @@ from regrow.workflows.replay.endings import ContinueAsNew
 from regrow.workflows.replay.loop import user_site
 from regrow.workflows.replay.request import BODY, Pending, Request
 from regrow.workflows.signals import Signal
+from regrow.workflows.store.labels import check_labels
 from regrow.workflows.store.spelling import spell
 from regrow.workflows.store.wording import as_datetime
+from regrow.workflows.streams.stream import Stream, check_stream
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -96,6 +98,19 @@ class Flow(Directory):
                 action.close()
             raise TypeError("flow.undo takes a function: flow.undo(lambda: refund(order)).")
         self._body.undos.append(action)
+
+    def write(self, stream: Stream[_T], value: _T) -> None:
+        """Add `value` to one of this run's streams. It is stored once, as the body comes to rest.
+
+        It is no recorded call, so a deploy may add or remove it.
+        """
+        body = self._body
+        blob = check_stream(stream, "flow.write")._encode(body.codecs, value)
+        body.open_writes().write(body.seen, stream.name, blob)
+
+    def label(self, /, **labels: str) -> None:
+        """Add these labels to the run, or replace them. They are stored as what `write` adds is."""
+        self._body.open_writes().label(self._body.seen, check_labels(labels))
 
     # These are plain functions so as to see the caller's line, which `gather` would hide.
 

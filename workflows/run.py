@@ -2,7 +2,8 @@
 
 import sys
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, cast
@@ -32,6 +33,8 @@ from regrow.workflows.store.records import (
     StartCommand,
     Watcher,
 )
+from regrow.workflows.streams.reading import last_items
+from regrow.workflows.streams.stream import Stream, StreamItem, check_after, check_stream
 
 if TYPE_CHECKING:
     from regrow.workflows.engine.engine import Engine
@@ -158,6 +161,47 @@ class Run(Generic[_P, _R_co]):
         """What it waits for, at which line and until when; or why it ended or is stuck."""
         waiting = f"Run {self._id!r} waits for a process that has its code to take its start."
         return await self._read("the explanation of", explain, str, waiting)
+
+    def read(self, stream: Stream[_T], after: int = 0) -> AsyncIterator[StreamItem[_T]]:
+        """The stream's items beyond the position `after`: those stored, then each as it comes.
+
+        It ends when the run does, however that is. `result` says how.
+        """
+        if BODY.get() is not None or current_transaction() is not None:
+            raise DefinitionError(
+                f"A workflow's body or a durable handler cannot follow a stream of run "
+                f"{self._id!r}. Use latest(), or read it in a step or a task."
+            )
+        return self._follow(check_stream(stream, "read()"), check_after(after))
+
+    async def _follow(self, stream: Stream[_T], after: int) -> AsyncIterator[StreamItem[_T]]:
+        engine = self._open()
+        engine.system.check_loop("A run's stream")
+        codec = stream._codec(engine.codecs)
+        async with aclosing(engine.results.feed.follow(self._id, stream.name, after)) as pages:
+            async for rows in pages:
+                for row in rows:
+                    yield stream._item(codec, row)
+
+    async def latest(self, stream: Stream[_T]) -> _T | None:
+        """The value of the stream's last item, or `None` if it has none."""
+        codec = check_stream(stream, "latest()")._codec(self._codecs())
+        what = f"the latest {stream.name} of"
+
+        async def read() -> bytes | None:
+            engine = self._open()
+            if body is not None:
+                self._hold(body)
+            await engine.results.row(self._id)
+            rows = await engine.writer.select(last_items(self._id, stream.name, 1))
+            return rows[0].value if rows else None
+
+        if (body := BODY.get()) is not None:
+            operation = Operation(perform=read, watches=True)
+            return cast(_T | None, await self._submit(body, what, operation, decode=codec.decode))
+        if (blob := await read()) is None:
+            return None
+        return cast(_T, codec.decode(blob, f"The last item of stream {stream.name!r}"))
 
     async def signal(self, signal: Signal[_T], value: _T, *, key: str | None = None) -> None:
         """Store `value` for the run's next wait for `signal`. A repeat of `key` does nothing.

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
@@ -48,6 +49,7 @@ class ChildProcess(asyncio.Protocol):
     def __init__(self) -> None:
         self.loaded: set[FunctionAddress] = set()
         self.spent: dict[str, float] = {}
+        self.on_write: Callable[[str, bytes], None] | None = None
         self.cpu = 0.0  # of its whole life, as last heard
         self.status: int | None = None  # as `Popen.returncode`, once it is reaped
         self.retirement: asyncio.TimerHandle | None = None
@@ -116,8 +118,21 @@ class ChildProcess(asyncio.Protocol):
                     logger.handle(record)
             elif kind == "spend":
                 self.spent[details[0]] = self.spent.get(details[0], 0.0) + details[1]
-            else:
+            elif kind != "write":
                 settle(self._reply, details)
+            elif self.on_write is not None:
+                self.on_write(*details)
+
+    def pause(self) -> bool:
+        """Stop reading, so that the worker blocks as it sends. False if that is so already."""
+        if self._transport is None or not self._transport.is_reading():
+            return False
+        self._transport.pause_reading()
+        return True
+
+    def resume(self) -> None:
+        if self._transport is not None and not self._transport.is_closing():
+            self._transport.resume_reading()
 
     def alive(self) -> bool:
         if self._lost or self.killed:

@@ -20,6 +20,11 @@ from regrow.runtime.isolation.waiting import settle_from_thread, supervise
 from regrow.runtime.watchdog.safety import exceeded
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.execution.isolation import Job
+from regrow.workflows.streams.step_output import StepOutput, attempt_over
+from regrow.workflows.streams.stream import MOST_UNSTORED, too_much_unstored, weight
+
+# By the nonce of a call. One that runs in this process finds here where to write to streams.
+_outputs: dict[str, Callable[[], StepOutput] | None] = {}
 
 
 def _here() -> tuple[str, int]:
@@ -34,6 +39,8 @@ class _Returned:
     failure: wire.Failure | None = None
     cpu: float = 0.0
     spent: dict[str, float] = field(default_factory=dict)
+    written: list[tuple[str, bytes]] = field(default_factory=list)  # in another process
+    unstored: int = 0
 
     def spend(self, resource: str, amount: float) -> None:
         self.spent[resource] = self.spent.get(resource, 0.0) + amount
@@ -54,10 +61,23 @@ class _Call:
         except DefinitionError:
             self.function = job.function  # threads need no import, and Dask sends it by value
 
-    def run(self) -> _Returned:
+    def run(self, nonce: str) -> _Returned:
         outcome, step = _Returned(), self.identity[0]
         away = _here() != self.origin
-        context: Any = RemoteContext(*self.identity, outcome.spend)  # type: ignore[arg-type]
+
+        def write(stream: str, blob: bytes) -> None:
+            if not away:
+                if (output := _outputs.get(nonce)) is None:
+                    raise attempt_over(step)
+                output().add(stream, blob)
+            elif outcome.unstored >= MOST_UNSTORED:
+                way_out = "With isolation='process', items are stored while the step runs."
+                raise too_much_unstored(f"Step {step}", way_out)
+            else:
+                outcome.written.append((stream, blob))
+                outcome.unstored += weight(blob)
+
+        context: Any = RemoteContext(*self.identity, outcome.spend, write)  # type: ignore[arg-type]
         current.set(context)
         before = time.thread_time()
         try:
@@ -83,20 +103,26 @@ class _Call:
 
 def regrow_step(call: _Call, nonce: str) -> _Returned:
     """Dask takes calls with equal arguments for one, which `nonce` prevents."""
-    return Context().run(call.run)
+    return Context().run(call.run, nonce)
 
 
 async def run_on(executor: Executor, job: Job) -> object:
     """An executor does not say when work begins, so `time` counts from when it is submitted."""
     done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-    began = time.monotonic()
-    future = executor.submit(regrow_step, _Call(job), uuid.uuid4().hex)
+    began, nonce = time.monotonic(), uuid.uuid4().hex
+    _outputs[nonce] = job.output
+    try:
+        future = executor.submit(regrow_step, _Call(job), nonce)
+    except BaseException:
+        del _outputs[nonce]
+        raise
     future.add_done_callback(lambda _: settle_from_thread(done, None))
     try:
         if limit := await supervise(done, job.limits.time):
             raise exceeded(f"Step {job.step!r}", limit, job.limits)
     finally:
         job.usage.wall = time.monotonic() - began
+        del _outputs[nonce]
         future.cancel()
     if future.cancelled():
         raise RuntimeError(f"Executor {job.isolation!r} cancelled step {job.step!r}.")
@@ -104,6 +130,11 @@ async def run_on(executor: Executor, job: Job) -> object:
     job.usage.cpu = outcome.cpu
     for resource, amount in outcome.spent.items():
         job.usage.spent[resource] = job.usage.spent.get(resource, 0.0) + amount
+    for stream, blob in outcome.written:
+        assert job.output is not None
+        (output := job.output()).add(stream, blob)
+        if output.full:
+            await output.room()
     if outcome.failure is not None:
         raise wire.unpack_error(outcome.failure)
     if outcome.error is not None:

@@ -14,7 +14,7 @@ from regrow.runtime.isolation import carried, functions, wire
 from regrow.runtime.isolation.functions import FunctionAddress
 from regrow.runtime.isolation.waiting import settle, supervise
 from regrow.runtime.watchdog.safety import exceeded
-from regrow.storage.errors import DefinitionError
+from regrow.storage.errors import DefinitionError, RegrowError
 from regrow.workflows.execution.isolation import Job
 
 if TYPE_CHECKING:
@@ -139,7 +139,21 @@ class Processes:
                     return "memory"
             return None
 
-        child.spent = usage.spent
+        refusals: list[RegrowError] = []
+
+        def write(stream: str, blob: bytes) -> None:
+            assert job.output is not None
+            try:
+                (output := job.output()).add(stream, blob)
+            except RegrowError as refusal:  # the worker has gone on, and cannot be told
+                child.on_write = None
+                refusals.append(refusal)
+                settle(reply, None)
+            else:
+                if output.full and child.pause():
+                    output.when_room(child.resume)
+
+        child.spent, child.on_write = usage.spent, write
         cpu_before, began = child.cpu, time.monotonic()
         identity = job.step, job.key, job.attempt, wire.plain(job.log_fields)
         reply = child.request("call", address, arguments, limits, identity, carried.gather())
@@ -155,8 +169,11 @@ class Processes:
             await child.end()
             raise
         finally:
-            child.spent = {}
+            child.spent, child.on_write = {}, None
+            child.resume()
             usage.wall, usage.cpu = time.monotonic() - began, child.cpu - cpu_before
+        if refusals:
+            raise refusals[0]
         if limit is None and limits.cpu is not None and child.status == -signal.SIGPROF:
             limit = "cpu"
         if limit is None:

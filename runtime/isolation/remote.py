@@ -1,11 +1,14 @@
 """What `context()` returns in a process that has no runtime."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
 from regrow.actors.log import logger
 from regrow.actors.units import amount
+from regrow.storage.codec import Codecs
 from regrow.storage.errors import DefinitionError
+from regrow.workflows.streams.step_output import Written
+from regrow.workflows.streams.stream import check_stream
 
 
 class RemoteContext:
@@ -16,6 +19,7 @@ class RemoteContext:
         attempt: int,
         log_fields: dict[str, object],
         on_spend: Callable[[str, float], None],
+        on_write: Callable[[str, bytes], None],
     ) -> None:
         self.key = key
         self.attempt = attempt
@@ -23,6 +27,8 @@ class RemoteContext:
         self._step = step
         self._log_fields = log_fields
         self._on_spend = on_spend
+        self._on_write = on_write
+        self._codecs: Codecs | None = None
 
     @property
     def log(self) -> Any:
@@ -31,12 +37,18 @@ class RemoteContext:
     def spend(self, resource: str, amount: float) -> None:
         self._on_spend(resource, _checked(amount, resource))
 
+    def write(self, stream: object, value: object) -> Awaitable[None]:
+        checked, self._codecs = check_stream(stream, "ctx.write"), self._codecs or Codecs()
+        self._on_write(checked.name, checked._encode(self._codecs, value))
+        return Written()
+
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
         raise DefinitionError(
             f"Step {self._step!r} used context().{name}, but it runs away from the runtime, where"
-            " only key, attempt, run_id, log and spend work. Pass what it needs as an argument."
+            " only key, attempt, run_id, log, spend and write work. Pass what it needs as an"
+            " argument."
         )
 
 

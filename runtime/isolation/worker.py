@@ -1,7 +1,7 @@
 """The program of a worker process: take a request, run it within its limits, answer.
 
-To the host it sends `("log", fields)` and `("spend", name, amount)` at any time, `("ready",
-failure, cpu)` for a "load", and `("done", Answer)` for a "call".
+To the host it sends `("log", fields)`, `("spend", name, amount)` and `("write", stream, blob)` at
+any time, `("ready", failure, cpu)` for a "load", and `("done", Answer)` for a "call".
 """
 
 import asyncio
@@ -16,6 +16,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from contextvars import Context
+from functools import partial
 from typing import Any
 
 from regrow.actors.ambient import current
@@ -28,6 +29,7 @@ from regrow.runtime.isolation.functions import FunctionAddress, Script, resolve
 from regrow.runtime.isolation.remote import RemoteContext
 from regrow.storage.errors import Rejected
 from regrow.workflows.decorated import is_async
+from regrow.workflows.streams.step_output import attempt_over
 
 _MOST_INTERRUPTS = 100  # a step that swallows this many is not going to stop
 
@@ -107,11 +109,20 @@ class _Worker:
         variables: list[carried.Carried],
     ) -> wire.WorkerAnswer:
         function, step = self._functions[address], identity[0]
-        context: Any = RemoteContext(*identity, lambda *spent: self.send("spend", *spent))  # type: ignore[call-arg]
+        interrupts, over = 0, False
+
+        def write(stream: str, blob: bytes) -> None:
+            with self._sending:  # or a thread that it left behind could write to the next job's run
+                if over:
+                    raise attempt_over(step)
+                self.send("write", stream, blob)
+
+        context: Any = RemoteContext(*identity, partial(self.send, "spend"), write)  # type: ignore[call-arg]
         current.set(context)
-        interrupts = 0
 
         def answer(value: bytes | None, error: BaseException | None) -> wire.WorkerAnswer:
+            nonlocal over
+            over = True
             limit: BudgetPart | None = None
             if fuel is not None and fuel.empty:
                 limit = "fuel"

@@ -45,6 +45,7 @@ from regrow.workflows.specs import Retry
 from regrow.workflows.steps import Step, step
 from regrow.workflows.store.reading import Progress, RunInfo, StepRecord
 from regrow.workflows.store.records import ResourceUsage, RunStatus
+from regrow.workflows.streams.stream import Stream, StreamItem
 
 if TYPE_CHECKING:
     from regrow.actors.event_sourcing.sourced import EventSourcedActor
@@ -158,6 +159,8 @@ __all__ = [
     "StepRecord",
     "StoreError",
     "StoredAs",
+    "Stream",
+    "StreamItem",
     "StuckRun",
     "Subscription",
     "Supervisor",

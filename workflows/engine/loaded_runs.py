@@ -17,6 +17,7 @@ from regrow.workflows.replay.endings import Ending
 from regrow.workflows.store.journal import Journal
 from regrow.workflows.store.reading import detail_of
 from regrow.workflows.store.records import FINAL, RunDetail, StartCommand
+from regrow.workflows.streams.reading import streams_of
 
 if TYPE_CHECKING:
     from regrow.workflows.engine.engine import Engine
@@ -150,6 +151,8 @@ class LoadedRuns:
             run = Execution(engine, state)
         if ended:
             return run
+        if state.detail.mark is not None:
+            run.open_output(await self.loader.all(streams_of(id)))
         parent = None if row.parent is None else await self._pin(row.parent)
         self._move_in(run, parent, from_store=True)
         if parent is not None:

@@ -17,6 +17,7 @@ from regrow.workflows.store.outboxes import look_in_outboxes
 from regrow.workflows.store.reading import missing, read_calls
 from regrow.workflows.store.records import FINAL
 from regrow.workflows.store.sending import has_mail
+from regrow.workflows.streams.feed import StreamFeed
 
 if TYPE_CHECKING:
     from regrow.workflows.engine.engine import Engine
@@ -44,9 +45,12 @@ class RunResults:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
         self.waiters: dict[str, dict[_Waiter, None]] = {}
+        self.feed = StreamFeed(engine.router, engine.stream_news, self.row)
         self._closed = False
 
     def announce(self, state: RunState) -> None:
+        if self.feed.tails and state.final:
+            self._engine.writer.after(partial(self.feed.run_ended, state.id))
         if waiters := self.waiters.get(state.id):
             result = RunResult(state.workflow, state.status, state.outcome)
             self._engine.writer.after(partial(_resolve, list(waiters), result))
@@ -54,6 +58,7 @@ class RunResults:
     def wake_all(self, *, closing: bool = False) -> None:
         """Shards have moved, so whoever waits must find out afresh where to look."""
         self._closed = self._closed or closing
+        (self.feed.close if closing else self.feed.shards_moved)()
         for waiters in list(self.waiters.values()):
             _resolve(list(waiters), None)
 

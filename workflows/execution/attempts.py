@@ -27,6 +27,8 @@ from regrow.workflows.store.journal import Call
 from regrow.workflows.store.names import call_key, step_states
 from regrow.workflows.store.records import Cause, ResourceUsage
 from regrow.workflows.store.wording import limits_in_words
+from regrow.workflows.streams.output import OPENING
+from regrow.workflows.streams.step_output import StepOutput, attempt_over
 
 if TYPE_CHECKING:
     from regrow.workflows.execution.execution import Execution
@@ -42,7 +44,7 @@ class Attempt:
     __slots__ = (
         "run", "host", "call", "step", "priority", "signature", "usage", "cell", "killed_by",
         "withdrawn", "on_loop", "work", "_ticket", "_poison", "_over", "_began",
-        "_job", "_misfit", "_asked", "_cache_key", "_cached", "_examined", "_unstored",
+        "_job", "_misfit", "_asked", "_cache_key", "_cached", "_output", "_examined", "_unstored",
         "permit",
     )  # fmt: skip
 
@@ -63,6 +65,7 @@ class Attempt:
         self._asked, self._unstored = request.arguments, request.unstored
         self._cache_key: str | None = None
         self._cached: CacheRow | None = None  # found, and not yet checked
+        self._output: StepOutput | None = None
         self._over = False
         self._began = 0.0
         self._job: Limits | None = None  # the limits that the isolator is to enforce
@@ -216,6 +219,8 @@ class Attempt:
             self._waits("its turn among the work that was running when the process died")
             return
         call.start_attempt(now)
+        if self.run.output is not None:
+            self.run.output.void(call)
         self.run.journal.write(call)
         self.host.writer.after(self._committed)
 
@@ -275,7 +280,7 @@ class Attempt:
         if self._job is not None:
             job = Job(
                 *(step.isolation, step.name, step.work, args, kwargs, self._job),
-                *(self.key, call.attempts, self.labels(), self.usage),
+                *(self.key, call.attempts, self.labels(), self.usage, self.output),
             )
             return (job,), {}
         return args, kwargs
@@ -283,6 +288,16 @@ class Attempt:
     def _lacks_values(self, recorded: bytes) -> bool:
         """Only the body has fields that were added since, and what an earlier `match` left out."""
         return is_marked(recorded) or bool(enter(self.signature.recorded, (recorded,), {})[1])
+
+    def output(self) -> StepOutput:
+        """Where it writes to its run's streams."""
+        if self._output is None:
+            with OPENING:
+                if self._output is None and not self._over:
+                    self._output = StepOutput(self.run.open_output(), self.call)
+        if self._output is None or self._over:
+            raise attempt_over(self.call.name)
+        return self._output
 
     def encode_result(self, result: object) -> bytes | None:
         what = f"The result of step {self.call.name}"
@@ -360,6 +375,8 @@ class Attempt:
 
     def _release(self) -> None:
         self._over = True
+        if self._output is not None:
+            self._output.abort()
         self.run.attempts.pop(self.call.number, None)
         if self._ticket is not None:
             self._ticket.release()
@@ -388,6 +405,8 @@ class Attempt:
 
     def _ended(self, outcome: bytes | None, error: BaseException | None) -> None:
         run, call, host, usage = self.run, self.call, self.host, self.usage
+        if self._output is not None:
+            self._output.finish()
         if self.cell is not None:
             usage.wall = host.clock.monotonic() - self._began
         if host.observers:

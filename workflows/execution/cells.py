@@ -168,6 +168,9 @@ class StepCell(Cell):
         spent = self.owner.usage.spent
         spent[resource] = spent.get(resource, 0.0) + amount
 
+    def write(self, stream: object, value: object) -> Awaitable[None]:
+        return self.owner.output().write(stream, value)
+
     def burnt(self, fuel: int) -> None:
         self.owner.usage.fuel = fuel
 

@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from regrow.actors.errors import ResourceExhausted
 from regrow.actors.log import logger
 from regrow.actors.node import ENDED, Killed, Node
+from regrow.storage.errors import EncodingError
 from regrow.storage.tables.runs import SignalRow
+from regrow.storage.tables.streams import StreamRow
 from regrow.workflows.admission.accounts import Ticket
 from regrow.workflows.admission.permits import Permit
 from regrow.workflows.execution.attempts import Attempt
@@ -31,6 +34,7 @@ from regrow.workflows.replay.timeouts import first_time
 from regrow.workflows.store.journal import Call, Journal, Status
 from regrow.workflows.store.kinds import ATTEMPT
 from regrow.workflows.store.records import ResourceUsage
+from regrow.workflows.streams.output import OPENING, RunOutput
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -50,7 +54,7 @@ class Execution:
     __slots__ = (
         "host", "id", "name", "workflow", "state", "journal", "residency", "lifecycle", "limits",
         "launcher", "children", "waits", "attempts", "operations", "body", "cell", "parent",
-        "parent_call", "busy", "has_pending_work", "_slots", "_rounds", "_breakdowns",
+        "parent_call", "busy", "has_pending_work", "_slots", "_rounds", "_breakdowns", "output",
     )  # fmt: skip
 
     def __init__(
@@ -73,6 +77,7 @@ class Execution:
         # What is under way, by the number of its call.
         self.attempts: dict[int, Attempt] = {}
         self.operations: dict[int, asyncio.Task[None]] = {}
+        self.output: RunOutput | None = None  # only if it has written to a stream, or labelled
         self.body: Body | None = None
         self.cell: RunCell | None = None
         self.parent: Execution | None = None
@@ -85,6 +90,15 @@ class Execution:
 
     def set_parent(self, parent: "Execution", call: Call) -> None:
         self.parent, self.parent_call = parent, call
+
+    def open_output(self, streams: Iterable[StreamRow] = ()) -> RunOutput:
+        """A run whose row has a mark is given its stored `streams` as it is loaded."""
+        with OPENING:
+            if self.output is None:
+                self.output = RunOutput(self.host, self.state, streams)
+                if (mark := self.state.detail.mark) is not None:
+                    self.journal.continue_after(max((mark.seen, *mark.recent)))
+            return self.output
 
     @property
     def paused(self) -> bool:
@@ -256,6 +270,8 @@ class Execution:
             return False  # it was killed, or its body is over budget: `exited` follows
         if (stuck := body.stuck()) is not None:
             self._differs(body, stuck)
+        elif body.writes is not None and body.writes.after:
+            self._store_writes(body)
         elif body.withdrawn:
             self.launcher.withdraw_all(body)
         elif body.fresh:
@@ -272,7 +288,7 @@ class Execution:
         time = first_time(state.detail.first_time, self.journal.calls.values(), self.host.wall())
         header = Header(
             state.id, state.version, state.generation, state.created, state.input, state.nonce,
-            state.detail.undone, time,
+            state.detail.undone, time, state.detail.mark,
         )  # fmt: skip
         self.body = body = Body(
             self.host.body_host, self.workflow, header, self.journal.calls.values()
@@ -301,6 +317,13 @@ class Execution:
             self.drop_body()
         else:
             self.lifecycle.get_stuck(stuck)
+
+    def _store_writes(self, body: Body) -> None:
+        try:
+            assert body.writes is not None
+            self.open_output().store(body.writes, body.seen)
+        except (EncodingError, ResourceExhausted) as error:  # a limit of the run as a whole
+            self.lifecycle.get_stuck(Ending("stuck", error=error, reason=str(error)))
 
     def _launch(self, body: Body) -> bool:
         writer = self.host.writer

@@ -22,6 +22,7 @@ from regrow.workflows.replay.body import BodyHost
 from regrow.workflows.specs import StepSpec, WorkflowSpec
 from regrow.workflows.store.names import RUN, digest
 from regrow.workflows.store.records import StartCommand, Watcher
+from regrow.workflows.streams.news import StreamNews
 from regrow.workflows.usable import unusable_result
 
 if TYPE_CHECKING:
@@ -81,6 +82,7 @@ class RunHost:
         self.cache = Cache(self.writer, clock)
         self.durations = Durations(self.writer, clock)
         self.idle = IdleRuns()
+        self.stream_news = StreamNews(system, self.writer)
         self._usable: set[ref[StepSpec]] = set()  # quicker to ask than a `WeakSet`
 
     def code_for(self, name: str, version: int) -> WorkflowSpec | None:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from regrow.actors.interrupt import enter
 from regrow.actors.policies import Limits
+from regrow.workflows.streams.step_output import StepOutput
 
 # How asyncio refuses a wrapper that makes a task or a future in a thread.
 _NEEDS_A_LOOP = ("no running event loop", "There is no current event loop")
@@ -39,6 +40,7 @@ class Job:
     attempt: int
     log_fields: dict[str, object]
     usage: Usage  # filled in by the isolator, whichever way the attempt ends
+    output: Callable[[], StepOutput] | None = None  # opens what takes its writes to streams
 
 
 class Isolator(Protocol):

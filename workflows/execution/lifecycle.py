@@ -163,7 +163,9 @@ class Lifecycle:
             state.reopen(self._new_deadline())
             self.seek_slot()
         run.drop_body()
-        run.journal.rewind(state.detail.culprits, stops=ended)
+        first = run.journal.rewind(state.detail.culprits, stops=ended)
+        if first is not None and run.output is not None:
+            run.output.lower_mark(first)
         for call in list(run.journal.open.values()):
             if (detail := call.detail) is None:
                 continue
@@ -193,6 +195,8 @@ class Lifecycle:
         self._end_body("cancel")
         carried = sum_usage(run.journal.usage(), self._state.detail.carried)
         cancelled = run.journal.stopped_by("cancel")  # too late for the body that has just ended
+        if run.output is not None:
+            run.output.continue_as_new(max(run.journal.calls, default=0))
         run.journal.clear()
         self._state.continue_as_new(input, run.workflow.version, carried)
         run.limits.recount()
@@ -213,6 +217,8 @@ class Lifecycle:
             )
         if not self.resumable:  # else a retry may yet wait for them
             run.waits.discard_signals()
+        if run.output is not None:
+            run.output.end()
         run.residency.cancel_alarm()
         for watcher in watchers:
             host.answer_watcher(watcher, state)

@@ -20,6 +20,7 @@ from regrow.workflows.store.names import RUN
 from regrow.workflows.store.records import (
     FINAL,
     Note,
+    OutputMark,
     ResourceUsage,
     RunDetail,
     RunStatus,
@@ -250,6 +251,10 @@ class RunState:
     def set_turns(self, turns: list[StepTurn]) -> None:
         self.detail.turns = turns
         self._write(detail=pack(self.detail))
+
+    def set_mark(self, mark: OutputMark) -> None:
+        self.detail.mark = mark
+        self._save()
 
     def set_awake(self, awake: bool) -> None:
         if awake != self.awake:

@@ -33,6 +33,8 @@ from regrow.workflows.specs import StepSpec, WorkflowSpec
 from regrow.workflows.store.journal import Call
 from regrow.workflows.store.kinds import ATTEMPT, STOP
 from regrow.workflows.store.names import digest
+from regrow.workflows.store.records import OutputMark
+from regrow.workflows.streams.body_writes import BodyWrites
 
 
 class Header(NamedTuple):
@@ -44,6 +46,7 @@ class Header(NamedTuple):
     nonce: str | None = None
     undone: bool = False  # an undo action had begun when this replay did
     time: float = 0.0  # on its loop's clock, until the first outcome
+    mark: OutputMark | None = None  # as it was when this replay began
 
 
 class BodyHost(Protocol):
@@ -86,6 +89,7 @@ class Body:
         # Values that lacked a field and got it from a factory, by their call, or None for the
         # input. Its owner stores them before any step sees them, or a replay would make up others.
         self.filled: list[tuple[Call | None, bytes]] = []
+        self.writes: BodyWrites | None = None  # once it has written to a stream, or labelled
         self.phase: Literal["body", "drain", "undo", "done"] = "body"
         self.ending: Ending | None = None
         self.dropped = False
@@ -221,6 +225,15 @@ class Body:
         self.timeouts = self.timeouts or Timeouts(self)
         self.timeouts.add(timeout)
         return timeout
+
+    def open_writes(self) -> BodyWrites:
+        if self.dropped:
+            return BodyWrites(None, discard=True)
+        if running_loop() is not self.loop:
+            raise self._used_outside()
+        if self.writes is None:
+            self.writes = BodyWrites(self.header.mark, discard=self._quiet)
+        return self.writes
 
     def _matched(self, request: Request, call: Call | None) -> None:
         if call is None:

@@ -95,6 +95,11 @@ class Call(Struct, eq=False, gc=False):
             return False
         return self.failures[-1].cause in ("death", "shutdown")
 
+    @property
+    def starts(self) -> int:
+        """How often it has been started. Unlike `attempts`, this rises after a crash too."""
+        return self.attempts + (0 if self.detail is None else self.detail.resumed)
+
     def ensure_detail(self) -> CallDetail:
         """Its `detail`, which is made on first use since most calls need none."""
         if self.detail is None:
@@ -127,6 +132,7 @@ class Call(Struct, eq=False, gc=False):
             detail.note = None
             if detail.setbacks or detail.spared:
                 detail.began, resumed = now, self.resumes
+                detail.resumed += resumed
         self.status, self.due = "running", None
         self.attempts += not resumed
         if self.started is None:
@@ -322,6 +328,10 @@ class Journal:
                 call.postpone(call.due)
                 self.write(call)
 
+    def continue_after(self, position: int) -> None:
+        """Give out no position up to this one, though a retry may have taken its outcome back."""
+        self._position = max(self._position, position)
+
     def clear(self) -> None:
         self._writer.delete(CALLS, self._run)
         self._forget_recent()
@@ -341,12 +351,13 @@ class Journal:
     def usage(self) -> ResourceUsage:
         return sum_usage(*map(Call.usage, self.calls.values()))
 
-    def rewind(self, culprits: Iterable[int], *, stops: bool) -> None:
+    def rewind(self, culprits: Iterable[int], *, stops: bool) -> int | None:
         """Give fresh attempts to the calls that a retry is about.
 
         Those are the `culprits`, and the failed steps that no later work was built on. A failure
         that the body worked around stays, or a fallback and the step it replaced would both take
         effect. What the body did after seeing them it may not do again, so that is loosened.
+        Gives the first position that was taken back.
         """
         calls = list(self.calls.values())
         last_work = max((c.made_after for c in calls if c.kind.has_effect), default=0)
@@ -362,7 +373,7 @@ class Journal:
             )
         }
         if not reopened:
-            return
+            return None
         first = min(reopened.values())
         for call in calls:
             later = call.made_after >= first
@@ -387,3 +398,4 @@ class Journal:
                 self.loosen(call)
             else:
                 self.write(call)
+        return first

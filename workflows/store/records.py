@@ -93,6 +93,7 @@ class CallDetail(Struct, omit_defaults=True):
     began: float | None = None  # the start of its latest attempt, if not the first
     branch: int | None = None  # tells the body's task that made it from that task's siblings
     undo: bool = False  # an undo action made it
+    resumed: int = 0  # starts that went by the number of the attempt before them
 
 
 class Note(Struct):
@@ -119,6 +120,14 @@ class StepTurn(Struct):
     position: int
 
 
+class OutputMark(Struct, frozen=True, omit_defaults=True):
+    """How far what the body of this generation wrote and labelled is stored."""
+
+    seen: int = -1  # all up to the outcome at this position, or with 0 up to its first outcome
+    recent: tuple[int, ...] = ()  # outcomes after which it wrote, for when a retry lowers `seen`
+    earlier_calls: int = 0  # of earlier generations, so that a stream's calls differ in number
+
+
 class RunDetail(Struct, omit_defaults=True):
     paused: bool = False
     stuck_on: StuckOn | None = None
@@ -129,6 +138,7 @@ class RunDetail(Struct, omit_defaults=True):
     watchers: list[Watcher] = []
     notes: list[Note] = []
     waits_for: str | None = None  # a reason that none of its calls gives
+    mark: OutputMark | None = None  # once it has written to a stream, or labelled itself
     first_time: float | None = None  # on its body's clock, if that was read before any outcome
     turns: list[StepTurn] = []
     own_deadline: float | None = None  # the seconds that it was given in place of its workflow's
