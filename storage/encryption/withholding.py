@@ -47,7 +47,7 @@ def withhold(fields: MutableMapping[str, Any]) -> None:
     if not _filters:
         return
     for name in _FIELDS:
-        if (value := fields.get(name)) is not None and not isinstance(value, StoreError):
+        if (value := fields.get(name)) is not None:
             fields[name] = _stand_in(value, {}) if isinstance(value, BaseException) else WITHHELD
     if (error := fields.get("exc_info")) is True:
         error = sys.exception()
@@ -63,7 +63,8 @@ def _stand_in(error: BaseException, made: dict[int, BaseException]) -> BaseExcep
         return known
     kind = type(error)
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    copy: BaseException = type(kind.__name__, (Exception,), names)(WITHHELD)
+    text = str(error) if isinstance(error, StoreError) else WITHHELD  # the store sees no value
+    copy: BaseException = type(kind.__name__, (Exception,), names)(text)
     made[id(error)] = copy
     if len(made) < _MOST_ERRORS:
         if isinstance(error, BaseExceptionGroup):

@@ -124,6 +124,11 @@ def broken_in_a_thread(text: str) -> str:
     fail(text)
 
 
+@step(retry=Retry(attempts=1), isolation="process")
+def broken_in_a_process(text: str) -> str:
+    fail(text)
+
+
 early, count = Signal[str]("early"), Signal[int]("count")
 
 
@@ -140,6 +145,8 @@ async def errand(flow: Flow, how: str, text: str) -> str:
             await broken(text)
         case "thread":
             await broken_in_a_thread(text)
+        case "process":
+            await broken_in_a_process(text)
         case "waiting":
             await errand("done", text)
             await flow.entity(Diary, "of a run").ask(Diary.write, text)
@@ -179,6 +186,7 @@ async def fill(runtime, store, key):
     await runtime.entity(Diary, "torn").send(Diary.crash, MARKER)
     await runtime.entity(Speaker, "mine").ask(Speaker.fire, Said(MARKER))
     await runtime.entity(Minutes, "mine").ask(Minutes.take, MARKER)
+    await runtime.schedule(Schedule("stored", errand, "done", MARKER, every=AGES))
     await runtime.run(plan, "graph").execute(MARKER)
     for how in ("done", "refused", "stuck", "failed", "thread"):
         with suppress(RegrowError, Refusal):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from regrow import Encryption
+from regrow import Encryption, RegrowError
 from regrow.storage.encryption.store import EncryptedStore
 from regrow.storage.formats import all_tables_of
 from regrow.storage.migrations import current_format
@@ -63,8 +63,9 @@ async def test_the_same_search_finds_it_all_over_a_plain_store(store, tmp_path, 
         *(store.name, f"{store.name}-wal", "backup.db", "the log"),
         *("states.state", "mail.arguments", "dead_letters.baggage", "once.answer", "signals.value"),
         *("dead_letters.arguments", "dead_letters.reason", "audit.detail", "step_cache.result"),
-        *("runs.input", "runs.outcome", "runs.baggage", "calls.arguments", "calls.outcome"),
+        *("runs.input", "runs.outcome", "runs.baggage", "call_changes.changes"),
         *("events.payload", "transitions.payload", "actor_events.payload"),
+        "stored_schedules.definition",
     }
 
 
@@ -80,6 +81,16 @@ async def test_a_server_has_it_neither_in_its_files_nor_in_its_log_of_statements
     async with service(f"{url}schema=plain") as runtime:
         await runtime.run(shout).execute(MARKER)
     assert len(files_with(postgres_cluster.folder, MARKER)) >= 2  # the WAL and the log
+
+
+@pytest.mark.slow
+async def test_the_error_of_a_step_in_another_process_is_withheld_too(store, caplog, capfd):
+    caplog.set_level(logging.DEBUG)
+    async with marked.runtime_on(store, Encryption(ONE)) as runtime:
+        with pytest.raises(RegrowError, match=MARKER):
+            await runtime.run(marked.errand).execute("process", MARKER)
+    assert MARKER not in logged(caplog) + repr(capfd.readouterr())
+    assert files_with(store.parent, MARKER) == set()
 
 
 async def test_the_text_of_errors_is_logged_again_once_the_store_is_closed(store, caplog):
