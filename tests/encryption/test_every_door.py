@@ -14,6 +14,7 @@ HERE = __name__
 keyed, keyless = service(":memory:", ONE), service(":memory:")
 
 
+@pytest.mark.slow
 def test_commands_take_the_key_from_the_environment_or_from_the_runtime(store, tmp_path):
     def command(*arguments, key=ONE, code=0):
         output = regrow(*arguments, "--store", store, code=code, env={"REGROW_KEY": key}).output

@@ -96,6 +96,7 @@ async def test_a_store_of_format_1_is_not_upgraded_by_a_runtime_that_it_refuses(
     assert store.read_bytes() == before
 
 
+@pytest.mark.slow
 async def test_a_backup_needs_the_keys_of_its_store(location, tmp_path):
     async with service(location, ONE) as runtime:
         await note(runtime, "old", "kept")
@@ -105,6 +106,7 @@ async def test_a_backup_needs_the_keys_of_its_store(location, tmp_path):
         assert await note(runtime, "old") == "kept"
 
 
+@pytest.mark.slow
 async def test_of_two_that_make_one_store_with_different_keys_one_gets_it(location, monkeypatch):
     both, add = asyncio.Barrier(2), unlocking._add
 
@@ -122,6 +124,7 @@ async def test_of_two_that_make_one_store_with_different_keys_one_gets_it(locati
         assert await note(runtime, "old") == "kept"
 
 
+@pytest.mark.slow
 async def test_several_that_make_one_store_with_the_same_key_all_get_it(location):
     async def add_one():
         async with service(location, ONE) as runtime:
@@ -132,6 +135,7 @@ async def test_several_that_make_one_store_with_the_same_key_all_get_it(location
         assert await note(runtime, "shared") == "xxx"
 
 
+@pytest.mark.slow
 async def test_an_old_key_is_needed_until_a_copy_retires_it(location, tmp_path):
     await fill(first := tmp_path / "first.db", ONE)
     support.looked_up.clear()
@@ -153,6 +157,7 @@ async def test_an_old_key_is_needed_until_a_copy_retires_it(location, tmp_path):
         assert await note(runtime, "old", "!") == "kept!"
 
 
+@pytest.mark.slow
 async def test_a_copy_with_no_new_key_keeps_the_keys_and_one_with_a_bad_key_makes_nothing(tmp_path):
     await fill(source := tmp_path / "source.db", ONE)
     target = tmp_path / "target.db"
@@ -187,6 +192,7 @@ async def test_a_command_with_a_new_key_does_not_lock_the_service_out(store):
         assert await runtime.run(converse, "live").result() == "HELLO there"
 
 
+@pytest.mark.slow
 async def test_a_process_that_lacks_a_new_key_says_so_and_loses_nothing(location):
     async with service(location, ONE, shutdown=0.1) as behind:
         await note(behind, "old", "kept")
