@@ -118,6 +118,11 @@ SUITES = {
         Workload("restarts", "workloads.actors", 10_000, "restarts", small=500),
         Workload("churn", "workloads.actors", 100_000, "actors", ceilings={"grown_mb": 2}),
     ],
+    "finding": [
+        *_on_both("label_look_up", 500_000, "", "workloads.finding", ceilings={"cost": 1.5}),
+        Workload("stored_schedules", "workloads.finding", 100_000, "", ceilings={"added_ms": 20}),
+        Workload("delayed_runs", "workloads.finding", 100_000, "", ceilings={"grown_mb": 10}),
+    ],
     "durable": [
         Workload("durable_ask", "workloads.durable", 1_000, "asks", small=200),
         Workload("durable_ask_many", "workloads.durable", 20_000, "asks", gain=1.5, small=5_000),

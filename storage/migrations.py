@@ -37,9 +37,8 @@ def _to_format_2(text: str, integer: str, real: str, blob: str, position: str) -
         f"ALTER TABLE runs ADD COLUMN limits {text}",
         *_limits(text, integer, real),
         f"CREATE TABLE run_labels (run {text} NOT NULL, name {text} NOT NULL, "
-        f"value {text} NOT NULL, created {real} NOT NULL, PRIMARY KEY (run, name))",
-        "CREATE INDEX run_labels_by_name_value_created_run "
-        "ON run_labels (name, value, created, run)",
+        f"label {text} NOT NULL, created {real} NOT NULL, PRIMARY KEY (run, name))",
+        "CREATE INDEX run_labels_by_label_created_run ON run_labels (label, created, run)",
         f"ALTER TABLE schedules ADD COLUMN times {text}",
         f"ALTER TABLE schedules ADD COLUMN due {real}",
         f"ALTER TABLE schedules ADD COLUMN workflow {text}",

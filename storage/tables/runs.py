@@ -38,7 +38,7 @@ class LabelRow(NamedTuple):
 
     run: str
     name: str
-    value: str
+    label: str  # name and value in one, since PostgreSQL misjudges how common a pair of columns is
     created: float  # the run's
 
 
@@ -116,7 +116,7 @@ RUNS = Table(
         ("ended",),
     ),
 )
-LABELS = Table("run_labels", LabelRow, key=2, indexes=(("name", "value", "created", "run"),))
+LABELS = Table("run_labels", LabelRow, key=2, indexes=(("label", "created", "run"),))
 HOLDS = Table("run_holds", HoldRow, key=2, indexes=(("holder",),))
 CALLS = Table("calls", CallRow, key=2)
 CALL_CHANGES = Table("call_changes", CallChangesRow, key=2)

@@ -11,7 +11,7 @@ from typing import Any
 
 from regrow.storage.table import Condition, Key, Query
 from regrow.storage.tables.runs import LABELS, RUNS, RunRow
-from regrow.workflows.store.labels import check_group, check_labels, indexed, labels_of
+from regrow.workflows.store.labels import check_group, check_labels, index_key, indexed, labels_of
 
 _LARGEST_PAGE = 1_000
 _NOT_IN_ORDER = tuple(name for name in RUNS.names if name not in ("created", "id"))
@@ -63,7 +63,7 @@ class _Search:
                 self._others.append(condition)
         # The values of a column are read apart, since only then does its index give the order.
         self._indexes: list[list[Query[Any]]] = [
-            [Query(LABELS, [("name", "=", name), ("value", "=", value), *span], ("created", "run"))]
+            [Query(LABELS, [("label", "=", index_key(name, value)), *span], ("created", "run"))]
             for name, value in labels.items()
         ] + [
             [

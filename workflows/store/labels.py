@@ -55,6 +55,10 @@ def indexed(labels: Mapping[str, str] | None, group: str | None) -> dict[str, st
     return {**(labels or {}), **({} if group is None else {GROUP: group})}
 
 
+def index_key(name: str, value: str) -> str:
+    return f"{len(name)} {name}={value}"
+
+
 def index_labels(writer: Writer, run: str, created: float, labels: Mapping[str, str]) -> None:
     for name, value in labels.items():
-        writer.put(LABELS, LabelRow(run, name, value, created))
+        writer.put(LABELS, LabelRow(run, name, index_key(name, value), created))

@@ -1,0 +1,138 @@
+"""What many stored runs and schedules cost: a look-up by label, and the start of a process."""
+
+import asyncio
+import statistics
+import time
+from functools import partial
+
+from benchmarks.measure import Stopwatch, check, resident
+from benchmarks.workloads.processes import on_postgres, on_sqlite
+from regrow import Flow, Runtime, Schedule, workflow
+from regrow.storage.codec import pack
+from regrow.storage.opening import make_store
+from regrow.storage.table import shard_of
+from regrow.storage.tables.runs import LABELS, RUNS, LabelRow, RunRow
+from regrow.workflows.store.labels import index_key, indexed, labels_text
+from regrow.workflows.store.names import RUN
+from regrow.workflows.store.records import RunDetail
+
+RARE = 50  # runs with the rare label, and runs that have failed, however many there are
+AT_ONCE = 5_000
+REPEATS = 15
+
+# Each with the number of runs that it finds.
+LOOK_UPS = {
+    "rare": ({"labels": {"customer": "ann"}}, RARE),
+    "absent": ({"labels": {"customer": "nobody"}}, 0),
+    "common": ({"labels": {"plan": "free"}}, 100),
+    "common_and_rare": ({"labels": {"plan": "free", "customer": "ann"}}, RARE),
+    "two_common": ({"labels": {"plan": "free", "region": "2"}}, 100),
+    "common_and_status": ({"labels": {"plan": "free"}, "status": "failed"}, RARE),
+    "rare_and_status": ({"labels": {"customer": "ann"}, "status": ["completed", "stuck"]}, RARE),
+    "group": ({"group": "3", "workflow": "report"}, 100),
+}
+
+
+@workflow
+async def report(flow: Flow, customer: str) -> None:
+    pass
+
+
+def _run(number, count, began):
+    id, created, place = f"run-{number}", began + number / 1_000, number % (count // RARE)
+    rare = place in (1, 2)
+    labels = {
+        "customer": "ann" if place == 1 else str(number // 5),
+        "plan": "free" if number % 10 or rare else "paid",
+        "region": str(number % 3),
+    }
+    status, group = "failed" if place == 2 else "completed", str(number % 20)
+    row = RunRow(
+        *(id, shard_of(RUN, id), "report", 1, status, 0, 1, None, *[created] * 5),
+        *(pack({"customer": ""}), pack(None), pack(RunDetail()), None, None),
+        group=group,
+        labels=labels_text(labels),
+    )
+    pairs = indexed(labels, group).items()
+    return row, [LabelRow(id, name, index_key(name, value), created) for name, value in pairs]
+
+
+async def _fill(location, count):
+    store, began = make_store(location), time.time() - 3600
+    await store.open()
+    try:
+        async with store.load() as loader:
+            for first in range(0, count, AT_ONCE):
+                runs = [_run(n, count, began) for n in range(first, min(first + AT_ONCE, count))]
+                await loader.add(RUNS, [row for row, _ in runs])
+                await loader.add(LABELS, [label for _, labels in runs for label in labels])
+    finally:
+        await store.close()
+
+
+async def _look_ups(location, count):
+    await _fill(location, count)
+    found = {}
+    async with Runtime(store=location, keep=None) as runtime:
+        for name, (filters, expected) in LOOK_UPS.items():
+            times = []
+            for _ in range(REPEATS):
+                watch = Stopwatch()
+                check(len(await runtime.runs(**filters)), expected)
+                times.append(watch.seconds())
+            found[name] = min(times)
+    return found
+
+
+async def _label_look_up(on_store, n):
+    """`cost` is the most that a look-up takes among `n` runs, in times that among a tenth."""
+    n = max(n, 25_000)  # so that every look-up fills its page
+    few = await on_store(_look_ups)(n // 10 // RARE * RARE)
+    many = await on_store(_look_ups)(n // RARE * RARE)
+    return {
+        "seconds": sum(many.values()),
+        "cost": max(many[name] / few[name] for name in many),
+        **{f"{name}_ms": seconds * 1e3 for name, seconds in many.items()},
+    }
+
+
+async def label_look_up(n):
+    return await _label_look_up(on_sqlite, n)
+
+
+async def label_look_up_postgres(n):
+    return await _label_look_up(on_postgres, n)
+
+
+async def _start_up(location):
+    """Seconds until a process is open and has done a run, and the bytes that it then holds."""
+    before, watch = resident(), Stopwatch()
+    async with Runtime(store=location, workflows=[report]) as runtime:
+        await runtime.run(report).execute("ann")
+        return watch.seconds(), resident() - before
+
+
+async def _beside(add, location, n):
+    """What `n` things that `add` stores make of a start-up."""
+    empty = [(await _start_up(location))[0] for _ in range(5)]
+    async with Runtime(store=location, workflows=[report]) as runtime:
+        for first in range(0, n, 500):
+            await asyncio.gather(*(add(runtime, str(i)) for i in range(first, min(first + 500, n))))
+    times, sizes = zip(*[await _start_up(location) for _ in range(5)], strict=True)
+    seconds = statistics.median(times)
+    added = seconds - statistics.median(empty)
+    return {"seconds": seconds, "added_ms": added * 1e3, "grown_mb": max(sizes) / 1e6}
+
+
+async def stored_schedules(n):
+    def add(runtime, name):
+        return runtime.schedule(Schedule(name, report, name, cron="@yearly"))
+
+    return await on_sqlite(partial(_beside, add))(n)
+
+
+async def delayed_runs(n):
+    def add(runtime, name):
+        return runtime.run(report, name, delay=86_400).start(name)
+
+    return await on_sqlite(partial(_beside, add))(n)
