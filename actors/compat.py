@@ -19,6 +19,17 @@ set_running_loop = asyncio.events._set_running_loop
 enter_task = asyncio.tasks._enter_task
 leave_task = asyncio.tasks._leave_task
 
+# The running Task of each loop, to read and to assign.
+if sys.version_info < (3, 14):
+    current_tasks: Any = asyncio.tasks._current_tasks  # type: ignore[attr-defined]
+else:
+
+    class _CurrentTasks:
+        __getitem__ = staticmethod(asyncio.current_task)
+        __setitem__ = staticmethod(asyncio.tasks._swap_current_task)
+
+    current_tasks = _CurrentTasks()
+
 
 def awaited_by(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
     """The Future that `task` waits for, unless it is ready to run."""

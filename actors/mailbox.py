@@ -21,6 +21,8 @@ RESTART_TIMEOUT = 30.0  # how long an ask waits for an actor that cannot restart
 class Scheduler(Protocol):
     ready: deque[Any]  # the cells that wait for a turn
     asleep: bool  # whoever adds to `ready` must call `wake`
+    eager: bool  # if so, `Ref.ask` gives the message for an idle cell to `ask_now`
+    ask_now: Callable[..., Any]
     fuel: int
     began: float  # when the running stretch of a handler did
     deadline: float  # the end of the current slice, in `Clock.ticks`

@@ -118,6 +118,8 @@ class Owned:
             )
         if self.replies is None:
             self.replies = OpenReplies(cell.system, cell.path)
+        if cell.scheduler.eager:
+            cell.attention = True  # the Reply goes by the receipt, which no later ask may reuse
         return self.replies.open(message)
 
     def hold_mail(self, messages: tuple[object, ...]) -> None:

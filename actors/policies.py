@@ -118,14 +118,20 @@ class Mailbox:
 
 @dataclass(frozen=True)
 class Scheduling:
-    """`fuel` messages make one actor's turn. After `slice`, the host's event loop gets a pass."""
+    """`fuel` messages make one actor's turn. After `slice`, the host's event loop gets a pass.
+
+    With `eager`, an ask to an idle actor may run its handler at once, without yielding.
+    """
 
     fuel: int = 64
     slice: Duration = 0.001
+    eager: bool = False
 
     def __post_init__(self) -> None:
         whole(self.fuel, "Scheduling.fuel")
         positive_seconds(self.slice, "Scheduling.slice")
+        if type(self.eager) is not bool:
+            raise DefinitionError(f"Scheduling.eager is {self.eager!r}. Give True or False.")
 
 
 def starts_and_period(rate: object, what: str) -> tuple[int, float] | None:

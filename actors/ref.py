@@ -32,6 +32,7 @@ from regrow.actors.compat import running_loop
 from regrow.actors.errors import ActorStopped, Deadlock, MailboxFull
 from regrow.actors.mailbox import Deadline, Mailboxed, absorb_refusal
 from regrow.actors.messages.message import ALONE, Message
+from regrow.actors.messages.receipts import Unanswered
 from regrow.actors.node import ENDED, SERIALS, Latch, Node
 from regrow.actors.replies import Reply
 from regrow.actors.units import Duration, seconds
@@ -109,29 +110,30 @@ class Ref(Generic[_A_co]):
     ) -> None:
         """Queue a message without waiting. A full mailbox acts by its `overflow` policy."""
         cell, sender = self._node, _sender()
-        shape = (len(args), *kwargs) if kwargs else len(args)
         try:
-            name = cell.names[message][shape]
+            if kwargs:
+                envelope: Message = (cell.names[message][len(args), *kwargs], args, kwargs, None)
+            elif len(args) == 1:
+                envelope = (cell.names[message][1], args[0], ALONE, None)
+            else:
+                envelope = (cell.names[message][len(args)], args, None, None)
         except (KeyError, TypeError):
             return self._tell(message, args, kwargs)
         if running_loop() is not cell.loop or (sender is not None and sender._guarded):
             return self._tell(message, args, kwargs)
         if cell.idle:
             cell.idle = False
-            cell.first = (name, args, kwargs or None, None)
+            cell.first = envelope
             scheduler = cell.scheduler
             scheduler.ready.append(cell)
             if scheduler.asleep:
                 scheduler.wake()
         elif (queue := cell.queue) and len(queue) < cell.room:
-            if shape == 1:
-                queue.append((name, args[0], ALONE, None))
-            else:
-                queue.append((name, args, kwargs or None, None))
+            queue.append(envelope)
         elif cell.closed:
             self._tell(message, args, kwargs)
         else:
-            cell.tell((name, args, kwargs or None, None))
+            cell.tell(envelope)
 
     async def send(
         self, message: Handler[_A_co, _P, object], /, *args: _P.args, **kwargs: _P.kwargs
@@ -192,7 +194,13 @@ class Ref(Generic[_A_co]):
                 return await cell.durability.ref.ask(message, *args, **kwargs)
             if cell.system.baggage is not None:
                 args = cell.system.baggage.load(args)  # type: ignore[assignment]
+            if cell.scheduler.eager and cell.idle and not cell.probation_ends:
+                outcome = cell.scheduler.ask_now(cell, name, args, kwargs, sender)
+                return await outcome.answer if type(outcome) is Unanswered else outcome
             reply: asyncio.Future[Any] = ask_receipt(cell)
+        elif cell.scheduler.eager and cell.idle:
+            outcome = cell.scheduler.ask_now(cell, name, args, kwargs, sender)
+            return await outcome.answer if type(outcome) is Unanswered else outcome
         else:
             reply = loop.create_future()
         envelope = (name, args, kwargs or None, reply)

@@ -15,6 +15,7 @@ from regrow.actors.events import CallArguments, Events
 from regrow.actors.mailbox import Blocker, Scheduler
 from regrow.actors.messages.message import Message
 from regrow.actors.node import Node, SpawnParent
+from regrow.actors.suspension import TimeLimits
 from regrow.actors.topics.audience import Audience
 from regrow.actors.waits import Deadlocks
 from regrow.storage.errors import DefinitionError, StoreError
@@ -110,6 +111,7 @@ class System:
         self.simulated = simulated
         self.variables = clock.context.copy()  # as they were when the runtime started
         self.deadlocks = Deadlocks(clock)
+        self.time_limits = TimeLimits(clock, simulated)
         self.services: DurabilityProvider | None = None
         self.audiences: dict[tuple[str, bool], Audience] = {}  # by topic, and whether it is durable
         self.outboxes: list[OutboxHooks] = []

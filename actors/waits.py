@@ -171,6 +171,10 @@ def _cycle(closing: Wait, counts: Callable[[Wait], bool]) -> list[Wait] | None:
 
 
 def _break(cycle: list[Wait]) -> None:
+    # An eager ask is recorded after its handler's waits, and so may close the cycle for them.
+    begun = [each.message is not None and each.target.message is each.message for each in cycle]
+    first = begun.index(False) if False in begun else 0
+    cycle = cycle[first:] + cycle[:first]
     names = [cycle[0].sender.path]
     for wait, following in zip(cycle, [*cycle[1:], cycle[0]], strict=True):
         names.append(wait.target.path)

@@ -6,7 +6,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import chain, dropwhile, islice, takewhile
+from itertools import chain, dropwhile, islice
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -21,8 +21,8 @@ from regrow.actors.messages.message import name_of
 from regrow.actors.node import ENDED, RUNNING, Node
 from regrow.actors.owned import Owned, Ticker
 from regrow.actors.ref import Ref
+from regrow.runtime.eager import calls_handlers
 from regrow.runtime.fuel import Fuel
-from regrow.runtime.scheduler import Scheduler
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.codec.shape import tolerating
 from regrow.storage.errors import DefinitionError
@@ -172,16 +172,27 @@ def _stack(cell: Cell) -> tuple[str, ...]:
         task = next(iter(owned.tasks)).task  # which runs its function
     elif cell.message is None:
         return ()
-    if task is None or task is asyncio.current_task():  # it inspects itself
-        calling = dropwhile(_is_regrows, (f for f, _ in traceback.walk_stack(sys._getframe())))
-        turns = Scheduler._turns.__code__
-        frames = list(takewhile(lambda frame: frame.f_code is not turns, calling))[::-1]
+    if task is None or task is asyncio.current_task():
+        frames = _running_frames(cell)
     else:
         frames = [frame for _, frame in stack_of(task.get_coro())]
     return tuple(
         f"{frame.f_code.co_qualname} at {frame.f_code.co_filename}:{frame.f_lineno}"
         for frame in list(dropwhile(_is_regrows, frames))[-_MOST_ITEMS:]
     )
+
+
+def _running_frames(cell: Cell) -> list[FrameType]:
+    """It inspects itself, or a handler that its eager ask is running does. Outermost first."""
+    frames: list[FrameType] = []
+    for frame in dropwhile(_is_regrows, (f for f, _ in traceback.walk_stack(sys._getframe()))):
+        if not calls_handlers(frame):
+            frames.append(frame)
+        elif frame.f_locals["cell"] is cell:
+            break
+        else:
+            frames.clear()
+    return frames[::-1]
 
 
 def _is_regrows(frame: FrameType) -> bool:

@@ -15,6 +15,7 @@ from regrow.actors.suspension import CANCEL_GRACE
 from regrow.actors.system import System
 from regrow.actors.topics.feed import Feed
 from regrow.runtime.components import Components
+from regrow.runtime.eager import EagerScheduler
 from regrow.runtime.environment import Environment
 from regrow.runtime.inspection.inspector import Inspector
 from regrow.runtime.isolation.isolator import Isolation
@@ -48,7 +49,8 @@ class Assembly(Components):
         for variable, default in ((current, None), (beside, False)):  # it may open within an actor
             clock.context.run(variable.set, default)  # type: ignore[arg-type]
         system = System(clock, environment.random(), events, plan.resources, environment.simulated)
-        system.scheduler = scheduler = Scheduler(system, plan.scheduling, environment.ready_queue())
+        kind = EagerScheduler if plan.scheduling.eager else Scheduler
+        system.scheduler = scheduler = kind(system, plan.scheduling, environment.ready_queue())
         super().__init__(plan, system, scheduler)
         system.directory = directory
         system.make_spawn_parent = ChildSupervisor

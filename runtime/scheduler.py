@@ -3,18 +3,19 @@
 Actors with mail wait in one queue. A Task for each would cost more than most messages do, so one
 carrier Task takes turns from the queue and steps each handler itself, in the actor's own context
 variables. If a handler suspends, that carrier stays with it to the end of the message, and another
-takes over the queue.
+takes over the queue. A carrier that has nothing to do rests, and is woken in place of a new one.
 
 This is the hot path. It is dense where the benchmark shows that it pays.
 """
 
 import asyncio
+import sys
 import time
 import types
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from sys import getrefcount
-from typing import Any
+from typing import Any, cast
 
 from regrow.actors.ambient import current
 from regrow.actors.cell import Cell
@@ -24,98 +25,138 @@ from regrow.actors.replies import Reply
 from regrow.actors.suspension import SuspendedHandler
 from regrow.actors.system import System
 from regrow.actors.units import seconds
+from regrow.runtime.carrier import TURN_OVER, Carrier, TurnTaker
 from regrow.runtime.inspection.cpu_profile import CpuProfile
-
-_TURN_OVER = object()
-_Turns = Generator[Any, Any, None]
-
-
-class _Carrier(asyncio.Task[None]):
-    scheduler: "Scheduler"
-    aborted = False  # the runtime has closed over its abandoned handler
-
-    def cancel(self, msg: Any = None) -> bool:
-        if self.scheduler.carrier is self:
-            self.scheduler.deadline = 0.0  # the cancel must not reach the next actor in the queue
-        return super().cancel(msg)
 
 
 class Scheduler:
+    ask_now: Callable[..., Any]  # only an `EagerScheduler` has it
+
     def __init__(self, system: System, scheduling: Scheduling, ready: deque[Any]) -> None:
         self.ready = ready
         self.asleep = True
+        self.eager = False
         self.fuel = scheduling.fuel
         self.deadline = 0.0
         self.began = 0.0  # when the running message did, in `Clock.ticks`
-        self.carrier: _Carrier | None = None  # the one that serves the queue
-        self.staying: dict[_Carrier, Cell] = {}  # those that stay with a suspended handler
-        # For the watchdog: whose turn `carrier` is taking, and which suspended handler runs now.
+        self.carrier: Carrier | None = None  # the one that serves the queue
+        self.staying: dict[Carrier, Cell] = {}  # those that stay with a suspended handler
+        # For the watchdog: whose turn `carrier` is taking, which suspended handler runs now, and
+        # whose handler the innermost eager ask is running.
         self.serving: Callable[[], Cell | None] = lambda: None
         self.resumed: SuspendedHandler | None = None
+        self.asked: Cell | None = None
         self.store_at_work: Callable[[], bool] = bool
         self.profile: CpuProfile | None = None  # while somebody watches who uses the CPU
         self._system = system
         self._slice = seconds(scheduling.slice, "slice")
         self._ticks = system.clock.ticks
-        self._sleeping: asyncio.Future[None] | None = None
+        self._carriers: dict[Carrier, None] = {}
+        self._resting: list[Carrier] = []
+        self._most_resting = 2  # enough where one handler ends as the next suspends
+        # The references to a carrier that nobody has kept, between its jobs and while it serves.
+        # Each is the least ever seen, as a host may be holding any one carrier from `all_tasks()`.
+        self._fewest_holders = self._fewest_serving = sys.maxsize
         self._line: deque[asyncio.Future[None]] = deque()
+
+    # Carriers
 
     def wake(self) -> None:
         self.asleep = False
-        sleeping, self._sleeping = self._sleeping, None
-        if sleeping is not None and not sleeping.done():
-            sleeping.set_result(None)
-        elif not self._system.closed and not self._system.loop.is_closed():
-            system = self._system
-            carrier = _Carrier(self._carry(), loop=system.loop, context=system.clock.context)
-            carrier.scheduler = self
-            self.carrier = carrier
-            carrier.add_done_callback(self._relieve, context=system.clock.context)
+        if self._resting:
+            self.carrier = carrier = self._resting.pop()
+            carrier.wakeup.set_result(None)  # type: ignore[union-attr]
+        else:
+            self.carrier = self._start_carrier()
 
-    def _relieve(self, carrier: object) -> None:
+    def _start_carrier(self) -> Carrier | None:
+        system = self._system
+        if system.closed or system.loop.is_closed():
+            return None
+        carrier = Carrier(self._carry(), system.loop, system.clock.context, self._cancelled)
+        self._carriers[carrier] = None
+        asyncio.Task.add_done_callback(carrier, self._ended, context=system.clock.context)
+        return carrier
+
+    def _cancelled(self, carrier: Carrier) -> None:
+        if self.carrier is carrier:
+            self.deadline = 0.0  # the cancel must not reach the next actor in the queue
+        elif carrier in self._resting:
+            self._resting.remove(carrier)
+
+    def _ended(self, carrier: Any) -> None:
+        del self._carriers[carrier]
+        self._relieve(carrier)
+
+    def _relieve(self, carrier: Carrier) -> None:
         """`carrier` serves the queue no longer."""
         if self.carrier is carrier:
-            self.carrier = self._sleeping = None
+            self.carrier = None
             self.asleep = True
             if self.ready:
                 self.wake()
 
     async def _carry(self) -> None:
-        await self._serve()
+        carrier = cast(Carrier, asyncio.current_task())
+        holders = getrefcount(carrier) - (self.carrier is carrier)
+        self._fewest_holders = min(self._fewest_holders, holders)
+        next(turns := self._turns())
+        while True:
+            if self.carrier is carrier:
+                await self._serve(carrier, turns)
+            if (
+                getrefcount(carrier) > self._fewest_holders  # a handler has kept it, and may cancel
+                or len(self._resting) >= self._most_resting
+                or self.carrier is carrier
+                or not carrier.is_as_new()
+            ):
+                return
+            carrier.wakeup = self._system.loop.create_future()
+            self._resting.append(carrier)
+            try:
+                await carrier.wakeup
+            except asyncio.CancelledError as cancel:
+                if carrier.handed is None:
+                    raise
+                return await self._take_over(carrier, cancel)
+            if carrier.handed is not None:
+                await self._take_over(carrier, None)
+
+    # Turns
 
     @types.coroutine
-    def _serve(self) -> _Turns:
-        carrier, ready, ticks = self.carrier, self.ready, self._ticks
-        assert carrier is not None
-        turns = self._turns()
-        send = turns.send
-        send(None)
+    def _serve(self, carrier: Carrier, turns: TurnTaker) -> TurnTaker:
+        """Until the queue is empty, or a handler that has suspended has ended."""
+        ready, ticks, send, span = self.ready, self._ticks, turns.send, self._slice
+        holders = self._fewest_serving = min(self._fewest_serving, getrefcount(carrier))
         cell: Any = None
         self.serving = lambda: cell  # a closure's variable costs no more to set than a local one
-        while True:
+        while ready:
             step = send if self.profile is None else self.profile.turns(send)
-            holders = getrefcount(carrier)
             self.began = now = ticks()
-            self.deadline = now + self._slice
-            while ready:
+            self.deadline = now + span
+            while True:  # Python 3.11 does not specialise the code for a loop with a condition
                 cell = ready.popleft()
                 waiting = cell.context.run(step, cell)
-                if waiting is not _TURN_OVER:
-                    return (yield from self._stay(carrier, cell, turns, waiting))
+                if waiting is not TURN_OVER:
+                    began = self.began
+                    self._relieve(carrier)
+                    self.staying[carrier] = cell
+                    cell.suspended(carrier, ticks() - began)
+                    return (yield from self._stay(carrier, cell, turns, waiting, began))
                 if getrefcount(carrier) > holders:
                     return  # a handler kept `current_task()`, and may yet cancel it
                 if self.began > self.deadline:
                     self._let_the_store_in()
                     break
+                if not ready:
+                    break
             cell = None
             yield  # the host's pass; lingering for it spares a reply-and-ask loop a second one
-            if not ready:
-                self.asleep = True
-                self._sleeping = self._system.loop.create_future()
-                yield from self._sleeping
+        self.carrier, self.asleep = None, True
 
     @types.coroutine
-    def _turns(self) -> _Turns:
+    def _turns(self) -> TurnTaker:
         """Runs one turn for each cell that is sent in, and yields whatever its handler awaits.
 
         One long-lived generator that delegates to handlers spares each message a StopIteration.
@@ -123,7 +164,7 @@ class Scheduler:
         ready, ticks = self.ready, self._ticks
         while True:
             message = args = kwargs = receipt = result = cell = None
-            cell = yield _TURN_OVER
+            cell = yield TURN_OVER
             fuel = cell.fuel
             while True:
                 if cell.attention:
@@ -140,13 +181,13 @@ class Scheduler:
                 try:
                     if cell.special:
                         result = yield from cell.call(message)
+                    elif kwargs is ALONE:
+                        result = yield from getattr(cell.actor, name)(args)
                     elif kwargs is None:
                         if len(args) == 1:  # a call with no star stays in the interpreter's loop
                             result = yield from getattr(cell.actor, name)(args[0])
                         else:
                             result = yield from getattr(cell.actor, name)(*args)
-                    elif kwargs is ALONE:
-                        result = yield from getattr(cell.actor, name)(args)
                     else:
                         result = yield from getattr(cell.actor, name)(*args, **kwargs)
                 except BaseException as error:
@@ -160,7 +201,7 @@ class Scheduler:
                 else:
                     if cell.attention or cell.message is not message:
                         if cell.settle(message, result, None):
-                            return
+                            break
                     else:
                         cell.message = None
                         if receipt is None:
@@ -178,23 +219,34 @@ class Scheduler:
                     cell.queue = None
                     cell.idle = True
                     break
-                fuel -= 1
-                if not fuel or now > self.deadline:
+                if not (fuel := fuel - 1) or now > self.deadline:
                     ready.append(cell)
                     break
 
-    def _stay(self, carrier: _Carrier, cell: Cell, turns: _Turns, waiting: object) -> _Turns:
+    # Handlers that have suspended
+
+    @types.coroutine
+    def _take_over(self, carrier: Carrier, cancel: asyncio.CancelledError | None) -> TurnTaker:
+        """Stay with the handler that an eager ask began, and pass on a cancel that came between."""
+        assert carrier.handed is not None
+        (cell, turns, waiting), carrier.handed = carrier.handed, None
+        if asyncio.isfuture(waiting):
+            waiting._asyncio_future_blocking = True  # another Task may have awaited it since
+        if cancel is not None:
+            carrier.cancel(*cancel.args)  # which reaches `waiting` once that is yielded
+            carrier.uncancel()
+        yield from self._stay(carrier, cell, turns, waiting, self._ticks())
+
+    def _stay(
+        self, carrier: Carrier, cell: Cell, turns: TurnTaker, waiting: object, resumed: float
+    ) -> TurnTaker:
         """Be the Task of one suspended handler, until its message ends."""
         ticks, deadlocks, context = self._ticks, self._system.deadlocks, cell.context
         # Enough for a resumed handler to send a few messages without joining the line.
         allowance = self._slice / 8
-        resumed = self.began
-        self._relieve(carrier)
-        self.staying[carrier] = cell
-        cell.suspended(carrier, ticks() - resumed)
         suspension = cell.suspension
         try:
-            while True:
+            while waiting is not TURN_OVER:
                 if waiting is None and ticks() - resumed > allowance:  # a busy `sleep(0)`
                     waiting = self._join_line()
                     waiting._asyncio_future_blocking = True
@@ -209,7 +261,8 @@ class Scheduler:
                     return
                 self.began = resumed = ticks()
                 self.resumed = suspension
-                self.deadline = max(self.deadline, resumed + allowance)
+                if resumed + allowance > self.deadline:
+                    self.deadline = resumed + allowance
                 if self.profile is not None:
                     resume: Any = turns.send if thrown is None else turns.throw
                     waiting = context.run(self.profile.charge, cell, resume, thrown)
@@ -219,10 +272,12 @@ class Scheduler:
                     waiting = context.run(turns.throw, thrown)
                 self.resumed = None
         except StopIteration:
-            return
+            carrier.marked = True  # its `turns` has ended
         finally:
             self.resumed = None
             del self.staying[carrier]
+
+    # Yielding
 
     async def pause(self) -> None:
         self._let_the_store_in()
@@ -254,11 +309,11 @@ class Scheduler:
             # Each poll of the loop restarts its threads' wait for the GIL, so hand it over.
             time.sleep(0)
 
-    def close(self) -> list[asyncio.Task[None]]:
+    def close(self) -> list[Carrier]:
         """Cancel the carriers, and return them to be awaited. Only abandoned handlers are left."""
-        carriers: list[asyncio.Task[None]] = []
-        for carrier in (*self.staying, *filter(None, [self.carrier])):
+        self._system.time_limits.close()
+        carriers = list(self._carriers)
+        for carrier in carriers:
             carrier.aborted = True
             carrier.cancel()
-            carriers.append(carrier)
         return carriers

@@ -40,7 +40,9 @@ class Holders:
     def find(self) -> Holder | None:
         scheduler = self._scheduler
         began, suspension, carrier = scheduler.began, scheduler.resumed, scheduler.carrier
-        if suspension is not None:
+        if (asked := scheduler.asked) is not None:
+            holder = Holder(asked, began, asked.message)
+        elif suspension is not None:
             cell = cast(Cell, suspension.cell)
             holder = Holder(
                 cell, began, cell.message if cell.suspension is suspension else None, suspension

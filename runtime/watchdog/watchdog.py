@@ -20,6 +20,7 @@ from regrow.actors.interrupt import AfterCleanup, Interrupt
 from regrow.actors.log import printable
 from regrow.actors.system import System
 from regrow.runtime.bodies import BodyWatch
+from regrow.runtime.eager import calls_handlers
 from regrow.runtime.scheduler import Scheduler
 from regrow.runtime.watchdog import signals
 from regrow.runtime.watchdog.clocks import Pauses, ThreadClock, own_time
@@ -35,7 +36,6 @@ LOG_AFTER = 0.1
 _HOLDING, _BUSY, _IDLE = 0.005, 0.025, 0.1
 _IDLE_AFTER = 40  # looks that found nobody
 _MOST_FRAMES = 30
-_TURNS = Scheduler._turns.__code__
 
 _log = logging.getLogger("regrow.actors")
 
@@ -242,7 +242,7 @@ class Hold:
             raise interrupt
 
     def _report(self, top: FrameType | None) -> None:
-        own = takewhile(lambda frame: frame.f_code is not _TURNS, frames(top))
+        own = takewhile(lambda frame: not calls_handlers(frame), frames(top))
         places = [(frame, frame.f_lineno or 0) for frame in own][:_MOST_FRAMES]
         if not self._goes_on():
             return

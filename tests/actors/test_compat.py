@@ -101,3 +101,13 @@ async def test_a_futures_callbacks_show_whether_it_holds_up_a_task(way):
     assert compat.holds_up(future, task) is holds
     await ended(task)
     future.cancel()
+
+
+async def test_the_running_task_can_be_read_and_replaced():
+    loop, own = asyncio.get_running_loop(), asyncio.current_task()
+    other = asyncio.create_task(settled())
+    assert compat.current_tasks[loop] is own
+    compat.current_tasks[loop] = other
+    seen, compat.current_tasks[loop] = asyncio.current_task(), own
+    assert seen is other
+    await other

@@ -1,0 +1,209 @@
+"""`Scheduling(eager=True)`: an ask to an idle actor runs the handler at once, on the asker's stack.
+
+The handler must not run in the asker's Task, or a timeout in it would cancel the asker. So it
+borrows the identity of a resting carrier, and if it suspends, that carrier wakes and stays with it.
+The depth to which such asks nest is therefore the number of carriers that may rest.
+
+This is the hot path. It is dense where the benchmark shows that it pays.
+"""
+
+import asyncio
+import types
+from collections import deque
+from sys import getrefcount
+from typing import Any
+
+from regrow.actors.cell import Cell
+from regrow.actors.compat import current_tasks
+from regrow.actors.context import Context
+from regrow.actors.messages.message import Message
+from regrow.actors.messages.receipts import Unanswered
+from regrow.actors.policies import Scheduling
+from regrow.actors.ref import wait_for
+from regrow.actors.replies import Reply
+from regrow.actors.system import System
+from regrow.runtime.carrier import TURN_OVER, Carrier, TurnTaker
+from regrow.runtime.scheduler import Scheduler
+
+DEEPEST = 8  # eager asks within each other
+_CLOSED = float("-inf")
+_ANSWERED = object()
+
+
+class EagerScheduler(Scheduler):
+    """In each pass of the loop, eager asks have one slice between them."""
+
+    def __init__(self, system: System, scheduling: Scheduling, ready: deque[Any]) -> None:
+        super().__init__(system, scheduling, ready)
+        self.eager = True
+        self._most_resting = DEEPEST
+        self._loop = system.loop
+        self._until = _CLOSED  # the end of this pass's slice
+        self._opened = False  # this pass has had its slice, or is having it
+        self._recruited = False  # a carrier has been started in this pass, to rest
+        self._result: object = None
+
+    def ask_now(
+        self,
+        cell: Cell,
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        sender: Context[Any] | None,
+    ) -> object:
+        """Give the idle `cell` a message. Returns the handler's result, or else `Unanswered`."""
+        now, loop = self._ticks(), self._loop
+        if (
+            now > self._until
+            or cell.attention
+            or (
+                sender is not None
+                and (sender._cell.special or sender._cell.system is not cell.system)
+            )
+        ) and not self._allows(now, cell, sender):
+            return self._queue(now, cell, name, args, kwargs)
+        try:
+            asker = current_tasks[loop]
+            carrier = self._resting.pop()
+        except LookupError:
+            self._recruit()
+            return self._queue(now, cell, name, args, kwargs)
+        step, reply, turns = carrier.eager or self._equip(carrier)
+        # As a rule the result comes back by `_result`, and the same Future serves the next ask.
+        cell.message = message = (name, args, kwargs or None, reply)
+        cell.idle = False
+        outer, began, holders = self.asked, self.began, getrefcount(carrier)
+        self.asked = cell
+        self.began = now
+        current_tasks[loop] = carrier
+        try:
+            waiting = cell.context.run(step, cell)
+        except BaseException:  # a KeyboardInterrupt, which the handler's cell has dealt with
+            carrier.cancel()
+            raise
+        finally:
+            current_tasks[loop] = asker
+            self.asked = outer
+            self.began = began
+        if waiting is _ANSWERED:
+            if getrefcount(carrier) > holders or carrier.marked:
+                carrier.cancel()  # the handler has kept `current_task()`
+            else:
+                self._resting.append(carrier)
+            result = self._result
+            self._result = None
+            return result
+        carrier.eager = None
+        if waiting is not TURN_OVER:
+            self._hand_over(carrier, cell, turns, waiting, self._ticks() - now)
+        elif getrefcount(carrier) > holders or carrier.marked:
+            carrier.cancel()
+        else:
+            self._resting.append(carrier)
+        return Unanswered(self._answer(cell, reply, message))
+
+    def _equip(self, carrier: Carrier) -> tuple[Any, asyncio.Future[Any], TurnTaker]:
+        next(turns := self._single_turns())
+        equipment = carrier.eager = turns.send, self._loop.create_future(), turns
+        return equipment
+
+    @types.coroutine
+    def _single_turns(self) -> TurnTaker:
+        """Runs the `message` of each cell that is sent in, and yields what its handler awaits."""
+        while True:
+            message = args = kwargs = result = cell = None
+            cell = yield _ANSWERED
+            name, args, kwargs, _ = message = cell.message
+            try:
+                if cell.special:
+                    result = yield from cell.call(message)
+                elif kwargs is not None:
+                    result = yield from getattr(cell.actor, name)(*args, **kwargs)
+                elif len(args) == 1:  # a call with no star stays in the interpreter's loop
+                    result = yield from getattr(cell.actor, name)(args[0])
+                else:
+                    result = yield from getattr(cell.actor, name)(*args)
+            except BaseException as error:
+                if not (last := cell.settle(message, None, error)):
+                    self._give_turn(cell)
+                if isinstance(error, KeyboardInterrupt):  # that one is the host's
+                    raise
+                if last:
+                    return
+                break
+            if cell.attention or cell.message is not message or type(result) is Reply:
+                if not cell.settle(message, result, None):
+                    self._give_turn(cell)
+                break
+            cell.message = None
+            self._result = result
+            if cell.first is None and cell.queue is None:
+                cell.idle = True
+            else:
+                self._give_turn(cell)
+        message = args = kwargs = result = cell = None
+        yield TURN_OVER  # the outcome is in the message's Future
+
+    def _give_turn(self, cell: Cell) -> None:
+        self.ready.append(cell)
+        if self.asleep:
+            self.wake()
+
+    def _hand_over(
+        self, carrier: Carrier, cell: Cell, turns: TurnTaker, waiting: object, spent: float
+    ) -> None:
+        carrier.handed = cell, turns, waiting
+        self.staying[carrier] = cell
+        if carrier.wakeup is not None and not carrier.wakeup.done():
+            carrier.wakeup.set_result(None)
+        cell.suspended(carrier, spent)
+
+    async def _answer(self, cell: Cell, reply: asyncio.Future[Any], message: Message) -> object:
+        if reply.done():
+            await asyncio.sleep(0)  # the actor's turn comes first, to finish a stop or a crash
+        return await wait_for(cell, reply, message)
+
+    # The asks that wait their turn after all
+
+    def _allows(self, now: float, cell: Cell, sender: Context[Any] | None) -> bool:
+        if not self._opened and self.profile is None and not self._system.closed:
+            self._opened, self._until = True, now + self._slice
+            self._system.clock.call_soon(self._end_pass)
+        if now > self._until or cell.attention:
+            return False
+        if sender is None:
+            return True
+        # These would be charged for the handler's work, as would an actor of another runtime.
+        asker = sender._cell
+        return asker.system is cell.system and not asker.settings.metered and asker.role != "step"
+
+    def _end_pass(self) -> None:
+        self._opened, self._until, self._recruited = False, _CLOSED, False
+
+    def _recruit(self) -> None:
+        if not self._recruited:
+            self._recruited = True
+            self._start_carrier()
+
+    def _queue(
+        self, now: float, cell: Cell, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Unanswered:
+        reply = self._loop.create_future()
+        cell.accept(message := (name, args, kwargs or None, reply))
+        if now > self._until > _CLOSED:
+            self._until = _CLOSED
+            return Unanswered(self._answer_last(cell, reply, message))
+        return Unanswered(wait_for(cell, reply, message))
+
+    async def _answer_last(
+        self, cell: Cell, reply: asyncio.Future[Any], message: Message
+    ) -> object:
+        """For the asker who used up the slice, and would otherwise be first to the next one too."""
+        result = await wait_for(cell, reply, message)
+        await self._join_line()
+        return result
+
+
+def calls_handlers(frame: types.FrameType) -> bool:
+    """Whether the frames above `frame` are those of the handler of its `cell`."""
+    return frame.f_code in (Scheduler._turns.__code__, EagerScheduler._single_turns.__code__)
