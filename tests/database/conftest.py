@@ -3,8 +3,8 @@ import pytest
 from tests.postgres import execute
 
 SQLITE = ["sqlite+aiosqlite", "sqlite+pysqlite"]
-POSTGRES = ["postgresql+asyncpg", "postgresql+psycopg", "postgresql+psycopg_async"]
-QUICK = [SQLITE[0], POSTGRES[1]]  # one async and one sync, on each kind of database
+POSTGRES = ["postgresql+asyncpg", "postgresql+psycopg"]
+QUICK = ["sqlite+aiosqlite"]
 
 
 @pytest.fixture

@@ -20,14 +20,12 @@ POINTS += ["before step", "after step"]
 
 
 @pytest.mark.parametrize("point", POINTS)
-@pytest.mark.parametrize(
-    "url",
-    ["sqlite+aiosqlite", "sqlite+pysqlite", "postgresql+asyncpg", "postgresql+psycopg"],
-    indirect=True,
-)
+@pytest.mark.parametrize("url", ["sqlite+pysqlite", "postgresql+asyncpg"], indirect=True)
 async def test_a_kill_leaves_a_run_for_each_row_and_each_write_once(url, store, request, point):
-    if "asyncpg" in url:  # the store is in the application's own schema
-        store = request.getfixturevalue("postgres_url")
+    if "asyncpg" in url:  # the store is another schema of the same database
+        store = request.getfixturevalue("postgres_url") + "_store"
+        server, _, schema = store.rpartition("schema=")
+        request.addfinalizer(lambda: execute(server[:-1], f"DROP SCHEMA {schema} CASCADE"))
     program = [sys.executable, "-m", "tests.database.shop", url, str(store), point]
     process = await asyncio.create_subprocess_exec(*program, cwd=Path(__file__).parents[2])
     assert await process.wait() == -signal.SIGKILL

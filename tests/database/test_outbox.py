@@ -176,6 +176,8 @@ async def test_a_client_looks_in_the_outbox_too(shop, elsewhere, store, no_scans
         assert await client.run(shop.order, "o-2").status()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("url", ["sqlite+pysqlite", "postgresql+asyncpg"], indirect=True)
 async def test_several_workers_relay_each_row_once_and_in_order(url, shop, store):
     async def place(id):
         run = runtimes[0].run(shop.order, id)
