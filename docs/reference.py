@@ -12,10 +12,12 @@ from pathlib import Path
 
 import regrow
 import regrow.dashboard
+import regrow.sqlalchemy
 import regrow.testing
+import regrow.transactional
 
 PAGE = Path(__file__).with_name("api.md")
-MODULES = (regrow, regrow.testing, regrow.dashboard)
+MODULES = (regrow, regrow.testing, regrow.dashboard, regrow.sqlalchemy, regrow.transactional)
 # The first prefix that fits a name's own module gives its section.
 SECTIONS = {
     "regrow.runtime": "The runtime",
@@ -30,11 +32,15 @@ SECTIONS = {
     "regrow.workflows": "Workflows",
     "regrow.testing": "regrow.testing",
     "regrow.dashboard": "regrow.dashboard",
+    "regrow.sqlalchemy": "regrow.sqlalchemy",
+    "regrow.transactional": "regrow.transactional",
 }
 ORDER = ["The runtime", "Actors", "Supervision", "Workflows"]
 SPECIAL = ("__init__", "__call__", "__aenter__", "__enter__", "__aiter__")
 # Users are given these, and never call their constructors.
-HANDLES = "Context Flow Node Portal Ref Run Step SupervisorRef TopicRef Workflow".split()
+HANDLES = (
+    "Context Flow Node Portal Ref Run Step StepReceipt SupervisorRef TopicRef Workflow".split()
+)
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -165,8 +171,8 @@ def render():
     ]
     opening = (
         "# API reference\n\nEverything public is imported from `regrow`, `regrow.testing` or"
-        " `regrow.dashboard`. Every other\nmodule is private. `make reference` writes this page"
-        " from the docstrings."
+        " `regrow.dashboard`, and those of\n`regrow.sqlalchemy` and `regrow.transactional`. Every"
+        " other module is private. `make reference`\nwrites this page from the docstrings."
     )
     return "\n\n".join(filter(None, [opening, *parts])) + "\n"
 

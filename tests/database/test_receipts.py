@@ -6,7 +6,7 @@ import threading
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession
-from sqlalchemy.util import await_
+from sqlalchemy.util import await_only
 
 from regrow import (
     DurableActor,
@@ -96,7 +96,7 @@ async def test_of_two_attempts_that_overlap_only_one_writes(url, store, tmp_path
         if inside.is_set():
             raise Rejected("it has had its turn")
         inside.set()
-        await_(asyncio.to_thread(go_on.wait, 60)) if slow.is_async else go_on.wait(60)
+        await_only(asyncio.to_thread(go_on.wait, 60)) if slow.is_async else go_on.wait(60)
         if not first_commits:
             raise Rejected("too late")
 

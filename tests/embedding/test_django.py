@@ -47,7 +47,11 @@ import shop.flows
 """,
 }
 GUNICORN = "gunicorn shop.wsgi --workers 2 --no-control-socket --bind fd://{}"
-SERVERS = [GUNICORN, f"{GUNICORN} --preload --threads 4", "uvicorn shop.asgi:application --workers 2 --fd {}"]
+SERVERS = [
+    GUNICORN,
+    f"{GUNICORN} --preload --threads 4",
+    "uvicorn shop.asgi:application --workers 2 --fd {}",
+]
 
 
 @pytest.mark.parametrize("command", SERVERS)
