@@ -6,6 +6,7 @@ That spares each worker the imports. A worker runs the calls that come over its 
 import asyncio
 import os
 import pickle
+import pkgutil
 import signal
 import socket
 import sys
@@ -28,6 +29,8 @@ async def work(descriptor, make_shop):
     reader, writer = await asyncio.open_connection(sock=socket.socket(fileno=descriptor))
     write(writer, os.getpid())
     args, options = await read(reader)
+    if "service" in options:  # as "module:Class", in place of the shop
+        make_shop = pkgutil.resolve_name(options.pop("service"))
     shop, tasks = make_shop(*args, **options), []
 
     async def answer(number, method, args):

@@ -9,10 +9,11 @@ from regrow.testing import simulate
 from tests.simulation.crowds import crowds
 from tests.simulation.entities import entities
 from tests.simulation.runs import runs
+from tests.simulation.streams import streams
 from tests.simulation.topics import topics
 from tests.simulation.trees import trees
 
-SCENARIOS = {each.__name__: each for each in (trees, crowds, entities, topics, runs)}
+SCENARIOS = {each.__name__: each for each in (trees, crowds, entities, topics, runs, streams)}
 SHOWN_IN_FULL = 20
 
 
