@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 RELEASE = "b5ae604"  # the commit that each `gain` is over
+STREAMS = "workloads.streams"
 PEER_MODULES = {
     "baseline": "peers.baseline",
     "casty": "peers.with_casty",
@@ -172,7 +173,16 @@ SUITES = {
         # A cost of 1.25 is 80% of the speed.
         Workload("encryption_cost", "workloads.encrypted", 200, "steps", ceilings={"cost": 1.25}),
     ],
+    "streams": [
+        # 50 microseconds an item is 20,000 a second.
+        *_on_both("stream_write", 100_000, "items", STREAMS, ceilings={"us_each": 50}),
+        Workload("stream_write_thread", STREAMS, 100_000, "items", ceilings={"us_each": 50}),
+        Workload("stream_write_process", STREAMS, 100_000, "items", ceilings={"us_each": 50}),
+        *_on_both("stream_latency", 1_000, "", STREAMS, ceilings={"p99_ms": 20}),
+        *_on_both("idle_readers", 1_000, "", STREAMS, ceilings={"cpu_percent": 2}, scales=False),
+    ],
     "pooler": [
+        _pooled("stream_latency", "streams", 1_000, ""),
         _pooled("chain", "workflows", 200, "steps", ceilings={"cost": 2}),
         _pooled("remote_ask", "processes", 100, ""),
         _pooled("takeover", "processes", 1, "", ceilings={"worst_ms": 16_000}, scales=False),

@@ -66,6 +66,7 @@ def writing(where):
             run, watch = runtime.run(gushing), Stopwatch()
             await run.execute(where, n)
             rate = watch.rate(n)
+            rate["us_each"] = 1e6 / rate["rate"]
             watch = Stopwatch()
             check(sum([1 async for _ in run.read(tokens)]), n)
             return {**rate, "read_rate": n / watch.seconds()}

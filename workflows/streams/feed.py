@@ -215,7 +215,8 @@ class StreamFeed:
         """Read the news beyond `seen`. Gives the last number, and whether any had readers."""
         query = Query(STREAM_NEWS, [("number", ">=", seen)], ("number",), limit=_AT_ONCE)
         rows = await self._select(query)
-        if rows and rows[0].number > max(seen, 1):  # what came between may have been pruned
+        # The last row is never pruned, so with none the server has lost commits in a failover.
+        if rows[0].number > max(seen, 1) if rows else seen:  # news may have been missed
             self._wake_all()
         if len(rows) == _AT_ONCE:
             self._due.set()
@@ -224,7 +225,7 @@ class StreamFeed:
             for tail in self._by_subject.get(subject, ()):
                 tail.wake(ended=subject == subject_of(tail.run, END))
                 woken = True
-        return rows[-1].number if rows else seen, woken
+        return rows[-1].number if rows else 0, woken
 
     async def _ask_after_runs(self) -> int:
         """Find those that have ended with no word to this process. Gives how many it asked for."""
