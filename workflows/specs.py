@@ -183,6 +183,10 @@ class StepSpec:
         self.demand = self._demand(owner)
         self.shared_limits = check_limits(options.get("limits", ()), owner)
         self.actor_options = actor_options(self.limits)
+        demand = self.demand
+        self.never_waits = self.isolation == "loop" and not (
+            self.cache or self.shared_limits or demand.needs or demand.concurrency or demand.rate
+        )
 
     def signature(self, codecs: Codecs) -> Signature:
         """How its arguments and result are stored."""

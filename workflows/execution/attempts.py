@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import astuple
+
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import enter
 from regrow.actors.mail.poison import GuardedWork
@@ -44,8 +46,7 @@ class Attempt:
     __slots__ = (
         "run", "host", "call", "step", "priority", "signature", "usage", "cell", "killed_by",
         "withdrawn", "on_loop", "work", "_ticket", "_poison", "_over", "_began",
-        "_job", "_misfit", "_asked", "_cache_key", "_cached", "_output", "_examined", "_unstored",
-        "permit",
+        "_job", "_misfit", "_request", "_cache_key", "_cached", "_output", "_examined", "permit",
     )  # fmt: skip
 
     def __init__(self, run: "Execution", call: Call, request: Request) -> None:
@@ -62,7 +63,7 @@ class Attempt:
         self.permit: Permit | None = None
         self._ticket: Ticket | None = None
         self._poison: GuardedWork | None = None
-        self._asked, self._unstored = request.arguments, request.unstored
+        self._request = request
         self._cache_key: str | None = None
         self._cached: CacheRow | None = None  # found, and not yet checked
         self._output: StepOutput | None = None
@@ -113,6 +114,9 @@ class Attempt:
 
     def begin(self) -> None:
         run, call = self.run, self.call
+        if self.step.never_waits and call.detail is None:
+            run.attempts[call.number] = self
+            return self._admitted()
         interruptions = call.detail.interruptions if call.detail is not None else 0
         if interruptions >= self.step.retry.interruptions:
             reason = _cut_off_too_often(call, interruptions)
@@ -123,7 +127,7 @@ class Attempt:
             return
         run.attempts[call.number] = self
         if self.step.cache is not None:
-            blob = self._asked if is_marked(call.arguments) else call.arguments
+            blob = self._request.arguments if is_marked(call.arguments) else call.arguments
             self._cache_key = self.host.cache.key(self.step, self.signature, blob or b"")
         if self._cache_key is not None and not call.attempts:
             run.journal.write(call)
@@ -257,7 +261,7 @@ class Attempt:
         else:
             self.work = step.work if work is None else work
         self.cell = StepCell(self, factory, options)
-        self.cell.set_going()
+        self.cell.set_going(self.call.attempts)
 
     def started(self, error: BaseException | None) -> None:
         if error is not None and self.cell is not None:
@@ -267,15 +271,18 @@ class Attempt:
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Those of its `work`, or of the `run` of a step that is a class."""
-        step, call = self.step, self.call
+        step, call, request = self.step, self.call, self._request
         if self.permit is not None:
             self.permit.begin()
-        if self._unstored is not None:
-            args, kwargs = self._unstored.for_attempt()
+        blob = call.arguments or b""
+        kwargs: dict[str, Any]
+        if request.reread is not None and blob is request.arguments:
+            args, kwargs = astuple(request.reread(blob)), {}
+        elif request.unstored is not None:
+            args, kwargs = request.unstored.for_attempt()
         else:
-            blob = call.arguments or b""
-            if blob != self._asked and self._lacks_values(blob):
-                blob = self._asked or blob
+            if blob != request.arguments and self._lacks_values(blob):
+                blob = request.arguments or blob
             args, kwargs = enter(self.signature.decode, (blob, "The call"), {})
         if self._job is not None:
             job = Job(
@@ -300,6 +307,9 @@ class Attempt:
         return self._output
 
     def encode_result(self, result: object) -> bytes | None:
+        if written := self.signature.result.encode_to_reread(result):
+            self._request.written = written
+            return written[0]
         what = f"The result of step {self.call.name}"
         try:
             return enter(self.signature.result.encode, (result, what), {})
@@ -415,9 +425,10 @@ class Attempt:
             if self._over:
                 return
         call.end_attempt(usage.wall, usage.cpu, error is None)
-        rare = bool(usage.spent) or usage.fuel is not None or usage.peak_memory is not None
-        if rare or run.limits.metered:
-            self._charge(len(outcome or b"") if error is None else 0, rare)
+        if usage.spent or usage.fuel is not None or usage.peak_memory is not None:
+            self._charge(len(outcome or b"") if error is None else 0, rare=True)
+        elif run.limits.metered:
+            self._charge(len(outcome or b"") if error is None else 0, rare=False)
         # Its slot is given up last, so that whatever starts next commits after this outcome.
         run.attempts.pop(call.number, None)
         if error is not None:
@@ -443,7 +454,7 @@ class Attempt:
                     self.run.keep_slot(slot)
             self._ticket = self.permit = None
 
-    def _charge(self, size: int, rare: bool) -> None:
+    def _charge(self, size: int, *, rare: bool) -> None:
         """What is `rare` has no column in its call's row."""
         call, usage = self.call, self.usage
         used = ResourceUsage(fuel=usage.fuel, peak_memory=usage.peak_memory, spent=usage.spent)

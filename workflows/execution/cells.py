@@ -1,12 +1,11 @@
 """The actors that a run and its steps are, for the scheduler, the watchdog and chaos tests."""
 
 import inspect
-import time
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from contextlib import suppress
-from contextvars import Context as Variables
 from dataclasses import replace
+from time import thread_time
 from typing import TYPE_CHECKING, Any
 
 from regrow.actors.actor import Actor
@@ -17,11 +16,12 @@ from regrow.actors.durable.cell import DurableCell
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import enter
 from regrow.actors.messages.message import Message
-from regrow.actors.node import Node
+from regrow.actors.node import ENDED, Node
 from regrow.actors.policies import Budget, Limits
 from regrow.actors.settings import Options, Settings
 from regrow.storage.errors import RegrowError
 from regrow.workflows.errors import RetryAfter
+from regrow.workflows.execution.isolation import Usage
 from regrow.workflows.store.names import step_states
 
 if TYPE_CHECKING:
@@ -86,6 +86,10 @@ class StepActor(Actor):
         return await result if waits else result
 
 
+_STEP_ACTOR = StepActor()  # it has no state, so all attempts share it
+_set_current = current.set
+
+
 class Errand:
     """Calls `work` in an actor of its own, which is stopped if it spins, and then calls `then`."""
 
@@ -132,23 +136,22 @@ class StepCell(Cell):
         self.answered = False
         self.result: Any = None  # encoded
         self.failure: BaseException | None = None
-        self.attempt = call.attempts - 1
         self._surrounded = self.special  # by a meter or the tap, which `Cell.call` adds
         self.special = True
 
-    def set_going(self) -> None:
+    def set_going(self, number: int) -> None:
         """Start it, with the one message. `_perform` fills that in, once its budget holds."""
         attempt = self.owner
         message: Message = ("run", [], {}, attempt)
         if self.factory is StepActor:  # no code of the user's runs before the message
-            self.attempt += 1
-            self.actor = StepActor()
+            self.attempt, self.actor = number, _STEP_ACTOR
             self.ctx = Context(self)
-            self.context = self.system.variables.copy()
-            self.context.run(current.set, self.ctx)
+            self.context = variables = self.system.variables.copy()
+            variables.run(_set_current, self.ctx)
             self._run()
             self.accept(message)
             return
+        self.attempt = number - 1
         if self.settings.durable:
             run = attempt.run
             DurableStepCell(self, run.host.services, step_states(run.id), attempt.state_key)
@@ -191,7 +194,10 @@ class StepCell(Cell):
             and self.ctx._owned is None
         ):
             self.actor = self.ctx = None
-            self.context = Variables()
+            self.context = self.system.variables
+            mail = self.first or self.queue or self.line or self.lanes
+            if not (mail or self._ended or self.system.events.routine):  # so `end` comes to this
+                self.phase, self.closed, self.room, self.attention = ENDED, True, 0, True
             self.owner.exited(self, None)
         else:
             self.stop_after_message()
@@ -207,7 +213,7 @@ class StepCell(Cell):
         if message[3] is self.owner:
             return self._perform(message)
         handler = super().call(message)
-        return handler if self.system.simulated else _timed(handler, self.owner)
+        return handler if self.system.simulated else _timed(handler, self.owner.usage)
 
     async def _perform(self, message: Message) -> bytes | None:
         """Reading and storing the step's values runs the user's code, so it is in the message."""
@@ -230,7 +236,7 @@ class StepCell(Cell):
                 message[1].extend((work, args, kwargs))
                 handler = Cell.call(self, message)
             timed = attempt.on_loop and not self.system.simulated
-            result = await (_timed(handler, attempt) if timed else handler)
+            result = await (_timed(handler, attempt.usage) if timed else handler)
         except Exception as raised:
             error = raised
         else:
@@ -270,18 +276,17 @@ class DurableStepCell(DurableCell):
 
 
 @types.coroutine
-def _timed(handler: Any, attempt: "Attempt") -> Generator[Any, Any, Any]:
+def _timed(handler: Any, usage: Usage) -> Generator[Any, Any, Any]:
     """Await `handler`, and add up the processor time of its own stretches."""
-    usage, clock = attempt.usage, time.thread_time
     resume, value = handler.send, None
     while True:
-        began = clock()
+        began = thread_time()
         try:
             waiting = resume(value)
         except StopIteration as stop:
             return stop.value
         finally:
-            usage.cpu = (usage.cpu or 0.0) + clock() - began
+            usage.cpu = (usage.cpu or 0.0) + thread_time() - began
         try:
             resume, value = handler.send, (yield waiting)
         except GeneratorExit:
