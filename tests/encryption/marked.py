@@ -25,6 +25,7 @@ from regrow import (
     Runtime,
     Schedule,
     Signal,
+    Stream,
     Subscription,
     Topic,
     Transition,
@@ -109,6 +110,14 @@ async def listen(event: Event[Said]) -> None:
         fail(event.payload.text)
 
 
+lines = Stream[str]("lines")
+
+
+@step
+async def narrate(text: str) -> None:
+    await context().write(lines, text)
+
+
 @step(cache=AGES)
 async def echo(text: str) -> str:
     return text
@@ -148,6 +157,8 @@ async def errand(flow: Flow, how: str, text: str) -> str:
         case "process":
             await broken_in_a_process(text)
         case "waiting":
+            flow.write(lines, text)
+            await narrate(text)
             await errand("done", text)
             await flow.entity(Diary, "of a run").ask(Diary.write, text)
             await flow.wait(count)
