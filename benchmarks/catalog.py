@@ -138,6 +138,7 @@ SUITES = {
             ceilings={"p99_ms": 25, "first_ms": 50},
         ),
         Workload("process_step", "workloads.workflows", 300, "steps", ceilings={"added_ms": 1}),
+        Workload("outbox_start", "workloads.database", 200, "", ceilings={"p50_ms": 20}),
         Workload("recovery", "workloads.workflows", 10_000, "runs", small=200),
         Workload(
             "waiting_runs",

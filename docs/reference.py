@@ -28,6 +28,7 @@ SECTIONS = {
     "regrow.actors.event_sourcing": "State machines and event sourcing",
     "regrow.actors": "Actors",
     "regrow.storage.codec": "The runtime",
+    "regrow.storage.encryption": "The runtime",
     "regrow.supervision": "Supervision",
     "regrow.workflows": "Workflows",
     "regrow.testing": "regrow.testing",
