@@ -1,11 +1,12 @@
 """What many stored runs and schedules cost: a look-up by label, and the start of a process."""
 
 import asyncio
+import os
 import statistics
 import time
 from functools import partial
 
-from benchmarks.measure import Stopwatch, check, resident
+from benchmarks.measure import POSTGRES, Stopwatch, check, resident
 from benchmarks.workloads.processes import on_postgres, on_sqlite
 from regrow import Flow, Runtime, Schedule, workflow
 from regrow.storage.codec import pack
@@ -68,31 +69,45 @@ async def _fill(location, count):
                 await loader.add(LABELS, [label for _, labels in runs for label in labels])
     finally:
         await store.close()
+    if "schema=" in location:
+        await _analyze(location)
 
 
-async def _look_ups(location, count):
-    await _fill(location, count)
-    found = {}
-    async with Runtime(store=location, keep=None) as runtime:
-        for name, (filters, expected) in LOOK_UPS.items():
-            times = []
-            for _ in range(REPEATS):
-                watch = Stopwatch()
-                check(len(await runtime.runs(**filters)), expected)
-                times.append(watch.seconds())
-            found[name] = min(times)
-    return found
+async def _analyze(location):
+    """As autovacuum does within a minute. Until then PostgreSQL takes every value to be rare."""
+    import asyncpg
+
+    connection, schema = await asyncpg.connect(os.environ[POSTGRES]), location.split("schema=")[-1]
+    await connection.execute(f"ANALYZE {schema}.runs, {schema}.run_labels")
+    await connection.close()
+
+
+async def _look_ups(small, large, n):
+    """The two stores take turns, so that a busy moment of the machine slows both."""
+    await _fill(small, n // 10 // RARE * RARE)
+    await _fill(large, n // RARE * RARE)
+    times = {name: ([], []) for name in LOOK_UPS}
+    async with Runtime(store=small, keep=None) as few, Runtime(store=large, keep=None) as many:
+        for _ in range(REPEATS):
+            for name, (filters, expected) in LOOK_UPS.items():
+                for runtime, seconds in zip((few, many), times[name], strict=True):
+                    watch = Stopwatch()
+                    check(len(await runtime.runs(**filters)), expected)
+                    seconds.append(watch.seconds())
+    return {name: (min(few), min(many)) for name, (few, many) in times.items()}
 
 
 async def _label_look_up(on_store, n):
     """`cost` is the most that a look-up takes among `n` runs, in times that among a tenth."""
-    n = max(n, 25_000)  # so that every look-up fills its page
-    few = await on_store(_look_ups)(n // 10 // RARE * RARE)
-    many = await on_store(_look_ups)(n // RARE * RARE)
+
+    async def beside(small, n):
+        return await on_store(partial(_look_ups, small))(n)
+
+    found = await on_store(beside)(max(n, 25_000))  # so that every look-up fills its page
     return {
-        "seconds": sum(many.values()),
-        "cost": max(many[name] / few[name] for name in many),
-        **{f"{name}_ms": seconds * 1e3 for name, seconds in many.items()},
+        "seconds": sum(many for _, many in found.values()),
+        "cost": max(many / few for few, many in found.values()),
+        **{f"{name}_ms": many * 1e3 for name, (_, many) in found.items()},
     }
 
 
