@@ -9,11 +9,14 @@ from regrow.testing import simulate
 from tests.simulation.crowds import crowds
 from tests.simulation.entities import entities
 from tests.simulation.runs import runs
+from tests.simulation.steering import steering
 from tests.simulation.streams import streams
 from tests.simulation.topics import topics
 from tests.simulation.trees import trees
 
-SCENARIOS = {each.__name__: each for each in (trees, crowds, entities, topics, runs, streams)}
+SCENARIOS = {
+    each.__name__: each for each in (trees, crowds, entities, topics, runs, streams, steering)
+}
 SHOWN_IN_FULL = 20
 
 

@@ -14,7 +14,15 @@ from tests.internals import sqlite_connection_of
 from tests.simulation import soak
 from tests.simulation.soak import SCENARIOS
 
-SEEDS = {"trees": 150, "crowds": 20, "entities": 40, "topics": 30, "runs": 60, "streams": 8}
+SEEDS = {
+    "trees": 150,
+    "crowds": 20,
+    "entities": 40,
+    "topics": 30,
+    "runs": 60,
+    "streams": 8,
+    "steering": 8,
+}
 # Each of these failed once. A change to the order of work gives a seed another history, so
 # test_findings.py also has each fault in a form that stays put.
 FAILED_ONCE = {
