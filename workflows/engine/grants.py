@@ -19,6 +19,9 @@ def take_grant(host: RunHost, delivery: Delivery) -> None:
         return
 
     def act(run: Execution | None) -> None:
+        if run is not None and run.residency.evicting:  # it could start nothing, and lose its turn
+            host.router.hand_back(delivery)
+            return
         if run is not None and not run.state.final and run.limits.permits().take(grant):
             run.poke()
         else:

@@ -40,7 +40,7 @@ class Lifecycle:
             if state.due > run.host.wall():
                 return
             state.end_delay()
-        if run.workflow is None or state.detail.paused:
+        if run.workflow is None or state.detail.paused or state.final:
             return
         gate = run.host.gates.get(run.name) if state.parent is None else None
         if not run.limits.seek_permit():
