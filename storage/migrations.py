@@ -49,6 +49,10 @@ def _to_format_2(text: str, integer: str, real: str, blob: str, position: str) -
         "CREATE INDEX stored_schedules_by_due_name ON stored_schedules (due, name)",
         f"CREATE TABLE run_holds (run {text} NOT NULL, holder {text} NOT NULL, "
         f"generation {integer} NOT NULL, PRIMARY KEY (run, holder))",
+        f"CREATE TABLE questions (run {text} NOT NULL, number {integer} NOT NULL, "
+        f"name {text} NOT NULL, id {text} NOT NULL, keyed {integer} NOT NULL, "
+        f"asked {real} NOT NULL, call {integer}, value {blob} NOT NULL, askers {blob} NOT NULL, "
+        "PRIMARY KEY (run, number))",
         "CREATE INDEX run_holds_by_holder ON run_holds (holder)",
         # An operation on a run is recorded under a name such as "start run ID".
         f"INSERT INTO run_holds SELECT DISTINCT substr(name, {position}(name, ' run ') + 5), id, "

@@ -18,6 +18,7 @@ from regrow.actors.units import Duration, seconds, whole
 from regrow.storage.codec import pack, unpack
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.path_ref import PathRef
+from regrow.workflows.questions import Question, answer_next, check_question
 from regrow.workflows.replay.body import Body
 from regrow.workflows.replay.endings import ContinueAsNew
 from regrow.workflows.replay.loop import user_site
@@ -133,6 +134,25 @@ class Flow(Directory):
         delay = None if timeout is None else _length(timeout, "The timeout of flow.wait")
         return self._call("wait", signal.name, codec, decode=codec.decode, delay=delay)
 
+    def answer(
+        self,
+        question: Question[_T, _R],
+        handler: Callable[[_T], Awaitable[_R]],
+        timeout: Duration | None = None,
+    ) -> Pending[_R]:
+        """Take the next `question`, and give the result of `handler` to its asker and to the body.
+
+        A `Rejected` from `handler` goes to the asker alone, and the wait goes on. Raises
+        `TimeoutError` if no question has been accepted after `timeout`.
+        """
+        check_question(question, "flow.answer")
+        if not callable(handler):
+            if inspect.iscoroutine(handler):  # type: ignore[unreachable,unused-ignore]
+                handler.close()
+            raise TypeError("flow.answer takes an async function of the question's value.")
+        delay = None if timeout is None else _length(timeout, "The timeout of flow.answer")
+        return answer_next(self._body, question, handler, delay, user_site(sys._getframe(1)))
+
     async def now(self) -> datetime:
         """The time in UTC. On replay it is the time that it was."""
         return as_datetime(await self._value("now", lambda now, _: now))
@@ -215,7 +235,7 @@ class Flow(Directory):
     def continue_as_new(self, *args: object) -> NoReturn:
         """Start the body again with `args` and an empty journal, under the same id and deadline.
 
-        Queued signals carry over. Undo actions do not.
+        Queued signals and questions carry over. Undo actions do not.
         """
         workflow = self._body.workflow
         signature = workflow.signature(self._body.codecs)

@@ -14,6 +14,7 @@ from regrow.storage.codec import Codecs, decode_error, pack
 from regrow.storage.errors import DefinitionError
 from regrow.storage.tables.runs import HOLDS, HoldRow
 from regrow.workflows.execution.cells import StepCell
+from regrow.workflows.questions import Question, check_question
 from regrow.workflows.replay.body import Body
 from regrow.workflows.replay.loop import user_site
 from regrow.workflows.replay.request import BODY, Operation, Request
@@ -21,9 +22,11 @@ from regrow.workflows.run_options import StartOptions
 from regrow.workflows.signals import Signal
 from regrow.workflows.specs import WorkflowSpec
 from regrow.workflows.store import reading, sending
+from regrow.workflows.store.asking import ask
 from regrow.workflows.store.commands import other_workflow
 from regrow.workflows.store.explain import explain
-from regrow.workflows.store.names import RESULT_OF, RUN, call_of_child, check_run_id
+from regrow.workflows.store.names import ANSWER_TO, RESULT_OF, RUN, call_of_child, check_run_id
+from regrow.workflows.store.questions import AskCommand
 from regrow.workflows.store.reading import Progress, Reader, StepRecord
 from regrow.workflows.store.records import (
     CommandOptions,
@@ -42,6 +45,7 @@ if TYPE_CHECKING:
 _P = ParamSpec("_P")
 _R_co = TypeVar("_R_co", covariant=True)
 _T = TypeVar("_T")
+_R = TypeVar("_R")
 
 
 def new_id(engine: "Engine | None") -> str:
@@ -223,6 +227,32 @@ class Run(Generic[_P, _R_co]):
         verb = f"signal {signal.name} to"
         await self._record(body, verb, "signal", payload, arguments=blob, signature=signature)
 
+    async def ask(self, question: Question[_T, _R], value: _T, *, key: str | None = None) -> _R:
+        """Store `value` for the run's next `flow.answer` of `question`, and wait for the answer.
+
+        A repeat of `key` gets the first answer. Raises the handler's `Rejected`, `Conflict` if the
+        run ends first, or `RunStuck`. The question stays queued then, and if the caller is
+        cancelled. In another workflow's body it waits through being stuck.
+        """
+        check_question(question, "ask()")
+        if key is not None:
+            check_key(key, "A question's key")
+        codecs, name = self._codecs(), question.name
+        codec, answered = question._codecs(codecs)
+        asked = AskCommand(name, codec.encode(value, f"Question {name!r}"), key)
+        if (body := BODY.get()) is not None:
+            signature = question._signature(codecs)
+            blob = signature.encode((value, key), {}, f"Question {name!r}")
+            operation = Operation(partial(self._post, body, "ask", asked), watches=True)
+            more = {"arguments": blob, "signature": signature, "decode": answered.decode}
+            return cast(_R, await self._submit(body, f"{ANSWER_TO} {name} of", operation, **more))
+        self._refuse_in_a_transaction()
+        engine = self._open()
+        self._hold_for_a_step(engine)
+        with engine.router.poison.awaiting_run(self._id):
+            answer = await ask(engine.router, self._id, asked)
+        return cast(_R, answered.decode(answer or b"", f"The answer to {name!r}"))
+
     async def pause(self) -> None:
         """Let its running steps finish, and start no more, in its child runs too."""
         await self._command("pause")
@@ -297,13 +327,14 @@ class Run(Generic[_P, _R_co]):
         return body.submit(Request(body, "op", name, site, operation, **more))
 
     def _record(self, body: Body, verb: str, command: str, payload: object, **more: Any) -> Request:
-        def post(token: str) -> None:
-            self._hold(body)
-            router, back = self._open().router, (RUN, body.header.id, token)
-            sent = self._with_options(payload) if isinstance(payload, StartCommand) else payload
-            router.send(router.compose(RUN, self._id, command, pack(sent), reply_to=back))
-
+        post = partial(self._post, body, command, payload)
         return self._submit(body, verb, Operation(post), **more)
+
+    def _post(self, body: Body, command: str, payload: object, token: str) -> None:
+        self._hold(body)
+        router, back = self._open().router, (RUN, body.header.id, token)
+        sent = self._with_options(payload) if isinstance(payload, StartCommand) else payload
+        router.send(router.compose(RUN, self._id, command, pack(sent), reply_to=back))
 
     def _watch(self, body: Body, token: str) -> None:
         self._hold(body)

@@ -1,7 +1,7 @@
 """A stored message in memory, on its way to a handler, and the answer that goes back."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import msgspec
 
@@ -19,6 +19,8 @@ REPLY = "reply"  # the name of a message whose arguments are an `Answer`
 CANCEL = "!cancel"  # that of one which ends a timer in another process, and has the timer's id
 STOP, DELETE = "!stop", "!delete"  # commands to a durable actor, which no handler sees
 REDELIVERY = "!redelivery "  # begins the `once` key that a dead letter gets if it had none
+
+ReturnAddress: TypeAlias = tuple[str, str, Any]  # the kind and key of an asker, and its token
 
 
 class Answer(msgspec.Struct, array_like=True):
@@ -67,8 +69,8 @@ class Delivery:
         """As it waits in a mailbox. Its arguments are decoded when its turn comes."""
         return self.row.message, (), None, self
 
-    def return_address(self) -> tuple[str, str, Any] | None:
-        """The kind and key of a stored asker, and its token."""
+    def return_address(self) -> ReturnAddress | None:
+        """That of a stored asker."""
         row = self.row
         if row.reply_to is None:
             return None

@@ -12,7 +12,7 @@ from typing import Any
 
 from regrow.actors.errors import ActorStopped
 from regrow.actors.log import logger
-from regrow.actors.mail.delivery import CANCEL, REPLY, Answer, Delivery, Recipient
+from regrow.actors.mail.delivery import CANCEL, REPLY, Answer, Delivery, Recipient, ReturnAddress
 from regrow.actors.mail.handover import Handover
 from regrow.actors.mail.inbox import InboxReader
 from regrow.actors.mail.poison import PoisonGuard
@@ -242,16 +242,27 @@ class MailRouter:
         if (future := delivery.future) is not None:
             self.writer.after(partial(_resolve, future, value, error))
         elif (return_address := delivery.return_address()) is not None:
-            kind, key, token = return_address
-            answer = pack(Answer(token, value, None if error is None else encode_error(error)))
-            reply = self.compose(kind, key, REPLY, answer)
-            if kind != PROCESS:
-                self.send(reply)
-            elif int(key) == self.ownership.epoch:
-                self.writer.after(partial(self.answered, reply))
-            else:
-                reply = reply._replace(shard=SHARDS + int(key))
-                self.writer.append(INBOX, inbox_row(reply, self.system.clock.wall()))
+            self.reply(return_address, value, None if error is None else encode_error(error))
+
+    def defer(self, delivery: Delivery) -> ReturnAddress | None:
+        """Consume `delivery`, which is no timer. Any process may `reply` to the address later."""
+        if delivery.stored:
+            self.writer.delete(MAIL, delivery.row.id)
+        if delivery.future is None:
+            return delivery.return_address()
+        return PROCESS, str(self.ownership.epoch), delivery.row.id
+
+    def reply(self, address: ReturnAddress, value: bytes | None, error: bytes | None) -> None:
+        """It arrives once all that was handed to the writer is committed."""
+        kind, key, token = address
+        reply = self.compose(kind, key, REPLY, pack(Answer(token, value, error)))
+        if kind != PROCESS:
+            self.send(reply)
+        elif int(key) == self.ownership.epoch:
+            self.writer.after(partial(self.answered, reply))
+        else:
+            reply = reply._replace(shard=SHARDS + int(key))
+            self.writer.append(INBOX, inbox_row(reply, self.system.clock.wall()))
 
     def dead_letter(
         self, delivery: Delivery, reason: str, error: BaseException | None = None

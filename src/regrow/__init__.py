@@ -37,6 +37,7 @@ from regrow.workflows.definition import Workflow, workflow
 from regrow.workflows.engine.dry_run import StuckRun
 from regrow.workflows.errors import RetryAfter, RunCancelled, RunFailed, RunStuck, StepFailed
 from regrow.workflows.flow import Flow
+from regrow.workflows.questions import Question
 from regrow.workflows.run import Run
 from regrow.workflows.schedules.schedule import Schedule, Tick
 from regrow.workflows.schedules.stored import ScheduleInfo
@@ -133,6 +134,7 @@ __all__ = [
     "Pool",
     "Portal",
     "Progress",
+    "Question",
     "Ref",
     "RegrowError",
     "Rejected",

@@ -9,6 +9,7 @@ from regrow.storage.tables import (
     keys,
     limits,
     operations,
+    questions,
     runs,
     schedules,
     streams,
@@ -18,6 +19,7 @@ from regrow.storage.tables import (
 TABLES: tuple[Table[Any], ...] = (
     *actors.TABLES,
     *runs.TABLES,
+    *questions.TABLES,
     *limits.TABLES,
     *streams.TABLES,
     *schedules.TABLES,

@@ -39,7 +39,9 @@ def most_at_once(ledger):
             running[token] = pid, details[0]
         else:
             del running[token]
-        most |= Counter(name for pid, names in running.values() if pid not in dead for name in names)
+        most |= Counter(
+            name for pid, names in running.values() if pid not in dead for name in names
+        )
     return most
 
 

@@ -1,7 +1,6 @@
 """asyncio's and anyio's sleeps and timeouts in a body, in virtual time."""
 
 import asyncio
-import functools
 import math
 from concurrent.futures import Future
 
@@ -9,22 +8,11 @@ import anyio
 import pytest
 
 from regrow import Flow, RunCancelled, RunFailed, RunStuck, Runtime, Signal, step, workflow
-from regrow.testing import Process, explore_crashes, simulate
+from regrow.testing import Process, explore_crashes
+from tests.waiting import now, simulated
 
 HOUR = 3600
 go = Signal[str]("go")
-
-
-def simulated(test):
-    @functools.wraps(test)
-    def run(*args, **kwargs):
-        simulate(lambda: test(*args, **kwargs))
-
-    return run
-
-
-def now():
-    return asyncio.get_running_loop().time()
 
 
 def serving(*workflows):

@@ -21,6 +21,7 @@ from regrow.workflows.store import audit
 from regrow.workflows.store.commands import check_join, has_effect, once_key, other_workflow
 from regrow.workflows.store.names import RUN
 from regrow.workflows.store.outboxes import tell_of_deleted
+from regrow.workflows.store.questions import AskCommand, kept_answer
 from regrow.workflows.store.reading import missing
 from regrow.workflows.store.records import CommandOptions, Signalled, StartCommand, Watcher
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _PAYLOADS: dict[str, Any] = {
     "start": StartCommand,
     "signal": Signalled,
+    "ask": AskCommand,
     "watch": Watcher,
     REPLY: Answer,
     "wake": Any,
@@ -67,6 +69,9 @@ class Control:
                 delivery.set_exception(error)
                 return
             payload = error  # it is refused in its turn, so that its repeats are dropped
+        if isinstance(payload, AskCommand):
+            self._ask(delivery, payload)
+            return
         seen: list[object] = []
         deletion = None
         if row.message == "delete":
@@ -121,6 +126,32 @@ class Control:
             self._engine.router.settle(delivery)
         else:
             delivery.set_exception(error)
+
+    def _ask(self, delivery: Delivery, asked: AskCommand) -> None:
+        """Unlike the other commands, it is answered when the body has dealt with it."""
+        engine, id = self._engine, delivery.row.key
+        kept: OnceRow | None = None
+
+        async def look_for_key() -> None:
+            nonlocal kept
+            fetch = partial(engine.writer.fetch, ONCE, RUN, id, asked.once_key())
+            kept = await engine.writer.retry.repeating(fetch)
+
+        def act(run: Execution | None) -> None:
+            try:
+                if run is None:
+                    raise missing(id)
+                if kept is not None:
+                    answer = kept_answer(kept)
+                    engine.router.settle(delivery, answer.value, answer.failure())
+                elif run.state.damage is not None:
+                    raise run.state.damage
+                else:
+                    run.waits.receive_question(delivery, asked)
+            except RegrowError as error:
+                delivery.set_exception(error)
+
+        engine.loaded.visit(id, act, first=None if asked.key is None else look_for_key)
 
     def _carry_out(self, row: MailRow, payload: Any, run: Execution | None, seen: bool) -> None:
         id, command = row.key, row.message

@@ -19,7 +19,7 @@ from regrow.storage.tables.runs import RUNS, RunRow
 from regrow.workflows.execution.state import RunState
 from regrow.workflows.store.journal import OPEN, Call
 from regrow.workflows.store.kinds import CHILD, OPERATION
-from regrow.workflows.store.names import RESULT_OF, reply_token
+from regrow.workflows.store.names import ANSWER_TO, RESULT_OF, reply_token
 from regrow.workflows.store.reading import read_calls
 
 if TYPE_CHECKING:
@@ -165,10 +165,11 @@ class RunDeadlocks:
     def _edge(self, run: RunState | RunRow, call: Call) -> _Edge | None:
         if call.detail is not None and call.detail.child is not None:
             return _Edge(call.detail.child, "waits for its child")
-        if call.kind.launch is OPERATION and call.name.startswith(prefix := f"{RESULT_OF} run "):
+        if call.kind.launch is OPERATION and call.name.startswith((RESULT_OF, ANSWER_TO)):
+            what, _, target = call.name.partition(" run ")
             token = reply_token(run.nonce, run.generation, call.number, call.attempts)
             fail = partial(self._answer, run.id, token)
-            return _Edge(call.name.removeprefix(prefix), "waits for the result of", fail)
+            return _Edge(target, f"waits for {what}", fail)
         return None
 
     def _answer(self, id: str, token: str, error: Deadlock) -> None:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from regrow.storage.errors import EncodingError
 from regrow.storage.retry import FOREVER
+from regrow.storage.table import Query
+from regrow.storage.tables.questions import QUESTIONS
 from regrow.storage.tables.runs import CALL_CHANGES, CALLS, RUNS
 from regrow.workflows.engine.loading import RunLoader
 from regrow.workflows.execution.execution import Execution
@@ -153,6 +155,9 @@ class LoadedRuns:
             return run
         if state.detail.mark is not None:
             run.open_output(await self.loader.all(streams_of(id)))
+        if state.detail.asked or state.damage is not None:
+            query = Query(QUESTIONS, [("run", "=", id)], ("number",))
+            run.waits.load_questions(await self.loader.all(query))
         parent = None if row.parent is None else await self._pin(row.parent)
         self._move_in(run, parent, from_store=True)
         if parent is not None:

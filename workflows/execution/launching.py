@@ -9,7 +9,7 @@ from regrow.workflows.execution.attempts import Attempt
 from regrow.workflows.replay.body import Body
 from regrow.workflows.replay.request import Operation, Request
 from regrow.workflows.store.journal import Call
-from regrow.workflows.store.kinds import AT_ONCE, ATTEMPT, CHILD, OPERATION, SKIP, WAIT
+from regrow.workflows.store.kinds import ANSWER, AT_ONCE, ATTEMPT, CHILD, OPERATION, SKIP, WAIT
 from regrow.workflows.store.names import reply_token
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Launcher:
                 if call.position is not None:
                     body.post(call)
                     continue
-            if request.withdrawn:
+            if request.withdrawn and kind.launch is not ANSWER:
                 self._withdraw(request, call)
             elif refusal is not None:
                 run.close(call, "failed", refusal)
@@ -59,6 +59,9 @@ class Launcher:
                 self._operate(request.target, call)
             elif kind.launch is WAIT:
                 run.waits.begin(request, call)
+            elif kind.launch is ANSWER:
+                run.waits.open_questions().answer(*request.target)
+                run.close(call, "completed", None)
             elif kind.launch is AT_ONCE:
                 run.close(call, "completed", request.target(run.host.wall(), run.host.random))
             else:

@@ -69,6 +69,8 @@ class Lifecycle:
             return
         status, reason = self._status()
         if status == state.status:
+            if status == "stuck":
+                self._run.waits.tell_stuck()
             return
         outcome = state.outcome if status == "stuck" else None
         if reason is not None:
@@ -114,6 +116,8 @@ class Lifecycle:
             run.parent.children.changed(run, reason)
         if state.final:
             self.leave_gate()
+        if stuck:
+            run.waits.tell_stuck()
         if stuck or state.final:
             run.host.loaded.announce(state)
 
@@ -219,6 +223,8 @@ class Lifecycle:
             run.waits.discard_signals()
         if run.output is not None:
             run.output.end()
+        if run.waits.questions is not None:
+            run.waits.questions.end(resumable=self.resumable)
         run.residency.cancel_alarm()
         for watcher in watchers:
             host.answer_watcher(watcher, state)

@@ -239,6 +239,11 @@ class RunState:
             self._write(labels=self._labels)
             index_labels(self._writer, self.id, self.created, dict(sorted(changed.items())))
 
+    def note_questions(self) -> None:
+        if not self.detail.asked:
+            self.detail.asked = True
+            self._save()
+
     def set_first_time(self, time: float) -> None:
         if time != self.detail.first_time:
             self.detail.first_time = time

@@ -85,6 +85,7 @@ class Body:
         self.fresh: deque[Request] = deque()
         self.withdrawn: list[Request] = []
         self.waiting: dict[int, Request] = {}  # by the number of its call
+        self.answering: set[str] = set()  # the questions whose handlers are under way
         self.undos: list[Callable[[], Awaitable[object]]] = []
         # Values that lacked a field and got it from a factory, by their call, or None for the
         # input. Its owner stores them before any step sees them, or a replay would make up others.

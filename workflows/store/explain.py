@@ -8,6 +8,7 @@ from regrow.storage.table import Query
 from regrow.storage.tables.runs import SIGNALS, RunRow
 from regrow.workflows.store.journal import OPEN, Call
 from regrow.workflows.store.kinds import ATTEMPT, STOP, of_kind
+from regrow.workflows.store.questions import describe_questions
 from regrow.workflows.store.reading import Reader, detail_of, error_text, read_calls, read_run
 from regrow.workflows.store.records import FINAL, RunDetail
 from regrow.workflows.store.wording import limits_in_words, moment
@@ -39,6 +40,7 @@ async def explain(reader: Reader, id: str) -> str:
         lines += _some([c for c in calls if c.status in OPEN and not c.loose], "calls are open")
         queued = await reader.count(Query(SIGNALS, [("run", "=", id)]), ("name",))
         lines += [f"Signal {name!r} is queued ({n:,})." for (name,), n in sorted(queued.items())]
+        lines += await describe_questions(reader, id) if detail.asked else ()
         lines.append(f"Its deadline is {moment(row.deadline)}.")
     if row.status != "completed":
         lines += _some([call for call in calls if call.status == "failed"], "calls have failed")
@@ -93,7 +95,8 @@ def describe(call: Call) -> str:
     if call.status == "failed":
         if kind.launch is ATTEMPT and call.failures:
             return f"Step {name}{where} failed."
-        return f"{'The wait for ' * kind.takes_signal}{name}{where}: {error_text(call.outcome)}"
+        is_wait = kind.takes_signal or kind.takes_question
+        return f"{'The wait for ' * is_wait}{name}{where}: {error_text(call.outcome)}"
     if detail is not None and detail.child is not None:
         return f"It waits for child run {detail.child!r} of {name}{where}: {detail.child_status}."
     if kind.launch is not ATTEMPT:

@@ -16,13 +16,14 @@ class Launch(enum.Enum):
     ATTEMPT = enum.auto()  # in attempts; a `StepSpec`
     CHILD = enum.auto()  # by a child run; a `WorkflowSpec`
     OPERATION = enum.auto()  # by a stored message or a task; an `Operation`
-    WAIT = enum.auto()  # by its timer or a signal; the signal's `Codec`
+    WAIT = enum.auto()  # by its timer, a signal or a question; the `Codec` of what it takes
+    ANSWER = enum.auto()  # at once, even if it is cancelled; the arguments of `Questions.answer`
     AT_ONCE = enum.auto()  # a function of the time and a `Random`, which returns the packed result
     SKIP = enum.auto()  # not at all; the reason
     STOP = enum.auto()  # it is no call, but an event among their outcomes
 
 
-ATTEMPT, CHILD, OPERATION, WAIT, AT_ONCE, SKIP, STOP = Launch
+ATTEMPT, CHILD, OPERATION, WAIT, ANSWER, AT_ONCE, SKIP, STOP = Launch
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -37,6 +38,7 @@ class Kind:
     in_history: bool = False
     by_site: bool = False  # its line stays on record, and tells it from equal calls on replay
     takes_signal: bool = False
+    takes_question: bool = False
     is_timeout: bool = False  # the body sees its outcome, and a replay owes it, only if it fires
     plain_name: bool = False  # the command line shows a call's name without the kind
 
@@ -57,6 +59,12 @@ _ALL = (
         "It waits for signal {name!r}{where}{until}.",
         by_site=True, takes_signal=True,
     ),
+    Kind(
+        "question", WAIT, "flow.answer for question {name!r}",
+        "It waits for question {name!r}{where}{until}.",
+        by_site=True, takes_question=True,
+    ),
+    Kind("answer", ANSWER, "for the answer to question {name}", has_effect=True),
     Kind(
         "timeout", WAIT, "a {name}", "A {name} is set{where}{until}.",
         by_site=True, is_timeout=True, plain_name=True,

@@ -10,6 +10,7 @@ from regrow.storage.table import check_text
 RUN = "@run"  # the kind of a run's durable address
 SCHEDULE = "@schedule"  # that of a schedule's
 RESULT_OF = "the result of"  # begins the name of a call that waits for another run
+ANSWER_TO = "the answer to"  # and that of one which has asked it a question
 
 _CHILD = re.compile(r"~(\d+)\.(\d+)(\.\d+)?$")
 

@@ -139,6 +139,7 @@ class RunDetail(Struct, omit_defaults=True):
     notes: list[Note] = []
     waits_for: str | None = None  # a reason that none of its calls gives
     mark: OutputMark | None = None  # once it has written to a stream, or labelled itself
+    asked: bool = False  # it has had a question, so it may have rows in that table
     first_time: float | None = None  # on its body's clock, if that was read before any outcome
     turns: list[StepTurn] = []
     own_deadline: float | None = None  # the seconds that it was given in place of its workflow's

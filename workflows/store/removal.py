@@ -4,6 +4,7 @@ from typing import Any
 
 from regrow.storage.table import Table
 from regrow.storage.tables.actors import ONCE, STATES
+from regrow.storage.tables.questions import QUESTIONS
 from regrow.storage.tables.runs import CALL_CHANGES, CALLS, HOLDS, LABELS, RUNS, SIGNALS
 from regrow.storage.tables.streams import STREAM_ITEMS, STREAMS
 from regrow.storage.writer import Writer
@@ -17,6 +18,7 @@ BY_RUN: tuple[Table[Any], ...] = (
     CALLS,
     CALL_CHANGES,
     SIGNALS,
+    QUESTIONS,
     STREAMS,
     STREAM_ITEMS,
 )

@@ -1,0 +1,35 @@
+"""Asks a run a question, from any process. It needs a router, and none of the user's code."""
+
+from regrow.actors.mail.router import MailRouter
+from regrow.storage.codec import decode_error, pack
+from regrow.storage.tables.actors import ONCE
+from regrow.storage.tables.runs import RUNS
+from regrow.workflows.store.names import RUN
+from regrow.workflows.store.questions import AskCommand, ended_first, kept_answer
+from regrow.workflows.store.reading import missing
+from regrow.workflows.store.records import FINAL
+from regrow.workflows.store.sending import has_mail
+
+
+async def ask(router: MailRouter, id: str, asked: AskCommand) -> bytes | None:
+    """Return the stored form of its answer, or raise what comes in place of one."""
+    writer = router.writer
+    row = router.compose(RUN, id, "ask", pack(asked))
+    while writer.crowded:
+        await writer.committed()
+    # With no process to take it, the rows say what one would, unless it has commands to take first.
+    if router.client and router.ownership.sole and not await has_mail(writer, id):
+        if (run := await writer.get(RUNS, id)) is None:
+            raise missing(id)
+        if asked.key is not None and (kept := await writer.get(ONCE, RUN, id, asked.once_key())):
+            answer = kept_answer(kept)
+            if (error := answer.failure()) is not None:
+                raise error
+            return answer.value
+        if run.status in FINAL:
+            raise ended_first(id, run.status, asked.name)
+        if run.status == "stuck":
+            router.send(row)
+            await writer.committed()
+            raise decode_error(run.outcome or b"")
+    return await router.request(row)
