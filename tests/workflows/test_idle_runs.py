@@ -136,3 +136,18 @@ def test_a_cycle_through_a_parent_of_many_is_found():
             await runtime.run(top, "top").execute()
 
     run(scenario, needy, top)
+
+
+def test_a_run_with_few_calls_and_many_tasks_stays_as_a_long_one_does():
+    @workflow
+    async def busy(flow: Flow) -> None:
+        passes[flow.id] += 1
+        await asyncio.gather(*(asyncio.sleep(0) for _ in range(100)))
+        while True:
+            await flow.wait(go)
+
+    async def scenario(runtime):
+        await signal_after(30, await runtime.run(busy, "busy").start())
+        assert passes == {"busy": 1}
+
+    run(scenario, busy)

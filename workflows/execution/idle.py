@@ -26,9 +26,12 @@ class IdleRuns:
         self._costly: OrderedDict[str, int] = OrderedDict()  # with an estimate of their bytes
         self._bytes = 0
 
-    def add(self, id: str, journal: Journal) -> float:
-        """Returns the seconds for which the run may stay."""
-        calls = len(journal.calls)
+    def add(self, id: str, journal: Journal, tasks: int) -> float:
+        """Returns the seconds for which the run may stay.
+
+        A library in a body may make dozens of `tasks` and futures for each call that is recorded.
+        """
+        calls = max(len(journal.calls), tasks)
         size = _RUN_BYTES + journal.size + calls * _CALL_BYTES
         size += len(journal.open) * _OPEN_CALL_BYTES
         if calls < COSTLY_CALLS or size > MOST_COSTLY_BYTES:

@@ -68,7 +68,8 @@ class Residency:
         elif run.body is None or self.evicting:
             self._store_and_evict()
         else:
-            self._idle_until = host.wall() + host.idle.add(run.id, run.journal)
+            stay = host.idle.add(run.id, run.journal, run.body.loop.made)
+            self._idle_until = host.wall() + stay
             self._wake_at(self._next_due(), self._idle_until)
             for id in host.idle.take_excess():
                 host.loaded.runs[id].residency._evict_if_idle()

@@ -266,7 +266,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
         self.stopping = False  # the run is cancelled, and that waits for shielded scopes
         self._ready: deque[_Handle] = deque()
         self._report = report
-        self._hash = seed << 20
+        self._hash = self._first_hash = seed << 20
         self._in_actor = in_actor
         self._seconds = BLOCK
         self._wakes: dict[tuple[BodyTask, object], int] = {}  # by task and a scope's message
@@ -464,6 +464,11 @@ class BodyLoop(asyncio.AbstractEventLoop):
         if len(self._ready) > queued:
             self._wakes[task, scope] = wakes + 1
         return True
+
+    @property
+    def made(self) -> int:
+        """How many tasks and futures the body has made, which says how much work a replay is."""
+        return self._hash - self._first_hash
 
     def next_hash(self) -> int:
         self._hash += 1
