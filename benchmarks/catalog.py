@@ -182,6 +182,10 @@ SUITES = {
         *_on_both("stream_latency", 1_000, "", STREAMS, ceilings={"p99_ms": 20}),
         *_on_both("idle_readers", 1_000, "", STREAMS, ceilings={"cpu_percent": 2}, scales=False),
     ],
+    "agents": [
+        Workload(name, "workloads.agents", 200, "turns", ceilings={"stored_mb": 2, "growth": 1.5})
+        for name in ("matched_turns", "agent_turns")
+    ],
     "pooler": [
         _pooled("stream_latency", "streams", 1_000, ""),
         _pooled("chain", "workflows", 200, "steps", ceilings={"cost": 2}),
