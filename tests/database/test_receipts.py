@@ -1,6 +1,8 @@
 """Steps whose writes happen once, and how long their receipts last."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -19,6 +21,7 @@ from regrow import (
     step,
     workflow,
 )
+from regrow.testing import simulate
 from tests.database.shop import QUICK, Shop, write
 from tests.waiting import until
 
@@ -232,3 +235,42 @@ async def test_a_sweep_finds_receipts_whose_run_was_deleted_behind_its_back(
 
     async with shop.runtime(store):
         await until(swept, 0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("url", ["sqlite+pysqlite"], indirect=True)
+def test_a_step_in_a_worker_process_stores_its_receipt(url, tmp_path):
+    program = f"""
+import asyncio, sqlalchemy as sa
+from regrow import Runtime, workflow
+from regrow.sqlalchemy import Database
+
+database = Database(sa.create_engine({url!r}))
+
+@database.step(isolation="process")
+def count(session: "sa.orm.Session", table: str) -> int:
+    return session.scalar(sa.text(f"SELECT count(*) FROM {{table}}"))
+
+@workflow
+async def counting(flow) -> list[int]:
+    return [await count("regrow_receipts") for _ in range(2)]
+
+async def main():
+    async with Runtime(database, store=":memory:", workflows=[counting]) as runtime:
+        print(await runtime.run(counting).execute())
+
+if __name__ == "__main__":
+    asyncio.run(main())
+"""
+    (file := tmp_path / "program.py").write_text(program)
+    assert subprocess.check_output([sys.executable, file], text=True) == "[1, 2]\n"
+
+
+@pytest.mark.parametrize("url", ["sqlite+pysqlite"], indirect=True)
+def test_a_sync_engine_works_in_a_simulation_that_waits_for_days(url):
+    async def main():
+        async with Shop(url).opened() as shop, shop.runtime("app.db") as runtime:
+            await shop.place(run := runtime.run(shop.order, "o-1", delay=20 * 86_400), [1])
+            return (await run.result())[:2], await shop.entries()
+
+    assert simulate(main) == (("BOOKED O-1", [1]), ["booked o-1", "placed o-1"])
