@@ -48,6 +48,7 @@ async def test_the_dashboard_has_its_runtime_s_key_or_that_of_the_environment(st
 
     async with service(store, ONE) as runtime:
         await runtime.run(shout, "a").execute("a secret")
+        assert "A SECRET" in await page(runtime)
         assert "no key was given" in await page(store)
         monkeypatch.setenv("REGROW_KEY", ONE)
         assert "A SECRET" in await page(store)

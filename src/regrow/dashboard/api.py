@@ -5,7 +5,6 @@ import json
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -29,6 +28,7 @@ from regrow.storage.table import Query
 from regrow.storage.tables.actors import DEAD_LETTERS
 from regrow.storage.tables.runs import CALLS, RUNS
 from regrow.storage.writer import Writer
+from regrow.workflows.store.call_rows import select_calls
 
 PAGE = 50
 CALLS_A_PAGE = 200
@@ -217,13 +217,16 @@ class Api:
             except NotStarted:
                 return {"why": await why(writer.store, id)}
             more, run.calls = len(run.calls) > CALLS_A_PAGE, run.calls[:CALLS_A_PAGE]
-            earlier = Query(CALLS, [("run", "=", id), ("number", "<=", after)], ("number",), True)
-            light = replace(earlier, limit=CALLS_A_PAGE + 1, without=CALLS.names[2:])
-            numbers = [row.number for row in await writer.store.select(light)] if after else []
+            earlier = await select_calls(
+                *(writer.store, id, ("number", "<=", after)),
+                limit=CALLS_A_PAGE + 1,
+                descending=True,
+                without=CALLS.names[2:],
+            )
             return {
                 "run": _spelled(run, "input", "result"),
                 "more": more,
-                "previous": numbers[-1] if len(numbers) > CALLS_A_PAGE else 0,
+                "previous": earlier[-1].number if len(earlier) > CALLS_A_PAGE else 0,
                 "why": await why(writer.store, id),
                 "choices": await _choices(writer, id),
             }

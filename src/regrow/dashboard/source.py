@@ -15,7 +15,7 @@ from regrow.actors.errors import ActorStopped, NotFound
 from regrow.runtime.assembly import Assembly
 from regrow.runtime.inspection.inspector import Opened
 from regrow.runtime.inspection.processes import ProcessReport, live_members, look_at
-from regrow.runtime.inspection.visiting import asking, reading
+from regrow.runtime.inspection.visiting import VisitorKeys, asking, reading
 from regrow.runtime.runtime import Runtime
 from regrow.storage.errors import StoreError
 from regrow.storage.opening import make_store
@@ -28,21 +28,22 @@ _LOOK_SECONDS = 2.0
 class _Visit:
     """Connections of our own, so that no listing holds up the service's reads."""
 
-    def __init__(self, location: str | os.PathLike[str]) -> None:
+    def __init__(self, location: str | os.PathLike[str], keys: VisitorKeys) -> None:
         self.users = 0
         self.used = False
         self.over = False
         self.ready = asyncio.Event()
         self.outcome: Writer | Exception = StoreError("The dashboard's store has been closed.")
-        self.task = asyncio.Task(self._hold(location), context=Context())
+        self.task = asyncio.Task(self._hold(location, keys), context=Context())
 
-    async def _hold(self, location: str | os.PathLike[str]) -> None:
+    async def _hold(self, location: str | os.PathLike[str], keys: VisitorKeys) -> None:
         async with AsyncExitStack() as stack:
             try:
                 try:
-                    self.outcome = await stack.enter_async_context(asking(location))
+                    self.outcome = await stack.enter_async_context(asking(location, keys))
                 except StoreError as error:  # it may still be readable
-                    self.outcome = Writer(await stack.enter_async_context(reading(location)))
+                    store = await stack.enter_async_context(reading(location, keys))
+                    self.outcome = Writer(store)
                     self.outcome.on_fenced = lambda: None
                     self.outcome.fence(error)
                 self.ready.set()
@@ -63,6 +64,9 @@ class Source:
         self._runtime = target if isinstance(target, Runtime) else None
         self._location = target._plan.store if isinstance(target, Runtime) else target
         self.name = None if self._location is None else make_store(self._location).name
+        self._keys: VisitorKeys = (
+            target._plan.encryption if isinstance(target, Runtime) else "REGROW_KEY"
+        )
         self._visit: _Visit | None = None
 
     def _assembly(self) -> Assembly | None:
@@ -88,7 +92,7 @@ class Source:
             return
         visit = self._visit
         if visit is None or visit.over or visit.task.get_loop() is not asyncio.get_running_loop():
-            visit = self._visit = _Visit(self._location)
+            visit = self._visit = _Visit(self._location, self._keys)
             if (assembly := self._assembly()) is not None:
                 assembly.system.adopt(visit.task)
         visit.users += 1
