@@ -63,10 +63,13 @@ def writing(where):
         """Until the run's result, which comes after all its items are stored."""
         async with Runtime(store=store, workflows=[gushing]) as runtime:
             await runtime.run(gushing).execute(where, 1)
-            run, watch = runtime.run(gushing), Stopwatch()
+            run, began, watch = runtime.run(gushing), time.process_time(), Stopwatch()
             await run.execute(where, n)
             rate = watch.rate(n)
-            rate["us_each"] = 1e6 / rate["rate"]
+            rate |= {
+                "us_each": 1e6 / rate["rate"],
+                "cpu_us": (time.process_time() - began) * 1e6 / n,
+            }
             watch = Stopwatch()
             check(sum([1 async for _ in run.read(tokens)]), n)
             return {**rate, "read_rate": n / watch.seconds()}

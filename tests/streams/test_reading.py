@@ -21,7 +21,7 @@ from regrow.storage.table import Query
 from regrow.storage.tables.streams import STREAM_ITEMS, STREAM_NEWS, STREAMS
 from regrow.testing import Process, simulate
 from regrow.workflows.streams import news
-from tests.internals import engine_of, writer_of
+from tests.internals import engine_of, sqlite_connection_of, writer_of
 from tests.streams.support import Follower, echo, go, lines, numbers, runtime_with, say, values
 from tests.waiting import now, simulated
 from tests.workflows.support import Declined, World
@@ -346,3 +346,20 @@ async def test_an_item_that_is_damaged_or_of_another_type_is_named_and_can_be_pa
         await reader
     assert reader.values == ["a"] and "Item 2 of" in str(reader.task.exception())
     assert await values(run, after=2) == ["c"]
+
+
+@simulated
+async def test_a_reader_goes_on_when_a_failover_has_taken_the_latest_news_back():
+    async with runtime_with() as runtime:
+        reader = Follower(run := await runtime.run(echo).start())
+        for count, text in enumerate("abc", 1):
+            await run.signal(go, text)
+            await reader.has(count)
+        connection = sqlite_connection_of(runtime)
+        for table in ("stream_news", "sqlite_sequence WHERE name = 'stream_news'"):
+            await connection.run(
+                lambda db, table=table: db.value(f"DELETE FROM {table} RETURNING 1")
+            )
+        await run.signal(go, "d")
+        assert await reader.has(4) == list("abcd")
+        reader.task.cancel()

@@ -13,6 +13,7 @@ from regrow import (
     ActorStopped,
     DefinitionError,
     EncodingError,
+    Encryption,
     Flow,
     RunFailed,
     Stream,
@@ -21,7 +22,9 @@ from regrow import (
     workflow,
 )
 from regrow.testing import Fake, inject, simulate
+from regrow.workflows.store.removal import remove_run
 from regrow.workflows.streams import output, step_output
+from tests.internals import writer_of
 from tests.streams.support import Follower, items, lines, numbers, runtime_with, say, values
 from tests.streams.work import Token, count, count_async, fail_once, tokens, write_to_each
 from tests.waiting import simulated
@@ -308,3 +311,27 @@ async def test_an_actor_that_is_no_step_cannot_write():
 
     async with runtime_with() as runtime:
         await (await runtime.spawn(Plain)).ask(Plain.talk)
+
+
+@simulated
+async def test_a_child_does_not_write_among_the_items_that_an_earlier_one_of_its_id_left():
+    @workflow
+    async def child(flow: Flow, *texts: str) -> None:
+        await say("a", *texts)
+
+    @workflow
+    async def parent(flow: Flow, *texts: str) -> None:
+        await child(*texts)
+
+    async with runtime_with(parent, child) as runtime:
+        await runtime.run(parent, "p").execute("old", "older")
+        remove_run(writer_of(runtime), "p")  # as pruning does, a batch before the child's turn
+        await runtime.run(parent, "p").execute("new")
+        assert await values(runtime.run(child, "p~1.1")) == ["new"]
+
+
+async def test_items_are_encrypted_with_the_store(store):
+    job = calling(say, "a", "a secret")
+    async with runtime_with(job, store=store, encryption=Encryption(bytes(range(32)))) as runtime:
+        assert await values(await runtime.run(job).start()) == ["a secret"]
+    assert b"a secret" not in store.read_bytes()

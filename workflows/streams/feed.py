@@ -25,7 +25,7 @@ from regrow.workflows.streams.reading import items_after
 _FIRST_PAGE, _LARGEST_PAGE = 16, 512
 _PAGE_BYTES = 4 << 20
 _AT_ONCE = 1_000  # rows of news, or runs that are asked after
-_PAUSE = 0.1  # between two looks, in case a notice was lost
+_PAUSE = 0.2  # between two looks, in case a notice was lost
 # Behind a pooler no notice comes. News that a look finds unprompted brings quick looks for a while.
 _QUICK_PAUSE, _QUICK_FOR = 0.008, 2.0
 # A run that has no stream ends without news, so those of other processes are asked after.

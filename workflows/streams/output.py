@@ -32,6 +32,7 @@ class MarkedRun(Protocol):
     """The owner of the run's row."""
 
     id: str
+    parent: str | None
     detail: RunDetail
 
     def set_mark(self, mark: OutputMark) -> None: ...
@@ -50,6 +51,14 @@ class RunOutput:
     def _mark(self) -> OutputMark:
         return self._run.detail.mark or OutputMark()
 
+    def _set_mark(self, mark: OutputMark) -> None:
+        run = self._run
+        if run.detail.mark is None and run.parent is not None:
+            # An earlier parent of this id may have been pruned before its child.
+            self.host.writer.delete(STREAMS, run.id)
+            self.host.writer.delete(STREAM_ITEMS, run.id)
+        run.set_mark(mark)
+
     def admit(self, stream: str) -> None:
         """Count `stream` among the run's, or refuse it. Any thread may call this."""
         if stream not in self._positions:
@@ -67,7 +76,7 @@ class RunOutput:
         """Hand an item of an admitted stream to the writer."""
         host, id, mark = self.host, self._run.id, self._run.detail.mark
         if mark is None:
-            self._run.set_mark(mark := OutputMark())
+            self._set_mark(mark := OutputMark())
         self._positions[stream] = position = self._positions[stream] + 1
         call, now = call and call + mark.earlier_calls, host.system.clock.wall()
         host.writer.put(STREAM_ITEMS, StreamItemRow(id, call, stream, position, attempt, now, blob))
@@ -84,7 +93,7 @@ class RunOutput:
         for stream in new:
             self._positions.setdefault(stream, 0)
         recent = (*self._mark.recent, *writes.after)[-_RECENT:]
-        self._run.set_mark(replace(self._mark, seen=seen, recent=recent))
+        self._set_mark(replace(self._mark, seen=seen, recent=recent))
         for stream, blob in writes.items:
             self.put(stream, blob)
         writes.clear()
@@ -98,10 +107,10 @@ class RunOutput:
     def lower_mark(self, position: int) -> None:
         """A retry takes back the outcome at `position`, so what follows it may be new."""
         if self._mark.seen >= position:
-            self._run.set_mark(replace(self._mark, seen=position - 1))
+            self._set_mark(replace(self._mark, seen=position - 1))
 
     def continue_as_new(self, calls: int) -> None:
-        self._run.set_mark(OutputMark(earlier_calls=self._mark.earlier_calls + calls))
+        self._set_mark(OutputMark(earlier_calls=self._mark.earlier_calls + calls))
 
     def end(self) -> None:
         if self._positions:
