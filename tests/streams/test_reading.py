@@ -40,7 +40,11 @@ def count_queries(runtime):
     return tables
 
 
-@pytest.mark.parametrize("location", ["sqlite", "postgres", "pooled"], indirect=True)
+@pytest.mark.parametrize(
+    "location",
+    ["sqlite", "postgres", pytest.param("pooled", marks=pytest.mark.slow)],
+    indirect=True,
+)
 async def test_a_client_gets_what_is_stored_then_follows_until_the_run_ends(location):
     @workflow
     async def job(flow: Flow) -> None:

@@ -14,7 +14,9 @@ def whose() -> str | None:
     return context().run_id
 
 
-@pytest.mark.parametrize("isolation", ["loop", "thread", "process", "pool"])
+@pytest.mark.parametrize(
+    "isolation", ["loop", "thread", "pool", pytest.param("process", marks=pytest.mark.slow)]
+)
 async def test_a_step_knows_its_runs_id_wherever_it_runs(isolation):
     asked = step(whose, isolation=isolation)
 
