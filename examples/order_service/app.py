@@ -5,22 +5,25 @@ import logging
 import os
 import re
 import uuid
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import asdict
 from typing import Annotated
 
 from fastapi import Body, FastAPI, Header, Path, Query, Request
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel
-from shop import Inventory, Order, Receipt, approval, checkout
+from shop import Decision, Inventory, Order, Outcome, Receipt, approval, checkout, progress
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from regrow import (
+    ActorStopped,
     Alert,
     Alerts,
     Conflict,
+    MailboxFull,
     Metrics,
     NotFound,
     Rejected,
@@ -78,6 +81,7 @@ app.routes.append(Route("/metrics", metrics))
 app.mount("/dashboard", Dashboard(runtime, token=os.environ.get("DASHBOARD_TOKEN")))
 
 Name = Annotated[str, Path(pattern=r"^[\w-]{1,64}$")]
+Key = Annotated[str | None, Header(min_length=1, max_length=64)]
 
 
 class Status(BaseModel):
@@ -88,9 +92,11 @@ class Status(BaseModel):
 
 
 @app.put("/orders/{id}", status_code=202)
-async def place(id: Name, order: Order) -> Status:
+async def place(
+    id: Name, order: Order, x_tenant: Annotated[str, Header(pattern=r"^[\w-]{1,64}$")] = "public"
+) -> Status:
     """The client chooses the id, so one that got no answer can safely send its order again."""
-    await runtime.run(checkout, id).start(order)
+    await runtime.run(checkout, id, group=x_tenant).start(order)
     return await status(id)
 
 
@@ -106,17 +112,35 @@ async def status(id: Name, wait: Annotated[float, Query(ge=0, le=10)] = 0) -> St
     return Status(id=id, status=state, detail=await run.explain(), receipt=receipt)
 
 
-@app.post("/orders/{id}/approval", status_code=204)
-async def decide(id: Name, approved: Annotated[bool, Body(embed=True)]) -> None:
-    """The first decision counts."""
-    await runtime.run(checkout, id).signal(approval, approved, key="decision")
+@app.get("/orders/{id}/events")
+async def events(
+    id: Name, last_event_id: Annotated[int, Header(ge=0, lt=2**63)] = 0
+) -> StreamingResponse:
+    """Its progress as server-sent events. A browser that reconnects, to any worker, misses none."""
+    run = runtime.run(checkout, id)
+    await run.status()  # a 404 has to come before the response begins
+
+    async def lines() -> AsyncIterator[str]:
+        with suppress(ActorStopped, StoreError):  # with no "end", the browser reconnects
+            async for item in run.read(progress, after=last_event_id):
+                yield f"id: {item.position}\ndata: {item.value}\n\n"
+            yield f"event: end\ndata: {await run.status()}\n\n"
+
+    headers = {"cache-control": "no-store"}
+    return StreamingResponse(lines(), media_type="text/event-stream", headers=headers)
+
+
+@app.post("/orders/{id}/approval")
+async def decide(id: Name, decision: Decision, idempotency_key: Key = None) -> Outcome:
+    """The first decision counts, and is answered with what came of it."""
+    return await runtime.run(checkout, id).ask(approval, decision, key=idempotency_key)
 
 
 @app.post("/stock/{sku}")
 async def restock(
     sku: Name,
     quantity: Annotated[int, Body(embed=True, gt=0, le=1_000_000)],
-    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=64)] = None,
+    idempotency_key: Key = None,
 ) -> int:
     stock = runtime.entity(Inventory, sku)
     if idempotency_key is not None:
@@ -141,9 +165,20 @@ async def ready() -> JSONResponse:
     return JSONResponse(asdict(health), 200 if health.ready else 503)
 
 
-@app.exception_handler(NotFound)
-@app.exception_handler(Conflict)
-@app.exception_handler(StoreError)
+CODES = {
+    NotFound: 404,
+    Conflict: 409,
+    Rejected: 422,
+    MailboxFull: 429,
+    RunStuck: 503,
+    StoreError: 503,
+}
+
+
 async def refuse(request: Request, error: Exception) -> JSONResponse:
-    code = 404 if isinstance(error, NotFound) else 409 if isinstance(error, Conflict) else 503
+    code = next(code for kind, code in CODES.items() if isinstance(error, kind))
     return JSONResponse({"detail": str(error)}, code)
+
+
+for kind in CODES:
+    app.add_exception_handler(kind, refuse)

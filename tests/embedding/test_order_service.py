@@ -12,6 +12,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/order_service"
 SMALL = {"sku": "tea", "quantity": 1, "cents": 500}
 LARGE = {**SMALL, "cents": 250_000}
 STOCK = 100_000
+PROGRESS = ["reserved", "charging", "charged", "awaiting approval", "shipped", "completed"]
 ENDS = ("completed", "failed", "cancelled", "stuck")
 
 
@@ -67,8 +69,25 @@ class Server:
         is_json = text and response.getheader("content-type") == "application/json"
         return response.status, json.loads(text) if is_json else text
 
-    def place(self, id, order=SMALL):
-        return self.call("PUT", f"/orders/{id}", order, {"x-request-id": f"for-{id}"})[0]
+    def place(self, id, order=SMALL, tenant="public"):
+        headers = {"x-request-id": f"for-{id}", "x-tenant": tenant}
+        return self.call("PUT", f"/orders/{id}", order, headers)[0]
+
+    def decide(self, id, approved, headers=None, **more):
+        return self.call("POST", f"/orders/{id}/approval", {"approved": approved, **more}, headers)
+
+    def events(self, id, last=None):
+        """Each server-sent event as it comes, as its fields."""
+        headers = {} if last is None else {"last-event-id": last["id"]}
+        with closing(self.send("GET", f"/orders/{id}/events", None, headers)) as connection:
+            response, event = connection.getresponse(), {}
+            assert response.getheader("content-type").startswith("text/event-stream")
+            for line in response:
+                if line.strip():
+                    event.update([line.decode().strip().split(": ", 1)])
+                else:
+                    yield event
+                    event = {}
 
     def ending(self, id):
         while (order := self.call("GET", f"/orders/{id}?wait=10")[1])["status"] not in ENDS:
@@ -110,11 +129,81 @@ def test_a_large_order_waits_for_its_approval_and_a_refused_one_is_undone(server
     for id, approved in (("yes", True), ("no", False)):
         assert server.place(id, large) == 202
         until(lambda id=id: "approval" in server.call("GET", f"/orders/{id}")[1]["detail"])
-        assert server.call("POST", f"/orders/{id}/approval", {"approved": approved})[0] == 204
+        receipt = {"payment": "payment-yes", "parcel": "parcel-yes"} if approved else None
+        assert server.decide(id, approved) == (200, {"receipt": receipt})
     assert server.ending("yes")["receipt"] == {"payment": "payment-yes", "parcel": "parcel-yes"}
     assert "not approved" in server.ending("no")["detail"]
     assert server.call("GET", "/stock/tea") == (200, STOCK - 1)
     assert ("for-no", "no") in [line[:2] for line in server.logged("refunded")]
+
+
+def test_an_approval_is_answered_once_and_one_that_is_too_low_leaves_the_order_waiting(server):
+    _, large = stocked(server, "nuts")
+    assert server.place("asked", large) == 202
+    too_low = server.decide("asked", True, up_to_cents=1_000)
+    assert too_low == (422, {"detail": "the order is for 250,000 cents"})
+    first = server.decide("asked", True, {"idempotency-key": "click-1"})
+    assert first[1]["receipt"] == server.ending("asked")["receipt"] is not None
+    assert server.decide("asked", True, {"idempotency-key": "click-1"}) == first
+    assert server.decide("asked", False)[0] == 409
+
+
+def test_progress_comes_as_events_that_resume_after_the_last_id(server):
+    _, large = stocked(server, "dates")
+    assert server.place("followed", large) == 202
+    with closing(server.events("followed")) as events:
+        seen = list(itertools.islice(events, 3))
+    events = server.events("followed", seen[-1])
+    seen.append(next(events))
+    server.decide("followed", True)
+    seen += events
+    assert [event["data"] for event in seen] == PROGRESS and seen[-1]["event"] == "end"
+    assert list(server.events("followed")) == seen
+    assert server.call("GET", "/orders/none/events")[0] == 404
+    assert server.call("GET", "/orders/followed/events", None, {"last-event-id": "x"})[0] == 422
+
+
+@pytest.fixture
+def two_servers(tmp_path):
+    """They share a store, and a log."""
+    servers = [Server(tmp_path), Server(tmp_path)]
+    try:
+        for server in servers:
+            server.start()
+        yield servers
+    finally:
+        for server in servers:
+            if server.process is not None:
+                server.stop(signal.SIGKILL)
+
+
+@pytest.mark.slow
+def test_two_workers_share_each_tenants_limit_and_events_resume_on_the_one_that_lives(two_servers):
+    one, other = two_servers
+    small, large = stocked(one, "tea")
+    ids = [f"{tenant}-{number}" for tenant in ("big", "other") for number in range(40)]
+
+    def place(id):
+        tenant, number = id.split("-")
+        return two_servers[int(number) % 2].place(id, small, tenant)
+
+    with ThreadPoolExecutor(40) as clients:
+        assert set(clients.map(place, ids)) == {202}
+    assert {one.ending(id)["status"] for id in ids} == {"completed"}
+    charging, most = Counter(), Counter()
+    for ending, tenant in re.findall(r"\] charg(ing|ed) .*run=(\w+)-", one.log_path.read_text()):
+        for counted in (tenant, "all"):
+            charging[counted] += 1 if ending == "ing" else -1
+            most[counted] = max(most[counted], charging[counted])
+    assert max(most["big"], most["other"]) == 5 < most["all"]
+
+    assert one.place("followed", large) == 202
+    with closing(one.events("followed")) as events:
+        seen = list(itertools.islice(events, 4))
+        one.stop(signal.SIGKILL)
+    assert other.decide("followed", True)[0] == 200
+    seen += other.events("followed", seen[-1])
+    assert [event["data"] for event in seen] == PROGRESS
 
 
 def test_repeats_join_and_mistakes_get_their_status_codes(server):
