@@ -59,6 +59,13 @@ def _pooled(name, module, size, unit, **more):
     return Workload(f"{name}_pooled", f"workloads.{module}", size, unit, postgres=True, **more)
 
 
+def _limited(name, size, unit, **ceilings):
+    postgres = name.endswith("_postgres")
+    return Workload(
+        name, "workloads.limits", size, unit, ceilings=ceilings, postgres=postgres, scales=False
+    )
+
+
 SUITES = {
     "core": [
         _actors("count", 1_000_000, 200_000, 200_000, 0.5, 2, small=20_000),
@@ -168,6 +175,17 @@ SUITES = {
             "subscribers", 10_000, "", "workloads.subscribers", ceilings={"p99_ms": 20, "cost": 1.2}
         ),
         *_on_both("takeover", 3, "", ceilings={"worst_ms": 1_000}, scales=False),
+    ],
+    "limits": [
+        Workload("chain_limited", "workloads.limits", 200, "steps", small=100),
+        # A cost of 1.43 is 70% of the speed, and one of 1.11 is 90% of the permitted rate.
+        _limited("limit_cost", 200, "steps", cost=1.43),
+        _limited("limit_cost_two", 200, "steps", cost=1.43),
+        _limited("limit_reached", 100, "steps", cost=1.11),
+        _limited("limit_reached_two", 100, "steps", cost=1.11),
+        _limited("limit_reached_two_postgres", 100, "steps", cost=1.11),
+        _limited("limit_backlog", 100_000, "runs", turns=1, process_mb=150),
+        _limited("limit_step_backlog", 100_000, "runs", turns=1, process_mb=150),
     ],
     "encryption": [
         Workload("chain_encrypted", "workloads.encrypted", 200, "steps", small=100),

@@ -41,6 +41,7 @@ async def hold(runtime, record, name, limit=ONE):
         await record.work(name)
 
 
+@pytest.mark.slow
 @both_kinds
 async def test_two_workers_and_a_client_share_a_limit_on_each_store(kind, location, monkeypatch):
     monkeypatch.setattr(backlog, "LARGEST_WINDOW", 2)
@@ -132,6 +133,21 @@ async def test_an_attempt_after_a_crash_takes_a_permit_of_its_own():
     await process.crash()
     await process
     assert record.times == [0, 60]
+
+
+@simulated
+async def test_a_crash_uses_up_no_more_of_a_slow_rate_than_was_started():
+    record = Record(seconds=5)
+    job = record.under("step", Limit("api", rate=(60, 86_400)))
+
+    async def main():
+        async with serving(job) as runtime:
+            await runtime.run(job, "r").execute(30)
+
+    process = Process(main)
+    await asyncio.sleep(0.1)
+    await process.crash()
+    await asyncio.wait_for(process, 10)
 
 
 @simulated

@@ -90,10 +90,10 @@ async def test_a_rate_counts_starts_however_long_they_run(kind):
 @simulated
 async def test_starts_that_were_set_aside_and_not_made_go_to_those_who_wait():
     record = Record(seconds=100)
-    job = record.under("step", Limit("api", rate=(60, 10)))
+    job = record.under("step", Limit("api", rate=(60, 1)))
     async with serving(job) as runtime:
         await runtime.run(job).execute(70)
-    assert record.times == [0] * 60 + [10] * 10
+    assert record.times == [0] * 60 + [1] * 10
 
 
 @both_kinds

@@ -49,7 +49,7 @@ async def test_groups_take_turns_and_priority_counts_only_within_a_group(bound):
         runs += await start_all(runtime, job, ["a-urgent", "a-next"], priority=9)
         runs += await start_all(runtime, job, ["c-last"], priority=-1)
         await finish(runs)
-    assert record.order == ["a1", "a-urgent", "b1", "c1", "a-next", "b2", "c-last", "a2", "a3"]
+    assert record.order == ["a1", "b1", "c1", "a-urgent", "b2", "c-last", "a-next", "a2", "a3"]
 
 
 @pytest.mark.parametrize("bound", BOUNDS)

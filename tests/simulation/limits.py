@@ -86,7 +86,7 @@ class Outside:
 
 def some_limit(name):
     concurrency = random.choice((None, 1, 2, 3, 50))
-    rate = random.choice((None, None, (1, 0.5), (3, 2), (40, 5)))
+    rate = random.choice((None, None, (1, 0.5), (3, 2), (40, 1)))
     return Limit(name, concurrency=concurrency, rate=rate, per_group=chance(0.4))
 
 

@@ -8,6 +8,7 @@ import traceback
 from regrow.testing import simulate
 from tests.simulation.crowds import crowds
 from tests.simulation.entities import entities
+from tests.simulation.limits import limits
 from tests.simulation.runs import runs
 from tests.simulation.steering import steering
 from tests.simulation.streams import streams
@@ -15,7 +16,8 @@ from tests.simulation.topics import topics
 from tests.simulation.trees import trees
 
 SCENARIOS = {
-    each.__name__: each for each in (trees, crowds, entities, topics, runs, streams, steering)
+    each.__name__: each
+    for each in (trees, crowds, entities, topics, runs, streams, steering, limits)
 }
 SHOWN_IN_FULL = 20
 

@@ -4,7 +4,7 @@ While nobody waits, a process's permit is *reusable*: the process passes it from
 next with no word to the allocator, and so with no write. It is recalled when somebody has to wait.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import cast
 
@@ -30,10 +30,6 @@ from regrow.workflows.admission.messages import (
 )
 from regrow.workflows.admission.queue import Claim, Gate, Queue
 from regrow.workflows.admission.tallies import Tallies, Tally
-
-# A reusable permit gets this share of the starts that a rate has left, so that many can have some.
-_SHARE_OF_STARTS = 16
-_MOST_STARTS = 1_024
 
 
 class _Entry(Claim):
@@ -89,8 +85,8 @@ class Allocation:
                     self._enter(row)
             case Release(id, unused):
                 self._release(id, unused)
-            case Started(id, starts, time):
-                self._started(id, starts, time)
+            case Started(id, times):
+                self._started(id, times)
             case Adopt(id, epoch):
                 if (entry := self._entries.get(id)) is not None:
                     self._rewrite(entry, entry.row._replace(run=None, epoch=epoch))
@@ -134,8 +130,7 @@ class Allocation:
         reusable = bool(row.reusable) and not any(tally.blocked for tally in tallies)
         more = 0
         if reusable and row.starts:
-            left = min(n for each in tallies if (n := self._tallies.starts_left(each)) is not None)
-            more = min(left // _SHARE_OF_STARTS, _MOST_STARTS)
+            more = min(map(self._tallies.starts_to_spare, tallies))
             reusable = more > 0
         for tally in tallies:
             tally.promised += more
@@ -199,22 +194,24 @@ class Allocation:
             self._backlog.remove(id, None)
             return
         row = entry.row
-        if row.starts and not unused:
-            self._count_starts(entry.tallies, row.starts, 0.0)
+        for tally in entry.tallies if row.starts and not unused else ():
+            self._tallies.count_starts(tally, [self._clock.monotonic()] * row.starts)
         self._leave(id)
         if row.status == "backlog":
             self._backlog.remove(id, row)
 
-    def _started(self, id: str, starts: int, time: float) -> None:
+    def _started(self, id: str, times: list[float]) -> None:
         if (entry := self._entries.get(id)) is None:
             return
         row, clock = entry.row, self._clock
         if row.starts:
             # Its host's clock may differ from ours, but it started between the grant and now.
-            ago = min(max(clock.wall() - time, 0.0), clock.monotonic() - entry.granted_at)
-            self._count_starts(entry.tallies, starts, ago)
+            now = clock.monotonic()
+            shift = now - clock.wall()
+            times = [min(max(time + shift, entry.granted_at), now) for time in times]
             self._rewrite(entry, row._replace(starts=0, reusable=0))
             for tally in entry.tallies:
+                self._tallies.count_starts(tally, times)
                 tally.promised -= row.starts
                 tally.reusable.pop(id, None)
                 self._tallies.update(tally)
@@ -223,10 +220,6 @@ class Allocation:
         if row.run is not None and all(limit.concurrency is None for limit in limits):
             self._release(id, unused=False)
 
-    def _count_starts(self, tallies: Iterable[Tally], starts: int, ago: float) -> None:
-        for tally in tallies if starts else ():
-            self._tallies.count_starts(tally, starts, ago)
-
     def _declare(self, limit: LimitRow) -> None:
         name, limits = limit.name, self._tallies.limits
         known = limits.get(name)
@@ -234,7 +227,7 @@ class Allocation:
             return
         self._writer.put(LIMITS, limit)
         limits[name] = limit
-        if known is not None and terms(known) == terms(limit):
+        if known is not None and _terms(known) == _terms(limit):
             return
         if limit.per_group != (known is not None and known.per_group):
             rows = [e.row for e in self._entries.values() if name in e.row.limits.split("\n")]
@@ -247,5 +240,5 @@ class Allocation:
             self._tallies.update(tally)
 
 
-def terms(limit: LimitRow) -> tuple[object, ...]:
+def _terms(limit: LimitRow) -> tuple[object, ...]:
     return limit.concurrency, limit.starts, limit.period, limit.per_group

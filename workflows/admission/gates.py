@@ -21,7 +21,7 @@ class RunGate:
         self.line: dict[str, _Place] = {}
         # Heaps, by turn. A place that `line` does not have is of a run that has left.
         self._groups: OrderedDict[str | None, list[_Place]] = OrderedDict()
-        self._served: tuple[str | None, ...] = ()  # it goes to the back at the next grant
+        self._served: str | None = None  # the group that goes to the back at the next grant
         self._arrival = itertools.count()
         self._left = 0
         self._wake = wake
@@ -32,7 +32,7 @@ class RunGate:
             if self.line or len(self.holders) >= self.slots:
                 self.line_up(run, group, priority)
                 return False
-            self.holders[run] = None
+            self.holders[run], self._served = None, group
         return True
 
     def line_up(self, run: str, group: str | None, priority: int) -> None:
@@ -56,16 +56,15 @@ class RunGate:
             self._wake(run)
 
     def _next(self) -> str:
-        for group in self._served:
-            if group in self._groups:
-                self._groups.move_to_end(group)
+        if self._served in self._groups:
+            self._groups.move_to_end(self._served)
         while True:
             group, heap = next(iter(self._groups.items()))
             place = heapq.heappop(heap)
             if not heap:
                 del self._groups[group]
             if self.line.get(place[2]) is place:
-                self._served = (group,) if heap else ()
+                self._served = group
                 return place[2]
 
     def forget(self, evicted: Callable[[str], bool]) -> None:

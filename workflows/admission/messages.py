@@ -43,11 +43,10 @@ class Adopt(_Message):
 
 
 class Started(_Message):
-    """The permit has made all the starts that it will, the last of them at `time`."""
+    """The permit has made all the starts that it will, at these times."""
 
     id: str
-    starts: int
-    time: float
+    times: list[float]
 
 
 class Release(_Message):

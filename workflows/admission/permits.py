@@ -27,7 +27,9 @@ from regrow.workflows.admission.messages import (
     joined,
 )
 
-SPARE_SECONDS = 0.25  # the longest that a permit is kept for a step that may not come
+# A reusable permit goes back once it has lain unused from one look to the next.
+LOOK_SECONDS = 0.25
+_LOOKS_WITH_STARTS = 8  # after so many, one that has starts of a rate gives back the rest
 _MOST_DECLARED = 10_000
 _BATCH = 500  # messages in one stored message
 
@@ -45,7 +47,7 @@ class Permit:
 
     __slots__ = (
         "id", "key", "position", "granted", "batch", "wake", "_permits", "_reusable", "_recalled",
-        "_spare", "_to_begin", "_starts", "_started", "_last_start",
+        "_spare", "_to_begin", "_starts", "_times", "_idle", "_looks",
     )  # fmt: skip
 
     def __init__(self, permits: "Permits", id: str, key: tuple[str, str], position: int) -> None:
@@ -57,18 +59,18 @@ class Permit:
         self._reusable = self._recalled = self._spare = False
         self._to_begin = True  # its user has not yet
         self._starts = 0  # that a rate allows it, until they are reported
-        self._started = 0
-        self._last_start = 0.0
+        self._times: list[float] = []  # of those that it has made
+        self._idle = False  # it has been spare since the last look
+        self._looks = 0
 
     def begin(self) -> None:
         """Its work starts at this moment."""
         if self._starts:
             self._to_begin = False
-            self._started += 1
-            self._last_start = self._permits.wall()
-            if self._started == self._starts or not self._reusable:
+            self._times.append(self._permits.wall())
+            if len(self._times) == self._starts or not self._reusable:
                 self._permits._report(self)
-            elif self._started == 1:
+            else:
                 self._permits._set_timer()
 
     def release(self) -> None:
@@ -84,7 +86,7 @@ class Permits:
         self._router, self._clock = router, router.system.clock
         self._allocator = Allocator(router, self._hear)
         self._permits: dict[str, Permit] = {}
-        self._spare: dict[tuple[str, str], list[Permit]] = {}
+        self._spare: dict[tuple[str, str], dict[Permit, None]] = {}
         self._declared: dict[str, Limit] = {}
         self._first_epoch = 0
         self._position = 0
@@ -100,8 +102,8 @@ class Permits:
         self.declare(limits)
         key = joined(limits), asker.group
         if spare := self._spare.get(key):
-            permit = spare.pop()
-            permit._spare, permit._to_begin = False, True
+            permit = spare.popitem()[0]
+            permit._spare, permit._idle, permit._to_begin = False, False, True
             return permit
         row = self.new_row(key[0], asker, position)._replace(
             status="asked", urgency=urgency, epoch=self._router.ownership.epoch, reusable=1
@@ -139,18 +141,18 @@ class Permits:
             return
         if permit._reusable:
             permit._spare = True
-            self._spare.setdefault(permit.key, []).append(permit)
+            self._spare.setdefault(permit.key, {})[permit] = None
             self._set_timer()
             return
         del self._permits[permit.id]
         self.waiting -= not permit.granted
-        if permit._started:
+        if permit._times:
             self._report(permit)
         self._send(Release(permit.id, unused=True))
 
     def _report(self, permit: Permit) -> None:
-        message = Started(permit.id, permit._started, permit._last_start)
-        permit._reusable, permit._starts, permit._started = False, 0, 0
+        message = Started(permit.id, permit._times)
+        permit._reusable, permit._starts, permit._times = False, 0, []
         self._send(message)
 
     def _take_back(self, permit: Permit) -> None:
@@ -158,7 +160,7 @@ class Permits:
         permit._recalled, reusable, permit._reusable = True, permit._reusable, False
         if permit._spare:
             permit._spare = False
-            self._spare[permit.key].remove(permit)
+            del self._spare[permit.key][permit]
             self._release(permit)
         elif reusable and permit._starts and not permit._to_begin:
             self._report(permit)
@@ -170,14 +172,17 @@ class Permits:
 
     def _set_timer(self) -> None:
         if self._timer is None:
-            self._timer = self._clock.call_later(SPARE_SECONDS, self._return_spares)
+            self._timer = self._clock.call_later(LOOK_SECONDS, self._look)
 
-    def _return_spares(self) -> None:
+    def _look(self) -> None:
         self._timer = None
-        # A permit's starts all count as made at the last of them, so they must be close together.
         for permit in [one for one in self._permits.values() if one._reusable]:
-            if permit._spare or permit._starts:
+            permit._looks += 1
+            if permit._idle or (permit._starts and permit._looks >= _LOOKS_WITH_STARTS):
                 self._take_back(permit)
+            elif permit._spare or permit._starts:
+                permit._idle = permit._spare
+                self._set_timer()
         self._spare = {key: spare for key, spare in self._spare.items() if spare}
 
     # For runs. What is sent commits together with the run's own row.
@@ -202,6 +207,9 @@ class Permits:
         permit.granted, permit._starts = True, 1
         self.send_now(Adopt(id, self._router.ownership.epoch))
         return permit
+
+    def began(self, id: str) -> None:
+        self.send_now(Started(id, [self.wall()]))
 
     def send_now(self, message: ToAllocator) -> None:
         self._send(message)

@@ -41,7 +41,8 @@ class _GroupLines:
 
 class Gate:
     __slots__ = (
-        "label", "limit", "held", "blocked", "by_group", "guard", "guarded_at", "held_before",
+        "label", "limit", "held", "blocked", "by_group", "served", "guard", "guarded_at",
+        "held_before",
     )  # fmt: skip
 
     has_gaps = True  # its claims differ in size, so a large one may need a guard
@@ -50,6 +51,7 @@ class Gate:
         self.label, self.limit, self.held = label, limit, 0
         self.blocked: list[_GroupLines] = []  # by turn
         self.by_group: dict[str | None, _GroupLines] = {}
+        self.served: str | None = None  # the group that took it last
         self.guard: Line | None = None
         self.guarded_at = 0
         self.held_before = 0  # by claims that are older than the guard
@@ -249,6 +251,7 @@ class Queue:
                     self._guard_overtaken(gate, claim, turn, group_turn)
                 self._end_turn(gate, claim.group)
             gate.held += amount
+            gate.served = claim.group
         self.granted.append(claim)
 
     def _end_turn(self, gate: Gate, group: str | None) -> None:
@@ -307,6 +310,7 @@ class Queue:
         line.gate = gate
         if (group := gate.by_group.get(line.group)) is None:
             turn = self._tick() if group_turn == math.inf else group_turn
+            turn = math.inf if line.group == gate.served else turn
             group = gate.by_group[line.group] = _GroupLines(turn)
             bisect.insort(gate.blocked, group, key=_turn_of)
         bisect.insort(group.lines, line, key=_place_of)

@@ -1,9 +1,10 @@
 """How much room each limit has: for all its users together, or for each group."""
 
-from collections import deque
+import bisect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 
 from regrow.actors.clock import Cancellable, Clock
 from regrow.storage.tables.limits import PAUSES, STARTS, LimitRow, PauseRow, StartsRow
@@ -18,6 +19,13 @@ _CLOSE_TOGETHER = 0.01
 # misses, a permit is kept for it. That is timed, since what it waits for may need the permit.
 _MISSES = 4
 _FIRST_KEEP, _LONGEST_KEEP = 1.0, 300.0
+# A reusable permit gets a share of the starts that a rate has left, so that many can have some.
+# If its process dies they count as made, so all such starts together are a few seconds' worth.
+_SHARE_OF_STARTS = 16
+_MOST_STARTS = 1_000
+_SECONDS_AHEAD = 2.0
+
+_first_of = attrgetter("first")
 
 
 @dataclass(slots=True)
@@ -44,7 +52,7 @@ class Tally(Gate):
         self.promised = 0  # starts that holders may make, or have not reported
         self.reusable: dict[str, None] = {}  # the ids of such permits, until they are recalled
         self.recent = 0  # the sum of `starts`
-        self.starts: deque[_Starts] = deque()
+        self.starts: list[_Starts] = []  # by `first`
         self.paused_until: float | None = None
         self.kept_for: Claim | None = None
         self.kept_until = 0.0
@@ -88,7 +96,7 @@ class Tallies:
         now, wall = self._clock.monotonic(), self._clock.wall()
         for row in starts:
             tally, time = self._at(row.name, row.group), now - max(wall - row.time, 0.0)
-            tally.starts.append(_Starts(row.number, time, time, row.starts))
+            bisect.insort(tally.starts, _Starts(row.number, time, time, row.starts), key=_first_of)
             tally.recent += row.starts
             self._number = max(self._number, row.number)
         for pause in pauses:
@@ -103,21 +111,33 @@ class Tallies:
             return None
         return limit.starts - tally.recent - tally.promised
 
-    def count_starts(self, tally: Tally, count: int, ago: float) -> None:
+    def starts_to_spare(self, tally: Tally) -> int:
+        """How many more a reusable permit may be given."""
+        limit, left = self.limits[tally.name], self.starts_left(tally)
+        if left is None or limit.starts is None or limit.period is None:
+            return _MOST_STARTS
+        ahead = int(min(_SECONDS_AHEAD / limit.period, 1) * limit.starts) - tally.promised
+        return min(max(min(left, ahead), 0) // _SHARE_OF_STARTS, _MOST_STARTS)
+
+    def count_starts(self, tally: Tally, times: Iterable[float]) -> None:
+        """`times` are by the monotonic clock."""
         limit = self.limits.get(tally.name)
         if limit is None or limit.period is None:
             return
-        now = self._clock.monotonic()
-        time, starts = now - ago, tally.starts[-1] if tally.starts else None
-        if starts is not None and time - starts.first <= limit.period * _CLOSE_TOGETHER:
-            starts.last, starts.count = max(starts.last, time), starts.count + count
-        else:
-            self._number += 1
-            tally.starts.append(starts := _Starts(self._number, time, time, count))
-        tally.recent += count
-        wall = self._clock.wall() - (now - starts.last)
-        row = StartsRow(tally.name, tally.group, starts.number, wall, starts.count)
-        self._writer.put(STARTS, row)
+        now, changed = self._clock.monotonic(), {}
+        for time in (time for time in times if time + limit.period > now):
+            at = bisect.bisect_right(tally.starts, time, key=_first_of)
+            if at and time - tally.starts[at - 1].first <= limit.period * _CLOSE_TOGETHER:
+                starts = tally.starts[at - 1]
+                starts.last, starts.count = max(starts.last, time), starts.count + 1
+            else:
+                self._number += 1
+                tally.starts.insert(at, starts := _Starts(self._number, time, time, 1))
+            tally.recent += 1
+            changed[starts.number] = starts
+        for number, starts in changed.items():
+            wall = self._clock.wall() - (now - starts.last)
+            self._writer.put(STARTS, StartsRow(tally.name, tally.group, number, wall, starts.count))
 
     def pause(self, tally: Tally, seconds: float) -> None:
         until = self._clock.monotonic() + seconds
@@ -152,7 +172,7 @@ class Tallies:
         now, due = self._clock.monotonic() + _CLOCK_NOISE, []
         period = (limit and limit.period) or 0.0
         while tally.starts and tally.starts[0].last + period <= now:
-            starts = tally.starts.popleft()
+            starts = tally.starts.pop(0)
             tally.recent -= starts.count
             self._writer.delete(STARTS, tally.name, tally.group, starts.number)
         if tally.starts:

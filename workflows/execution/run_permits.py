@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from regrow.actors.policies import Limit
 from regrow.storage.tables.limits import PermitRow
-from regrow.workflows.admission.messages import AskPermit, Release, RunGrant, Started, joined
+from regrow.workflows.admission.messages import AskPermit, Release, RunGrant, joined
 from regrow.workflows.admission.permits import Asker, Permit, Permits
 from regrow.workflows.execution.state import RunState
 from regrow.workflows.store.names import ancestors
@@ -37,7 +37,7 @@ class RunPermits:
 
     def begin(self) -> None:
         if (id := self._state.permit) is not None:
-            self._permits.send_now(Started(id, 1, self._permits.wall()))
+            self._permits.began(id)
 
     def leave(self) -> None:
         """Give up all that it holds and waits for."""
