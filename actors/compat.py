@@ -139,6 +139,16 @@ def move_deadline(callback: object, deadline: float) -> bool:
     return True
 
 
+def scope_message(task: asyncio.Task[Any]) -> str | None:
+    """That of the innermost scope that is cancelling `task`, if one is."""
+    backend = sys.modules.get(_ANYIO_BACKEND)
+    state = None if backend is None else backend._task_states.get(task)
+    scope = None if state is None else state.cancel_scope
+    while scope is not None and not (scope.cancel_called or scope.shield):
+        scope = scope._parent_scope
+    return None if scope is None else scope._cancel_reason
+
+
 def is_shielded(task: asyncio.Task[Any]) -> bool:
     backend = sys.modules.get(_ANYIO_BACKEND)
     state = None if backend is None else backend._task_states.get(task)

@@ -227,6 +227,33 @@ async def test_a_timeout_stops_only_an_interruptible_step(limit, interruptible, 
     assert await finish(job) == outcome
 
 
+@pytest.mark.parametrize("outer", [by_timeout, by_fail_after])
+@some_limits
+@pytest.mark.parametrize("seconds", [3, 7])
+@pytest.mark.parametrize("fails", [False, True])
+@simulated
+async def test_two_timeouts_may_run_out_while_one_step_finishes(outer, limit, seconds, fails):
+    @step
+    async def slow() -> None:
+        await asyncio.sleep(20)
+        assert not fails
+
+    async def both():
+        await slow()
+        await asyncio.sleep(HOUR)
+
+    @workflow
+    async def job(flow: Flow) -> str:
+        try:
+            await outer(5, lambda: limit(seconds, both))
+        except TimeoutError:
+            return await work("late")
+        return "in time"
+
+    await begin(job, then=60)
+    assert await finish(job) == "late"
+
+
 @pytest.mark.parametrize("limit", RAISING)
 @simulated
 async def test_an_uncaught_timeout_fails_the_run_and_a_retry_sets_it_afresh(limit):

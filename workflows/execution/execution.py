@@ -310,7 +310,7 @@ class Execution:
     def _differs(self, body: Body, stuck: Ending) -> None:
         if self.state.accept_changes and (timeout := body.lost_timeout) is not None:
             self.drop_body()
-            self.journal.rewind([timeout.number], stops=False)  # what it cancelled goes on
+            self.lifecycle.rewind([timeout.number], stops=False)  # what it cancelled goes on
         elif self.state.accept_changes and (missing := body.missing()):
             for call in missing:
                 self.journal.loosen(call)

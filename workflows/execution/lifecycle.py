@@ -167,9 +167,7 @@ class Lifecycle:
             state.reopen(self._new_deadline())
             self.seek_slot()
         run.drop_body()
-        first = run.journal.rewind(state.detail.culprits, stops=ended)
-        if first is not None and run.output is not None:
-            run.output.lower_mark(first)
+        self.rewind(state.detail.culprits, stops=ended)
         for call in list(run.journal.open.values()):
             if (detail := call.detail) is None:
                 continue
@@ -182,6 +180,12 @@ class Lifecycle:
                 run.children.command(call, "retry", options.accept_changes)
         state.retry(options.accept_changes, options.by)
         run.poke()
+
+    def rewind(self, culprits: list[int], *, stops: bool) -> None:
+        run = self._run
+        first = run.journal.rewind(culprits, stops=stops)
+        if first is not None and run.output is not None:
+            run.output.lower_mark(first)
 
     def _new_deadline(self) -> float:
         run, state, now = self._run, self._state, self._run.host.wall()

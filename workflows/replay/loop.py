@@ -32,6 +32,7 @@ from regrow.actors.compat import (
     is_sleep,
     leave_task,
     running_loop,
+    scope_message,
     set_cancel_message,
     set_running_loop,
     starts_a_thread,
@@ -52,6 +53,7 @@ _CALLBACKS_A_LOOK = 256  # at the clock
 # How often a cancel scope may wake one task between two outcomes. An `asyncio.TaskGroup` in one is
 # woken again and again until its tasks end, and those may need the next outcome for that.
 _SCOPE_WAKES = 100
+_END_OF_TIMEOUT = asyncio.Timeout.__aexit__.__code__
 _WRAP_FUTURE = asyncio.wrap_future.__code__
 _NO_KEYWORDS: dict[str, Any] = {}
 _ONE_CURRENT_TASK = sys.version_info >= (3, 14)  # for a thread, and not one for each of its loops
@@ -183,6 +185,12 @@ class BodyTask(asyncio.Task[Any]):
         return super().cancelling() + self._spared
 
     def uncancel(self) -> int:
+        if sys._getframe(1).f_code is _END_OF_TIMEOUT:
+            # A timeout and a scope around it may both run out while a step finishes. The timeout
+            # then passes its error on, and the scope would not know that for its own.
+            error, message = sys.exception(), scope_message(self)
+            if message is not None and isinstance(error, asyncio.CancelledError):
+                error.args = (message,)
         if self._spared:
             self._spared -= 1
         else:
