@@ -353,7 +353,7 @@ class Cell(Mailboxed):
         self.first = None
         if self.line is not None:
             self.admit()
-        self.attention = not self._plain()
+        self.attention = self.durability is not None or not self._plain()
         if message is None:
             self.queue = None
             self.idle, self.blocked = not self.attention, self.attention
@@ -583,8 +583,7 @@ class Cell(Mailboxed):
             return False
         self.actor = self.ctx = ctx._owned = self.pending_stop = None
         self.context = self.system.variables
-        self.blocked = True
-        self._enter(DOWN)
+        self.phase, self.blocked = DOWN, True
         parent: SpawnParent = self.parent  # type: ignore[assignment]
         parent.retire(self, None)
         return True

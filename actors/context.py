@@ -15,10 +15,10 @@ from regrow.actors.compat import running_loop
 from regrow.actors.directory import Directory
 from regrow.actors.errors import ActorStopped, Conflict, NotFound
 from regrow.actors.log import logger
-from regrow.actors.node import RUNNING, STARTING, SpawnParent, failed_start
+from regrow.actors.node import RUNNING, STARTING, Latch, Node, SpawnParent, failed_start
 from regrow.actors.owned import Background, LiveSubscription, Owned, Ticker, Watch
 from regrow.actors.policies import Limit
-from regrow.actors.ref import Handler, Ref
+from regrow.actors.ref import Handler, Ref, ref_to
 from regrow.actors.replies import Reply
 from regrow.actors.settings import SPAWNED, ChildSpec, Options, SpawnOptions
 from regrow.actors.topics.topic import Topic
@@ -64,7 +64,7 @@ class Context(Directory, Generic[_A_co]):
         return (
             durability.ref
             if durability is not None and self._cell.role == "entity"
-            else Ref(self._cell)
+            else ref_to(self._cell)
         )
 
     @property
@@ -119,7 +119,11 @@ class Context(Directory, Generic[_A_co]):
 
         If `name` is taken, `if_exists` may `"join"` the child that has it, or `"replace"` it.
         """
-        return await spawn(self._spawn_parent(), factory, name, options)
+        parent = self._spawn_parent()
+        if options or name is not None:
+            return await spawn(parent, factory, name, options)
+        cell, starting = parent.spawn(factory, None, SPAWNED)
+        return ref_to(cell) if starting is None else await _once_started(parent, cell, starting)
 
     async def supervise(self, child: ChildSpec) -> None:
         """Start a `Supervisor`, `Pool` or `Service` below this actor, to end with the instance."""
@@ -298,10 +302,11 @@ async def spawn(
         except Conflict:
             if name is None or not await spawn_parent.name_freed(name):
                 raise
-    if (
-        starting is not None
-        and (error := await spawn_parent.first_start(cell, starting)) is not None
-    ):
+    return ref_to(cell) if starting is None else await _once_started(spawn_parent, cell, starting)
+
+
+async def _once_started(spawn_parent: SpawnParent, cell: Node, starting: Latch) -> Ref[Any]:
+    if (error := await spawn_parent.first_start(cell, starting)) is not None:
         raise error if isinstance(error, DefinitionError) else failed_start(cell, error)
     return Ref(cell)
 

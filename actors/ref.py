@@ -50,6 +50,7 @@ _T = TypeVar("_T")
 Handler: TypeAlias = Callable[Concatenate[_T, _P], Awaitable[_R]]
 
 _sender = current.get
+_new = object.__new__
 
 
 class Ref(Generic[_A_co]):
@@ -109,17 +110,19 @@ class Ref(Generic[_A_co]):
         self, message: Handler[_A_co, _P, object], /, *args: _P.args, **kwargs: _P.kwargs
     ) -> None:
         """Queue a message without waiting. A full mailbox acts by its `overflow` policy."""
-        cell, sender = self._node, _sender()
+        cell = self._node
         try:
             if kwargs:
                 envelope: Message = (cell.names[message][len(args), *kwargs], args, kwargs, None)
-            elif len(args) == 1:
-                envelope = (cell.names[message][1], args[0], ALONE, None)
-            else:
+            elif len(args) != 1:
                 envelope = (cell.names[message][len(args)], args, None, None)
+            else:
+                envelope = (cell.names[message][1], args[0], ALONE, None)
         except (KeyError, TypeError):
             return self._tell(message, args, kwargs)
-        if running_loop() is not cell.loop or (sender is not None and sender._guarded):
+        if running_loop() is not cell.loop or (
+            (sender := _sender()) is not None and sender._guarded
+        ):
             return self._tell(message, args, kwargs)
         if cell.idle:
             cell.idle = False
@@ -183,7 +186,7 @@ class Ref(Generic[_A_co]):
         """
         cell, sender, loop = self._node, _sender(), running_loop()
         try:
-            name = cell.names[message][(len(args), *kwargs) if kwargs else len(args)]
+            name = cell.names[message][shape := (len(args), *kwargs) if kwargs else len(args)]
         except (KeyError, TypeError):
             name = None
         if name is None or loop is not cell.loop or (sender is not None and sender._guarded):
@@ -198,12 +201,14 @@ class Ref(Generic[_A_co]):
                 outcome = cell.scheduler.ask_now(cell, name, args, kwargs, sender)
                 return await outcome.answer if type(outcome) is Unanswered else outcome
             reply: asyncio.Future[Any] = ask_receipt(cell)
+            envelope: Message = (name, args, kwargs or None, reply)
         elif cell.scheduler.eager and cell.idle:
             outcome = cell.scheduler.ask_now(cell, name, args, kwargs, sender)
             return await outcome.answer if type(outcome) is Unanswered else outcome
+        elif shape != 1:
+            envelope = (name, args, kwargs or None, reply := loop.create_future())
         else:
-            reply = loop.create_future()
-        envelope = (name, args, kwargs or None, reply)
+            envelope = (name, args[0], ALONE, reply := loop.create_future())
         if cell.idle:
             cell.idle = False
             cell.first = envelope
@@ -382,6 +387,13 @@ class _TimedRef(Ref[_A_co]):
             cell.stand_in_line(reply, envelope)
         Deadline(self._node, self._limit).watch(cell, envelope, reply)
         return await wait_for(cell, reply, envelope)
+
+
+def ref_to(node: Node) -> Ref[Any]:
+    """`Ref(node)`, at about half the cost, for each spawn and each `ctx.me`."""
+    ref: Ref[Any] = _new(Ref)
+    ref._node = node
+    return ref
 
 
 def _adopt_early(cell: Any) -> None:

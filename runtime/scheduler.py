@@ -161,7 +161,7 @@ class Scheduler:
 
         One long-lived generator that delegates to handlers spares each message a StopIteration.
         """
-        ready, ticks = self.ready, self._ticks
+        ready, ticks, alone, method = self.ready, self._ticks, ALONE, getattr  # locals are quicker
         while True:
             message = args = kwargs = receipt = result = cell = None
             cell = yield TURN_OVER
@@ -181,15 +181,15 @@ class Scheduler:
                 try:
                     if cell.special:
                         result = yield from cell.call(message)
-                    elif kwargs is ALONE:
-                        result = yield from getattr(cell.actor, name)(args)
+                    elif kwargs is alone:
+                        result = yield from method(cell.actor, name)(args)
                     elif kwargs is None:
                         if len(args) == 1:  # a call with no star stays in the interpreter's loop
-                            result = yield from getattr(cell.actor, name)(args[0])
+                            result = yield from method(cell.actor, name)(args[0])
                         else:
-                            result = yield from getattr(cell.actor, name)(*args)
+                            result = yield from method(cell.actor, name)(*args)
                     else:
-                        result = yield from getattr(cell.actor, name)(*args, **kwargs)
+                        result = yield from method(cell.actor, name)(*args, **kwargs)
                 except BaseException as error:
                     last = cell.settle(message, None, error)
                     if isinstance(error, KeyboardInterrupt):  # that one is the host's
@@ -204,16 +204,16 @@ class Scheduler:
                             break
                     else:
                         cell.message = None
-                        if receipt is None:
-                            pass
-                        elif type(result) is not Reply:
-                            try:  # which costs nothing, unlike a call of `done`
-                                receipt.set_result(result)
-                            except asyncio.InvalidStateError:
-                                if not receipt.done():  # else the asker has given up
-                                    raise
-                        elif not receipt.done():
-                            result._join(message)
+                        if receipt is not None:
+                            if type(result) is Reply:
+                                if not receipt.done():
+                                    result._join(message)
+                            else:
+                                try:  # which costs nothing, unlike a call of `done`
+                                    receipt.set_result(result)
+                                except asyncio.InvalidStateError:
+                                    if not receipt.done():  # else the asker has given up
+                                        raise
                 self.began = now = ticks()
                 if not cell.queue and cell.first is None and not cell.attention:
                     cell.queue = None

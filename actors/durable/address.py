@@ -163,6 +163,8 @@ class DurableRef(Ref[_A_co]):
                 cell.accept(envelope)
             else:
                 cell.stand_in_line(delivery.future, envelope)
+            if current.get() is None:  # it is no actor, and so is part of no deadlock
+                return await delivery.future
             return await wait_for(cell, delivery.future, envelope)
         finally:
             router.close_request(row)

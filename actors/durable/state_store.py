@@ -20,6 +20,7 @@ from regrow.storage.table import Condition, Query, Row, Table, shard_of
 from regrow.storage.tables.actors import STATES, StateRow
 
 _T = TypeVar("_T")
+_NO_KEYWORDS: Mapping[str, Any] = {}
 
 
 def type_argument(kind: type, generic: type, position: int = 0) -> Any:
@@ -100,7 +101,7 @@ class StateStore:
         system = self.cell.system  # whose `building` tells the watchdog whose budget applies
         outer, system.building = system.building, self.cell
         try:
-            return enter(hook, args, {})
+            return enter(hook, args, _NO_KEYWORDS)
         except (EncodingError, KeyboardInterrupt):
             raise
         except only as error:
