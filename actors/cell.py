@@ -65,12 +65,10 @@ class Cell(Mailboxed):
 
     __slots__ = (
         *("factory", "actor", "ctx", "context", "message", "fuel", "special"),
-        *("pending_stop", "durability"),
+        *("pending_stop", "durability", "suspension", "fault"),
     )
 
     system: System
-    suspension: SuspendedHandler | None = None
-    fault: BaseException | None = None  # what the running message is being ended with
     waits = NO_WAITS  # what it waits for
     awaited = NO_WAITS  # who waits for it
     probation_ends = 0.0  # while it is on probation; see `ambient.py`
@@ -111,6 +109,8 @@ class Cell(Mailboxed):
         self.durability: Durability | None = None
         self.pending_stop: PendingStop | None = None
         self.message: Message | None = None  # the one being handled
+        self.suspension: SuspendedHandler | None = None
+        self.fault: BaseException | None = None  # what the running message is being ended with
         self.actor: Any = None
         self.ctx: Context[Any] | None = None
         self.context = system.variables

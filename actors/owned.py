@@ -41,12 +41,16 @@ class Owned:
         self.cell = ctx._cell
         self.spawn_parent: SpawnParent | None = None
         self.timers: dict[Cancellable, None] = {}  # watches too
-        self.watched: set[Latch] = set()  # not Refs, which are equal for all actors of one name
         self.subscriptions: dict[LiveSubscription, None] = {}
         self.tasks: dict[Background, None] = {}
         self.entered: list[_Entered] = []
         self.replies: OpenReplies | None = None
         self._given_up: tuple[asyncio.Task[None], ...] = ()
+
+    @cached_property
+    def watched(self) -> set[Latch]:
+        """Not Refs, which are equal for all actors of one name."""
+        return set()
 
     @cached_property
     def _out_of_time(self) -> Latch:

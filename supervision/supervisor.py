@@ -56,18 +56,26 @@ class SupervisorNode(SpawnParent):
     ) -> None:
         Node.__init__(self, system, parent, name, options)
         self.policy = policy
-        self.declared: dict[Node, None] = {}  # what it has after each start
         self.members: dict[str, Node] = {}
         self.spawned: dict[str, Node] = {}
         self.restarts: dict[Node, PendingRestart] = {}
         self.streaks: dict[Node, tuple[int, float]] = {}  # back-offs in a row, and the last's end
         self.starting: Latch | None = None
         self._starter: asyncio.Task[None] | None = None
-        self._in_order: dict[Node, Collection[Node]] = {}  # who is starting, and who comes after
         self._final = False  # its children are stopping for good
         self._unnamed = 0
 
     # Made on demand, since each actor that has children has a supervisor.
+
+    @cached_property
+    def declared(self) -> dict[Node, None]:
+        """What it has after each start."""
+        return {}
+
+    @cached_property
+    def _in_order(self) -> dict[Node, Collection[Node]]:
+        """Who is starting, and who comes after."""
+        return {}
 
     @cached_property
     def window(self) -> RestartWindow:
