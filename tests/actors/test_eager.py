@@ -214,6 +214,7 @@ def test_eager_is_off_by_default_and_is_true_or_false():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)  # it is 500 tests, each with its own limit
 def test_the_actor_supervision_and_deadlock_tests_pass_with_eager_on():
     leave_out = "test_eager or test_carriers or uvloop"
     difference = "test_calls_yield_exactly_when_the_manual_says"  # that an ask always yields
