@@ -7,7 +7,7 @@ WORKERS ?= 4
 # The tests and the demo start many processes. Let them share the compiled library.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow test-lowest lint format reference bench bench-peers soak base dev
+.PHONY: help demo test test-slow test-lowest lint format reference docs bench bench-peers soak base dev
 
 help:
 	@echo "make demo         a supervised workflow that survives kill -9"
@@ -17,6 +17,7 @@ help:
 	@echo "make lint         ruff, mypy --strict and the structure of the library"
 	@echo "make format       format the code, and mend what ruff can"
 	@echo "make reference    write docs/api.md and the diagrams, and record new public names"
+	@echo "make docs         the manual as a site, in build/site; fails on a broken link"
 	@echo "make bench        the benchmarks"
 	@echo "make bench-peers  the benchmarks, beside other libraries"
 	@echo "make soak         a long run under simulated faults"
@@ -56,6 +57,13 @@ reference: dev
 	$(VENV_PYTHON) -m docs.reference
 	$(VENV_PYTHON) -m docs.diagrams
 	$(VENV_PYTHON) -m tests.release.surface
+
+# From nothing each time, since Sphinx does not check the links of a page that has not changed.
+docs: dev
+	rm -rf build/site build/doctrees
+	$(VENV_PYTHON) -m sphinx --quiet --fail-on-warning --nitpicky --conf-dir docs \
+		--doctree-dir build/doctrees . build/site
+	@echo "Open build/site/index.html"
 
 bench: dev
 	$(VENV_PYTHON) -m benchmarks $(ARGS)
