@@ -1,4 +1,4 @@
-"""One attempt of a step: its admission, its committed start, its actor, and what came of it."""
+"""One attempt of a step: its committed start, its actor, and what came of it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,11 +15,11 @@ from regrow.storage.codec import ForeignError, Signature, encode_error
 from regrow.storage.errors import DefinitionError, EncodingError, Rejected, StoreError
 from regrow.storage.tables.actors import STATES
 from regrow.storage.tables.runs import CacheRow
-from regrow.workflows.admission.accounts import Ticket
 from regrow.workflows.admission.permits import Permit
 from regrow.workflows.decorated import is_wrong_call
 from regrow.workflows.errors import RetryAfter, StepFailed
 from regrow.workflows.execution.cells import Halted, StepActor, StepCell
+from regrow.workflows.execution.clearance import Clearance
 from regrow.workflows.execution.isolation import Job, Usage, call_wrapper
 from regrow.workflows.match import is_marked
 from regrow.workflows.replay.endings import Ending, raised_at, summary
@@ -28,7 +28,6 @@ from regrow.workflows.specs import StepSpec, actor_options
 from regrow.workflows.store.journal import Call
 from regrow.workflows.store.names import call_key, step_states
 from regrow.workflows.store.records import Cause, ResourceUsage
-from regrow.workflows.store.wording import limits_in_words
 from regrow.workflows.streams.output import OPENING
 from regrow.workflows.streams.step_output import StepOutput, attempt_over
 
@@ -45,8 +44,8 @@ class Attempt:
 
     __slots__ = (
         "run", "host", "call", "step", "priority", "signature", "usage", "cell", "killed_by",
-        "withdrawn", "on_loop", "work", "_ticket", "_poison", "_over", "_began",
-        "_job", "_misfit", "_request", "_cache_key", "_cached", "_output", "_examined", "permit",
+        "withdrawn", "on_loop", "work", "over", "_clearance", "_began", "_job", "_misfit",
+        "_request", "_cache_key", "_cached", "_output", "_examined",
     )  # fmt: skip
 
     def __init__(self, run: "Execution", call: Call, request: Request) -> None:
@@ -60,14 +59,12 @@ class Attempt:
         self.withdrawn = request.withdrawn
         self.on_loop = True
         self.work: Callable[..., Any] | None = None  # what a `StepActor` is to call
-        self.permit: Permit | None = None
-        self._ticket: Ticket | None = None
-        self._poison: GuardedWork | None = None
+        self._clearance: Clearance | None = None
         self._request = request
         self._cache_key: str | None = None
         self._cached: CacheRow | None = None  # found, and not yet checked
         self._output: StepOutput | None = None
-        self._over = False
+        self.over = False
         self._began = 0.0
         self._job: Limits | None = None  # the limits that the isolator is to enforce
         self._misfit: Exception | None = None  # why its result cannot be stored
@@ -90,7 +87,7 @@ class Attempt:
     def labels(self) -> dict[str, object]:
         return {"run": self.run.id, "workflow": self.run.name, "step": self.call.name}
 
-    def _guarded(self, callback: Callable[..., object], *args: Any) -> None:
+    def guarded(self, callback: Callable[..., object], *args: Any) -> None:
         try:
             callback(*args)
         except BaseException as error:
@@ -116,7 +113,7 @@ class Attempt:
         run, call = self.run, self.call
         if self.step.never_waits and call.detail is None:
             run.attempts[call.number] = self
-            return self._admitted()
+            return self.record_start()
         interruptions = call.detail.interruptions if call.detail is not None else 0
         if interruptions >= self.step.retry.interruptions:
             reason = _cut_off_too_often(call, interruptions)
@@ -131,17 +128,14 @@ class Attempt:
             self._cache_key = self.host.cache.key(self.step, self.signature, blob or b"")
         if self._cache_key is not None and not call.attempts:
             run.journal.write(call)
-            looked_up = partial(self._guarded, self._looked_up)
+            looked_up = partial(self.guarded, self._looked_up)
             self.host.cache.look_up(self._cache_key, looked_up)
             return
-        if interruptions:
-            self._suspect(last_try=interruptions == self.step.retry.interruptions - 1)
-        self._ask()
+        self._ask(interruptions)
 
-    def _suspect(self, *, last_try: bool) -> None:
-        run, ask = self.run, partial(self._guarded, self._ask)
-        time = run.limits.for_step(self.step).time
-        self._poison = GuardedWork(last_try, time, lambda: self.cell, ask, self._count, run.id)
+    @property
+    def permit(self) -> Permit | None:
+        return None if self._clearance is None else self._clearance.permit
 
     @property
     def looks_up(self) -> bool:
@@ -151,7 +145,7 @@ class Attempt:
     def _looked_up(self, row: CacheRow | None) -> None:
         if row is None:
             self._ask()
-        elif not self._over:
+        elif not self.over:
             self._cached, body = row, self.run.body
             if body is not None and (request := body.waiting.get(self.call.number)) is not None:
                 request.ask_again()
@@ -169,60 +163,34 @@ class Attempt:
         self._release()
         self.run.close(self.call, "completed", row.result)
 
-    def _ask(self) -> None:
-        if self._over:
-            return
-        step = self.step
-        if step.shared_limits and not self._has_permit():
-            return
-        demand = step.demand if step.isolation == "loop" else self.host.isolated_demand(step)
-        if not (demand.needs or demand.concurrency or demand.rate or demand.pool):
-            self._admitted()
-            return
-        admitted = partial(self._guarded, self._admitted)
-        ticket = self.run.limits.account().request(demand, admitted, self.priority)
-        self._ticket = ticket
-        if not ticket.granted:
-            if self._poison is not None:  # it must keep nobody out while it waits for a slot
-                self.host.router.poison.leave(self._poison)
-            self._waits(ticket.waits_for())
-        elif self.call.status != "running":
-            self._admitted()
-
-    def _has_permit(self) -> bool:
-        if (permit := self.permit) is None:
-            limits = self.step.shared_limits
-            permit = self.permit = self.run.limits.permits().request(limits, self.priority)
-            if not permit.granted:
-                permit.wake = partial(self._guarded, self._ask)
-                if self._poison is not None:
-                    self.host.router.poison.leave(self._poison)
-                self._waits(limits_in_words(permit.key[0]))
-        return permit.granted
+    def _ask(self, interruptions: int = 0) -> None:
+        run, step, host, suspect = self.run, self.step, self.host, None
+        if interruptions:
+            suspect = GuardedWork(
+                interruptions == step.retry.interruptions - 1,
+                run.limits.for_step(step).time,
+                lambda: self.cell,
+                lambda: self.guarded(clearance.ask),
+                self._count,
+                run.id,
+            )
+        demand = step.demand if step.isolation == "loop" else host.isolated_demand(step)
+        clearance = Clearance(self, run.limits, host.router, step.shared_limits, demand, suspect)
+        self._clearance = clearance
+        clearance.ask()
 
     def _count(self, change: int) -> None:
-        if not self._over:
+        if not self.over:
             self.call.count(interruptions=change)
             self.run.journal.write(self.call)
 
-    def _waits(self, what: str | None) -> None:
+    def note_wait(self, what: str | None) -> None:
         self.call.note(what)
         self.run.journal.write(self.call)
 
-    def _admitted(self) -> None:
-        call, now = self.call, self.host.wall()
-        if self._over or call.status == "running":
-            return
-        if self._poison is not None and not self.host.router.poison.enter(self._poison):
-            if (ticket := self._ticket) is not None:  # the work that runs may need the slot
-                self._ticket = None
-                self.host.clock.call_soon(ticket.release)
-            if (permit := self.permit) is not None:
-                self.permit = None
-                self.host.clock.call_soon(permit.release)
-            self._waits("its turn among the work that was running when the process died")
-            return
-        call.start_attempt(now)
+    def record_start(self) -> None:
+        call = self.call
+        call.start_attempt(self.host.wall())
         if self.run.output is not None:
             self.run.output.void(call)
         self.run.journal.write(call)
@@ -237,7 +205,7 @@ class Attempt:
 
     def _start(self) -> None:
         host, step = self.host, self.step
-        if self._over:
+        if self.over:
             return
         if not host.router.active():
             host.clock.call_later(_LEASE_POLL, self._committed)
@@ -245,7 +213,7 @@ class Attempt:
         self._began = host.clock.monotonic()
         if host.observers:
             self.run.observe("step_started", self, "running")
-            if self._over:
+            if self.over:
                 return
         work = host.substitutes.get(step.name) if host.substitutes else None
         limits, options = step.limits, step.actor_options
@@ -272,8 +240,8 @@ class Attempt:
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Those of its `work`, or of the `run` of a step that is a class."""
         step, call, request = self.step, self.call, self._request
-        if self.permit is not None:
-            self.permit.begin()
+        if self._clearance is not None and (permit := self._clearance.permit) is not None:
+            permit.begin()
         blob = call.arguments or b""
         kwargs: dict[str, Any]
         if request.reread is not None and blob is request.arguments:
@@ -300,9 +268,9 @@ class Attempt:
         """Where it writes to its run's streams."""
         if self._output is None:
             with OPENING:
-                if self._output is None and not self._over:
+                if self._output is None and not self.over:
                     self._output = StepOutput(self.run.open_output(), self.call)
-        if self._output is None or self._over:
+        if self._output is None or self.over:
             raise attempt_over(self.call.name)
         return self._output
 
@@ -368,13 +336,13 @@ class Attempt:
             if self.cell is not None:
                 self.cell.interrupt(halted)
             elif self.under_way:
-                self._guarded(self._ended, None, halted)
+                self.guarded(self._ended, None, halted)
             else:
                 self._release()
 
     def prepare_abort(self) -> None:
         """Do nothing more, even if the slot that it waits for comes free."""
-        self._over = True
+        self.over = True
 
     def abort(self) -> None:
         """End it, and record nothing."""
@@ -384,17 +352,12 @@ class Attempt:
             cell.kill_at_once(Halted(f"Step {self.call.name} lost its runtime."))
 
     def _release(self) -> None:
-        self._over = True
+        self.over = True
         if self._output is not None:
             self._output.abort()
         self.run.attempts.pop(self.call.number, None)
-        if self._ticket is not None:
-            self._ticket.release()
-        if (permit := self.permit) is not None:
-            self.permit = None
-            permit.release()
-        if self._poison is not None:
-            self.host.router.poison.leave(self._poison)
+        if self._clearance is not None:
+            self._clearance.release()
 
     # Ending
 
@@ -404,7 +367,7 @@ class Attempt:
             assert cell is not None
             if cell.phase is not ENDED:
                 cell.abort()
-            if self._over:
+            if self.over:
                 return
             if cell.answered:
                 self._ended(cell.result, self._misfit if cell.failure is None else cell.failure)
@@ -422,7 +385,7 @@ class Attempt:
         if host.observers:
             status = "completed" if error is None else "cancelled" if self.killed_by else "failed"
             run.observe("step_ended", self, status, error)
-            if self._over:
+            if self.over:
                 return
         call.end_attempt(usage.wall, usage.cpu, error is None)
         if usage.spent or usage.fuel is not None or usage.peak_memory is not None:
@@ -440,19 +403,14 @@ class Attempt:
             if self.step.is_class:
                 host.writer.delete(STATES, step_states(run.id), self.state_key)
             run.close(call, "completed", outcome, charged=True)
-        if (self._ticket or self.permit) and run.busy:
-            self._keep_slots(failed=error is not None)
-        self._release()
-        self.cell = None
-
-    def _keep_slots(self, *, failed: bool) -> None:
         # What follows from a node may be more urgent than any that waits for its slot. And a
         # failure or a quota may mean that those who wait are not to start at all.
-        if self.priority or failed or self.run.journal.stops:
-            for slot in (self._ticket, self.permit):
-                if slot is not None:
-                    self.run.keep_slot(slot)
-            self._ticket = self.permit = None
+        if self._clearance is not None and run.busy:
+            if self.priority or error is not None or run.journal.stops:
+                for held in self._clearance.hand_over():
+                    run.keep_slot(held)
+        self._release()
+        self.cell = None
 
     def _charge(self, size: int, *, rare: bool) -> None:
         """What is `rare` has no column in its call's row."""
