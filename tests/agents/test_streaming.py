@@ -1,15 +1,25 @@
 """An agent's events, on their way to a stream and to a handler."""
 
 import threading
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import CustomEvent, RunContext
-from pydantic_ai.messages import AgentStreamEvent, PartDeltaEvent, PartStartEvent, TextPart
+from pydantic_ai import Agent, CustomEvent, RunContext
+from pydantic_ai.messages import (
+    AgentStreamEvent,
+    PartDeltaEvent,
+    PartStartEvent,
+    TextPart,
+    ThinkingPartDelta,
+)
+from pydantic_ai.models.test import TestModel
+from pydantic_ai.models.wrapper import WrapperModel
 
 from examples.agent_service.mock_model import Answer
 from regrow import Flow, Stream, workflow
+from regrow.pydantic_ai import RegrowDurability
 from tests.agents.support import asking, calls, go, result_after_replay, result_of
 from tests.waiting import until
 from tests.workflows.support import QUICK
@@ -99,21 +109,53 @@ async def test_a_handler_that_stops_early_takes_nothing_from_the_stream(host, pr
     assert text_of(await all_of(host.run())) == "ONE TWO THREE"
 
 
-@pytest.mark.parametrize("crashes", [False, True])
-async def test_an_answer_that_breaks_off_is_voided_by_the_next(host, provider, crashes):
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_an_answer_that_breaks_off_is_voided_by_the_next(host, provider, restarts):
     def breaking():
         yield "Half"
         raise ConnectionError
 
-    provider.script = [provider.endless() if crashes else Answer(breaking())]
+    provider.script = [provider.endless() if restarts else Answer(breaking())]
     agent = provider.agent(durability={"stream": events, "model": {"retry": QUICK}})
-    run = await host.start(asking(agent, "the whole"))
-    if crashes:
+    run = await host.start(asking(agent, "the whole"), shutdown=0.01)
+    if restarts:
         await until(lambda: run.latest(events))
-        await host.crash()
+        await host.restart()
     assert await host.run().result() == ["THE WHOLE"]
     items = await all_of(host.run())
     assert (text_of(items), {item.attempt for item in items}) == ("THE WHOLE", {2})
+
+
+async def test_an_event_too_large_for_the_stream_is_left_out_and_logged(host, provider, caplog):
+    async def dump() -> str:
+        return "x" * 2_000_000
+
+    provider.script = [calls("dump"), Answer("Read it")]
+    await result_of(host, asking(provider.agent(tools=[dump], durability={"stream": events}), "hi"))
+    assert text_of(await all_of(host.run())) == "Read it"
+    assert "left out of its stream" in caplog.text
+
+
+async def test_reasoning_whose_deltas_hold_functions_is_streamed(host):
+    class Reasoning(WrapperModel):
+        @asynccontextmanager
+        async def request_stream(self, *args, **kwargs):
+            async with self.wrapped.request_stream(*args, **kwargs) as response:
+                answer = response._get_event_iterator
+
+                async def after_thought():
+                    delta = ThinkingPartDelta(content_delta="Hm. ", provider_details=dict)
+                    yield PartDeltaEvent(index=0, delta=delta)
+                    async for event in answer():
+                        yield event
+
+                response._get_event_iterator = after_thought
+                yield response
+
+    model = Reasoning(TestModel(custom_output_text="Yes"))
+    agent = Agent(model, name="bot", capabilities=[RegrowDurability(stream=events)])
+    await result_of(host, asking(agent, "hi"))
+    assert text_of(await all_of(host.run())) == "Hm. Yes"
 
 
 async def test_run_stream_and_iter_work_in_a_body(host, provider):

@@ -2,9 +2,17 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Iterator,
+)
 from concurrent.futures import Executor, Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -35,10 +43,11 @@ from pydantic_ai.messages import (
     PartDeltaEvent,
     PartEndEvent,
     PartStartEvent,
+    ThinkingPartDelta,
 )
 from pydantic_ai.tools import AgentDepsT
 
-from regrow import Budget, DefinitionError, Flow, Stream, context
+from regrow import Budget, Context, DefinitionError, EncodingError, Flow, Stream, context
 from regrow.pydantic_ai.backend import TOOL_KEY, StepBackend, Steps, checked
 from regrow.pydantic_ai.matching import AgentRuns
 
@@ -154,7 +163,8 @@ class RegrowDurability(BaseDurabilityCapability[AgentDepsT]):
                 # The model's own were written by its step, as they came.
                 if flow is not None and output is not None:
                     if not isinstance(event, _FROM_THE_MODEL):
-                        flow.write(output, event)
+                        with _left_out_if_unstorable(flow, event):
+                            flow.write(output, event)
                 yield event
         finally:
             if isinstance(stream, AsyncGenerator):
@@ -207,6 +217,25 @@ def _stamp(messages: Iterable[ModelMessage], time: datetime) -> None:
                 dated.timestamp = time
 
 
+@contextmanager
+def _left_out_if_unstorable(writer: Flow | Context[Any], event: AgentStreamEvent) -> Iterator[None]:
+    """A tool's result may be larger than an item of a stream, and the run needs no events."""
+    try:
+        yield
+    except EncodingError as error:
+        writer.log.warning(
+            "an agent's event is left out of its stream", kind=event.event_kind, reason=str(error)
+        )
+
+
+def _as_data(event: AgentStreamEvent) -> AgentStreamEvent:
+    """A reasoning model's delta may hold a function, which only serves to merge it."""
+    if isinstance(event, PartDeltaEvent) and isinstance(delta := event.delta, ThinkingPartDelta):
+        if callable(delta.provider_details):
+            return replace(event, delta=replace(delta, provider_details=None))
+    return event
+
+
 async def _write_events(
     output: Stream[AgentStreamEvent],
     handler: EventStreamHandler[Any] | None,
@@ -220,7 +249,8 @@ async def _write_events(
     async def written() -> AsyncIterator[AgentStreamEvent]:
         async for event in events:
             if step is not None:
-                await step.write(output, event)
+                with _left_out_if_unstorable(step, event):
+                    await step.write(output, _as_data(event))
             yield event
 
     passing = written()
