@@ -8,6 +8,7 @@ import pytest
 
 from regrow import (
     Actor,
+    Deadlock,
     DefinitionError,
     EncodingError,
     Graph,
@@ -298,6 +299,27 @@ async def test_a_step_may_not_have_a_limit_that_its_run_holds():
     graph.add("node", record.step(limits=[ONE]), "name")
     with pytest.raises(DefinitionError, match="which its run holds already"):
         await serving(graph).__aenter__()
+
+
+@pytest.mark.parametrize("other_holder", [False, True])
+@simulated
+async def test_a_run_that_awaits_another_which_needs_its_permit_hears_of_the_deadlock(other_holder):
+    @workflow(limits=[Limit("api", concurrency=1 + other_holder)])
+    async def job(flow, role: str) -> str:
+        if role != "outer":
+            await flow.sleep(5)
+            return role
+        try:
+            return await flow.run(job).execute("inner")
+        except Deadlock as error:
+            return str(error)
+
+    async with serving(job) as runtime:
+        await start_all(runtime, job, ["bystander"] * other_holder, "bystander")
+        result = await runtime.run(job, "outer").execute("outer")
+    assert (
+        "inner" if other_holder else "under the limit 'api', for the permit of 'outer'"
+    ) in result
 
 
 # RetryAfter

@@ -1,7 +1,7 @@
 """Finds runs that wait for each other's results or slots, and fails one of those waits.
 
 A run may be racing its calls, so it counts as blocked only if every one of them waits for a
-blocked run. One that waits for a slot is blocked if all the runs that hold one are. A
+blocked run. One that waits for a slot or a permit is blocked if all the runs that hold one are. A
 step that waits is never blocked, since it may have a timeout, and its `time` budget ends it.
 """
 
@@ -20,6 +20,7 @@ from regrow.workflows.execution.state import RunState
 from regrow.workflows.store.journal import OPEN, Call
 from regrow.workflows.store.kinds import CHILD, OPERATION
 from regrow.workflows.store.names import ANSWER_TO, RESULT_OF, reply_token
+from regrow.workflows.store.permit_holders import PermitHolders
 from regrow.workflows.store.reading import read_calls
 
 if TYPE_CHECKING:
@@ -43,10 +44,11 @@ class RunDeadlocks:
         self._engine = engine
         self._candidates: dict[str, None] = {}
         self._task: asyncio.Task[None] | None = None
+        self._permits = PermitHolders(engine.writer)
 
     def review(self, run: "Execution") -> None:
         """`run` has come to rest, which may have closed a cycle."""
-        if run.state.limits is not None:  # nothing here knows who holds them
+        if run.state.limits is not None:  # a cycle is found from a run that holds them
             return
         if run.state.status in ("pending", "waiting", "undoing") and all(
             call.kind.launch in (OPERATION, CHILD) or call.loose
@@ -72,6 +74,7 @@ class RunDeadlocks:
                 await engine.clock.sleep(_DELAY)
                 ids, self._candidates = self._candidates, {}
                 known: dict[str, list[_Edge] | None] = {}
+                self._permits = PermitHolders(engine.writer)
                 try:
                     await engine.writer.committed()
                     for id in ids:
@@ -128,6 +131,8 @@ class RunDeadlocks:
     async def _waits_of(self, id: str, most: int | None = None) -> list[_Edge] | None:
         engine = self._engine
         if (run := engine.loaded.runs.get(id)) is not None:
+            if run.state.limits is not None:
+                return await self._permit_holders(run.state)
             if run.state.status == "pending":
                 return self._holders(id, run.name)
             if run.state.final or run.busy or run.has_pending_work or run.held:
@@ -138,6 +143,8 @@ class RunDeadlocks:
                 return self._holders(id, name)
         try:
             row = await engine.writer.get(RUNS, id)
+            if row is not None and row.limits is not None:
+                return await self._permit_holders(row)
             if row is None or row.status not in ("waiting", "undoing") or row.awake:
                 return None
             calls = await read_calls(engine.writer, id, ("status", "in", [*OPEN]))
@@ -151,6 +158,13 @@ class RunDeadlocks:
             return None
         words = f"waits, under the concurrency of {workflow}, for the slot of"
         return [_Edge(holder, words) for holder in gate.holders]
+
+    async def _permit_holders(self, run: RunState | RunRow) -> list[_Edge] | None:
+        found = await self._permits.blocking(run.id, run.limits or "", run.group or "")
+        if found is None:
+            return None
+        words = f"waits, under the limit {found[0]!r}, for the permit of"
+        return [_Edge(holder, words) for holder in found[1]]
 
     def _edges(
         self, run: RunState | RunRow, calls: Iterable[Call], most: int | None
