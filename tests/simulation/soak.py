@@ -9,6 +9,7 @@ from regrow.testing import simulate
 from tests.simulation.crowds import crowds
 from tests.simulation.entities import entities
 from tests.simulation.limits import limits
+from tests.simulation.questions import questions
 from tests.simulation.runs import runs
 from tests.simulation.steering import steering
 from tests.simulation.streams import streams
@@ -17,7 +18,7 @@ from tests.simulation.trees import trees
 
 SCENARIOS = {
     each.__name__: each
-    for each in (trees, crowds, entities, topics, runs, streams, steering, limits)
+    for each in (trees, crowds, entities, topics, runs, streams, steering, limits, questions)
 }
 SHOWN_IN_FULL = 20
 

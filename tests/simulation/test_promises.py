@@ -23,6 +23,7 @@ SEEDS = {
     "streams": 8,
     "steering": 8,
     "limits": 8,
+    "questions": 6,
 }
 # Each of these failed once. A change to the order of work gives a seed another history, so
 # test_findings.py also has each fault in a form that stays put.

@@ -93,3 +93,22 @@ async def test_a_task_is_shielded_in_any_scope_within_a_shielded_one():
         assert not compat.is_shielded(task)
         with anyio.CancelScope(shield=True), anyio.CancelScope():
             assert compat.is_shielded(task)
+
+
+async def test_a_sleep_and_a_scopes_deadline_are_known_by_their_callbacks(monkeypatch):
+    loop, timers = asyncio.get_running_loop(), []
+    call_at = loop.call_at
+
+    def watched(when, callback, *args, **options):
+        timers.append((callback, args))
+        return call_at(when, callback, *args, **options)
+
+    monkeypatch.setattr(loop, "call_at", watched)
+    with anyio.move_on_after(3600) as scope:
+        await asyncio.sleep(0.001, "result")
+        (deadline, _), (sleep, (future, result)) = timers
+        assert compat.is_sleep(sleep) and future.result() == result == "result"
+        assert not compat.is_sleep(deadline) and not compat.move_deadline(sleep, 0)
+        assert compat.scope_message(asyncio.current_task()) is None
+        assert compat.move_deadline(deadline, loop.time()) and scope.cancel_called
+        assert compat.is_from_scope(compat.scope_message(asyncio.current_task()))
