@@ -483,12 +483,11 @@ async def test_with_no_worker_a_client_is_told_what_the_rows_say(host, store):
     await host.close()
     async with Runtime(store=store) as client:
         assert await client.run(desk, "r").ask(approve, "b", key="k") == "A"
-        for id, error in ("r", Conflict), ("none", NotFound), ("stuck", RunStuck):
+        for id, error in ("r", Conflict), ("none", NotFound), *[("stuck", RunStuck)] * 2:
             with pytest.raises(error):
                 await client.run(desk, id).ask(approve, "b")
     await host.open(job := sometimes_broken(None))
-    await host.run("stuck").ask(approve, "c")
-    assert await host.run("stuck").result() == ["B", "C"]
+    assert await host.run("stuck").result() == ["B", "B"]
 
 
 async def test_a_dry_run_replays_handlers_and_timeouts_and_gives_no_answer(host, store):

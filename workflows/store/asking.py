@@ -6,9 +6,9 @@ from regrow.storage.tables.actors import ONCE
 from regrow.storage.tables.runs import RUNS
 from regrow.workflows.store.names import RUN
 from regrow.workflows.store.questions import AskCommand, ended_first, kept_answer
-from regrow.workflows.store.reading import missing
+from regrow.workflows.store.reading import Reader, missing
 from regrow.workflows.store.records import FINAL
-from regrow.workflows.store.sending import has_mail
+from regrow.workflows.store.sending import stored_commands
 
 
 async def ask(router: MailRouter, id: str, asked: AskCommand) -> bytes | None:
@@ -17,8 +17,8 @@ async def ask(router: MailRouter, id: str, asked: AskCommand) -> bytes | None:
     row = router.compose(RUN, id, "ask", pack(asked))
     while writer.crowded:
         await writer.committed()
-    # With no process to take it, the rows say what one would, unless it has commands to take first.
-    if router.client and router.ownership.sole and not await has_mail(writer, id):
+    # With no process to take it, the rows say what one would.
+    if router.client and router.ownership.sole and not await _may_change(writer, id):
         if (run := await writer.get(RUNS, id)) is None:
             raise missing(id)
         if asked.key is not None and (kept := await writer.get(ONCE, RUN, id, asked.once_key())):
@@ -33,3 +33,9 @@ async def ask(router: MailRouter, id: str, asked: AskCommand) -> bytes | None:
             await writer.committed()
             raise decode_error(run.outcome or b"")
     return await router.request(row)
+
+
+async def _may_change(reader: Reader, id: str) -> bool:
+    """Whether a command that is yet to be taken may outdate the run's row."""
+    commands = await stored_commands(reader, id)
+    return any(command.message in ("start", "retry", "delete") for command in commands)

@@ -76,7 +76,7 @@ async def foresee(
 ) -> bool:
     """Raise what the run's owner is sure to raise. False if the owner is sure to do nothing."""
     # The mail is read first, since taking a command changes the row.
-    letters = await _letters(reader, id)
+    letters = await stored_commands(reader, id)
     rows = await reader.select(Query(RUNS, [("id", "=", id)], without=("outcome", "structure")))
     try:
         run = after_commands(id, facts_of(rows[0]) if rows else None, letters)
@@ -104,7 +104,7 @@ async def foresee(
     return has_effect(run, command, payload)
 
 
-async def _letters(reader: Reader, id: str) -> list[MailRow]:
+async def stored_commands(reader: Reader, id: str) -> list[MailRow]:
     """The commands that are stored and not yet taken, for the run and the runs above it."""
     address: list[Condition] = [("kind", "=", RUN), ("key", "in", [id, *dict(ancestors(id))])]
     inbox = await read_all(reader.select, Query(INBOX, address, ("number",)))
