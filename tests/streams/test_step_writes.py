@@ -331,6 +331,7 @@ async def test_a_child_does_not_write_among_the_items_that_an_earlier_one_of_its
 
 
 async def test_items_are_encrypted_with_the_store(store):
+    pytest.importorskip("cryptography")
     job = calling(say, "a", "a secret")
     async with runtime_with(job, store=store, encryption=Encryption(bytes(range(32)))) as runtime:
         assert await values(await runtime.run(job).start()) == ["a secret"]
