@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from regrow.storage.tables import TABLES
+
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted(ROOT.glob("docs/*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL, *sorted(ROOT.glob("examples/**/README.md"))]
@@ -69,3 +71,10 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in MANUAL if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_storage_page_lists_every_table_with_its_key():
+    rows = re.findall(r"^\| `(\w+)` \| (.*?) \|", (ROOT / "docs/storage.md").read_text(), re.M)
+    listed = {name: tuple(re.findall(r"\w+", key)) for name, key in rows}
+    stored = {table.name: tuple(table.names[: table.key]) for table in TABLES}
+    assert {name: listed.get(name) for name in stored} == stored
