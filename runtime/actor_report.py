@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain, dropwhile, islice
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from regrow.actors.actor import Actor
 from regrow.actors.ambient import recorder
@@ -21,6 +21,7 @@ from regrow.actors.messages.message import name_of
 from regrow.actors.node import ENDED, RUNNING, Node
 from regrow.actors.owned import Owned, Ticker
 from regrow.actors.ref import Ref
+from regrow.runtime.components import Components
 from regrow.runtime.eager import calls_handlers
 from regrow.runtime.fuel import Fuel
 from regrow.storage.codec.attributes import text_of
@@ -28,9 +29,6 @@ from regrow.storage.codec.shape import tolerating
 from regrow.storage.errors import DefinitionError
 from regrow.supervision.handle import SupervisorRef
 from regrow.supervision.pool import PoolNode
-
-if TYPE_CHECKING:
-    from regrow.runtime.assembly import Assembly
 
 _MOST_ITEMS = 100  # of frames, timers, attributes, and the items of an attribute
 _MOST_CHARACTERS = 1_000
@@ -60,24 +58,24 @@ class ActorReport:
     attributes: Mapping[str, str] = field(default_factory=dict)
 
 
-def report_on(assembly: "Assembly", ref: object) -> ActorReport:
+def report_on(components: Components, ref: object) -> ActorReport:
     if recorder.get() is not None:
         raise DefinitionError(
             "A workflow's body cannot inspect an actor, as a replay might get another answer."
             " Inspect it in a step."
         )
-    system = assembly.system
+    system = components.system
     system.check_loop("The runtime")
     if not isinstance(ref, Ref | SupervisorRef):
         raise TypeError(
             f"inspect() was given {_shown(ref)}. Give a Ref, as from runtime.ref(Actor, path)."
         )
     if isinstance(ref, DurableRef):
-        durable = assembly.services and assembly.services.in_memory(ref._kind, ref._key)
+        durable = components.services and components.services.in_memory(ref._kind, ref._key)
         node = durable.cell if durable else system.find(ref._key) if ref._kind == "/" else None
         if node is None:
             name = ref._class.__name__ if ref._class else None
-            timers = _soonest(_stored_timers(assembly, ref))
+            timers = _soonest(_stored_timers(components, ref))
             return ActorReport(path=ref.path, class_name=name, phase="unloaded", timers=timers)
     elif getattr(node := ref._node, "system", None) is not system:
         raise DefinitionError(
@@ -85,8 +83,12 @@ def report_on(assembly: "Assembly", ref: object) -> ActorReport:
             " look it up here with runtime.ref(Actor, path)."
         )
     assert node is not None
+    return report_on_node(components, node)
+
+
+def report_on_node(components: Components, node: Node) -> ActorReport:
     report = _of_node(node)
-    return _with_instance(report, node, assembly) if isinstance(node, Cell) else report
+    return _with_instance(report, node, components) if isinstance(node, Cell) else report
 
 
 def _of_node(node: Node) -> ActorReport:
@@ -113,10 +115,10 @@ def _of_node(node: Node) -> ActorReport:
     )
 
 
-def _with_instance(report: ActorReport, cell: Cell, assembly: "Assembly") -> ActorReport:
+def _with_instance(report: ActorReport, cell: Cell, components: Components) -> ActorReport:
     timers = list(_timers_in_memory(cell))
     if isinstance(durable := cell.durability, DurableCell):
-        timers += _stored_timers(assembly, durable.ref)
+        timers += _stored_timers(components, durable.ref)
         if cell.phase is RUNNING and durable.parked is not None:
             report = replace(report, phase="parked", error=_shown(durable.parked))
         elif cell.phase is RUNNING and not durable.loaded:
@@ -151,10 +153,10 @@ def _timers_in_memory(cell: Cell) -> Iterator[tuple[str, float]]:
             yield name_of(timer._message), timer._due - now
 
 
-def _stored_timers(assembly: "Assembly", ref: DurableRef[Any]) -> Iterator[tuple[str, float]]:
-    if assembly.services is not None:
-        now = assembly.system.clock.wall()
-        for row in assembly.services.router.timers.waiting_for(ref._kind, ref._key):
+def _stored_timers(components: Components, ref: DurableRef[Any]) -> Iterator[tuple[str, float]]:
+    if components.services is not None:
+        now = components.system.clock.wall()
+        for row in components.services.router.timers.waiting_for(ref._kind, ref._key):
             yield row.message, row.due - now
 
 

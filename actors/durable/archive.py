@@ -53,6 +53,12 @@ async def dead_letters(writer: Writer, after: DeadLetter | None, limit: int) -> 
     return [dead_letter(row) for row in await writer.select(query)]
 
 
+def redelivery_of(row: DeadLetterRow) -> tuple[str, bytes | None]:
+    """The `once` key and the carried variables with which a dead letter is sent again."""
+    once = row.once or REDELIVERY + row.id  # another process may be sending the same one again
+    return once, split_deadline(row.baggage)[0]
+
+
 async def redeliver(services: "DurableServices", id: str) -> None:
     router = services.router
     row = None
@@ -65,9 +71,9 @@ async def redeliver(services: "DurableServices", id: str) -> None:
     if row is None:
         raise NotFound(f"There is no stored dead letter {id!r}. It may have been delivered again.")
     router.writer.delete(DEAD_LETTERS, id)
-    once = row.once or REDELIVERY + id  # another process may be sending the same one again
+    once, baggage = redelivery_of(row)
     again = router.compose(row.kind, row.key, row.message, row.arguments, once=once)
-    router.send(again._replace(baggage=split_deadline(row.baggage)[0]))
+    router.send(again._replace(baggage=baggage))
     await router.writer.committed()
 
 

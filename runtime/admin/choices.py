@@ -32,7 +32,7 @@ async def choices(store: Store, id: str) -> Choices:
     try:
         detail = detail_of(row)
     except EncodingError as error:
-        return Choices([] if row.status in FINAL else ["abandon"], [], str(error))
+        return Choices(["delete" if row.status in FINAL else "abandon"], [], str(error))
     is_stop = of_kind(lambda kind: kind.launch is STOP)
     useful = {
         "signal": True,
@@ -43,6 +43,7 @@ async def choices(store: Store, id: str) -> Choices:
             detail.undone or await count_calls(store, id, is_stop, ("name", "=", "cancel"))
         ),
         "abandon": True,
+        "delete": True,
     }
     run = RunFacts(id, row.workflow, row.status, row.parent, detail.undone, b"")
     found = Choices([], await awaited_signals(store, id))

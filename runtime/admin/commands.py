@@ -26,7 +26,7 @@ from regrow.workflows.store.records import CommandOptions, Signalled
 from regrow.workflows.store.sending import foresee, json_signal
 from regrow.workflows.store.wording import as_datetime
 
-Action: TypeAlias = Literal["pause", "resume", "cancel", "retry", "abandon"]
+Action: TypeAlias = Literal["pause", "resume", "cancel", "retry", "abandon", "delete"]
 
 _LONGEST_DETAIL = 500
 
@@ -84,13 +84,29 @@ async def audit_trail(store: Store, run: str | None = None, limit: int = 100) ->
 
 
 def enter(
-    writer: Writer, mail: MailRow, by: str, action: str, run: str | None, detail: str
+    writer: Writer,
+    mail: MailRow,
+    by: str,
+    action: str,
+    run: str | None,
+    detail: str,
+    outcome: CommandStatus = "stored",
 ) -> None:
     """Add `mail`, and an audit record under the same id."""
     if len(detail) > _LONGEST_DETAIL:
         detail = f"{detail[:_LONGEST_DETAIL]}..."
     send_row(writer, mail)
-    writer.put(AUDIT, AuditRow(mail.id, time.time(), by, action, run, detail, "stored", None))
+    writer.put(AUDIT, AuditRow(mail.id, time.time(), by, action, run, detail, outcome, None))
+
+
+async def confirm(writer: Writer, what: str) -> None:
+    try:
+        await writer.committed()
+    except StoreError as error:
+        raise StoreError(
+            f"The store did not confirm the {what}, but it may have gone through. Look at the"
+            f" audit record before you give it again. {error}"
+        ) from error
 
 
 async def steer(
@@ -134,13 +150,7 @@ async def _give(
             raise Conflict(f"Run {id!r} is {row.status} already, so it cannot be cancelled.")
     payload.audit = record = new_id()
     enter(writer, row_for(RUN, id, action, payload, record), by, action, id, detail)
-    try:
-        await writer.committed()
-    except StoreError as error:
-        raise StoreError(
-            f"The store did not confirm the {action}, but it may have gone through. Look at the"
-            f" audit record before you give it again. {error}"
-        ) from error
+    await confirm(writer, action)
     name = payload.name if isinstance(payload, Signalled) else None
     try:
         return await _follow(store, record, id, name, time.monotonic() + wait)
@@ -162,6 +172,8 @@ async def _follow(
                 "taken", f"Run {id!r} has dealt with it, and its record is pruned."
             )
         what = f"the {row.action}" if name is None else f"the signal {name!r}"
+        if row.outcome == "taken" and row.action == "delete":
+            return CommandResult("taken", f"Run {id!r} has been deleted.")
         if row.outcome == "taken":
             return CommandResult("taken", f"Run {id!r} has taken {what}.")
         if row.outcome == "refused":

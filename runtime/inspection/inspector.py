@@ -1,7 +1,8 @@
 """Answers whoever wants to see this process. While nobody does, it has no timer and no Task.
 
 Another process asks with a stored message to this one's own part of the inbox, which is read
-anyway, and finds the answer in the table `snapshots`.
+anyway, and finds the answer in the table `snapshots`. A report on one actor goes back through the
+inbox instead, since each is for one asker.
 """
 
 import asyncio
@@ -14,20 +15,23 @@ from typing import TypeAlias
 from regrow.actors.cell import Cell
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import ActorEvent, EventKind
+from regrow.actors.mail.router import PROCESS
 from regrow.runtime.components import Components
 from regrow.runtime.inspection.cpu_profile import CpuProfile
 from regrow.runtime.inspection.incidents import IncidentLog
+from regrow.runtime.inspection.live_actor import InspectRequest, describe
 from regrow.runtime.inspection.snapshot import Incident, ProcessSnapshot
 from regrow.runtime.inspection.tree_summary import MOST_TEXT, TreeSummary, error_line
 from regrow.runtime.pruning import prune
 from regrow.storage.codec import pack, unpack
 from regrow.storage.errors import EncodingError, RegrowError
-from regrow.storage.tables.actors import MailRow
+from regrow.storage.tables.actors import INBOX, InboxRow, MailRow
 from regrow.storage.tables.members import SNAPSHOTS, SnapshotRow
 from regrow.workflows.replay.endings import raised_at
 from regrow.workflows.store import audit
 
-LOOK, PRUNE = "!look", "!prune"
+LOOK, INSPECT, PRUNE = "!look", "!inspect", "!prune"
+VISITORS = 2**31 - 1  # the part of the inbox for those who have not joined, and so have no epoch
 MOST_REQUESTS = 16  # from other processes, that wait their turn; the askers of any more ask again
 SHORTEST_WINDOW = 0.25  # over which CPU is measured; it also bounds what lookers can cost
 WATCH_SECONDS = 5.0  # it goes on measuring for this long, in case of another look
@@ -68,8 +72,21 @@ class Inspector:
             if all(opened != other for _, other in self._to_publish):
                 self._to_publish.append((mail.id, opened))
             self._wake()
+        elif mail.message == INSPECT:
+            self._system.task(self._inspect(mail))
         elif mail.message == PRUNE:
             self._system.task(self._prune(mail))
+
+    async def _inspect(self, mail: MailRow) -> None:
+        services = self._components.services
+        assert services is not None
+        try:
+            request = unpack(mail.arguments, "A request to inspect", InspectRequest)
+            answer = pack(describe(self._components, request))
+        except EncodingError as error:
+            answer = pack(str(error))
+        now = self._system.clock.wall()
+        services.writer.append(INBOX, InboxRow(0, VISITORS, PROCESS, mail.id, answer, now))
 
     async def _prune(self, mail: MailRow) -> None:
         """Only a run's owner can tell that it is not being retried at this very moment."""

@@ -2,12 +2,16 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
+
+from msgspec import Struct
 
 from regrow.storage.paging import read_all
 from regrow.storage.table import Query
 from regrow.storage.tables.limits import LIMITS, PAUSES, PERMITS
 from regrow.workflows.store.reading import Reader
+from regrow.workflows.store.wording import as_datetime, quantity
 
 
 @dataclass(frozen=True)
@@ -59,3 +63,54 @@ async def read_limits(reader: Reader, now: float) -> list[LimitUse]:
         totals = held[name].total(), waiting[name].total()
         found.append(LimitUse(name, concurrency, rate, bool(per_group), *totals, until, groups))
     return found
+
+
+class GroupListing(Struct):
+    group: str | None
+    held: int
+    waiting: int
+    paused_until: datetime | None
+
+
+class LimitListing(Struct):
+    """A `LimitUse` as an operator sees it, with the first of its groups."""
+
+    name: str
+    allows: str  # the next three, in words
+    concurrency: int | None
+    rate: tuple[int, float] | None
+    per_group: bool
+    held: int
+    waiting: int
+    paused_until: datetime | None
+    total_groups: int
+    groups: list[GroupListing]
+
+
+async def limit_page(
+    reader: Reader, now: float, after: str | None, limit: int, most_groups: int
+) -> list[LimitListing]:
+    """By name, from beyond `after`."""
+    later = [use for use in await read_limits(reader, now) if use.name > (after or "")]
+    return [
+        LimitListing(
+            *(use.name, _allows(use), use.concurrency, use.rate, use.per_group),
+            *(use.held, use.waiting, _when(use.paused_until), len(use.groups)),
+            groups=[
+                GroupListing(each.group, each.held, each.waiting, _when(each.paused_until))
+                for each in use.groups[:most_groups]
+            ],
+        )
+        for use in later[:limit]
+    ]
+
+
+def _when(seconds: float | None) -> datetime | None:
+    return None if seconds is None else as_datetime(seconds)
+
+
+def _allows(use: LimitUse) -> str:
+    parts = [] if use.concurrency is None else [f"{use.concurrency:,} at once"]
+    if use.rate is not None:
+        parts.append(f"{use.rate[0]:,} in {quantity(use.rate[1])} s")
+    return (" and ".join(parts) or "any number") + (", for each group" if use.per_group else "")

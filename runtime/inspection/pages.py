@@ -1,8 +1,9 @@
 """Paging in both directions, and searching, as every list that an operator reads does them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
@@ -44,9 +45,18 @@ class PositionLost(NotFound):
     """A cursor names a row that is gone, and does not say where it was."""
 
 
+def search_text(typed: str | None) -> str:
+    return (typed or "").strip().strip(_INVISIBLE).strip()
+
+
+def created_in(since: datetime | None, until: datetime | None) -> list[Condition]:
+    where: list[Condition] = [] if since is None else [("created", ">=", since.timestamp())]
+    return where if until is None else [*where, ("created", "<", until.timestamp())]
+
+
 def searching(column: str, typed: str | None) -> list[Condition]:
     """Matches what holds `typed`, in any letter case and without the blanks around it."""
-    text = (typed or "").strip().strip(_INVISIBLE).strip()
+    text = search_text(typed)
     return [(column, "search", text[: LONGEST_SEARCH + 1])] if text else []
 
 
@@ -56,16 +66,17 @@ async def newest_first(
     where: Sequence[Condition],
     cursor: Cursor,
     limit: int,
-    without: Sequence[str] = (),
+    without: Sequence[str],
+    select: Callable[[Query[Any]], Awaitable[list[Any]]],
 ) -> Page[Row]:
-    """A page of a table that has the columns `created` and `id`."""
+    """A page of a table that has the columns `created` and `id`. `select` may narrow it further."""
     query: Query[Any] = Query(table, where, ("created", "id"), True, None, limit + 1, without)
     id = cursor.after if cursor.before is None else cursor.before
     position = None if id is None else (await _created(store, table, id, cursor.at), id)
     if cursor.before is not None:
-        newer = await store.select(replace(query, descending=False, after=position))
+        newer = await select(replace(query, descending=False, after=position))
         position = (newer[limit].created, newer[limit].id) if len(newer) > limit else None
-    rows = await store.select(replace(query, after=position))
+    rows = await select(replace(query, after=position))
     page = Page(rows[:limit], len(rows) > limit)
     if position is not None:
         first = (rows[0].created, rows[0].id) if rows else position

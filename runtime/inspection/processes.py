@@ -6,10 +6,13 @@ import uuid
 
 from msgspec import Struct
 
+from regrow.actors.errors import NotFound
 from regrow.actors.mail.router import PROCESS, inbox_row
-from regrow.runtime.inspection.inspector import LOOK, Opened
+from regrow.runtime.inspection.inspector import INSPECT, LOOK, MOST_REQUESTS, VISITORS, Opened
+from regrow.runtime.inspection.live_actor import InspectRequest, LiveActor
 from regrow.runtime.inspection.snapshot import ProcessSnapshot
 from regrow.storage.codec import pack, unpack
+from regrow.storage.errors import EncodingError
 from regrow.storage.store import Member, Store
 from regrow.storage.table import SHARDS, Query, shard_of
 from regrow.storage.tables.actors import INBOX, MailRow
@@ -18,6 +21,7 @@ from regrow.storage.writer import Writer
 
 POLL_SECONDS = 0.04
 ANSWER_SECONDS = 5.0
+_UNCLAIMED_SECONDS = 300.0  # after which the asker of a report has surely gone
 
 
 class ProcessReport(Struct):
@@ -27,6 +31,14 @@ class ProcessReport(Struct):
     host: str
     shards: int
     snapshot: ProcessSnapshot | None = None
+
+
+class Inspection(Struct):
+    """What one process said of an actor. It has no `actor` if it did not answer."""
+
+    pid: int
+    host: str
+    actor: LiveActor | None = None
 
 
 async def live_members(store: Store) -> list[Member]:
@@ -97,3 +109,42 @@ async def _ask(writer: Writer, epochs: set[int], opened: Opened) -> None:
     for epoch in epochs:
         if (SHARDS + epoch,) not in unread and writer.failure is None:
             send_row(writer, row_for(PROCESS, str(epoch), LOOK, opened)._replace(key=LOOK))
+
+
+async def inspect_in(
+    writer: Writer, members: list[Member], request: InspectRequest, timeout: float | None = None
+) -> list[Inspection]:
+    """Ask each member about an actor. Those which say that they have none are left out."""
+    store, asked = writer.store, {new_id(): member for member in members}
+    found = {id: Inspection(member.pid, member.host) for id, member in asked.items()}
+    requests = Query(INBOX, [("kind", "=", PROCESS), ("key", "=", INSPECT)])
+    unread, waiting = await store.count(requests, ["shard"]), set()
+    for id, member in asked.items():
+        if unread.get((SHARDS + member.epoch,), 0) < MOST_REQUESTS and writer.failure is None:
+            mail = row_for(PROCESS, str(member.epoch), INSPECT, request, id)
+            send_row(writer, mail._replace(key=INSPECT))
+            waiting.add(id)
+    deadline = time.monotonic() + (timeout or ANSWER_SECONDS)
+    while waiting and time.monotonic() < deadline:
+        await asyncio.sleep(POLL_SECONDS)
+        for row in await store.select(Query(INBOX, [("shard", "=", VISITORS)])):
+            if row.key in asked or row.sent < time.time() - _UNCLAIMED_SECONDS:
+                writer.delete(INBOX, row.number)
+            if row.key in waiting:
+                waiting.remove(row.key)
+                answer = unpack(row.letter, "An actor's report", LiveActor | str | None)
+                if isinstance(answer, str):
+                    raise EncodingError(f"Process {found[row.key].pid} cannot report. {answer}")
+                found[row.key].actor = answer
+                if answer is None:
+                    del found[row.key]
+    if writer.failure is None:
+        await writer.committed()
+    return list(found.values())
+
+
+def not_in_memory(path: str) -> NotFound:
+    return NotFound(
+        f"No live process has an actor at {path[:1_024]!r} in memory. The supervision tree lists"
+        " those that are. An entity that has left memory has only its stored state."
+    )

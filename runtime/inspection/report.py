@@ -19,6 +19,7 @@ from regrow.workflows.graphs.layout import UNDO, StoredNode
 from regrow.workflows.store.call_rows import count_calls, select_calls
 from regrow.workflows.store.journal import OPEN, Call
 from regrow.workflows.store.kinds import ATTEMPT, STOP
+from regrow.workflows.store.labels import labels_of
 from regrow.workflows.store.reading import error_text
 from regrow.workflows.store.wording import as_datetime
 
@@ -69,6 +70,8 @@ class RunReport(Struct):
     updated: datetime
     ended: datetime | None
     deadline: datetime
+    labels: dict[str, str]
+    group: str | None
     input: Any
     result: Any
     error: str | None
@@ -192,6 +195,8 @@ async def run_report(
         *(row.id, row.workflow, row.status, row.version, row.generation, row.parent),
         *(as_datetime(row.created), as_datetime(row.updated), _when(row.ended)),
         as_datetime(row.deadline),
+        labels=labels_of(row.labels),
+        group=row.group,
         input=shown(row.input, largest),
         result=shown(row.outcome, largest) if completed else None,
         error=None if completed or row.outcome is None else error_text(row.outcome),

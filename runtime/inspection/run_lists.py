@@ -1,19 +1,23 @@
 """The runs that match a filter: a page of them, their counts, and those in trouble."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 from typing import get_args
 
 from msgspec import Struct, structs
 
 from regrow.actors.units import check_choice
 from regrow.runtime.inspection.listings import tally
-from regrow.runtime.inspection.pages import Cursor, Page, newest_first, searching
+from regrow.runtime.inspection.pages import Cursor, Page, created_in, newest_first, searching
 from regrow.storage.codec import describe_error
+from regrow.storage.paging import pages
 from regrow.storage.store import Store
 from regrow.storage.table import Condition, Query
-from regrow.storage.tables.runs import RUNS
+from regrow.storage.tables.runs import RUNS, RunRow
+from regrow.workflows.store.finding import find_runs
 from regrow.workflows.store.reading import LARGE, RunInfo, info_of
 from regrow.workflows.store.records import RunStatus
 from regrow.workflows.store.wording import as_datetime
@@ -25,14 +29,17 @@ _LONGEST_ERROR = 1_000
 _NUMBER = re.compile(r"\b[\da-f-]{8,}\b|\d+")  # or a long hexadecimal one, such as a UUID
 
 
-class RunFilter(Struct, frozen=True):
+class RunFilter(Struct, frozen=True, forbid_unknown_fields=True):
     statuses: tuple[str, ...] = ()
     workflow: str | None = None
     search: str | None = None
     since: datetime | None = None
     until: datetime | None = None
+    labels: tuple[tuple[str, str], ...] = ()  # a run must have them all
+    group: str | None = None
 
     def conditions(self) -> list[Condition]:
+        """All but the labels and the group, which `select_runs` sees to."""
         for status in self.statuses:
             check_choice(status, "The status", get_args(RunStatus))
         where = searching("id", self.search)
@@ -42,11 +49,7 @@ class RunFilter(Struct, frozen=True):
             where.append(("status", "in", self.statuses))
         if self.workflow is not None:
             where.append(("workflow", "=", self.workflow))
-        if self.since is not None:
-            where.append(("created", ">=", self.since.timestamp()))
-        if self.until is not None:
-            where.append(("created", "<", self.until.timestamp()))
-        return where
+        return where + created_in(self.since, self.until)
 
 
 class RunProblem(Struct):
@@ -65,14 +68,25 @@ class ProblemGroup(RunProblem):
     others: list[str] = []
 
 
+async def select_runs(store: Store, filter: RunFilter, query: Query[RunRow]) -> list[RunRow]:
+    return await find_runs(store.select, query, dict(filter.labels), filter.group)
+
+
 async def run_page(store: Store, filter: RunFilter, cursor: Cursor, limit: int) -> Page[RunInfo]:
-    page = await newest_first(store, RUNS, filter.conditions(), cursor, limit, LARGE)
+    select = partial(select_runs, store, filter)
+    page = await newest_first(store, RUNS, filter.conditions(), cursor, limit, LARGE, select)
     return Page([info_of(row) for row in page.rows], page.more, page.previous, page.next)
 
 
-async def run_counts(store: Store, filter: RunFilter) -> dict[str, int]:
+async def run_counts(store: Store, filter: RunFilter, *more: Condition) -> dict[str, int]:
     """How many match, by status."""
-    return await tally(store, RUNS, "status", *filter.conditions())
+    where = [*filter.conditions(), *more]
+    if not filter.labels and filter.group is None:
+        return await tally(store, RUNS, "status", *where)
+    counts, query = Counter[str](), Query(RUNS, where, ("created", "id"), without=LARGE)
+    async for rows in pages(partial(select_runs, store, filter), query):
+        counts.update(row.status for row in rows)
+    return dict(counts)
 
 
 async def troubles(

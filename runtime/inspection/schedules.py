@@ -4,8 +4,12 @@ from datetime import datetime
 
 from msgspec import Struct
 
+from regrow.actors.errors import NotFound
+from regrow.actors.units import suggestion
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.schedules import SCHEDULES
+from regrow.workflows.schedules.runner import read_ticks
+from regrow.workflows.schedules.schedule import Tick
 from regrow.workflows.schedules.stored import read_stored
 from regrow.workflows.store.reading import Reader
 from regrow.workflows.store.wording import as_datetime
@@ -37,3 +41,14 @@ async def schedule_page(
         for row in rows
     }
     return [found[name] for name in sorted(found)[:limit]]
+
+
+async def latest_ticks(reader: Reader, name: str, limit: int) -> list[Tick]:
+    """The newest first. A schedule that has been removed keeps its ticks until they are pruned."""
+    if ticks := await read_ticks(reader, name, limit):
+        return ticks[::-1]
+    near = [each.name for each in await schedule_page(reader, name[:-1], 1_000)]
+    if name not in near:
+        names = [each.name for each in await schedule_page(reader, None, 1_000)]
+        raise NotFound(f"There is no schedule {name[:1_024]!r}.{suggestion(name, names)}")
+    return []

@@ -3,9 +3,10 @@
 import click
 
 from regrow.cli import output
-from regrow.cli.options import at_option, json_option, limit_option, read, store_option
+from regrow.cli.filters import letter_filter
+from regrow.cli.options import at_option, cursor, json_option, limit_option, read, store_option
 from regrow.runtime.inspection import entities as stored
-from regrow.runtime.inspection import listings
+from regrow.runtime.inspection.letters import LetterFilter, letter_page
 from regrow.runtime.inspection.pages import Cursor, Page
 from regrow.storage.store import Store
 
@@ -92,17 +93,18 @@ def _describe_mail(mail: stored.MailEntry) -> str:
 
 @click.command()
 @store_option
+@letter_filter
 @click.option("--after", metavar="ID", help="Go on from this dead letter.")
 @at_option
 @limit_option
 @json_option
 def dead_letters(
-    store: str, after: str | None, at: float | None, limit: int, as_json: bool
+    store: str, filter: LetterFilter, after: str | None, at: float | None, limit: int, as_json: bool
 ) -> None:
     """List the stored messages that could not be handled, the newest first."""
     largest = None if as_json else 1 << 16
-    cursor = Cursor(after, at=at)
-    page = read(store, lambda store: listings.dead_letters(store, cursor, limit, largest))
+    start = cursor(after, at)
+    page = read(store, lambda store: letter_page(store, filter, start, limit, largest))
     found = page.rows
     if as_json:
         output.print_json(found)

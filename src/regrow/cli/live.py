@@ -1,4 +1,4 @@
-"""`regrow tree` and `top`, which ask each live process to show itself."""
+"""`regrow tree`, `top` and `inspect`, which ask each live process to show itself."""
 
 import asyncio
 import os
@@ -16,7 +16,15 @@ from regrow.cli.options import json_option, seconds, store_option
 from regrow.cli.output import StatusCell, safe, table
 from regrow.runtime.inspection.inspector import Opened
 from regrow.runtime.inspection.listings import tally
-from regrow.runtime.inspection.processes import ProcessReport, live_members, look_at
+from regrow.runtime.inspection.live_actor import InspectRequest, LiveActor
+from regrow.runtime.inspection.processes import (
+    Inspection,
+    ProcessReport,
+    inspect_in,
+    live_members,
+    look_at,
+    not_in_memory,
+)
 from regrow.runtime.inspection.snapshot import TreeLine
 from regrow.runtime.inspection.tree_summary import MOST_OPENED
 from regrow.runtime.inspection.visiting import asking
@@ -104,6 +112,67 @@ def tree(store: str, paths: Sequence[str], as_json: bool) -> None:
     )
     if closed := next((path for path in cut if path not in opened), None):
         output.say(f"For those that are left out, add --open {output.quoted(closed)}", err=True)
+
+
+@click.command()
+@click.argument("path")
+@store_option
+@json_option
+def inspect(path: str, store: str, as_json: bool) -> None:
+    """Show what the actor at PATH is doing, in each live process that has it.
+
+    It works on an actor that hangs. An entity's path is /KIND/KEY.
+    """
+
+    async def ask(writer: Writer) -> list[Inspection]:
+        if not (members := await live_members(writer.store)):
+            raise click.ClickException(_NOBODY)
+        found = await inspect_in(writer, members, InspectRequest(path, attributes=True))
+        if (failure := writer.failure) is not None:
+            raise failure
+        return found
+
+    if not (found := _ask(store, ask)):
+        raise not_in_memory(path)
+    if as_json:
+        output.print_json(found)
+    else:
+        click.echo("\n\n".join(map(_inspection, found)))
+    if not any(each.actor for each in found):
+        sys.exit(1)
+
+
+def _inspection(found: Inspection) -> str:
+    process = f"Process {found.pid} on {safe(found.host)}"
+    if found.actor is None:
+        return f"{process} did not answer. Its event loop may be held up, or its regrow is older."
+    rows = [
+        ("" if at else label, line)
+        for label, lines in _actor_facts(found.actor).items()
+        for at, line in enumerate(filter(None, lines))
+    ]
+    return f"{process}\n{table((), rows)}"
+
+
+def _actor_facts(actor: LiveActor) -> dict[str, Sequence[object]]:
+    def counts(by_name: dict[str, int]) -> list[str]:
+        return [f"{count:,} {name}" for name, count in by_name.items()]
+
+    unlisted = actor.total_children - len(actor.children)
+    return {
+        "Path": [actor.path],
+        "Class": [actor.class_name],
+        "Phase": [StatusCell(actor.phase)],
+        "Last error": [actor.error],
+        "Handling": [actor.message],
+        "Stack": actor.stack,
+        "Queued": counts(actor.queued),
+        "Held": counts(actor.held),
+        "Open replies": counts(actor.open_replies),
+        "Timers": [f"{name} in {output.length(left)}" for name, left in actor.timers],
+        "Children": [*actor.children, unlisted and f"({unlisted:,} more)"],
+        "Attributes": [f"{name} = {text}" for name, text in (actor.attributes or {}).items()],
+    }
 
 
 class _Frames:

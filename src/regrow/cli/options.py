@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import click
 
+from regrow.runtime.inspection.pages import Cursor
 from regrow.runtime.inspection.visiting import VisitorKeys, reading, writing
 from regrow.storage.codec import MAX_BYTES
 from regrow.storage.errors import EncodingError, StoreError, StoreMissing, StoreUnavailable
@@ -75,6 +76,12 @@ limit_option = click.option(
     show_default=True,
     help="The most to list.",
 )
+
+
+def cursor(after: str | None, at: float | None) -> Cursor:
+    if at is not None and after is None:
+        raise click.UsageError("--at goes with --after. Give both, as the last page printed them.")
+    return Cursor(after, at=at)
 
 
 def duration(text: str) -> float:

@@ -1,60 +1,59 @@
 """`regrow runs`, `show`, `why` and `audit`."""
 
+import json
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import get_args
 
 import click
+import msgspec
 
 from regrow.actors.units import suggestion
-from regrow.cli import output
-from regrow.cli.options import at_option, json_option, limit_option, moment, read, store_option
+from regrow.cli import output, run_extras
+from regrow.cli.filters import run_filter
+from regrow.cli.options import (
+    at_option,
+    cursor,
+    json_option,
+    limit_option,
+    read,
+    store_option,
+)
 from regrow.cli.output import StatusCell, say, table, took
 from regrow.runtime.admin.commands import AuditRecord, audit_trail
 from regrow.runtime.inspection import why as reasons
 from regrow.runtime.inspection.finding import find_run
 from regrow.runtime.inspection.listings import tally
-from regrow.runtime.inspection.pages import Cursor, Page
+from regrow.runtime.inspection.pages import Page
 from regrow.runtime.inspection.report import AttemptReport, CallReport, RunReport, run_report
 from regrow.runtime.inspection.run_lists import RunFilter, run_counts, run_page
 from regrow.storage.store import Store
 from regrow.storage.tables.runs import RUNS
 from regrow.workflows.store.kinds import kind_named
 from regrow.workflows.store.reading import RunInfo
-from regrow.workflows.store.records import RunStatus
 
 _LARGEST_READ = 1 << 20  # bytes of a value that would be cut short anyway
 
 
 @click.command()
 @store_option
-@click.option("--status", multiple=True, help=f"Any of: {', '.join(get_args(RunStatus))}.")
-@click.option("--workflow", metavar="NAME", help="Only the runs of this workflow.")
-@click.option("--search", metavar="TEXT", help="Only those whose id holds this, in any case.")
-@click.option("--since", type=moment, metavar="WHEN", help="Created since, as 2h or 2025-03-01.")
-@click.option("--until", type=moment, metavar="WHEN", help="Created before.")
+@run_filter
 @click.option("--after", metavar="ID", help="Go on from this run.")
 @at_option
 @limit_option
 @json_option
 def runs(
     store: str,
-    status: Sequence[str],
-    workflow: str | None,
-    search: str | None,
-    since: datetime | None,
-    until: datetime | None,
+    filter: RunFilter,
     after: str | None,
     at: float | None,
     limit: int,
     as_json: bool,
 ) -> None:
     """List runs, the newest first."""
-    statuses = tuple(one.strip().lower() for each in status for one in each.split(","))
-    filter = RunFilter(statuses, workflow, search, since, until)
+    start, workflow = cursor(after, at), filter.workflow
 
     async def work(store: Store) -> tuple[Page[RunInfo], int | None, str]:
-        page = await run_page(store, filter, Cursor(after, at=at), limit)
+        page = await run_page(store, filter, start, limit)
         matches = sum((await run_counts(store, filter)).values()) if page.more else None
         known = {} if page.rows or workflow is None else await tally(store, RUNS, "workflow")
         return page, matches, "" if workflow in known else suggestion(workflow, known)
@@ -84,37 +83,48 @@ def runs(
 @click.command()
 @click.argument("id")
 @store_option
-@click.option("--after", type=click.IntRange(0, 2**62), metavar="N", help="Go on from call N.")
+@click.option(
+    "--after", type=click.IntRange(0, 2**62), metavar="N", help="Go on from call or item N."
+)
+@click.option("--stream", metavar="NAME", help="List the items of this stream instead.")
 @limit_option
 @json_option
-def show(id: str, store: str, after: int | None, limit: int, as_json: bool) -> None:
-    """Show a run with its calls and their attempts.
+def show(
+    id: str, store: str, after: int | None, stream: str | None, limit: int, as_json: bool
+) -> None:
+    """Show a run with its labels, calls, attempts, streams and open questions.
 
     With --json, each call comes with its arguments and its result or traceback.
     """
+    if stream is not None:
+        run_extras.list_items(store, id, stream, after or 0, limit, as_json=as_json)
+        return
 
-    async def work(store: Store) -> tuple[RunReport, str]:
+    async def work(store: Store) -> tuple[RunReport, run_extras.Extras, str]:
         largest = None if as_json else _LARGEST_READ
         run = await run_report(
             store, id, after=after or 0, limit=limit, largest=largest, call_values=as_json
         )
-        return run, "" if as_json or run.status == "completed" else await reasons.why(store, id)
+        story = "" if as_json or run.status == "completed" else await reasons.why(store, id)
+        return run, await run_extras.read_extras(store, id, largest), story
 
-    run, story = read(store, work)
+    run, extras, story = read(store, work)
     if as_json:
-        output.print_json(run)
+        output.print_json(msgspec.structs.asdict(run) | msgspec.structs.asdict(extras))
     else:
-        _print_run(run, story)
+        _print_run(run, extras, story)
     if limit == len(run.calls) < run.total_calls:
         output.note_more(run.calls[-1].number)
 
 
-def _print_run(run: RunReport, story: str) -> None:
+def _print_run(run: RunReport, extras: run_extras.Extras, story: str) -> None:
     facts = {
         "Run": run.id,
         "Workflow": f"{run.workflow}, version {run.version}",
         "Status": StatusCell(run.status),
         "Parent": run.parent,
+        "Group": run.group,
+        "Labels": run.labels and json.dumps(run.labels, ensure_ascii=False),
         "Generation": run.generation if run.generation > 1 else None,
         "Created": run.created,
         "Took": took(run.created, run.ended),
@@ -127,6 +137,7 @@ def _print_run(run: RunReport, story: str) -> None:
         headings = "#", "CALL", "STATUS", "AT", "TOOK", ""
         rows = [row for call in run.calls for row in _call_rows(call, run.created)]
         click.echo(f"\n{table(headings, rows, (0, 3, 4))}")
+    run_extras.print_extras(extras)
     if run.audit:
         click.echo(
             f"\n{table(_COMMANDS[1:], [_command_row(each)[1:] for each in run.audit[::-1]])}"

@@ -14,7 +14,7 @@ from msgspec import structs
 from regrow.dashboard.source import Source
 from regrow.runtime.admin import commands
 from regrow.runtime.admin.choices import Choices, choices
-from regrow.runtime.inspection import entities, listings, report, run_lists
+from regrow.runtime.inspection import entities, letters, listings, report, run_lists
 from regrow.runtime.inspection.finding import NotStarted
 from regrow.runtime.inspection.inspector import Opened
 from regrow.runtime.inspection.pages import Cursor, Page, PositionLost
@@ -272,7 +272,10 @@ class Api:
     async def _dead_letters(self, asked: Asked) -> object:
         async with self._source.writer() as writer:
             page = await _page(
-                asked, lambda at: listings.dead_letters(writer.store, at, PAGE, LARGEST_SHOWN // 8)
+                asked,
+                lambda at: letters.letter_page(
+                    writer.store, letters.LetterFilter(), at, PAGE, LARGEST_SHOWN // 8
+                ),
             )
             page.rows = [_spelled(letter, "arguments") for letter in page.rows]
             return page
