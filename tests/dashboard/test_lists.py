@@ -182,7 +182,7 @@ async def test_only_commands_that_a_run_would_take_are_offered_and_undo_is_marke
         await paused.pause()
         reports = [await get(client, "run", id=id) for id in ("undone", "unpaid", "paused")]
     offered = [report["choices"]["actions"] for report in reports]
-    assert offered == [[], ["retry"], ["signal", "resume", "cancel", "abandon"]]
+    assert offered == [["delete"], ["retry", "delete"], ["signal", "resume", "cancel", "abandon"]]
     assert "has been undone" in reports[0]["choices"]["no_retry"]
     assert [call["undo"] for call in reports[0]["run"]["calls"]] == [False, True]
     assert "refund (undo)" in (await command("show", "undone", "--store", store)).stdout

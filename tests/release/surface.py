@@ -76,7 +76,9 @@ def of_command(path, command):
         if isinstance(parameter, click.Option):
             yield from (f"{path} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
     required = sum(parameter.required for parameter in command.params)
-    yield f"{path} requires {required}"
+    arguments = sum(isinstance(parameter, click.Argument) for parameter in command.params)
+    # A line for each number that works, since an argument that becomes optional breaks nobody.
+    yield from (f"{path} requires {n}" for n in range(required, max(required, arguments) + 1))
     if isinstance(command, click.Group):
         context = click.Context(command)
         for name in command.list_commands(context):

@@ -47,7 +47,7 @@ Asked = Mapping[str, str]
 
 class CommandForm(msgspec.Struct, forbid_unknown_fields=True):
     id: str
-    action: Literal["signal", "pause", "resume", "cancel", "retry", "abandon"]
+    action: Literal["signal", "pause", "resume", "cancel", "retry", "abandon", "delete"]
     accept_changes: bool = False
     name: str = ""
     value: str = "null"  # JSON, as it was typed

@@ -15,6 +15,7 @@ const ACTIONS = {
   retry: ["Retry", "Its failed steps get fresh attempts. Completed ones are kept."],
   cancel: ["Cancel", "Its pending calls are cancelled, and then its undo actions run."],
   abandon: ["Abandon", "It ends as cancelled at once. No code runs, and nothing is undone."],
+  delete: ["Delete", "All that is stored of it and of its child runs is deleted for good."],
 };
 
 /** A browser may be set to refuse all storage. The token is then asked for each time. */
