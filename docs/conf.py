@@ -44,7 +44,11 @@ def picture(app, diagram):
     name = hashlib.sha256(diagram.encode()).hexdigest()[:16]
     file = Path(app.doctreedir, f"diagram-{name}.svg")
     file.parent.mkdir(parents=True, exist_ok=True)
-    mermaidx.render(diagram).save(str(file))
+    svg = mermaidx.render(diagram).svg()
+    # At its own size and on white, or it fills the page and its lines vanish in the dark theme.
+    width = re.search(r"max-width: ([\d.]+)px", svg)[1]
+    svg = svg.replace('width="100%"', f'width="{width}"', 1)
+    file.write_text(svg.replace("background-color: transparent", "background-color: white", 1))
     return f"![A diagram](/{file.relative_to(app.srcdir)})"
 
 

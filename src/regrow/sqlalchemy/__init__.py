@@ -4,7 +4,7 @@ try:
     from regrow.sqlalchemy.database import Database
 except ImportError as error:
     raise ImportError(
-        f"regrow.sqlalchemy cannot be imported: {error}. Install regrow[sqlalchemy]."
+        f"regrow.sqlalchemy cannot be imported: {error}. Run: pip install 'sqlalchemy[asyncio]'"
     ) from error
 
 __all__ = ["Database"]
