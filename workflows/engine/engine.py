@@ -12,8 +12,8 @@ from regrow.storage.errors import DefinitionError
 from regrow.storage.table import shard_of
 from regrow.workflows.admission.gates import RunGate
 from regrow.workflows.engine.body_host import EngineBodyHost
-from regrow.workflows.engine.control import Control
 from regrow.workflows.engine.deadlocks import RunDeadlocks
+from regrow.workflows.engine.intake import CommandIntake
 from regrow.workflows.engine.loaded_runs import LoadedRuns
 from regrow.workflows.engine.recovery import Recovery
 from regrow.workflows.engine.results import RunResults
@@ -34,7 +34,7 @@ class Engine(RunHost):
         self.body_host = EngineBodyHost(workflows, self.codecs, self.system.directory, lambda: self)
         self.loaded = LoadedRuns(self)
         self.recovery = Recovery(self)
-        self.control = Control(self)
+        self.intake = CommandIntake(self)
         self.results = RunResults(self)
         self.deadlocks = RunDeadlocks(self)
         self.gates = {
@@ -70,12 +70,12 @@ class Engine(RunHost):
                 self._held.setdefault(id, []).append(delivery)
                 return
             self.release_held(id)
-        self.control.take(delivery)
+        self.intake.take(delivery)
 
     def release_held(self, id: str) -> None:
         """Somebody in the tree needs this run before the tree is up."""
         for delivery in self._held.pop(id, ()) if self._held else ():
-            self.control.take(delivery)
+            self.intake.take(delivery)
 
     # Its life
 
@@ -86,7 +86,7 @@ class Engine(RunHost):
             self.permits.declare(workflow.shared_limits)
         for deliveries in held.values():
             for delivery in deliveries:
-                self.control.take(delivery)
+                self.intake.take(delivery)
         self._resume()
 
     def _resume(self) -> None:
@@ -155,7 +155,7 @@ class Engine(RunHost):
 
     def _forget(self, evicted: Callable[[str], bool]) -> None:
         self.recovery.forget(evicted)
-        self.control.forget(evicted)
+        self.intake.forget(evicted)
         for gate in self.gates.values():
             gate.forget(evicted)
         for id in [id for id in self._held or () if evicted(id)]:

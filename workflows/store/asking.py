@@ -5,6 +5,7 @@ from regrow.storage.codec import decode_error, pack
 from regrow.storage.tables.actors import ONCE
 from regrow.storage.tables.runs import RUNS
 from regrow.workflows.store.names import RUN
+from regrow.workflows.store.outboxes import look_in_outboxes
 from regrow.workflows.store.questions import AskCommand, ended_first, kept_answer
 from regrow.workflows.store.reading import Reader, missing
 from regrow.workflows.store.records import FINAL
@@ -15,6 +16,10 @@ async def ask(router: MailRouter, id: str, asked: AskCommand) -> bytes | None:
     """Return the stored form of its answer, or raise what comes in place of one."""
     writer = router.writer
     row = router.compose(RUN, id, "ask", pack(asked))
+    # Its owner may have no outbox. Looking after a `NotFound`, as `send` does, would ask a second
+    # time when that error is the handler's own.
+    if router.system.outboxes and not router.owns(row.shard) and not await writer.get(RUNS, id):
+        await look_in_outboxes(router, id)
     while writer.crowded:
         await writer.committed()
     # With no process to take it, the rows say what one would.
