@@ -1,5 +1,6 @@
 """A dry run for a runtime that is not open: its store is only read, and its code only replayed."""
 
+import asyncio
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
@@ -8,12 +9,12 @@ from regrow.actors.durable.address import DurableRef
 from regrow.actors.durable.services import pack_ref
 from regrow.actors.ref import Ref
 from regrow.runtime.bodies import bodies_watched
+from regrow.runtime.environment import Environment
 from regrow.runtime.plan import Plan
 from regrow.storage.codec import Codecs, Custom
 from regrow.storage.encryption.unlocking import unlocked
 from regrow.storage.encryption.withholding import withholding
 from regrow.storage.errors import DefinitionError
-from regrow.storage.opening import make_store
 from regrow.workflows.engine.body_host import EngineBodyHost
 from regrow.workflows.engine.dry_run import StuckRun, dry_run, unusable
 
@@ -35,7 +36,7 @@ async def dry_run_closed(plan: Plan, directory: Directory) -> list[StuckRun]:
     host = EngineBodyHost(plan.workflows, closed_codecs(plan, directory), directory, _no_engine)
     if plan.store is None or plan.store == ":memory:":
         return unusable(host)
-    store = make_store(plan.store, read_only=True)
+    store = Environment.of(asyncio.get_running_loop()).store_to_read(plan.store)
     try:
         await store.open()
         readable = await unlocked(store, plan.encryption)

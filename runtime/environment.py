@@ -39,3 +39,9 @@ class Environment:
         from regrow.storage.opening import make_store
 
         return make_store(location, sync=sync)
+
+    def store_to_read(self, location: str | PathLike[str]) -> "Store":
+        """Opening it neither makes nor upgrades a store."""
+        from regrow.storage.opening import make_store
+
+        return make_store(location, read_only=True)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from regrow.actors.clock import Clock
 from regrow.runtime.environment import Environment
-from regrow.storage.errors import DefinitionError
+from regrow.storage.errors import DefinitionError, StoreMissing
 from regrow.storage.opening import make_store
 from regrow.storage.sqlite.inline import Disk
 from regrow.storage.store import Store
@@ -103,6 +103,14 @@ class World(Environment):
         if (owner := life.get()) is not None:
             owner.on_crash.append(store.crash)
         return store
+
+    def store_to_read(self, location: str | os.PathLike[str]) -> Store:
+        if _disk_name(location, "full") not in self._disks:
+            raise StoreMissing(
+                "There is no store at that place in this simulation, whose disks are virtual. "
+                "Open a runtime on it within the simulation first."
+            )
+        return self.store(location, "full")
 
     def attach(self, assembly: "Assembly") -> None:
         owner = self.assemblies[assembly] = life.get()
