@@ -14,14 +14,17 @@ from regrow import (
     Backoff,
     Child,
     DurableActor,
+    EncodingError,
     Event,
     EventSourcedActor,
     Flow,
     Graph,
     Machine,
+    Question,
     RegrowError,
     Rejected,
     Retry,
+    RunStuck,
     Runtime,
     Schedule,
     Signal,
@@ -139,6 +142,13 @@ def broken_in_a_process(text: str) -> str:
 
 
 early, count = Signal[str]("early"), Signal[int]("count")
+heard, unheard = Question[str, str]("heard"), Question[str, str]("unheard")
+
+
+async def hear(text):
+    if text.startswith("no "):
+        raise Refusal(text)
+    return text
 
 
 @workflow
@@ -161,6 +171,7 @@ async def errand(flow: Flow, how: str, text: str) -> str:
             await narrate(text)
             await errand("done", text)
             await flow.entity(Diary, "of a run").ask(Diary.write, text)
+            await flow.answer(heard, hear)
             await flow.wait(count)
     return text
 
@@ -204,6 +215,13 @@ async def fill(runtime, store, key):
             await runtime.run(errand, how).execute(how, MARKER)
     waiting = await runtime.run(errand, "waiting").start("waiting", MARKER)
     await waiting.signal(early, MARKER)
+    with suppress(Refusal):
+        await waiting.ask(heard, f"no {MARKER}", key=MARKER)
+    with suppress(EncodingError):
+        await waiting.ask(Question[list[str], str]("heard"), [MARKER])
+    assert await waiting.ask(heard, MARKER, key="second") == MARKER
+    with suppress(RunStuck):  # and the question stays queued
+        await runtime.run(errand, "stuck").ask(unheard, MARKER)
     async with Runtime(store=store, encryption=runtime._plan.encryption, carry=[user]) as client:
         assert await client.entity(Diary, "remote").ask(Diary.write, MARKER) == MARKER
 

@@ -65,7 +65,7 @@ async def test_the_same_search_finds_it_all_over_a_plain_store(store, tmp_path, 
         *("dead_letters.arguments", "dead_letters.reason", "audit.detail", "step_cache.result"),
         *("runs.input", "runs.outcome", "runs.baggage", "call_changes.changes"),
         *("events.payload", "transitions.payload", "actor_events.payload"),
-        *("stored_schedules.definition", "stream_items.value"),
+        *("stored_schedules.definition", "stream_items.value", "questions.value"),
     }
 
 
