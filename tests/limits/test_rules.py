@@ -280,6 +280,27 @@ async def test_a_runs_permit_covers_its_children_which_take_only_their_other_lim
     assert record.times == [0, 0, 1]
 
 
+@pytest.mark.parametrize("command", ["resume", "cancel"])
+@simulated
+async def test_the_pending_children_of_a_paused_run_take_no_permits(command):
+    child = Record().workflow(limits=[ONE])
+
+    @workflow
+    async def parent(flow) -> None:
+        await asyncio.gather(*(child() for _ in range(3)))
+
+    async with Runtime(store="app.db", workflows=[parent, child]) as runtime, asyncio.timeout(60):
+        async with runtime.acquire(ONE):
+            run = await runtime.run(parent).start()
+            await asyncio.sleep(1)
+            await run.pause()
+        await runtime.run(child).execute()
+        await getattr(run, command)()
+        await asyncio.sleep(5)
+        assert await run.status() == ("completed" if command == "resume" else "cancelled")
+        assert await held_and_waiting(runtime, "api") == (0, 0)
+
+
 @simulated
 async def test_a_step_may_not_have_a_limit_that_its_run_holds():
     record = Record()

@@ -21,12 +21,14 @@ from regrow.workflows.admission.messages import (
     Declare,
     Grant,
     HoldBack,
+    Narrow,
     Recall,
     Release,
     RunGrant,
     Started,
     ToAllocator,
     ToProcess,
+    names_in,
 )
 from regrow.workflows.admission.queue import Claim, Gate, Queue
 from regrow.workflows.admission.tallies import Tallies, Tally
@@ -53,7 +55,7 @@ class Allocation:
         self._contended: dict[Gate, None] = {}
         self._queue = Queue(self._contended.setdefault)
         self._tallies = Tallies(writer, system.clock, self._queue, on_change)
-        self._backlog = RunBacklog(writer, system, self._enter, self._leave, on_change)
+        self.backlog = RunBacklog(writer, system, self._enter, self._leave, on_change)
 
     async def load(self) -> None:
         select = partial(self._writer.select, retry=FOREVER)
@@ -69,18 +71,18 @@ class Allocation:
             order = ("limits", "group", "rank", "position", "id")
             for row in await read_all(select, Query(PERMITS, [("status", "=", status)], order)):
                 self._enter(row)
-        await self._backlog.load()
+        await self.backlog.load()
 
     def close(self) -> None:
         self._tallies.close()
-        self._backlog.close()
+        self.backlog.close()
 
     def take(self, message: ToAllocator) -> None:
         match message:
             case AskPermit(row):
                 self._writer.put(PERMITS, row)
                 if row.status == "backlog":
-                    self._backlog.add(row)
+                    self.backlog.add(row)
                 else:
                     self._enter(row)
             case Release(id, unused):
@@ -91,6 +93,11 @@ class Allocation:
                 if (entry := self._entries.get(id)) is not None:
                     self._rewrite(entry, entry.row._replace(run=None, epoch=epoch))
                     self.of_process.setdefault(epoch, {})[id] = None
+            case Narrow(id, limits):
+                if (entry := self._entries.get(id)) is not None:
+                    self._leave(id)
+                    self._writer.put(PERMITS, row := entry.row._replace(limits=limits))
+                    self._enter(row)
             case Declare(limit):
                 self._declare(limit)
             case HoldBack(name, group, seconds):
@@ -111,7 +118,7 @@ class Allocation:
         queue.granted.clear()
         for entry in granted:
             if entry.row.status == "backlog":
-                self._backlog.remove(entry.row.id, entry.row)
+                self.backlog.remove(entry.row.id, entry.row)
             rated = any(self._tallies.starts_left(each) is not None for each in entry.tallies)
             for tally in entry.tallies:
                 tally.holders += 1
@@ -156,7 +163,7 @@ class Allocation:
         self._writer.put(PERMITS, row)
 
     def _enter(self, row: PermitRow) -> None:
-        tallies = [self._tallies.of(name, row.group) for name in row.limits.split("\n")]
+        tallies = [self._tallies.of(name, row.group) for name in names_in(row.limits)]
         entry = self._entries[row.id] = _Entry(row, tallies, self._clock.monotonic())
         if row.epoch is not None:
             self.of_process.setdefault(row.epoch, {})[row.id] = None
@@ -191,14 +198,14 @@ class Allocation:
     def _release(self, id: str, unused: bool) -> None:
         self._writer.delete(PERMITS, id)
         if (entry := self._entries.get(id)) is None:
-            self._backlog.remove(id, None)
+            self.backlog.remove(id, None)
             return
         row = entry.row
         for tally in entry.tallies if row.starts and not unused else ():
             self._tallies.count_starts(tally, [self._clock.monotonic()] * row.starts)
         self._leave(id)
         if row.status == "backlog":
-            self._backlog.remove(id, row)
+            self.backlog.remove(id, row)
 
     def _started(self, id: str, times: list[float]) -> None:
         if (entry := self._entries.get(id)) is None:
@@ -230,7 +237,7 @@ class Allocation:
         if known is not None and _terms(known) == _terms(limit):
             return
         if limit.per_group != (known is not None and known.per_group):
-            rows = [e.row for e in self._entries.values() if name in e.row.limits.split("\n")]
+            rows = [e.row for e in self._entries.values() if name in names_in(e.row.limits)]
             for row in rows:
                 self._leave(row.id)
             for row in rows:

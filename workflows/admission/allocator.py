@@ -87,9 +87,16 @@ class Allocator:
     # Processes that are gone
 
     def _saw_members(self, epochs: frozenset[int]) -> None:
-        self._members = epochs
+        gone, self._members = self._members - epochs, epochs
         if self._loaded:
             self._look_for_evicted()
+            if gone:
+                self._wake_samples()
+
+    def _wake_samples(self) -> None:
+        """A deploy may have raised a step's limit, which only a call of that step declares."""
+        for run in self._allocation.backlog.samples() if self._allocation else ():
+            self._router.send(self._router.compose(RUN, run, "wake", pack(None)))
 
     def _look_for_evicted(self) -> None:
         allocation = self._allocation
@@ -101,7 +108,7 @@ class Allocator:
         known, writer = list(allocation.of_process), self._router.writer
         if known:
             members = await writer.retrying(writer.store.members, retry=FOREVER)
-            self._members = frozenset(member.epoch for member in members)
+            self._saw_members(frozenset(member.epoch for member in members))
         for epoch in known:
             if epoch not in self._members:
                 allocation.evicted(epoch)
@@ -128,6 +135,7 @@ class Allocator:
             self._allocation = allocation = Allocation(router.writer, router.system, self._work)
             await allocation.load()
             await self._check_members(allocation)
+            self._wake_samples()
 
     async def release(self, shards: frozenset[int]) -> None:
         if SHARD in shards:

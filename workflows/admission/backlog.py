@@ -93,6 +93,11 @@ class RunBacklog:
             del self._windows[row.limits, row.group].rows[id]
             self._review((row.limits, row.group))
 
+    def samples(self) -> list[str]:
+        """For each set of limits, the last run of a window, which loses least by lining up anew."""
+        windows = {key[0]: each for key, each in self._windows.items() if each.rows}
+        return [max(each.rows.values(), key=_place_of).run or "" for each in windows.values()]
+
     def _review(self, key: tuple[str, str]) -> None:
         window = self._windows[key]
         if window.end is None:

@@ -23,6 +23,10 @@ def joined(limits: Iterable[Limit]) -> str:
     return "\n".join([limit.name for limit in limits])
 
 
+def names_in(joined: str | None) -> list[str]:
+    return joined.split("\n") if joined else []
+
+
 class _Message(Struct, array_like=True, tag=True):
     pass
 
@@ -40,6 +44,13 @@ class Adopt(_Message):
 
     id: str
     epoch: int
+
+
+class Narrow(_Message):
+    """A permit that is held is from here on for these of its limits alone."""
+
+    id: str
+    limits: str
 
 
 class Started(_Message):
@@ -79,5 +90,5 @@ class RunGrant(Struct):
     limits: str
 
 
-ToAllocator: TypeAlias = Declare | AskPermit | Adopt | Started | Release | HoldBack
+ToAllocator: TypeAlias = Declare | AskPermit | Adopt | Narrow | Started | Release | HoldBack
 ToProcess: TypeAlias = Grant | Recall

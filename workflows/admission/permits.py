@@ -25,6 +25,7 @@ from regrow.workflows.admission.messages import (
     ToAllocator,
     ToProcess,
     joined,
+    names_in,
 )
 
 # A reusable permit goes back once it has lain unused from one look to the next.
@@ -167,7 +168,7 @@ class Permits:
 
     def _stop_reusing(self, name: str) -> None:
         for permit in [one for one in self._permits.values() if one._reusable]:
-            if name in permit.key[0].split("\n"):
+            if name in names_in(permit.key[0]):
                 self._take_back(permit)
 
     def _set_timer(self) -> None:

@@ -175,6 +175,9 @@ class LoadedRuns:
                 and (structure := run.workflow.structure()) != row.structure
             ):
                 state.set_structure(structure)  # a deploy has changed its graph
+            permits = run.limits.run_permits
+            if permits is not None and run.workflow is not None and state.started is not None:
+                permits.keep_only(run.workflow.shared_limits)
             if row.awake:
                 run.poke()
         return run

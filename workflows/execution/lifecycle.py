@@ -40,7 +40,10 @@ class Lifecycle:
             if state.due > run.host.wall():
                 return
             state.end_delay()
-        if run.workflow is None or state.detail.paused or state.final:
+        if run.workflow is None or state.final:
+            return
+        if run.paused:  # perhaps through its parent, so that only its turn has told it
+            self.leave_gate()
             return
         gate = run.host.gates.get(run.name) if state.parent is None else None
         if not run.limits.seek_permit():

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from regrow.actors.errors import ResourceExhausted
 from regrow.actors.policies import Limit, Limits
 from regrow.workflows.admission.accounts import Account
+from regrow.workflows.admission.messages import names_in
 from regrow.workflows.execution.run_permits import RunPermits
 from regrow.workflows.specs import StepSpec
 from regrow.workflows.store.records import ResourceUsage, add_usage, used
@@ -64,8 +65,9 @@ class RunLimits:
         """True if its workflow's `limits` let it start. Its ancestors' permits cover it."""
         run = self._run
         wanted = () if run.workflow is None else run.workflow.shared_limits
-        if wanted and run.parent is not None:
-            covered = {limit.name for limit in run.parent.limits.held_limits()}
+        above = run.parent
+        while wanted and above is not None:
+            covered, above = names_in(above.state.detail.holds), above.parent
             wanted = tuple(limit for limit in wanted if limit.name not in covered)
         return (not wanted and self.run_permits is None) or self.permits().seek(wanted)
 

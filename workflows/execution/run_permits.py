@@ -4,7 +4,14 @@ from collections.abc import Callable, Iterable, Sequence
 
 from regrow.actors.policies import Limit
 from regrow.storage.tables.limits import PermitRow
-from regrow.workflows.admission.messages import AskPermit, Release, RunGrant, joined
+from regrow.workflows.admission.messages import (
+    AskPermit,
+    Narrow,
+    Release,
+    RunGrant,
+    joined,
+    names_in,
+)
 from regrow.workflows.admission.permits import Asker, Permit, Permits
 from regrow.workflows.execution.state import RunState
 from regrow.workflows.store.names import ancestors
@@ -24,16 +31,30 @@ class RunPermits:
 
     def seek(self, limits: Sequence[Limit]) -> bool:
         """True if the run has what it needs to start. Otherwise it is sent a `RunGrant`."""
-        state, names = self._state, joined(limits)
-        if state.limits not in (None, names):  # a deploy has changed them
-            self.leave()
+        state, names, position = self._state, joined(limits), 0
+        if (state.limits or state.detail.holds) not in (None, names):  # a deploy has changed them
+            self._release()
+            position = int(state.created * 1e6)  # ahead of the runs that came after it
         if limits and state.permit is None:
             self._permits.declare(limits)
-            row = self._permits.new_row(names, self.asker)._replace(run=state.id)
-            state.set_permit(row.id, names)
+            row = self._permits.new_row(names, self.asker, position)._replace(run=state.id)
             if self._permits.ask_for_run(row):
-                state.set_permit(row.id, None)
+                state.set_permit(row.id, holds=names)
+            else:
+                state.set_permit(row.id, waits_for=names)
         return state.limits is None
+
+    def keep_only(self, limits: Sequence[Limit]) -> None:
+        """Let go of the limits that a deploy has taken from its workflow: a step may have them."""
+        id, held = self._state.permit, names_in(self._state.detail.holds)
+        kept = [limit for limit in limits if limit.name in held]
+        if id is None or len(kept) == len(held):
+            return
+        if kept:
+            self._state.set_permit(id, holds=joined(kept))
+            self._permits.send_now(Narrow(id, joined(kept)))
+        else:
+            self._release()
 
     def begin(self) -> None:
         if (id := self._state.permit) is not None:
@@ -41,18 +62,21 @@ class RunPermits:
 
     def leave(self) -> None:
         """Give up all that it holds and waits for."""
+        self._release()
+        self.drop_unused()
+
+    def _release(self) -> None:
         state = self._state
         if (id := state.permit) is not None:
             unused = state.started is None or state.limits is not None
-            state.set_permit(None, None)
+            state.set_permit(None)
             self._permits.send_now(Release(id, unused))
-        self.drop_unused()
 
     def take(self, grant: RunGrant) -> bool:
         """False if the run does not want it any more."""
         state = self._state
         if grant.id == state.permit and state.started is None:
-            state.set_permit(grant.id, None)
+            state.set_permit(grant.id, holds=grant.limits)
         elif self._end_turn(lambda turn: turn.permit == grant.id) is not None:
             key = grant.limits, self.asker.group
             self._reserved[grant.limits] = self._permits.adopt(grant.id, key)

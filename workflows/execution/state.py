@@ -249,9 +249,11 @@ class RunState:
             self.detail.first_time = time
             self._save()
 
-    def set_permit(self, permit: str | None, limits: str | None) -> None:
-        self.permit, self.limits = permit, limits
-        self._write(permit=permit, limits=limits)
+    def set_permit(
+        self, permit: str | None, *, waits_for: str | None = None, holds: str | None = None
+    ) -> None:
+        self.permit, self.limits, self.detail.holds = permit, waits_for, holds
+        self._save(permit=permit, limits=waits_for)
 
     def set_turns(self, turns: list[StepTurn]) -> None:
         self.detail.turns = turns

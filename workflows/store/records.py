@@ -142,6 +142,7 @@ class RunDetail(Struct, omit_defaults=True):
     asked: bool = False  # it has had a question, so it may have rows in that table
     first_time: float | None = None  # on its body's clock, if that was read before any outcome
     turns: list[StepTurn] = []
+    holds: str | None = None  # the limits that its permit is for, once that is granted
     own_deadline: float | None = None  # the seconds that it was given in place of its workflow's
 
 
