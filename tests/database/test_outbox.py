@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 import sqlalchemy as sa
 
-from regrow import NotFound, Runtime, StoreError, workflow
+from regrow import ActorCrashed, NotFound, Runtime, StoreError, workflow
 from tests.database.shop import Shop, note, request_id, write
 from tests.waiting import until
 
@@ -272,3 +272,27 @@ async def test_services_with_names_of_their_own_share_a_database(url, shop, stor
                 await runtime.run(shop.order, "waiting").status()
         assert not await shop.outbox_is_empty()
         assert await shop.receipts() == ["theirs"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("url", ["postgresql+asyncpg", "postgresql+psycopg"], indirect=True)
+async def test_a_runtime_opens_while_the_database_is_down_and_catches_up(url, store):
+    def refuse(*_):
+        raise OSError("the database is down")
+
+    async with Shop(url).opened() as shop:
+        await shop.engine.dispose() if shop.is_async else shop.engine.dispose()
+        sa.event.listen(shop.sync_engine, "do_connect", refuse)
+        async with shop.runtime(store) as runtime:
+            await until(lambda: runtime.health().problems)
+            assert "connecting raised OSError" in runtime.health().problems[0]
+            sa.event.remove(shop.sync_engine, "do_connect", refuse)
+            await until(lambda: not runtime.health().problems)
+            await shop.place(run := runtime.run(shop.order, "o-1"))
+            assert (await run.result())[0] == "BOOKED O-1"
+
+
+async def test_a_sqlite_file_that_cannot_be_made_fails_the_start(store, tmp_path):
+    shop = Shop(f"sqlite:///{tmp_path / 'no such folder' / 'shop.db'}")
+    with pytest.raises(ActorCrashed, match="unable to open"):
+        await shop.runtime(store).__aenter__()

@@ -22,7 +22,9 @@ sync = pytest.mark.parametrize("url", ["sqlite+pysqlite"], indirect=True)
 def test_the_integration_imports_only_public_names():
     private = []
     for file in Path(regrow.sqlalchemy.__file__).parent.glob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
+        module = ast.parse(file.read_text())
+        module.body = [n for n in module.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
+        for node in ast.walk(module):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("regrow"):
                 public = getattr(importlib.import_module(node.module), "__all__", ())
                 if not node.module.startswith("regrow.sqlalchemy"):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import (
+    TYPE_CHECKING,
     Any,
     ClassVar,
     Concatenate,
@@ -22,7 +23,10 @@ from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
 from regrow import Child, DefinitionError, Run, Signal, Step
 from regrow.sqlalchemy.tables import METADATA, OutboxRow, SqlTables
-from regrow.transactional import Command, Relay, StepOptions, StepReceipt
+from regrow.transactional import Command, Relay, StepReceipt
+
+if TYPE_CHECKING:
+    from regrow.workflows.specs import StepOptions
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -109,18 +113,18 @@ class Database(Child, Generic[_Session]):
         self: "Database[AsyncSession]",
         work: Callable[Concatenate[_Async, _P], Coroutine[Any, Any, _R]],
         /,
-        **options: Unpack[StepOptions],
+        **options: Unpack["StepOptions"],
     ) -> Step[_P, _R]: ...
     @overload
     def step(
         self: "Database[Session]",
         work: Callable[Concatenate[_Sync, _P], _R],
         /,
-        **options: Unpack[StepOptions],
+        **options: Unpack["StepOptions"],
     ) -> Step[_P, _R]: ...
     @overload
-    def step(self, /, **options: Unpack[StepOptions]) -> _DatabaseStepDecorator: ...
-    def step(self, work: Any = None, /, **options: Unpack[StepOptions]) -> object:
+    def step(self, /, **options: Unpack["StepOptions"]) -> _DatabaseStepDecorator: ...
+    def step(self, work: Any = None, /, **options: Unpack["StepOptions"]) -> object:
         """Make a step whose writes happen exactly once. It takes the options of `regrow.step`.
 
         `work` is given a session first, of the class that it is annotated with. Its writes commit

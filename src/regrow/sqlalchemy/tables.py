@@ -59,7 +59,14 @@ class SqlTables:
         self._name = name
 
     async def create(self) -> None:
-        await self._run(_check_transactions)
+        try:
+            await self._run(_check_transactions)
+        except DefinitionError:
+            raise
+        except Exception as error:  # each driver has errors of its own for a failed connection
+            if self._engine.dialect.name == "sqlite":  # which has no server to wait for
+                raise
+            raise ConnectionError(f"connecting raised {type(error).__name__}") from error
         for _ in METADATA.tables:  # it may lose the race for each to another process
             with suppress(DBAPIError):
                 return await self._run(METADATA.create_all)

@@ -6,6 +6,5 @@
 from regrow.transactional.relay import Relay
 from regrow.transactional.steps import StepReceipt
 from regrow.transactional.tables import Command, Tables
-from regrow.workflows.specs import StepOptions
 
-__all__ = ["Command", "Relay", "StepOptions", "StepReceipt", "Tables"]
+__all__ = ["Command", "Relay", "StepReceipt", "Tables"]

@@ -10,7 +10,7 @@ from regrow.actors.durable.address import services_of
 from regrow.actors.errors import ActorStopped
 from regrow.actors.policies import Budget
 from regrow.actors.system import OutboxHooks
-from regrow.storage.errors import StoreError
+from regrow.storage.errors import DefinitionError, StoreError
 from regrow.storage.tables.runs import HOLDS
 from regrow.transactional.encoding import ThreadCodecs, rows_for, signal_command, start_command
 from regrow.transactional.steps import Perform, root_of, step_with_receipt, without_a_run
@@ -82,13 +82,16 @@ class _RelayActor(Actor, budget=Budget(time=None)):
         self._running = running
         self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
         self._queued: set[str] = set()  # of its own messages, one of each is enough
+        self._has_tables = False
         self._failure: str | None = None
         self._retry_seconds = 0.0  # until the next round, while it waits out a failure
 
     async def on_start(self) -> None:
         self._router = services_of(self.ctx, self.ctx.me.path).router
         self._system = system = self._router.system
-        await self._tables.create()
+        with suppress(ConnectionError, TimeoutError):  # an outage, which the first round reports
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                await self._create_tables()
         # Each process begins elsewhere, so that frequent restarts leave no receipt out for ever.
         self._swept = f"{system.random.getrandbits(128):032x}"
         stack = await self.ctx.enter(AsyncExitStack())
@@ -100,6 +103,10 @@ class _RelayActor(Actor, budget=Budget(time=None)):
         stack.callback(self._running.discard, self)
         self._queue(_RelayActor.relay)
         self.ctx.task(self._scan_for_ever)
+
+    async def _create_tables(self) -> None:
+        await self._tables.create()
+        self._has_tables = True
 
     async def on_stop(self, error: BaseException | None) -> None:
         self._running.discard(self)
@@ -158,6 +165,8 @@ class _RelayActor(Actor, budget=Budget(time=None)):
 
     async def _round(self) -> bool:
         """Whether more may be waiting."""
+        if not self._has_tables:
+            await self._query(self._create_tables)
         commands = await self._query(self._tables.commands, None, _COMMANDS_AT_ONCE)
         if commands:
             await self._store(commands, {command.run for command in commands})
@@ -187,10 +196,12 @@ class _RelayActor(Actor, budget=Budget(time=None)):
             async with asyncio.timeout(_ANSWER_SECONDS):
                 return await call(*args, **kwargs)
         except Exception as error:
-            # Only the class: a driver's text may quote values, and this is shown by `health()`.
+            # A driver's text may quote values, and this is shown by `health()`.
+            ours = isinstance(error, DefinitionError | ConnectionError)
+            cause = (ours and str(error).removesuffix(".")) or type(error).__name__
             raise StoreError(
                 f"{self.ctx.me.path} cannot use the application's database:"
-                f" {type(error).__name__}. Commands wait in its outbox until it can."
+                f" {cause}. Commands wait in its outbox until it can."
             ) from error
 
     # Receipts

@@ -16,7 +16,10 @@ class Tables(Protocol):
     """An outbox and the receipts of steps. Each call is a transaction of its own."""
 
     async def create(self) -> None:
-        """Make the tables, unless they exist. Other processes may be doing the same."""
+        """Make the tables, unless they exist. Other processes may be doing the same.
+
+        After a `ConnectionError` it is called again later. Any other error fails the start.
+        """
 
     async def commands(self, run: str | None, limit: int) -> Sequence[Command]:
         """The oldest that are committed, in order: for one run, or for all."""
