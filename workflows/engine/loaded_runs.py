@@ -11,7 +11,7 @@ from regrow.storage.errors import EncodingError
 from regrow.storage.retry import FOREVER
 from regrow.storage.table import Query
 from regrow.storage.tables.questions import QUESTIONS
-from regrow.storage.tables.runs import CALL_CHANGES, CALLS, RUNS
+from regrow.storage.tables.runs import RUNS
 from regrow.workflows.engine.loading import RunLoader
 from regrow.workflows.execution.execution import Execution
 from regrow.workflows.execution.state import RunState
@@ -19,6 +19,7 @@ from regrow.workflows.replay.endings import Ending
 from regrow.workflows.store.journal import Journal
 from regrow.workflows.store.reading import detail_of
 from regrow.workflows.store.records import FINAL, RunDetail, StartCommand
+from regrow.workflows.store.removal import remove_contents
 from regrow.workflows.streams.reading import streams_of
 
 if TYPE_CHECKING:
@@ -102,8 +103,7 @@ class LoadedRuns:
         workflow = engine.code_for(start.workflow, start.version)
         pending = gated or workflow is None or bool(workflow.shared_limits)
         if parent is not None:  # an earlier parent of this id may have been pruned before its child
-            engine.writer.delete(CALLS, id)
-            engine.writer.delete(CALL_CHANGES, id)
+            remove_contents(engine.writer, id)
         state = RunState.create(
             *(engine.writer, engine.wall, id, start),
             nonce=f"{engine.random.getrandbits(64):016x}",

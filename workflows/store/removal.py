@@ -10,11 +10,9 @@ from regrow.storage.tables.streams import STREAM_ITEMS, STREAMS
 from regrow.storage.writer import Writer
 from regrow.workflows.store.names import RUN, step_states
 
-# The tables whose key begins with a run's id.
-BY_RUN: tuple[Table[Any], ...] = (
-    RUNS,
+# The tables whose key begins with a run's id, but for its own row and the holds of others on it.
+_CONTENTS: tuple[Table[Any], ...] = (
     LABELS,
-    HOLDS,
     CALLS,
     CALL_CHANGES,
     SIGNALS,
@@ -26,7 +24,14 @@ BY_RUN: tuple[Table[Any], ...] = (
 
 def remove_run(writer: Writer, id: str) -> None:
     """Delete the rows of one run. Each of its children is a run of its own."""
-    for table in BY_RUN:
+    writer.delete(RUNS, id)
+    writer.delete(HOLDS, id)
+    remove_contents(writer, id)
+
+
+def remove_contents(writer: Writer, id: str) -> None:
+    """Delete all that a new run of this id could take for its own."""
+    for table in _CONTENTS:
         writer.delete(table, id)
     writer.delete(ONCE, RUN, id)
     writer.delete(STATES, step_states(id))
