@@ -269,7 +269,8 @@ class Attempt:
         if self._output is None:
             with OPENING:
                 if self._output is None and not self.over:
-                    self._output = StepOutput(self.run.open_output(), self.call)
+                    quota = self.run.limits.left("storage")
+                    self._output = StepOutput(self.run.open_output(), self.call, quota)
         if self._output is None or self.over:
             raise attempt_over(self.call.name)
         return self._output
@@ -379,7 +380,7 @@ class Attempt:
     def _ended(self, outcome: bytes | None, error: BaseException | None) -> None:
         run, call, host, usage = self.run, self.call, self.host, self.usage
         if self._output is not None:
-            self._output.finish()
+            self._finish_output(self._output)
         if self.cell is not None:
             usage.wall = host.clock.monotonic() - self._began
         if host.observers:
@@ -411,6 +412,12 @@ class Attempt:
                     run.keep_slot(held)
         self._release()
         self.cell = None
+
+    def _finish_output(self, output: StepOutput) -> None:
+        output.finish()
+        self.run.open_output().end_attempt(self.call)
+        self.call.add_usage(written := ResourceUsage(storage=output.size))
+        self.run.limits.share(written)  # `_charge` checks the quotas
 
     def _charge(self, size: int, *, rare: bool) -> None:
         """What is `rare` has no column in its call's row."""

@@ -95,8 +95,10 @@ class Execution:
         """A run whose row has a mark is given its stored `streams` as it is loaded."""
         with OPENING:
             if self.output is None:
-                self.output = RunOutput(self.host, self.state, streams)
-                if (mark := self.state.detail.mark) is not None:
+                mark = self.state.detail.mark
+                calls = () if mark is None else self.journal.calls.values()
+                self.output = RunOutput(self.host, self.state, streams, calls)
+                if mark is not None:
                     self.journal.continue_after(max((mark.seen, *mark.recent)))
             return self.output
 
@@ -319,11 +321,21 @@ class Execution:
             self.lifecycle.get_stuck(stuck)
 
     def _store_writes(self, body: Body) -> None:
+        assert body.writes is not None
+        size = sum(len(blob) for _, blob in body.writes.items)
         try:
-            assert body.writes is not None
             self.open_output().store(body.writes, body.seen)
         except (EncodingError, ResourceExhausted) as error:  # a limit of the run as a whole
-            self.lifecycle.get_stuck(Ending("stuck", error=error, reason=str(error)))
+            if not self.journal.stops:
+                self.lifecycle.get_stuck(Ending("stuck", error=error, reason=str(error)))
+                return
+            # It has been told to end, and must get to its undo actions.
+            self.log().warning("a stopped run's writes were dropped", reason=str(error))
+            body.writes.clear()
+        else:
+            if size:
+                self.state.add_usage(written := ResourceUsage(storage=size))
+                self.limits.charge(written)
 
     def _launch(self, body: Body) -> bool:
         writer = self.host.writer

@@ -152,9 +152,14 @@ class RunLimits:
         """Fuel is counted only under a limit, so a quota of it becomes the step's."""
         if not self.metered or step.limits.fuel is not None or step.isolation not in _COUNT_FUEL:
             return step.limits
-        left = [
-            one.workflow.quota["fuel"] - used(one.limits.usage, "fuel")
+        left = self.left("fuel")
+        return step.limits if left is None else replace(step.limits, fuel=max(int(left), 0) + 1)
+
+    def left(self, resource: str) -> float | None:
+        """Of the tightest quota that holds for the run, if one does."""
+        rests = [
+            one.workflow.quota[resource] - used(one.limits.usage, resource)
             for one in self._bound_by()
-            if one.workflow is not None and "fuel" in one.workflow.quota
+            if one.workflow is not None and resource in one.workflow.quota
         ]
-        return replace(step.limits, fuel=max(int(min(left)), 0) + 1) if left else step.limits
+        return min(rests, default=None)

@@ -28,6 +28,7 @@ from regrow.workflows.store.records import (
     StepTurn,
     StuckOn,
     Watcher,
+    sum_usage,
 )
 
 KEPT_NOTES = 100
@@ -261,6 +262,11 @@ class RunState:
 
     def set_mark(self, mark: OutputMark) -> None:
         self.detail.mark = mark
+        self._save()
+
+    def add_usage(self, usage: ResourceUsage) -> None:
+        """What belongs to none of its calls."""
+        self.detail.carried = sum_usage(self.detail.carried, usage)
         self._save()
 
     def set_awake(self, awake: bool) -> None:

@@ -169,6 +169,9 @@ class Call(Struct, eq=False, gc=False):
         detail.usage = detail.usage or ResourceUsage()
         add_usage(detail.usage, usage)
 
+    def set_written(self, weight: int) -> None:
+        self.ensure_detail().written = weight
+
     def note(self, text: str | None) -> None:
         self.ensure_detail().note = text
 

@@ -26,8 +26,9 @@ Cause: TypeAlias = Literal["error", "cancel", "shutdown", "death", "kill"]
 class ResourceUsage(Struct, omit_defaults=True):
     """What a step, or a run with its child runs, has used. `None` where it was not measured.
 
-    `wall` and `cpu` are seconds, summed over attempts. `storage` is the bytes of arguments and
-    results, `peak_memory` the most that one attempt held, and `spent` what `ctx.spend` was told.
+    `wall` and `cpu` are seconds, summed over attempts. `storage` is the bytes of arguments,
+    results and items of streams, `peak_memory` the most that one attempt held, and `spent` what
+    `ctx.spend` was told.
     """
 
     steps: int = 0
@@ -94,6 +95,7 @@ class CallDetail(Struct, omit_defaults=True):
     branch: int | None = None  # tells the body's task that made it from that task's siblings
     undo: bool = False  # an undo action made it
     resumed: int = 0  # starts that went by the number of the attempt before them
+    written: int = 0  # the weight of its items in the run's streams, as of its last attempt's end
 
 
 class Note(Struct):
@@ -126,6 +128,8 @@ class OutputMark(Struct, frozen=True, omit_defaults=True):
     seen: int = -1  # all up to the outcome at this position, or with 0 up to its first outcome
     recent: tuple[int, ...] = ()  # outcomes after which it wrote, for when a retry lowers `seen`
     earlier_calls: int = 0  # of earlier generations, so that a stream's calls differ in number
+    by_body: int = 0  # the weight of the body's items, in all generations
+    by_earlier_calls: int = 0  # and that of the items of earlier generations' steps
 
 
 class RunDetail(Struct, omit_defaults=True):
@@ -133,7 +137,7 @@ class RunDetail(Struct, omit_defaults=True):
     stuck_on: StuckOn | None = None
     undone: bool = False  # an undo action has begun
     culprits: list[int] = []  # the calls whose errors failed it
-    carried: ResourceUsage | None = None  # by earlier generations
+    carried: ResourceUsage | None = None  # by earlier generations, and by what its body wrote
     first_input: bytes | None = None  # once `continue_as_new` has replaced it
     watchers: list[Watcher] = []
     notes: list[Note] = []

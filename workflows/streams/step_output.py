@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from regrow.actors.compat import running_loop
-from regrow.actors.errors import ActorStopped
+from regrow.actors.errors import ActorStopped, ResourceExhausted
 from regrow.workflows.store.journal import Call
 from regrow.workflows.streams.output import RunOutput
 from regrow.workflows.streams.stream import MOST_UNSTORED, check_stream, too_much_unstored, weight
@@ -51,8 +51,10 @@ async def _nothing() -> None:
 
 
 class StepOutput:
-    def __init__(self, output: RunOutput, call: Call) -> None:
-        self._output = output
+    def __init__(self, output: RunOutput, call: Call, quota: float | None) -> None:
+        """`quota` is what is left of the run's for storage."""
+        self._output, self._quota = output, quota
+        self.size = 0  # the bytes that it has written
         self._writer, self._system = output.host.writer, output.host.system
         self._step, self._call, self._attempt = call.name, call.number, call.starts
         self._closed = False
@@ -75,16 +77,27 @@ class StepOutput:
         """Away from the event loop this blocks until there is room."""
         if self._closed:
             raise attempt_over(self._step)
-        self._output.admit(stream)
         if running_loop() is not self._system.loop:
             self._add_from_thread(stream, blob)
             return
         if self._unstored >= MOST_UNSTORED:
             way_out = "On the event loop, await each ctx.write, so that it can wait for room."
             raise too_much_unstored(f"Step {self._step}", way_out)
+        with self._lock:
+            self._admit(stream, blob)
         if self._queue:
             self._drain()
         self._put(stream, blob)
+
+    def _admit(self, stream: str, blob: bytes) -> None:
+        # The item that passes the quota is taken, so that the run fails for that and no retry runs.
+        if self._quota is not None and self.size > self._quota:
+            raise ResourceExhausted(
+                f"Step {self._step} has written past its run's quota of 'storage'. Write less, or "
+                "raise the workflow's quota."
+            )
+        self._output.admit(stream, self._call, weight(blob))
+        self.size += len(blob)
 
     def _put(self, stream: str, blob: bytes) -> None:
         self._output.put(stream, blob, self._call, self._attempt)
@@ -115,6 +128,7 @@ class StepOutput:
         with self._lock:
             if self._closed:
                 raise attempt_over(self._step)
+            self._admit(stream, blob)
             first = not self._queue
             self._queue.append((stream, blob))
             self._queued += weight(blob)

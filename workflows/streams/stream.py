@@ -11,6 +11,7 @@ from regrow.workflows.store.names import check_name
 
 LARGEST_ITEM = 1 << 20
 MOST_STREAMS = 1_000  # of one run
+MOST_WRITTEN = 1 << 30  # by `weight`, by the steps of one run, and again by its body
 MOST_UNSTORED = 128 << 20  # by `weight`, of one writer that cannot wait for room
 _LEAST_WEIGHT = 1 << 10
 
@@ -79,8 +80,15 @@ def check_after(after: int) -> int:
 
 
 def weight(blob: bytes) -> int:
-    """What an item counts for in a buffer, so that one figure bounds both bytes and rows."""
+    """What an item counts for against a limit, so that one figure bounds both bytes and rows."""
     return max(len(blob), _LEAST_WEIGHT)
+
+
+def too_much_written(who: str, most: int) -> ResourceExhausted:
+    return ResourceExhausted(
+        f"{who} may write {most // _LEAST_WEIGHT:,} items, or {most >> 20:,} MiB, to its streams, "
+        "and this would be more. Write fewer items, or go on in a child run or a new one."
+    )
 
 
 def too_much_unstored(who: str, way_out: str) -> ResourceExhausted:
