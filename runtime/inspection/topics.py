@@ -7,6 +7,7 @@ from msgspec import Struct
 from regrow.storage.store import Store
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.topics import EVENTS, SUBSCRIPTIONS, TOPICS, SubscriptionRow
+from regrow.workflows.store.reading import Reader
 from regrow.workflows.store.wording import as_datetime
 
 MOST_SUBSCRIPTIONS = 200  # that are listed for one topic
@@ -28,13 +29,13 @@ class TopicListing(Struct):
     subscriptions: list[SubscriptionLag]
 
 
-async def lag_of(store: Store, subscription: SubscriptionRow) -> SubscriptionLag:
+async def lag_of(reader: Reader, subscription: SubscriptionRow) -> SubscriptionLag:
     topic, name, position, _ = subscription
     unread: list[Condition] = [("topic", "=", topic), ("position", ">", position)]
-    oldest = await store.select(Query(EVENTS, unread, ("position",), limit=1, without=_BLOBS))
+    oldest = await reader.select(Query(EVENTS, unread, ("position",), limit=1, without=_BLOBS))
     if not oldest:
         return SubscriptionLag(name, position, 0, None)
-    lag = (await store.count(Query(EVENTS, unread)))[()]
+    lag = (await reader.count(Query(EVENTS, unread)))[()]
     return SubscriptionLag(name, position, lag, as_datetime(oldest[0].time))
 
 

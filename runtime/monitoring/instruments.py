@@ -15,7 +15,7 @@ from regrow.storage.errors import DefinitionError
 MOST_SERIES = 500  # of one metric; names made at run time would otherwise grow without end
 LONGEST_LABEL = 100
 OTHER = "other"
-_FIXED = ("runtime", "outcome", "status", "limit")  # labels with a few known values
+_FIXED = ("runtime", "outcome", "status")  # labels with a few known values
 
 _QUICK = (0.0001, 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0)
 _SLOW = (0.001, 0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1_800.0)
@@ -42,10 +42,17 @@ class MetricFamily(Generic[_M]):
     """A metric with a bound on its series. The first label is always `runtime`."""
 
     def __init__(
-        self, kind: type[_M], name: str, help: str, labels: Sequence[str] = (), **options: Any
+        self,
+        kind: type[_M],
+        name: str,
+        help: str,
+        labels: Sequence[str] = (),
+        fixed: Sequence[str] = _FIXED,
+        **options: Any,
     ) -> None:
         self._name = f"regrow_{name}"
         self._labels = ("runtime", *labels)
+        self._fixed = fixed
         self.metric: _M = kind(self._name, help, self._labels, registry=None, **options)
         self._series: dict[tuple[str, ...], _M] = {}
         self._overflowed = False
@@ -63,7 +70,9 @@ class MetricFamily(Generic[_M]):
                 metric=self._name,
             )
         pairs = zip(self._labels, values, strict=True)
-        return self.metric.labels(*(value if name in _FIXED else OTHER for name, value in pairs))
+        return self.metric.labels(
+            *(value if name in self._fixed else OTHER for name, value in pairs)
+        )
 
 
 def _counter(name: str, help: str, *labels: str) -> MetricFamily[Counter]:
@@ -89,7 +98,9 @@ class Instruments:
         self.crashes = _counter("crashes", "Crashes of actors and supervisors.", "actor")
         self.restarts = _counter("restarts", "Restarts of actors and supervisors.", "actor")
         self.dead_letters = _counter("dead_letters", "Messages that nobody handled.", "actor")
-        self.budgets_exceeded = _counter("budgets_exceeded", "Work stopped at a budget.", "limit")
+        self.budgets_exceeded = MetricFamily(
+            Counter, "budgets_exceeded", "Work stopped at a budget.", ["limit"], (*_FIXED, "limit")
+        )
         self.actors = _gauge("actors", "Actors in memory.", "actor")
         self.queued = _gauge(
             "queued_messages", "Messages in mailboxes, or waiting for room.", "actor"
@@ -109,6 +120,20 @@ class Instruments:
         self.step_cpu = _counter("step_cpu_seconds", "Processor time of steps.", "workflow", "step")
         self.held = _gauge("resources_held", "What running steps hold.", "resource")
         self.capacity = _gauge("resources_capacity", "What steps may hold at once.", "resource")
+        self.limit_held = _gauge("limit_held", "Permits of a limit that are held.", "limit")
+        self.limit_waiting = _gauge("limit_waiting", "Those who wait for a permit.", "limit")
+        self.limit_concurrency = _gauge(
+            "limit_concurrency", "How many may hold a limit at once.", "limit"
+        )
+        self.lag = _gauge(
+            "subscription_lag_events",
+            "Events that a subscription has yet to deal with.",
+            "topic",
+            "subscription",
+        )
+        self.lag_seconds = _gauge(
+            "subscription_lag_seconds", "The age of the oldest of those.", "topic", "subscription"
+        )
         self.loop_lag = _histogram(
             "loop_lag_seconds", "How late the event loop ran a timer.", _QUICK
         )

@@ -8,7 +8,10 @@ from prometheus_client import Gauge
 
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.events import ActorEvent
+from regrow.actors.topics.bound import address_of
 from regrow.runtime.components import Components
+from regrow.runtime.inspection.limits import read_limits
+from regrow.runtime.inspection.topics import lag_of
 from regrow.runtime.monitoring.instruments import OTHER, MetricFamily
 from regrow.runtime.monitoring.listener import (
     Census,
@@ -18,9 +21,13 @@ from regrow.runtime.monitoring.listener import (
     outcome_of_step,
 )
 from regrow.runtime.monitoring.options import Metrics
+from regrow.storage.paging import read_all
 from regrow.storage.retry import THROUGH_OUTAGES
-from regrow.storage.table import Query
+from regrow.storage.table import Query, shard_of
 from regrow.storage.tables.runs import RUNS
+from regrow.storage.tables.topics import SUBSCRIPTIONS
+from regrow.storage.writer import Writer
+from regrow.workflows.admission import messages
 from regrow.workflows.execution.observing import RunEvent
 from regrow.workflows.store.records import FINAL, RunStatus
 
@@ -112,6 +119,34 @@ class MetricsRecorder(MonitorListener):
             # Through outages, which keeps `store_failing` up.
             counts = await engine.writer.retrying(count, retry=THROUGH_OUTAGES)
         self._level(self._all.runs, counts)
+        await self._read_limits(engine.writer, engine.router.local)
+        await self._read_lags(engine.writer, engine.router.local)
+
+    # Only the owner of its shard reports a limit or a subscription, so that processes add up.
+
+    async def _read_limits(self, writer: Writer, shards: set[int]) -> None:
+        every, now = self._all, self._components.system.clock.wall()
+        uses = await read_limits(writer, now) if messages.SHARD in shards else []
+        self._level(every.limit_held, {(use.name,): use.held for use in uses})
+        self._level(every.limit_waiting, {(use.name,): use.waiting for use in uses})
+        self._level(
+            every.limit_concurrency,
+            {(use.name,): use.concurrency for use in uses if use.concurrency},
+        )
+
+    async def _read_lags(self, writer: Writer, shards: set[int]) -> None:
+        events: dict[tuple[str, ...], float] = {}
+        ages: dict[tuple[str, ...], float] = {}
+        query = Query(SUBSCRIPTIONS, order=("topic", "name"))
+        for row in await read_all(writer.select, query) if shards else ():
+            if shard_of("/", address_of(row.topic, row.name)) in shards:
+                found, now = await lag_of(writer, row), self._components.system.clock.wall()
+                oldest = found.oldest_unread
+                events[row.topic, row.name] = found.lag
+                ages[row.topic, row.name] = max(now - oldest.timestamp(), 0.0) if oldest else 0.0
+        self._level(self._all.lag, events)
+        # Whole seconds, since a gauge is moved by differences, which would not cancel exactly.
+        self._level(self._all.lag_seconds, {labels: round(age) for labels, age in ages.items()})
 
     def close(self) -> None:
         for family in list(self._levels):
