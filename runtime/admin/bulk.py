@@ -63,7 +63,7 @@ class BulkProgress(Struct, forbid_unknown_fields=True):
         return f"{self.id}-{new_id()[:16]}"
 
 
-class _Job(Struct, tag_field="of", forbid_unknown_fields=True):
+class _Job(Struct):
     @abstractmethod
     async def select(self, store: Store, query: Query[Any]) -> list[Any]:
         """The rows of `query`, which has the job's table, that match."""
@@ -76,7 +76,7 @@ class _Job(Struct, tag_field="of", forbid_unknown_fields=True):
         """Reads first, and then writes with no `await` between, so that it is one commit."""
 
 
-class RunsJob(_Job, tag="runs"):
+class RunsJob(_Job):
     action: Literal["retry", "cancel"]
     filter: RunFilter
     accept_changes: bool = False
@@ -122,7 +122,7 @@ class RunsJob(_Job, tag="runs"):
             progress.given += 1
 
 
-class LettersJob(_Job, tag="letters"):
+class LettersJob(_Job):
     action: Literal["redeliver"]
     filter: LetterFilter
 

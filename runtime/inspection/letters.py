@@ -30,7 +30,7 @@ class DeadLetterEntry(Struct):
     arguments: Any = None
 
 
-class LetterFilter(Struct, frozen=True, forbid_unknown_fields=True):
+class LetterFilter(Struct, frozen=True):
     to: str | None = None  # a path, which takes in all below it
     message: str | None = None
     search: str | None = None  # in the path, the message's name or the reason

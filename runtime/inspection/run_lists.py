@@ -29,7 +29,7 @@ _LONGEST_ERROR = 1_000
 _NUMBER = re.compile(r"\b[\da-f-]{8,}\b|\d+")  # or a long hexadecimal one, such as a UUID
 
 
-class RunFilter(Struct, frozen=True, forbid_unknown_fields=True):
+class RunFilter(Struct, frozen=True):
     statuses: tuple[str, ...] = ()
     workflow: str | None = None
     search: str | None = None

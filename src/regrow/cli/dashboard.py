@@ -31,8 +31,16 @@ def _listen(host: str, port: int) -> socket.socket:
     envvar="REGROW_DASHBOARD_TOKEN",
     help="Let those who know this give commands. [env: REGROW_DASHBOARD_TOKEN]",
 )
-def dashboard(store: str, host: str, port: int, token: str | None) -> None:
+@click.option(
+    "--private",
+    is_flag=True,
+    envvar="REGROW_DASHBOARD_PRIVATE",
+    help="Ask for the token before showing anything. [env: REGROW_DASHBOARD_PRIVATE]",
+)
+def dashboard(store: str, host: str, port: int, token: str | None, private: bool) -> None:
     """Serve the dashboard. It is read-only unless it is given a token."""
+    if private and token is None:
+        raise click.UsageError("--private needs a token. Set REGROW_DASHBOARD_TOKEN or --token.")
     try:
         import uvicorn
         from starlette.middleware.trustedhost import TrustedHostMiddleware
@@ -43,7 +51,7 @@ def dashboard(store: str, host: str, port: int, token: str | None) -> None:
         raise click.ClickException(
             f"The dashboard needs {error.name}: pip install starlette uvicorn"
         ) from None
-    app: ASGIApp = Dashboard(store, token)
+    app: ASGIApp = Dashboard(store, token, private=private)
     read(store, workers)  # a mistyped store fails here, and not on the page
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
@@ -52,6 +60,8 @@ def dashboard(store: str, host: str, port: int, token: str | None) -> None:
             # Or any web site could read it, by pointing a name of its own at this address.
             names = ["localhost", "127.0.0.1", "[::1]", spelled, host]
             app = TrustedHostMiddleware(app, names, www_redirect=False)
+        elif private:
+            say("The token is sent as plain text, so put this address behind HTTPS.", err=True)
         else:
             say("Whoever can reach this address can read everything in the store.", err=True)
         say(f"The dashboard is at http://{spelled}:{port}/{'' if token else ' (read-only)'}")

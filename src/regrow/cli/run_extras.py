@@ -13,6 +13,7 @@ from regrow.runtime.inspection.streams import MOST_ITEMS, PlainItem, stream_item
 from regrow.storage.store import Store
 
 _LAST_ITEMS = 3
+_MOST_SAMPLED = 50  # streams whose last items are read
 
 
 class StreamEnd(Struct):
@@ -28,11 +29,10 @@ class Extras(Struct):
 
 async def read_extras(store: Store, id: str, largest: int | None) -> Extras:
     streams = [
-        StreamEnd(
-            each.name, each.position, await stream_items(store, id, each.name, None, _LAST_ITEMS)
-        )
-        for each in await stream_summaries(store, id)
+        StreamEnd(each.name, each.position, []) for each in await stream_summaries(store, id)
     ]
+    for each in streams[:_MOST_SAMPLED]:
+        each.last_items = await stream_items(store, id, each.name, None, _LAST_ITEMS)
     return Extras(streams, await open_questions(store, id, largest=largest))
 
 
@@ -40,7 +40,7 @@ def print_extras(extras: Extras) -> None:
     items: list[tuple[object, ...]] = []
     for stream in extras.streams:
         items += [(stream.name, *_item_row(each)) for each in stream.last_items] or [
-            (stream.name, "", "", "(no items)")
+            (stream.name, str(stream.position), "", "")
         ]
     if items:
         click.echo(f"\n{output.table(('STREAM', '#', 'TIME', 'LAST ITEMS'), items, [1])}")

@@ -1,12 +1,14 @@
-"""The dashboard's ASGI app: its files, its routes, and who may give commands."""
+"""The dashboard's ASGI app: its files, its routes, and who may read and give commands."""
 
 import hashlib
 import hmac
 import re
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib.resources import files
 from os import PathLike
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -17,11 +19,14 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from regrow.actors.errors import ActorStopped, Conflict, NotFound
-from regrow.dashboard.api import Api, CommandForm
+from regrow.dashboard.api import Api
 from regrow.dashboard.source import Source
+from regrow.dashboard.steering import BulkForm, CommandForm, give, give_all
 from regrow.runtime.runtime import Runtime
 from regrow.storage.codec.wire import jsonable
 from regrow.storage.errors import DefinitionError, RegrowError, StoreError
+
+_Form = TypeVar("_Form")
 
 LARGEST_COMMAND = 1 << 20
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -43,11 +48,16 @@ class Dashboard:
 
     Mount it, as in `app.mount("/regrow", Dashboard(runtime))`, or give it to an ASGI server.
     Whoever can reach it can read everything in the store. With a `token`, those who know it can
-    also signal, pause, resume, cancel, retry and abandon runs.
+    also steer runs, redeliver dead letters and see the attributes of live actors. If it is
+    `private` too, only they can read.
     """
 
     def __init__(
-        self, runtime_or_store: Runtime | str | PathLike[str], token: str | None = None
+        self,
+        runtime_or_store: Runtime | str | PathLike[str],
+        token: str | None = None,
+        *,
+        private: bool = False,
     ) -> None:
         if not isinstance(runtime_or_store, Runtime | str | PathLike):
             raise DefinitionError(
@@ -59,9 +69,11 @@ class Dashboard:
                 "The dashboard's token must be ASCII text with no spaces, and not empty. Leave it "
                 "out for a read-only dashboard."
             )
-        self._token = token
+        if private and token is None:
+            raise DefinitionError("A private dashboard needs a token, which is what it asks for.")
+        self._token, self._private = token, bool(private)
         self._source = Source(runtime_or_store)
-        self._api = Api(self._source, actions=token is not None)
+        self._api = Api(self._source, actions=token is not None, private=self._private)
         self._files = {
             each.name: each.read_bytes()
             for each in (files("regrow.dashboard") / "static").iterdir()
@@ -70,7 +82,8 @@ class Dashboard:
         routes = [
             Route("/", self._index),
             Route("/static/{name}", self._static),
-            Route("/api/order", self._command, methods=["POST"]),
+            Route("/api/order", partial(self._command, CommandForm, give), methods=["POST"]),
+            Route("/api/order-all", partial(self._command, BulkForm, give_all), methods=["POST"]),
             Route("/api/{page}", self._page),
         ]
         self._app = Starlette(routes=routes, lifespan=self._lifespan)
@@ -106,19 +119,34 @@ class Dashboard:
             return Response(None, 304, headers)
         return Response(content, 200, headers, _TYPES[name.rpartition(".")[2]])
 
+    def _has_token(self, request: Request) -> bool:
+        # No form can set a header, and no browser adds this one by itself, as it would a cookie.
+        given = request.headers.get("x-regrow-token", "")
+        return self._token is not None and hmac.compare_digest(given.encode(), self._token.encode())
+
     async def _page(self, request: Request) -> Response:
+        if self._private and not self._has_token(request):
+            return _refusal(401, "This dashboard shows nothing without its token.")
+        # Unlike all else that is shown, they are not in the store, and may be passwords.
+        if request.query_params.get("attributes") and not self._has_token(request):
+            if self._token is None:
+                return _refusal(403, "Attributes are shown only by a dashboard that has a token.")
+            return _refusal(401, "Attributes may hold secrets, so they need the token.")
         if (read := self._api.pages.get(request.path_params["page"])) is None:
             return _refusal(404, "There is no such page.")
         return await _answer(read(request.query_params))
 
-    async def _command(self, request: Request) -> Response:
+    async def _command(
+        self,
+        kind: type[_Form],
+        act: Callable[[Source, _Form, str], Awaitable[object]],
+        request: Request,
+    ) -> Response:
         if self._token is None:
             return _refusal(403, "This dashboard is read-only, since it was given no token.")
         if _from_another_site(request):
             return _refusal(403, "Commands are taken only from the dashboard's own page.")
-        # No form can set a header, and no browser adds this one by itself, as it would a cookie.
-        given = request.headers.get("x-regrow-token", "")
-        if not hmac.compare_digest(given.encode(), self._token.encode()):
+        if not self._has_token(request):
             return _refusal(401, "That is not this dashboard's token.")
         body = bytearray()
         try:
@@ -126,11 +154,13 @@ class Dashboard:
                 body += chunk
                 if len(body) > LARGEST_COMMAND:
                     return _refusal(413, "A command holds at most 1 MiB. Use `regrow signal`.")
-            form = msgspec.json.decode(body, type=CommandForm)
+            form = msgspec.json.decode(body, type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError, ClientDisconnect) as error:
             return _refusal(400, f"The command cannot be read. {error}")
         by = f"dashboard ({request.client.host})" if request.client else "dashboard"
-        return await _answer(self._api.command(form, by))
+        response = await _answer(act(self._source, form, by))
+        self._api.forget()
+        return response
 
 
 def _from_another_site(request: Request) -> bool:

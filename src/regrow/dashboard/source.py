@@ -14,7 +14,14 @@ from contextvars import Context
 from regrow.actors.errors import ActorStopped, NotFound
 from regrow.runtime.assembly import Assembly
 from regrow.runtime.inspection.inspector import Opened
-from regrow.runtime.inspection.processes import ProcessReport, live_members, look_at
+from regrow.runtime.inspection.live_actor import InspectRequest, describe
+from regrow.runtime.inspection.processes import (
+    Inspection,
+    ProcessReport,
+    inspect_in,
+    live_members,
+    look_at,
+)
 from regrow.runtime.inspection.visiting import VisitorKeys, asking, reading
 from regrow.runtime.runtime import Runtime
 from regrow.storage.errors import StoreError
@@ -127,3 +134,16 @@ class Source:
         async with self.writer() as writer:
             others = [each for each in await live_members(writer.store) if each.epoch != epoch]
             return [*found, *await look_at(writer, others, _LOOK_SECONDS, opened)]
+
+    async def inspect(self, request: InspectRequest) -> list[Inspection]:
+        own = self._required() if self._location is None else self._assembly()
+        found, epoch = [], None
+        if own is not None:
+            if (actor := describe(own, request)) is not None:
+                found = [Inspection(os.getpid(), socket.gethostname(), actor)]
+            if own.services is None or own.services.router.ownership.alone:
+                return found
+            epoch = own.services.router.ownership.epoch
+        async with self.writer() as writer:
+            others = [each for each in await live_members(writer.store) if each.epoch != epoch]
+            return [*found, *await inspect_in(writer, others, request, _LOOK_SECONDS)]

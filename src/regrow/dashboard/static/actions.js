@@ -1,11 +1,10 @@
-// The commands that a run can be given, and the dialog that confirms one and takes the token.
+// The commands that one run or dead letter can be given, and the dialog that confirms one and takes the token.
 
-import { command } from "./client.js";
+import { command, go, keepToken, token as keptToken } from "./client.js";
 import { h, patch } from "./dom.js";
 import { tone } from "./parts.js";
 
-const TOKEN = `regrow token for ${location.pathname}`;
-const UNSURE = "It may have gone through. Look at the run's commands before you send it again.";
+const UNSURE = "It may have gone through. Look at the audit record before you send it again.";
 
 // Each one's label, and what it does. The server says which of them a run would take.
 const ACTIONS = {
@@ -16,28 +15,24 @@ const ACTIONS = {
   cancel: ["Cancel", "Its pending calls are cancelled, and then its undo actions run."],
   abandon: ["Abandon", "It ends as cancelled at once. No code runs, and nothing is undone."],
   delete: ["Delete", "All that is stored of it and of its child runs is deleted for good."],
+  redeliver: ["Redeliver", "It is sent to its actor again. If it fails again, it becomes a new dead letter."],
 };
 
-/** A browser may be set to refuse all storage. The token is then asked for each time. */
-function withStorage(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null;
-  }
-}
-
 /** Only the dashboard's own refusal proves that a command was not stored. */
-function failure(error) {
+export function failure(error) {
   if (error.ours) return { outcome: error.status < 500 ? "refused" : "unknown", text: error.message };
   if (error.status >= 400 && error.status < 499 && error.status !== 408) return { outcome: "refused", text: error.message };
   return { outcome: "unknown", text: `${error.message} ${UNSURE}` };
 }
 
-const grave = (action) => ["cancel", "abandon"].includes(action) && "danger";
+export const grave = (action) => ["cancel", "abandon", "delete"].includes(action) && "danger";
 const field = (label, input) => h("label", h("span", label), input);
 
-function fields(action, signals) {
+export const tokenField = (value = keptToken()) => field("Token", h("input", {
+  type: "password", name: "token", required: true, pattern: "[!-~]+", autocomplete: "off", value: value ?? "",
+}));
+
+export function fields(action, signals) {
   return [
     action === "signal" && [
       field("Name", h("input", { name: "signal", required: true, list: "signals", autocapitalize: "off", value: signals[0] ?? "" })),
@@ -46,14 +41,11 @@ function fields(action, signals) {
     ],
     action === "retry" && h("label.check", h("input", { type: "checkbox", name: "accept" }),
       "Go on even where the code no longer matches the journal"),
-    field("Token", h("input", {
-      type: "password", name: "token", required: true, pattern: "[!-~]+", autocomplete: "off",
-      value: withStorage((storage) => storage.getItem(TOKEN)) ?? "",
-    })),
+    tokenField(),
   ];
 }
 
-function ask(run, action, signals, refresh) {
+function ask(id, action, signals, refresh) {
   const dialog = document.getElementById("dialog");
   const [label, effect] = ACTIONS[action];
   const inputs = fields(action, signals);
@@ -63,7 +55,7 @@ function ask(run, action, signals, refresh) {
   async function onsubmit(event) {
     event.preventDefault();
     const { signal, json, accept, token } = event.target.elements;
-    const form = { id: run.id, action, name: signal?.value, value: json?.value, accept_changes: accept?.checked };
+    const form = { id, action, name: signal?.value, value: json?.value, accept_changes: accept?.checked };
     if (signal) {
       // Under the same key, a signal that did go through is not delivered twice.
       const repeated = unanswered?.name === form.name && unanswered.value === form.value;
@@ -73,32 +65,38 @@ function ask(run, action, signals, refresh) {
     let receipt;
     try {
       receipt = await command(form, token.value);
-      withStorage((storage) => storage.setItem(TOKEN, token.value));
+      keepToken(token.value);
     } catch (error) {
       receipt = failure(error);
     }
     if (receipt.outcome === "unknown") unanswered = form;
-    if (dialog.firstChild.described.key === key) draw({ receipt });
+    if (dialog.firstChild.described.key === key) {
+      draw({ receipt });
+      if (action === "delete" && receipt.outcome === "taken") {
+        const from = location.hash; // which has nothing left to show
+        dialog.addEventListener("close", () => location.hash === from && go("runs"), { once: true });
+      }
+    }
     refresh();
   }
 
   function draw({ sending, receipt }) {
     const done = receipt && !["refused", "unknown"].includes(receipt.outcome);
     patch(dialog, h("form", { key, onsubmit },
-      h("h2", `${label} `, h("span.mono", run.id)),
+      h("h2", `${label} `, h("span.mono", id)),
       h("div.fields", { hidden: done }, h("p.faint", effect), inputs),
       receipt && h("p.receipt", { class: tone(receipt.outcome), role: "status" }, receipt.text),
       h("div.tools",
         h("button.button", { type: "button", onclick: () => dialog.close() }, "Close"),
         !done && h("button.button.primary", { class: grave(action), disabled: sending },
-          action === "signal" ? "Send signal" : `${label} run`))));
+          action === "signal" ? "Send signal" : `${label} ${action === "redeliver" ? "letter" : "run"}`))));
   }
 
   draw({});
   dialog.showModal();
 }
 
-export const buttons = (run, { actions, signals }, refresh) =>
+export const buttons = (id, { actions, signals }, refresh) =>
   actions.map((action) => h("button.button", {
-    key: action, type: "button", class: grave(action), onclick: () => ask(run, action, signals, refresh),
+    key: action, type: "button", class: grave(action), onclick: () => ask(id, action, signals, refresh),
   }, ACTIONS[action][0]));

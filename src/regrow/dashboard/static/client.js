@@ -2,6 +2,28 @@
 
 const TIMEOUT_MS = 60_000; // or a request that hangs would stop its part's refreshes for good
 
+const TOKEN = `regrow token for ${location.pathname}`;
+let remembered = null; // a browser may be set to refuse all storage
+
+export function token() {
+  try {
+    return sessionStorage.getItem(TOKEN) ?? remembered;
+  } catch {
+    return remembered;
+  }
+}
+
+/** It lasts as long as the tab. `null` forgets it. */
+export function keepToken(value) {
+  remembered = value;
+  try {
+    if (value == null) sessionStorage.removeItem(TOKEN);
+    else sessionStorage.setItem(TOKEN, value);
+  } catch {
+    // It then lasts until the page is loaded again.
+  }
+}
+
 function query(parameters) {
   const given = Object.entries(parameters).filter(([, value]) => value != null);
   return given.length ? `?${new URLSearchParams(given)}` : "";
@@ -22,10 +44,11 @@ async function call(url, options) {
   throw Object.assign(new Error(ours ? body.error : text), { status: response.status, ours });
 }
 
-export const get = (page, parameters = {}) => call(`api/${page}${query(parameters)}`);
+export const get = (page, parameters = {}) =>
+  call(`api/${page}${query(parameters)}`, { headers: token() ? { "X-Regrow-Token": token() } : {} });
 
-export const command = (form, token) =>
-  call("api/order", {
+export const command = (form, token, route = "order") =>
+  call(`api/${route}`, {
     method: "POST",
     headers: { "Content-Type": "application/json", "X-Regrow-Token": token },
     body: JSON.stringify(form),

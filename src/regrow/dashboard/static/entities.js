@@ -23,6 +23,7 @@ function stateCard(state, back) {
   const unlisted = state.total_mail - state.mail.length;
   const aside = [
     state.updated && [`version ${state.version} · `, when(state.updated)],
+    h("a.live", { href: address("actor", { path: state.kind === "/" ? state.key : `/${state.kind}/${state.key}` }) }, "Inspect"),
     h("a.back", { href: back }, "Back to the keys"),
   ];
   return card(state.key || '""', aside,

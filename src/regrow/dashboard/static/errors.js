@@ -1,9 +1,13 @@
 // What has gone wrong: stuck and failed runs, crashes of actors, and dead letters.
 
-import { address } from "./client.js";
+import { buttons } from "./actions.js";
+import { forAll } from "./bulk.js";
+import { address, here } from "./client.js";
 import { h } from "./dom.js";
 import { count, plural, seconds } from "./format.js";
-import { card, code, heading, notice, pager, runLink, site, table, times, when } from "./parts.js";
+import {
+  FIRST_PAGE, applied, card, code, heading, notice, pager, runLink, searchBox, site, table, times, when,
+} from "./parts.js";
 
 const REMEMBERED = "what the live processes remember";
 
@@ -70,21 +74,38 @@ export const errors = {
   },
 };
 
+const only = (change) => address("dead-letters", { ...here().asked, ...FIRST_PAGE, ...change });
+
 const LETTER_COLUMNS = [
-  ["To", "clip narrow mono", path],
-  ["Message", "clip narrow mono", (each) => each.message],
+  ["To", "clip narrow mono", (each) => h("a", { href: only({ to: each.path }), title: each.path }, each.path)],
+  ["Message", "clip narrow mono", (each) => h("a", { href: only({ message: each.message }) }, each.message)],
   ["Reason", "wrap", (each) => h("details", h("summary", each.reason), code(each.arguments), site(`id ${each.id}`))],
   ["When", "num", (each) => when(each.time)],
 ];
 
 export const deadLetters = {
   title: "Dead letters",
-  parts: (asked, { store }) => ({ page: store && ["dead-letters", asked], processes: ["processes"] }),
-  draw: ({ asked, data: { page, processes }, summary }) => [
-    heading("Dead letters"),
-    notice(page?.notice),
-    page && card("Stored", count(summary.dead_letters), table(LETTER_COLUMNS, page.rows, "None.", (each) => each.id)),
-    page && pager("dead-letters", asked, page),
-    card("In memory", REMEMBERED, incidents(processes, "dead_letters", "To", "Reason")),
-  ],
+  parts({ to, message, search, ...position }, { store }) {
+    const filter = { to, message, search };
+    return {
+      page: store && ["dead-letters", { ...filter, ...position }],
+      counted: store && ["letter-count", filter],
+      processes: ["processes"],
+    };
+  },
+  draw({ asked, data: { page, counted, processes }, summary: { store, actions }, refresh }) {
+    const inForce = ["to", "message"].filter((name) => asked[name])
+      .map((name) => applied(`${name} ${asked[name]}`, only({ [name]: null })));
+    const button = ["", "action", (each) => buttons(each.id, { actions: ["redeliver"] }, refresh)];
+    const columns = actions ? [...LETTER_COLUMNS, button] : LETTER_COLUMNS;
+    return [
+      heading("Dead letters", store && searchBox("Search stored letters"),
+        actions && counted?.matches > 0 && forAll("redeliver", { ...asked, ...FIRST_PAGE }, refresh)),
+      inForce.length > 0 && h("div.chips", inForce),
+      notice(page?.notice),
+      page && card("Stored", counted && count(counted.matches), table(columns, page.rows, "None.", (each) => each.id)),
+      page && pager("dead-letters", asked, page),
+      card("In memory", REMEMBERED, incidents(processes, "dead_letters", "To", "Reason")),
+    ];
+  },
 };

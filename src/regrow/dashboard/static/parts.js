@@ -10,10 +10,10 @@ export const STATUSES = [
 
 const TONES = {
   good: ["completed", "taken"],
-  busy: ["running", "starting"],
-  idle: ["waiting", "queued", "paused", "stored"],
+  busy: ["running", "starting", "being answered"],
+  idle: ["waiting", "queued", "paused", "stored", "awaited"],
   warn: ["retrying", "undoing", "undone", "interrupted", "stopping", "stuck", "unknown"],
-  bad: ["failed", "refused", "down"],
+  bad: ["failed", "refused", "down", "parked"],
 };
 
 /** The class that gives a status its colour. */
@@ -29,6 +29,13 @@ export const code = (text) => h("pre", { tabindex: 0 }, text);
 export const heading = (title, ...tools) => h("div.heading", h("h1", title), h("div.tools", tools));
 export const site = (text) => text && h("div.faint.mono", text);
 export const times = (number, more) => h("span.figure.warn", `×${count(number)}${more ? "+" : ""}`);
+
+export const figure = (value, colour) => h("span", { class: value ? `figure ${colour}` : "faint" }, count(value));
+export const fact = (label, value) => h("div", h("dt", label), h("dd", value));
+
+/** A filter that is in force. Its link leads to the list without it. */
+export const applied = (text, href) =>
+  h("a.chip.applied", { href, "aria-label": `Remove the filter ${text}` }, h("bdi.mono", text), h("span", "×"));
 
 export const chip = (label, number, href, current, colour) =>
   h("a.chip", { href, class: colour, "aria-current": current && "true" },
@@ -52,13 +59,13 @@ export function table(columns, rows, nothing, keyOf) {
 /** The parameters that say where a page begins, as they are on the first. */
 export const FIRST_PAGE = { after: null, before: null, at: null };
 
-/** `previous` and `next` are such parameters, where there is a page. */
-export function pager(page, asked, { previous, next }) {
-  if (!previous && !next) return null;
+/** `previous` and `next` are such parameters, where there is a page. A list that only goes forward says `first`. */
+export function pager(page, asked, { first, previous, next }) {
+  if (!first && !previous && !next) return null;
   const link = (label, cursor) =>
     h("a.button", { href: cursor && address(page, { ...asked, ...FIRST_PAGE, ...cursor }) }, label);
   return h("nav.pager", { "aria-label": "Pages" },
-    link("First page", previous && FIRST_PAGE), link("Previous page", previous), link("Next page", next));
+    link("First page", (first || previous) && FIRST_PAGE), first == null && link("Previous page", previous), link("Next page", next));
 }
 
 export const notice = (text) => text && h("p.receipt.plain", text);

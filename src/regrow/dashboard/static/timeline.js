@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { duration, now, seconds } from "./format.js";
 import { empty, tone } from "./parts.js";
 
-const KINDS = { sleep: "sleep", wait: "signal", child: "child run", stop: "stop" };
+const KINDS = { sleep: "sleep", wait: "signal", child: "child run", stop: "stop", question: "question", answer: "answer", timeout: "timeout" };
 const ROUND = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400];
 
 /** A round length of time, of which `length` holds up to six. */
@@ -37,7 +37,7 @@ export function timeline(run, chosen, choose, opened) {
       title: `Attempt ${each.number}: ${each.error ?? each.status}`,
     }));
     if (attempts.length) return [h("i.between", { style: place(span) }), attempts];
-    const waits = ["sleep", "wait"].includes(call.kind) && call.status !== "failed";
+    const waits = ["sleep", "wait", "question", "timeout"].includes(call.kind) && call.status !== "failed";
     return h("i.span", { class: waits ? "idle soft" : tone(call.status), style: place(span), title: call.status });
   }
 

@@ -3,7 +3,7 @@
 import { address } from "./client.js";
 import { h } from "./dom.js";
 import { count, duration, percent, plural } from "./format.js";
-import { card, empty, pill, table } from "./parts.js";
+import { card, empty, figure, pill, table } from "./parts.js";
 
 const TITLE = "Supervision tree";
 const OPENED_AT_ONCE = 200;
@@ -56,9 +56,9 @@ function numbered(lines) {
 function name(line, asked) {
   const href = line.kind === "run" ? address("run", { id: line.name })
     : line.kind === "workflow" ? address("runs", { workflow: line.name })
-    : line.kind === "entities" ? address("entities", { kind: line.name }) : null;
+    : line.kind === "entities" ? address("entities", { kind: line.name }) : address("actor", { path: line.path });
   const label = line.kind === "more" ? more(line, asked)
-    : h(href ? "a.name" : "span.name", { href, title: line.path, class: GROUPS.includes(line.kind) && "group" }, line.name);
+    : h("a.name", { href, title: line.path, class: GROUPS.includes(line.kind) && "group" }, line.name);
   const kind = line.kind !== "more" && h("span.kind", line.kind);
   return h("div.branch", line.guides.map((guide) => h("i", { class: guide })), label, kind);
 }
@@ -71,8 +71,6 @@ function doing(line) {
   if (line.message) return [h("i.dot.busy"), h("span.mono", `${line.message}() `), last];
   return [h("i.dot", { class: line.troubled ? "warn" : "good" }), line.error ? last : h("span.faint", "running")];
 }
-
-const figure = (value, tone) => h("span", { class: value ? `figure ${tone}` : "faint" }, count(value));
 
 const columns = (asked) => [
   ["Actor", "tree", (line) => name(line, asked)],
