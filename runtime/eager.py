@@ -72,12 +72,27 @@ class EagerScheduler(Scheduler):
         # As a rule the result comes back by `_result`, and the same Future serves the next ask.
         cell.message = message = (name, args, kwargs or None, reply)
         cell.idle = False
+        current_tasks[loop] = carrier
         outer, began, holders = self.asked, self.began, getrefcount(carrier)
         self.asked = cell
         self.began = now
-        current_tasks[loop] = carrier
         try:
             waiting = cell.context.run(step, cell)
+            if waiting is _ANSWERED:
+                if getrefcount(carrier) > holders or carrier.marked:
+                    _retire(carrier)  # the handler has kept `current_task()`
+                else:
+                    self._resting.append(carrier)
+                result = self._result
+                self._result = None
+                return result
+            carrier.eager = None
+            if waiting is not TURN_OVER:
+                self._hand_over(carrier, cell, turns, waiting, self._ticks() - now)
+            elif getrefcount(carrier) > holders or carrier.marked:
+                _retire(carrier)
+            else:
+                self._resting.append(carrier)
         except BaseException:  # a KeyboardInterrupt, which the handler's cell has dealt with
             carrier.cancel()
             raise
@@ -85,21 +100,6 @@ class EagerScheduler(Scheduler):
             current_tasks[loop] = asker
             self.asked = outer
             self.began = began
-        if waiting is _ANSWERED:
-            if getrefcount(carrier) > holders or carrier.marked:
-                carrier.cancel()  # the handler has kept `current_task()`
-            else:
-                self._resting.append(carrier)
-            result = self._result
-            self._result = None
-            return result
-        carrier.eager = None
-        if waiting is not TURN_OVER:
-            self._hand_over(carrier, cell, turns, waiting, self._ticks() - now)
-        elif getrefcount(carrier) > holders or carrier.marked:
-            carrier.cancel()
-        else:
-            self._resting.append(carrier)
         return Unanswered(self._answer(cell, reply, message))
 
     def _equip(self, carrier: Carrier) -> tuple[Any, asyncio.Future[Any], TurnTaker]:
@@ -152,14 +152,17 @@ class EagerScheduler(Scheduler):
     def _hand_over(
         self, carrier: Carrier, cell: Cell, turns: TurnTaker, waiting: object, spent: float
     ) -> None:
+        """Call it while `carrier` is the current Task, so that a cancel spares any clean-up."""
+        if asyncio.isfuture(waiting):
+            waiting._asyncio_future_blocking = False  # as a Task would, so that others can await it
         carrier.handed = cell, turns, waiting
         self.staying[carrier] = cell
-        if carrier.wakeup is not None and not carrier.wakeup.done():
-            carrier.wakeup.set_result(None)
+        _wake(carrier)
         cell.suspended(carrier, spent)
 
     async def _answer(self, cell: Cell, reply: asyncio.Future[Any], message: Message) -> object:
         if reply.done():
+            reply.exception()  # or asyncio would log it, if the asker is cancelled now
             await asyncio.sleep(0)  # the actor's turn comes first, to finish a stop or a crash
         return await wait_for(cell, reply, message)
 
@@ -202,6 +205,17 @@ class EagerScheduler(Scheduler):
         result = await wait_for(cell, reply, message)
         await self._join_line()
         return result
+
+
+def _wake(carrier: Carrier) -> None:
+    if carrier.wakeup is not None and not carrier.wakeup.done():
+        carrier.wakeup.set_result(None)
+
+
+def _retire(carrier: Carrier) -> None:
+    """Have it end. A cancel would reach whoever awaits it."""
+    carrier.marked = True
+    _wake(carrier)
 
 
 def calls_handlers(frame: types.FrameType) -> bool:

@@ -231,7 +231,7 @@ class Scheduler:
         assert carrier.handed is not None
         (cell, turns, waiting), carrier.handed = carrier.handed, None
         if asyncio.isfuture(waiting):
-            waiting._asyncio_future_blocking = True  # another Task may have awaited it since
+            waiting._asyncio_future_blocking = True  # a Task takes no Future without it
         if cancel is not None:
             carrier.cancel(*cancel.args)  # which reaches `waiting` once that is yielded
             carrier.uncancel()

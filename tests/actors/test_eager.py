@@ -1,10 +1,12 @@
 """`Scheduling(eager=True)`."""
 
 import asyncio
+import gc
 import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -93,6 +95,21 @@ async def test_cancelling_the_asker_does_not_reach_the_handler(runtime):
     assert await ref.ask(Probe.ping) == 1
 
 
+async def test_an_asker_that_is_cancelled_leaves_no_unretrieved_error(runtime):
+    ref, reports = await runtime.spawn(Probe), []
+
+    async def ask():
+        asyncio.current_task().cancel()
+        with suppress(asyncio.CancelledError):
+            await ref.ask(Probe.fail, No)
+
+    asyncio.get_running_loop().set_exception_handler(lambda _, report: reports.append(report))
+    await asyncio.create_task(ask())
+    await rest()
+    gc.collect(1)
+    assert not reports
+
+
 async def test_a_kill_just_after_the_handler_suspends_cancels_what_it_awaits(runtime):
     ref, awaited = await runtime.spawn(Probe), asyncio.Future()
 
@@ -103,6 +120,25 @@ async def test_a_kill_just_after_the_handler_suspends_cancels_what_it_awaits(run
     with pytest.raises(ActorCrashed, match="killed"):
         await ref.ask(Probe.do, work)
     assert awaited.cancelled()
+
+
+async def test_others_can_await_what_a_handler_has_just_begun_to_await(runtime):
+    async def wait():
+        return await shared
+
+    shared, refs = asyncio.Future(), [await runtime.spawn(Probe) for _ in range(2)]
+    waiters = asyncio.gather(*(ref.ask(Probe.do, wait) for ref in refs), wait())
+    await rest()
+    shared.set_result(7)
+    assert await waiters == [7, 7, 7]
+
+
+async def test_a_task_that_a_handler_kept_ends_without_being_cancelled(runtime):
+    kept = []
+    ref = await runtime.spawn(Probe)
+    await ref.ask(Probe.within, lambda _: kept.append(asyncio.current_task()))
+    await asyncio.wait(kept)
+    assert not kept[0].cancelled()
 
 
 async def test_errors_and_stops_have_taken_effect_when_the_ask_returns(runtime):
@@ -178,6 +214,21 @@ async def test_a_handler_that_spins_is_blamed_and_its_asker_is_not(runtime):
 
     await asker.ask(Probe.do, ask)
     assert (await asker.ask(Probe.ping), await spinner.ask(Probe.ping)) == (1, 2)
+
+
+async def test_a_handler_that_is_interrupted_may_await_in_its_clean_up(runtime):
+    cleaned = []
+
+    async def work():
+        try:
+            await spin()
+        finally:
+            await rest()
+            cleaned.append(True)
+
+    with pytest.raises(BudgetExceeded):
+        await (await runtime.spawn(Probe, budget=Budget(block=0.02))).ask(Probe.do, work)
+    assert cleaned
 
 
 async def test_an_asker_that_spins_after_its_answer_is_blamed(runtime):
