@@ -351,7 +351,7 @@ class Runtime(Directory):
             search=search,
             since=since,
             until=until,
-            after=after.id if isinstance(after, RunInfo) else after,
+            after=after,
             limit=limit,
         )
 

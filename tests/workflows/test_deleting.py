@@ -236,3 +236,36 @@ async def test_pruning_spares_a_run_that_took_the_id_of_one_it_had_chosen():
         assert [len(ids) async for ids in batches] == [0]
         writer.select = select
         assert await run.result() == 2
+
+
+@simulated
+async def test_with_no_worker_up_a_client_never_reads_the_run_that_it_has_deleted():
+    async with service() as runtime:
+        await runtime.run(echo, "r").execute(1)
+    async with Runtime(store="a.db") as client:
+        run = client.run(echo, "r")
+        await run.delete()
+        with pytest.raises(NotFound):
+            await run.result()
+        await run.start(2)
+        assert await run.status() == "pending"
+        result = asyncio.create_task(run.result())
+        await asyncio.sleep(1)
+        async with service():
+            assert await result == 2
+
+
+@pytest.mark.parametrize("seconds_apart", [0, 0.123_456_7])
+@pytest.mark.parametrize("filters", [{}, {"labels": {"customer": "7"}}])
+@simulated
+async def test_runs_can_be_deleted_page_by_page(filters, seconds_apart):
+    async with service() as runtime:
+        for number in range(7):
+            await asyncio.sleep(seconds_apart or 0.000_000_3 * (number == 0))
+            await runtime.run(echo, f"r{number}", labels={"customer": "7"}).execute(number)
+        seen, last = [], None
+        while page := await runtime.runs(**filters, after=last, limit=2):
+            seen += [info.id for info in page]
+            last = page[-1]
+            await runtime.run(echo, last.id).delete()
+        assert seen == [f"r{number}" for number in reversed(range(7))]

@@ -16,7 +16,7 @@ from regrow.workflows.store.names import RUN
 from regrow.workflows.store.outboxes import look_in_outboxes
 from regrow.workflows.store.reading import missing, read_calls
 from regrow.workflows.store.records import FINAL
-from regrow.workflows.store.sending import has_mail
+from regrow.workflows.store.sending import after_deletes, has_mail
 from regrow.workflows.streams.feed import StreamFeed
 
 if TYPE_CHECKING:
@@ -104,6 +104,8 @@ class RunResults:
             on_its_way = await has_mail(engine.writer, id)
             if (row := await engine.writer.get(RUNS, id)) is None and not on_its_way:
                 raise missing(id)
+        elif row.status in FINAL and engine.router.client:  # whose delete may only be stored
+            row = await after_deletes(engine.writer, id)
         await engine.writer.committed()
         return row
 

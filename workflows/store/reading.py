@@ -119,13 +119,13 @@ async def list_runs(
     workflow: str | None = None,
     since: datetime | None = None,
     until: datetime | None = None,
-    after: str | None = None,
+    after: RunInfo | str | None = None,
     limit: int = 100,
     search: str | None = None,
     labels: Mapping[str, str] | None = None,
     group: str | None = None,
 ) -> list[RunInfo]:
-    """A page of runs, the newest first. `after` is the id of the last one on the page before."""
+    """A page of runs, the newest first. `after` is the last of the page before, or its id."""
     if whole(limit, "The limit") > MOST_LISTED:
         raise DefinitionError(f"A page holds {MOST_LISTED:,} runs at most. Go on with `after`.")
     where: list[Condition] = []
@@ -144,9 +144,22 @@ async def list_runs(
     if until is not None:
         check_type(until, "until", datetime)
         where.append(("created", "<", until.timestamp()))
-    last = None if after is None else ((await read_run(reader, after, LARGE)).created, after)
+    last = None if after is None else await _place_of(reader, after)
     query = Query(RUNS, where, ("created", "id"), True, last, limit, LARGE)
     return [info_of(row) for row in await find_runs(reader.select, query, labels, group)]
+
+
+async def _place_of(reader: Reader, run: RunInfo | str) -> tuple[float, str]:
+    """In the order of creation. A `RunInfo` keeps its place when its run is deleted or pruned."""
+    if not isinstance(run, RunInfo):
+        return (await read_run(reader, run, LARGE)).created, run
+    # A datetime is rounded to a microsecond, and runs of one instant need their exact time.
+    time = run.created.timestamp()
+    near: list[Condition] = [("created", ">", time - 1e-6), ("created", "<", time + 1e-6)]
+    for where in ([("id", "=", run.id), *near], near):
+        if rows := await reader.select(Query(RUNS, where, limit=1, without=LARGE)):
+            return rows[0].created, run.id
+    return time, run.id
 
 
 def error_text(blob: bytes | None) -> str:

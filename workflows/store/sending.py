@@ -7,7 +7,7 @@ from regrow.storage.errors import EncodingError
 from regrow.storage.paging import read_all
 from regrow.storage.table import Condition, Query, shard_of
 from regrow.storage.tables.actors import INBOX, MAIL, ONCE, MailRow
-from regrow.storage.tables.runs import RUNS
+from regrow.storage.tables.runs import RUNS, RunRow
 from regrow.workflows.store import deleting
 from regrow.workflows.store.commands import (
     after_commands,
@@ -94,7 +94,7 @@ async def foresee(
     anew = any(letter.message == "delete" for letter in letters)
     if command == "delete" and run.status in FINAL and not anew:
         await deleting.check_parent(reader, id)
-        if not letters:  # such as an abandon, which ends its children too
+        if not any(letter.message == "abandon" for letter in letters):  # that ends its children too
             deleting.check_descendants(id, await deleting.descendants(reader, id))
     if isinstance(payload, Signalled) and payload.key is not None and not anew:
         once = once_key(payload)
@@ -110,6 +110,20 @@ async def stored_commands(reader: Reader, id: str) -> list[MailRow]:
     inbox = await read_all(reader.select, Query(INBOX, address, ("number",)))
     mail = await read_all(reader.select, Query(MAIL, address, ("position", "id")))
     return mail + [MailRow(*unpack(row.letter, "A stored message")) for row in inbox]
+
+
+async def after_deletes(reader: Reader, id: str) -> RunRow | None:
+    """The row of a run that has ended, unless a stored delete outdates it.
+
+    None if a start is on its way to take its id. Raises `NotFound`.
+    """
+    letters = await stored_commands(reader, id)
+    rows = await reader.select(Query(RUNS, [("id", "=", id)]))
+    if rows and not any(letter.message == "delete" for letter in letters):
+        return rows[0]
+    if after_commands(id, facts_of(rows[0]) if rows else None, letters) is None:
+        raise missing(id)
+    return None
 
 
 async def has_mail(reader: Reader, id: str) -> bool:
