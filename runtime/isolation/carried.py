@@ -37,7 +37,7 @@ def _homes(variable: ContextVar[Any]) -> tuple[tuple[str, str], ...]:
     return tuple(
         (home, name)
         for home, module in list(sys.modules.items())
-        if isinstance(module, type(sys))
+        if issubclass(type(module), type(sys))  # cffi puts objects there that only claim to be
         # Not `vars`, which would make a lazily loaded module load.
         for name, value in list(object.__getattribute__(module, "__dict__").items())
         if value is variable

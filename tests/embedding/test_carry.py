@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import sys
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from uuid import UUID
@@ -21,6 +22,7 @@ from regrow import (
     step,
     workflow,
 )
+from regrow.runtime.isolation.carried import _homes
 from regrow.testing import Process
 from tests.embedding.steps import in_process, in_thread, request_id
 from tests.monitoring.support import go, job, simulated
@@ -270,7 +272,17 @@ async def away(flow: Flow) -> list[str | None]:
     return [await in_thread(), await in_process()]
 
 
-def test_it_reaches_steps_in_threads_and_processes_and_stays_in_neither():
+class NoModule:
+    """As the `lib` that cffi, and so cryptography, puts in `sys.modules`."""
+
+    __slots__ = ()
+    __class__ = type(sys)
+
+
+def test_it_reaches_steps_in_threads_and_processes_and_stays_in_neither(monkeypatch):
+    monkeypatch.setitem(sys.modules, "no_module", NoModule())
+    _homes.cache_clear()
+
     async def main():
         async with service(away, store=":memory:") as runtime:
             with during("a"):
