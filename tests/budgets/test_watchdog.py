@@ -327,6 +327,7 @@ def test_time_for_which_the_process_was_suspended_is_charged_to_nobody(tmp_path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports the wait for a processor")
+@pytest.mark.slow
 def test_a_handler_on_a_starved_processor_is_not_blamed(tmp_path):
     program = launch(
         tmp_path,
@@ -352,6 +353,7 @@ def test_a_handler_on_a_starved_processor_is_not_blamed(tmp_path):
     assert program.communicate()[0] == "finished\n"
 
 
+@pytest.mark.slow
 def test_budgets_hold_under_coverage_which_goes_on_measuring(tmp_path):
     coverage = pytest.importorskip("coverage")
     program = launch(

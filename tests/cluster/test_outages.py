@@ -17,6 +17,7 @@ def location(postgres_url):
     return postgres_url
 
 
+@pytest.mark.slow
 async def test_a_worker_paused_past_its_lease_commits_nothing_and_joins_again(fleet):
     paused = await fleet.start(f"{fleet.store}&lease=2")
     others = await fleet.start_together(2)
@@ -50,6 +51,7 @@ async def test_a_worker_paused_past_its_lease_commits_nothing_and_joins_again(fl
     await audit(fleet, paused, trades, cut_off=[paused])
 
 
+@pytest.mark.slow
 async def test_a_worker_that_cannot_renew_its_lease_starts_no_step_and_no_message(fleet):
     async with Proxy(fleet.store) as proxy:
         cut_off = await fleet.start(f"{proxy.url}&lease=2")
@@ -94,6 +96,7 @@ async def test_every_ask_ends_while_a_fenced_worker_cannot_join_again(fleet):
         assert await worker.ask("a", "count") == 0
 
 
+@pytest.mark.slow
 async def test_commits_whose_answers_are_lost_apply_once(fleet):
     async with Proxy(fleet.store) as proxy:
         workers = await fleet.start_together(2, store=proxy.url)
@@ -105,6 +108,7 @@ async def test_commits_whose_answers_are_lost_apply_once(fleet):
         await audit(fleet, workers[0], trades)
 
 
+@pytest.mark.slow
 async def test_workers_ride_out_having_every_connection_cut(fleet):
     async with Proxy(fleet.store) as proxy:
         workers = await fleet.start_together(2, store=proxy.url)

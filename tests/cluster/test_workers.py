@@ -12,6 +12,7 @@ from tests.cluster.fleet import until
 from tests.cluster.shop import Account
 
 
+@pytest.mark.slow
 async def test_nothing_is_lost_or_doubled_when_one_of_three_workers_is_killed(fleet):
     victim, *others = workers = await fleet.start_together(3)
     held = await fleet.run_on(victim)

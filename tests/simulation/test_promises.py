@@ -1,5 +1,6 @@
 """The five promises, over random histories. `make soak` tries many more."""
 
+import math
 import os
 import subprocess
 import sys
@@ -51,9 +52,10 @@ for scenario in SCENARIOS.values():
 """
 
 
+@pytest.mark.parametrize("share", [0.2, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_the_promises_hold_under_all_faults(name):
-    explore(SCENARIOS[name], seeds=SEEDS[name])
+def test_the_promises_hold_under_all_faults(name, share):
+    explore(SCENARIOS[name], seeds=math.ceil(SEEDS[name] * share))
 
 
 @pytest.mark.parametrize(
@@ -69,6 +71,7 @@ async def test_a_runtime_syncs_each_commit_as_the_simulated_disk_takes_for_grant
         assert await connection.run(lambda db: db.value("PRAGMA synchronous")) == 2  # FULL
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_histories_in_another_interpreter(capsys):
     logger("regrow")  # here it is not the first, and there it is
     exec(PRINT_TIMELINES, {})

@@ -138,14 +138,17 @@ async def outcome(store, seed, disturbances, cancels=False):
     return list(map(repr, results)), Counter(host.world.done), Counter(asked)
 
 
-@pytest.mark.parametrize("seed", range(3))
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 async def test_restarts_change_neither_the_result_nor_the_effects(tmp_path, seed):
     calm = await outcome(":memory:", seed, 0)
     assert not any(result.startswith("Run") for result in calm[0])
     assert await outcome(tmp_path / "store.db", seed, 12) == calm
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", SEEDS)
 async def test_a_cancel_among_restarts_leaves_no_effect_that_is_not_undone(tmp_path, seed):
     results, effects, _ = await outcome(tmp_path / "store.db", seed, 12, cancels=True)
     assert all(result.startswith("RunCancelled") for result in results)

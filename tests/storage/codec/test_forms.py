@@ -423,5 +423,6 @@ def reserved(draw, depth=2):
     suppress_health_check=list(HealthCheck),
 )
 @given(reserved())
+@pytest.mark.slow
 def test_the_codecs_own_words_may_be_keys_and_names(case):
     assert round_trip(*case) == case[1]
