@@ -103,6 +103,17 @@ def _write_extension(value: object) -> Ext:
     raise TypeError(f"a {type(value).__name__} is not plain data")
 
 
+def _write_own(value: object) -> object:
+    """A name or a number that a user gave may be of a subclass, which a column would take too."""
+    if isinstance(value, str):
+        return _extend(str.__str__(value))
+    if isinstance(value, int):
+        return _extend(int.__int__(value))
+    if isinstance(value, float) and type(value) is not JsonNumber:
+        return float.__float__(value)
+    return _write_extension(value)
+
+
 def _read_extension(code: int, data: memoryview) -> object:
     if code == _BIG_INT:
         return int.from_bytes(data, "big", signed=True)
@@ -135,6 +146,7 @@ def _extend(data: Any) -> Any:
 
 
 _encode = Encoder(enc_hook=_write_extension).encode
+_encode_own = Encoder(enc_hook=_write_own).encode
 _decode = Decoder(ext_hook=_read_extension).decode
 
 
@@ -173,9 +185,9 @@ def pack(data: object) -> bytes:
     """Seal plain data or a Struct without checking it: for regrow's own records."""
     try:
         try:
-            return seal(_encode(data))  # not by `_write`, which costs each value a call
+            return seal(_encode_own(data))
         except (OverflowError, UnicodeEncodeError):
-            return seal(_write(data))
+            return seal(_encode_own(_extend(data)))
     except (TypeError, ValueError, RecursionError) as error:
         raise EncodingError(f"A {type(data).__name__} cannot be stored: {error}.") from error
 
