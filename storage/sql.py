@@ -169,6 +169,9 @@ class Dialect:
                 return f"{column} IN ({','.join(map(str, value))})"
             case "in":
                 return f"{column} IN ({', '.join(self._bind(each, values) for each in value)})"
+            case "not in":
+                among = self._test((name, "in", value), values)
+                return f"({column} IS NOT NULL AND NOT ({among}))"
             case "contains":
                 return f"{self.position}({column}, {self._bind(value, values)}) > 0"
             case "search":

@@ -24,7 +24,9 @@ SHARDS = 256
 
 Row = TypeVar("Row", bound=tuple[Any, ...])
 Key: TypeAlias = tuple[Any, ...]
-Operator: TypeAlias = Literal["=", "!=", "<", "<=", ">", ">=", "in", "prefix", "contains", "search"]
+Operator: TypeAlias = Literal[
+    "=", "!=", "<", "<=", ">", ">=", "in", "not in", "prefix", "contains", "search"
+]
 Condition: TypeAlias = tuple[str, Operator, Any]  # "=" and "!=" take None as well
 """The test "search" is "contains" in any letter case."""
 
@@ -36,6 +38,7 @@ _TESTS: dict[Operator, Callable[[Any, Any], bool]] = {
     ">": operator.gt,
     ">=": operator.ge,
     "in": lambda value, choices: value in choices,
+    "not in": lambda value, choices: value not in choices,
     "prefix": str.startswith,
     "contains": operator.contains,
     "search": lambda value, text: text.lower() in value.lower(),

@@ -102,6 +102,8 @@ async def test_queries_filter_sort_and_page_alike(db):
     assert await found(("id", "in", {"b", "z", "\0"})) == ["b"]
     assert await found(("position", "in", range(2))) == ["A", "a"]
     assert await found(("id", "in", [])) == []
+    assert await found(("id", "not in", [])) == ids
+    assert await found(("position", "not in", range(2))) == [i for i in ids if i not in ("A", "a")]
     assert await found(("position", ">", 1), ("position", "<=", 3)) == ["a%", "a_b"]
     assert await found(("once", "!=", None)) == ["b"]
     assert await found(("once", "=", None)) == await found(("once", "!=", "k")) != []

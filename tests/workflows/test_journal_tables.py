@@ -8,6 +8,8 @@ from contextlib import closing
 import pytest
 
 from regrow import Flow, Progress, Rejected, Runtime, Signal, step, workflow
+from regrow.storage.table import Query
+from regrow.storage.tables.runs import CALL_CHANGES
 from regrow.workflows.store import journal
 from regrow.workflows.store.call_rows import count_calls, select_calls
 from tests.internals import committed_calls, writer_of
@@ -84,3 +86,46 @@ async def test_the_changes_that_a_look_at_a_run_has_to_read_stay_small(store):
         [(size,)] = database.execute("select total(length(changes)) from call_changes")
     assert size <= journal.MOST_RECENT_BYTES
     assert sum(len(call.arguments or b"") for call in committed_calls(store)) > 30 * 20_000
+
+
+async def test_a_count_misses_no_call_that_moves_between_its_reads(store, monkeypatch):
+    monkeypatch.setattr(journal, "MOST_RECENT_BYTES", 3_000)
+    async with Runtime(store=store, workflows=[mixed]) as runtime:
+        run, writer = await resting(runtime, 20), writer_of(runtime)
+        assert await writer.select(Query(CALL_CHANGES))
+
+        class Overtaken:
+            select = writer.select
+
+            async def count(self, query, by=()):
+                counts = await writer.count(query, by)
+                if journal.MOST_RECENT_BYTES:
+                    monkeypatch.setattr(journal, "MOST_RECENT_BYTES", 0)
+                    await run.signal(go, 1)
+                    while await writer.select(Query(CALL_CHANGES)):
+                        await asyncio.sleep(0.005)
+                return counts
+
+        assert (await count_calls(Overtaken(), "r", ("kind", "=", "step"))).total() == 20
+
+
+class Name(str):
+    pass
+
+
+@step(name=Name("named"))
+async def named() -> int:
+    return 1
+
+
+@workflow
+async def oddly_named(flow: Flow) -> int:
+    return await named() + await flow.wait(Signal[int](Name("go")))
+
+
+async def test_a_name_may_be_of_a_subclass_of_str(store):
+    async with Runtime(store=store, workflows=[oddly_named]) as runtime:
+        run = await runtime.run(oddly_named).start()
+        await run.signal(go, 2)
+        assert await run.result() == 3
+        assert (await run.history())[0].name == "named"

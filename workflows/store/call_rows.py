@@ -56,6 +56,11 @@ class RecentCalls(NamedTuple):
         rows += self.meeting(where)
         return sorted(rows, key=lambda row: row.number)
 
+    def others(self, id: str, where: Sequence[Condition]) -> Query[CallRow]:
+        """The rest of the run's calls. One query leaves these out, as they may move at any time."""
+        excluded: list[Condition] = [("number", "not in", list(self.rows))] if self.rows else []
+        return Query(CALLS, [("run", "=", id), *where, *excluded])
+
     def meeting(self, where: Sequence[Condition]) -> list[CallRow]:
         rows = list(self.rows.values())
         for name, test, given in where:
@@ -78,11 +83,13 @@ async def select_calls(
 ) -> list[CallRow]:
     """In the order in which they were made. The columns `without` may come back as None."""
     recent = await _recent(reader, id)
-    query = Query(CALLS, [("run", "=", id), *where], ("number",), descending, without=without)
+    query = replace(
+        recent.others(id, where), order=("number",), descending=descending, without=without
+    )
     if limit is None:
         older = await read_all(reader.select, query)
     else:
-        older = await reader.select(replace(query, limit=limit + len(recent.rows)))
+        older = await reader.select(replace(query, limit=limit))
     return recent.over(older, where)[:: -1 if descending else 1][:limit]
 
 
@@ -91,9 +98,5 @@ async def count_calls(
 ) -> Counter[Key]:
     recent = await _recent(reader, id)
     counts = Counter(tuple(getattr(row, name) for name in by) for row in recent.meeting(where))
-    query = Query(CALLS, [("run", "=", id), *where])
-    counts.update(older := await reader.count(query, by))
-    if recent.rows and any(older.values()):
-        overridden = replace(query, where=[*query.where, ("number", "in", list(recent.rows))])
-        counts.subtract(await reader.count(overridden, by))
+    counts.update(await reader.count(recent.others(id, where), by))
     return +counts
