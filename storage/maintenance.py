@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from regrow.storage import tables
+from regrow.storage.batch import Batch
 from regrow.storage.codec.seal import unseal
 from regrow.storage.encryption.keys import Encryption
 from regrow.storage.encryption.unlocking import as_plain, wrapped
@@ -18,8 +19,8 @@ from regrow.storage.formats import tables_of
 from regrow.storage.migrations import current_format
 from regrow.storage.sqlite.threaded import BackupStore, FileStore
 from regrow.storage.store import Store, StoreLoader, StoreSnapshot
-from regrow.storage.table import Key, Query, Row, Table
-from regrow.storage.tables.keys import KEYS, KeyRow
+from regrow.storage.table import Condition, Key, Query, Row, Table
+from regrow.storage.tables.keys import KEYS, PLAIN, KeyRow
 from regrow.storage.tables.members import MEMBERS
 from regrow.storage.tables.private import DAMAGED_TEXT, PRIVATE_TEXT
 
@@ -175,6 +176,7 @@ async def copy(source: Store, target: Store, new_key: Encryption | None = None) 
     for store in (source, target):
         await require_stopped(store)
     await require_empty(target)
+    await _unmark(target)
     async with _in_current_format(source) as current, target.load() as loader:
         into = loader if new_key is None else _Rekeying(source, target, loader, new_key)
         async with current.snapshot() as snapshot:
@@ -205,11 +207,21 @@ async def _in_current_format(store: Store) -> AsyncIterator[Store]:
 
 async def require_empty(store: Store) -> None:
     for table in tables.TABLES:
-        if await store.select(Query(table, limit=1)):
+        where: list[Condition] = [("fingerprint", "!=", PLAIN)] if table is KEYS else []
+        if await store.select(Query(table, where, limit=1)):
             raise StoreError(
                 f"The store {store.name} is not empty: its table {table.name} has rows. Copy to "
                 "a new file or schema."
             )
+
+
+async def _unmark(empty: Store) -> None:
+    """A runtime that only opened it has marked it as plain, which is for the copy to say."""
+    if marks := await empty.select(Query(KEYS)):
+        batch = Batch(1)
+        for mark in marks:
+            batch.delete(KEYS, (mark.number,))
+        await empty.commit(batch)
 
 
 async def _last_epoch(store: Store) -> int:

@@ -1,8 +1,9 @@
 """Whether the keys that were given fit a store. It is settled before anything else is written."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from os import PathLike
 from typing import TYPE_CHECKING, cast
 
@@ -13,7 +14,7 @@ from regrow.storage.opening import make_store
 from regrow.storage.retry import StoreRetry
 from regrow.storage.store import Store
 from regrow.storage.table import Query, Row, Table
-from regrow.storage.tables.keys import KEYS, KeyRow
+from regrow.storage.tables.keys import KEYS, PLAIN, KeyRow
 from regrow.storage.tables.members import MEMBERS
 from regrow.storage.writer import Writer
 
@@ -24,32 +25,23 @@ if TYPE_CHECKING:
 async def unlocked(store: Store, encryption: Encryption | None, *, add_key: bool = False) -> Store:
     """The open `store` as the layers above use it, or `KeyRefused`.
 
-    With `add_key` the first key encrypts, and the store needs it from then on. Without, only a key
-    that the store needs already is used, so that a command cannot lock the service out.
+    With `add_key` the first key encrypts, and the store needs it from then on. With no key, a new
+    store is marked as plain. Without `add_key`, only a key that the store needs already is used,
+    so that a command cannot lock the service out.
     """
     read: Callable[[], Awaitable[list[str]]] = partial(_needed, store)
     if add_key:  # a runtime's start outlasts a read that is refused once
         read = partial(StoreRetry(store.name).repeating, read, briefly=True)
     needed = await read()
-    if encryption is None:
-        if needed:
-            raise KeyRefused(
-                f"The store {store.name} is encrypted, and no key was given. Pass "
-                "Runtime(encryption=Encryption(key)), or set REGROW_KEY for a command or a "
-                "dashboard. The store is untouched."
-            )
-        return store
-    # Another process may be making the same new store, and its key comes before its join.
-    if not needed and await _was_joined(store) and not (needed := await read()):
-        raise KeyRefused(
-            f"The store {store.name} is not encrypted, but a key was given. Leave out "
-            "`encryption` and REGROW_KEY, or stop the service and make an encrypted copy: "
-            "REGROW_NEW_KEY=... regrow copy SOURCE TARGET. The store is untouched."
-        )
+    # A store of format 1 has no mark. A process that makes a new one adds its row before it joins.
+    if encryption is not None and not needed and await _was_joined(store):
+        needed = await read() or [PLAIN]
     _require(store, encryption, needed)
-    own = next(iter(encryption._secrets))
+    own = PLAIN if encryption is None else next(iter(encryption._secrets))
     if add_key and own not in needed:
         needed = await _add(store, encryption, own)
+    if encryption is None:
+        return store
     if not needed:  # it is empty, and a runtime has yet to say whether it is encrypted
         raise KeyRefused(f"The store {store.name} has no key yet. Start a runtime on it first.")
     return cast(Store, wrapped(store, encryption, own if own in needed else needed[-1], needed[0]))
@@ -84,9 +76,14 @@ async def check_before_upgrade(location: str | PathLike[str], encryption: Encryp
 
 
 async def _needed(store: Store) -> list[str]:
-    """The fingerprints of the keys that have written to it, oldest first."""
-    rows = await store.select(Query(KEYS, order=("number",)))
-    return list(dict.fromkeys(row.fingerprint for row in rows))
+    return _fingerprints(await store.select(Query(KEYS, order=("number",))))
+
+
+def _fingerprints(rows: Sequence[KeyRow]) -> list[str]:
+    """Those of the keys that have written, oldest first, or only `PLAIN`. The first row decides."""
+    if rows and rows[0].fingerprint == PLAIN:
+        return [PLAIN]
+    return list(dict.fromkeys(row.fingerprint for row in rows if row.fingerprint != PLAIN))
 
 
 async def _was_joined(store: Store) -> bool:
@@ -95,7 +92,21 @@ async def _was_joined(store: Store) -> bool:
         return (await snapshot.serials()).get(MEMBERS.name, 0) > 0
 
 
-def _require(store: Store, encryption: Encryption, needed: Collection[str]) -> None:
+def _require(store: Store, encryption: Encryption | None, needed: list[str]) -> None:
+    if encryption is None:
+        if needed in ([], [PLAIN]):
+            return
+        raise KeyRefused(
+            f"The store {store.name} is encrypted, and no key was given. Pass "
+            "Runtime(encryption=Encryption(key)), or set REGROW_KEY for a command or a "
+            "dashboard. The store is untouched."
+        )
+    if needed == [PLAIN]:
+        raise KeyRefused(
+            f"The store {store.name} is not encrypted, but a key was given. Leave out "
+            "`encryption` and REGROW_KEY, or stop the service and make an encrypted copy: "
+            "REGROW_NEW_KEY=... regrow copy SOURCE TARGET. The store is untouched."
+        )
     if not (missing := [each for each in needed if each not in encryption._secrets]):
         return
     problem = "The key does not fit" if len(missing) == len(needed) else "A key is missing for"
@@ -108,16 +119,15 @@ def _require(store: Store, encryption: Encryption, needed: Collection[str]) -> N
     )
 
 
-async def _add(store: Store, encryption: Encryption, own: str) -> list[str]:
-    """Of two processes that add different keys at once, the later one takes its key back."""
+async def _add(store: Store, encryption: Encryption | None, own: str) -> list[str]:
+    """Of two processes that add different keys or a key and `PLAIN`, the later one is refused."""
     writer = Writer(store)
     writer.start()
     try:
         writer.append(KEYS, KeyRow(0, own))
         await writer.committed()
         rows = await writer.select(Query(KEYS, order=("number",)))
-        fingerprints = [row.fingerprint for row in rows]
-        earlier = list(dict.fromkeys(fingerprints[: fingerprints.index(own)]))
+        earlier = _fingerprints([*takewhile(lambda row: row.fingerprint != own, rows)])
         try:
             _require(store, encryption, earlier)
         except KeyRefused:

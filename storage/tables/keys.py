@@ -1,8 +1,10 @@
-"""Which keys an encrypted store needs. A plain store has no row here."""
+"""Which keys an encrypted store needs. The first row settles whether it is encrypted at all."""
 
 from typing import NamedTuple
 
 from regrow.storage.table import Table
+
+PLAIN = ""  # in place of a fingerprint, for a store that a runtime with no key opened first
 
 
 class KeyRow(NamedTuple):

@@ -125,6 +125,43 @@ async def test_of_two_that_make_one_store_with_different_keys_one_gets_it(locati
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("early", "late"), [((), (ONE,)), ((ONE,), ())])
+async def test_of_two_that_make_one_store_with_a_key_and_without_the_later_is_refused(
+    location, monkeypatch, early, late
+):
+    add = unlocking._add
+
+    async def be_overtaken(*given):
+        monkeypatch.setattr(unlocking, "_add", add)
+        await fill(location, *early)
+        return await add(*given)
+
+    monkeypatch.setattr(unlocking, "_add", be_overtaken)
+    assert ("not encrypted" if late else "no key was given") in await refusal(location, *late)
+    assert len(sql(location, "SELECT * FROM encryption_keys")) == 1
+    async with service(location, *early) as runtime:
+        assert await note(runtime, "old") == "kept"
+
+
+@pytest.mark.slow
+async def test_a_key_that_a_refused_process_left_behind_locks_no_plain_store(store):
+    await fill(store)
+    sql(store, "INSERT INTO encryption_keys (fingerprint) VALUES ('abc')")
+    async with service(store) as runtime:
+        assert await note(runtime, "old") == "kept"
+
+
+@pytest.mark.slow
+async def test_a_store_that_was_only_opened_with_no_key_takes_an_encrypted_copy(location, tmp_path):
+    await fill(source := tmp_path / "source.db")
+    async with service(location):
+        pass
+    await copy(source, location, new=ONE)
+    async with service(location, ONE) as runtime:
+        assert await note(runtime, "old") == "kept"
+
+
+@pytest.mark.slow
 async def test_several_that_make_one_store_with_the_same_key_all_get_it(location):
     async def add_one():
         async with service(location, ONE) as runtime:
