@@ -97,7 +97,8 @@ class Assembly(Components):
         store = self.environment.store(plan.store, plan.sync)
         self.cleanup.push_async_callback(store.close)
         await store.open()
-        writer = Writer(await unlocked(store, plan.encryption, add_key=True))
+        shared = not system.simulated and plan.store != ":memory:"
+        writer = Writer(await unlocked(store, plan.encryption, add_key=True, shared=shared))
         writer.start()
         self.cleanup.push_async_callback(writer.close)
         self.scheduler.store_at_work = writer.at_work

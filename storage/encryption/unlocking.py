@@ -7,6 +7,7 @@ from itertools import takewhile
 from os import PathLike
 from typing import TYPE_CHECKING, cast
 
+from regrow.storage.batch import Batch
 from regrow.storage.encryption.keys import Encryption, short
 from regrow.storage.errors import KeyRefused, StoreError
 from regrow.storage.migrations import current_format
@@ -22,12 +23,14 @@ if TYPE_CHECKING:
     from regrow.storage.encryption.store import EncryptedStore
 
 
-async def unlocked(store: Store, encryption: Encryption | None, *, add_key: bool = False) -> Store:
+async def unlocked(
+    store: Store, encryption: Encryption | None, *, add_key: bool = False, shared: bool = True
+) -> Store:
     """The open `store` as the layers above use it, or `KeyRefused`.
 
-    With `add_key` the first key encrypts, and the store needs it from then on. With no key, a new
-    store is marked as plain. Without `add_key`, only a key that the store needs already is used,
-    so that a command cannot lock the service out.
+    With `add_key` the first key encrypts, and the store needs it from then on. With no key, a
+    store that is `shared` with other processes is marked as plain. Without `add_key`, only a key
+    that the store needs already is used, so that a command cannot lock the service out.
     """
     read: Callable[[], Awaitable[list[str]]] = partial(_needed, store)
     if add_key:  # a runtime's start outlasts a read that is refused once
@@ -38,7 +41,7 @@ async def unlocked(store: Store, encryption: Encryption | None, *, add_key: bool
         needed = await read() or [PLAIN]
     _require(store, encryption, needed)
     own = PLAIN if encryption is None else next(iter(encryption._secrets))
-    if add_key and own not in needed:
+    if add_key and own not in needed and (shared or own != PLAIN):
         needed = await _add(store, encryption, own)
     if encryption is None:
         return store
@@ -123,9 +126,12 @@ async def _add(store: Store, encryption: Encryption | None, own: str) -> list[st
     """Of two processes that add different keys or a key and `PLAIN`, the later one is refused."""
     writer = Writer(store)
     writer.start()
+    writer.retry.opening = True
     try:
-        writer.append(KEYS, KeyRow(0, own))
-        await writer.committed()
+        # Not by `append`, which would keep trying a store that refuses every write.
+        batch = Batch(1)
+        batch.append(KEYS, KeyRow(0, own))
+        await writer.retrying(partial(store.commit, batch))
         rows = await writer.select(Query(KEYS, order=("number",)))
         earlier = _fingerprints([*takewhile(lambda row: row.fingerprint != own, rows)])
         try:
