@@ -18,6 +18,7 @@ import regrow.transactional
 
 PAGE = Path(__file__).with_name("api.md")
 MODULES = (regrow, regrow.testing, regrow.dashboard, regrow.sqlalchemy, regrow.transactional)
+SLOW_MODULE = "regrow.pydantic_ai"  # its import takes seconds, so quick tests leave it out
 # The first prefix that fits a name's own module gives its section.
 SECTIONS = {
     "regrow.runtime": "The runtime",
@@ -35,6 +36,7 @@ SECTIONS = {
     "regrow.dashboard": "regrow.dashboard",
     "regrow.sqlalchemy": "regrow.sqlalchemy",
     "regrow.transactional": "regrow.transactional",
+    "regrow.pydantic_ai": "regrow.pydantic_ai",
 }
 ORDER = ["The runtime", "Actors", "Supervision", "Workflows"]
 SPECIAL = ("__init__", "__call__", "__aenter__", "__enter__", "__aiter__")
@@ -42,7 +44,13 @@ SPECIAL = ("__init__", "__call__", "__aenter__", "__enter__", "__aiter__")
 HANDLES = (
     "Context Flow Node Portal Ref Run Step StepReceipt SupervisorRef TopicRef Workflow".split()
 )
+# Users only construct these. Their other members are for another library to call.
+PLUGINS = ("RegrowDurability",)
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def all_modules():
+    return (*MODULES, importlib.import_module(SLOW_MODULE))
 
 
 @functools.cache
@@ -108,11 +116,11 @@ def members(cls):
                 if not name.startswith("_") or name in SPECIAL:
                     inherited = found.get(name, [])  # for its docstring
                     found[name] = [node for node in body if name_of(node) == name] + inherited
-    return found
+    return {"__init__": found["__init__"]} if cls.__name__ in PLUGINS else found
 
 
 def is_public(cls):
-    return any(getattr(module, cls.__name__, None) is cls for module in MODULES)
+    return any(getattr(module, cls.__name__, None) is cls for module in all_modules())
 
 
 def describe_class(cls, node):
@@ -155,7 +163,7 @@ def options_and_choices(text):
 
 def render():
     sections = {title: [] for title in (*ORDER, *SECTIONS.values(), "Errors")}
-    for module in MODULES:
+    for module in all_modules():
         for name in module.__all__:
             value, (home, nodes) = getattr(module, name), definitions(module.__name__, name)
             if isinstance(value, type) and issubclass(value, Exception):
@@ -172,8 +180,9 @@ def render():
     ]
     opening = (
         "# API reference\n\nEverything public is imported from `regrow`, `regrow.testing` or"
-        " `regrow.dashboard`, and those of\n`regrow.sqlalchemy` and `regrow.transactional`. Every"
-        " other module is private. `make reference`\nwrites this page from the docstrings."
+        " `regrow.dashboard`, and those of\n`regrow.sqlalchemy`, `regrow.transactional` and"
+        " `regrow.pydantic_ai`. Every other module is private.\n`make reference` writes this page"
+        " from the docstrings."
     )
     return "\n\n".join(filter(None, [opening, *parts])) + "\n"
 

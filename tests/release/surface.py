@@ -3,6 +3,7 @@
 `python -m tests.release.surface` adds what is new to surface.txt, and never takes a line out.
 """
 
+import importlib
 import inspect
 import typing
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import click
 
 import regrow
-from docs.reference import HANDLES, MODULES, SPECIAL
+from docs.reference import HANDLES, MODULES, PLUGINS, SLOW_MODULE, SPECIAL
 from regrow.cli import main
 from regrow.dashboard import Dashboard
 
@@ -49,6 +50,8 @@ def of_class(path, cls):
             yield from [f"{path} is a {base.__name__}"] * (base is not object)
     if any("__init__" in vars(base) for base in ours) and cls.__name__ not in HANDLES:
         yield from of_function(path, cls.__init__)
+    if cls.__name__ in PLUGINS:
+        return
     for base in ours:
         for name in (*vars(base), *inspect.get_annotations(base)):
             if name == "__init__" or (name.startswith("_") and name not in SPECIAL):
@@ -96,9 +99,15 @@ def current():
     return {*found, *of_command("$ regrow", main), *of_dashboard()}
 
 
-def recorded():
-    return set(RECORD.read_text().splitlines())
+def current_of_slow_module():
+    return set(of_module(importlib.import_module(SLOW_MODULE)))
+
+
+def recorded(*, of_slow_module=False):
+    lines = RECORD.read_text().splitlines()
+    return {line for line in lines if line.startswith(SLOW_MODULE) == of_slow_module}
 
 
 if __name__ == "__main__":
-    RECORD.write_text("".join(f"{line}\n" for line in sorted(recorded() | current())))
+    lines = {*RECORD.read_text().splitlines(), *current(), *current_of_slow_module()}
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(lines)))

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from docs import diagrams, reference
 from tests.release import surface
 
@@ -11,6 +13,11 @@ def test_the_public_surface_has_lost_nothing():
 
 def test_all_of_the_public_surface_is_recorded():
     assert sorted(surface.current() - surface.recorded()) == [], "run `make reference`"
+
+
+@pytest.mark.slow
+def test_the_surface_of_the_module_that_is_slow_to_import_is_as_recorded():
+    assert surface.current_of_slow_module() == surface.recorded(of_slow_module=True)
 
 
 def test_a_renamed_a_moved_or_a_newly_required_parameter_is_a_loss():
@@ -29,6 +36,7 @@ def test_a_renamed_a_moved_or_a_newly_required_parameter_is_a_loss():
     assert kept == [widened]
 
 
+@pytest.mark.slow
 def test_the_api_reference_is_up_to_date():
     assert reference.PAGE.read_text() == reference.render(), "run `make reference`"
 
