@@ -60,6 +60,19 @@ async def test_a_scoped_session_with_binds_can_be_used_for_one_commit_after_anot
 
 
 @sync
+@pytest.mark.skipif(sa.__version__.startswith("2.0"), reason="a session's binds are private")
+async def test_a_session_of_several_databases_writes_to_the_right_outbox(shop, store, tmp_path):
+    default = sa.create_engine(f"sqlite:///{tmp_path / 'default.db'}")
+    async with shop.runtime(store) as runtime:
+        with Session(default, binds={ledger: shop.engine.execution_options()}) as session:
+            session.execute(ledger.insert().values(entry="placed"))
+            shop.database.start(session, run := runtime.run(shop.order, "a"), "a")
+            session.commit()
+        await run.result()
+    assert await shop.entries() == ["booked a", "placed"]
+
+
+@sync
 @pytest.mark.slow
 async def test_a_step_gets_sqlmodels_session_and_may_return_a_new_row(shop, store):
     import sqlmodel

@@ -99,14 +99,20 @@ class Database(Child, Generic[_Session]):
         session = given.sync_session if isinstance(given, AsyncSession) else given
         if not isinstance(session, Session):
             raise TypeError(f"Give a Session or an AsyncSession, not a {type(given).__name__}.")
-        if session.bind is None:  # it has `binds`, which cannot know of this table
-            engine = self._engine
-            bind = engine.sync_engine if isinstance(engine, AsyncEngine) else engine
+        if (bind := self._bind_in(session)) is not session.bind:
             session.bind_mapper(OutboxRow, bind)
         session.add(OutboxRow(self.name, command))
         if _TO_WAKE not in session.info:
             sa.event.listen(session, "after_transaction_end", _wake_relays)
         session.info.setdefault(_TO_WAKE, set()).add(self._relay)
+
+    def _bind_in(self, session: Session) -> sa.Engine | sa.Connection:
+        """Which of a session's databases is ours. Its `binds` cannot know of the outbox."""
+        ours = self._engine.sync_engine if isinstance(self._engine, AsyncEngine) else self._engine
+        binds = [session.bind, *getattr(session, "binds", {}).values()]  # private before 2.1
+        # An engine from `execution_options` is another object with the same pool.
+        same = (bind for bind in binds if bind is not None and bind.engine.pool is ours.pool)
+        return next(same, session.bind or ours)
 
     @overload
     def step(
