@@ -19,7 +19,8 @@ from regrow.workflows.store.records import RunDetail
 
 RARE = 50  # runs with the rare label, and runs that have failed, however many there are
 AT_ONCE = 5_000
-REPEATS = 15
+REPEATS = 100  # a look-up is short, and the least of a few is mostly the scheduler's luck
+BLOBS = pack({"customer": ""}), pack(None), pack(RunDetail())
 
 # Each with the number of runs that it finds.
 LOOK_UPS = {
@@ -50,7 +51,7 @@ def _run(number, count, began):
     status, group = "failed" if place == 2 else "completed", str(number % 20)
     row = RunRow(
         *(id, shard_of(RUN, id), "report", 1, status, 0, 1, None, *[created] * 5),
-        *(pack({"customer": ""}), pack(None), pack(RunDetail()), None, None),
+        *(*BLOBS, None, None),
         group=group,
         labels=labels_text(labels),
     )
