@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from regrow import Limit, Runtime, step, workflow
+from regrow.workflows.admission.tallies import Tally
 from regrow.workflows.execution import residency
 from tests.limits.support import Record, finish, held_and_waiting, start_all
 from tests.waiting import now, simulated
@@ -98,3 +99,22 @@ async def test_a_deploy_that_raises_the_limit_of_a_step_starts_its_backlog(monke
         began = now()
         await finish([runtime.run(after, id) for id in "abc"])
         assert now() - began < 1
+
+
+@simulated
+async def test_raising_a_limit_for_many_groups_takes_work_in_proportion_to_them(monkeypatch):
+    looks, admits, groups = [], Tally.admits, [f"g{n}" for n in range(60)]
+    record, narrow = Record(seconds=10), Limit("tenant", concurrency=1, per_group=True)
+
+    async def hold(limit, group):
+        async with runtime.acquire(limit, group):
+            await record.work(group)
+
+    async with serving() as runtime, asyncio.TaskGroup() as tasks:
+        for group in groups * 2:
+            tasks.create_task(hold(narrow, group))
+        await asyncio.sleep(1)
+        monkeypatch.setattr(Tally, "admits", lambda *args: looks.append(1) or admits(*args))
+        await hold(Limit("tenant", concurrency=2, per_group=True), "other")
+    assert record.most == 2 * len(groups) + 1
+    assert len(looks) < 10 * len(groups)

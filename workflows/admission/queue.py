@@ -24,6 +24,7 @@ from operator import attrgetter
 # How many lines at a gate are tried for a gap. It bounds the cost of a release when each of many
 # runs has a capacity, and so a line, of its own. Lines further back move up as these are served.
 _WINDOW = 128
+_MANY_GATES = 16  # that have room at once, as when a limit for each group is raised
 
 _turn_of = attrgetter("turn")
 _place_of = attrgetter("level", "turn")
@@ -204,11 +205,21 @@ class Queue:
                     del self._opened[gate]
                 else:
                     fitting.append(line)
-            if len(fitting) > 1:
+            if len(fitting) > _MANY_GATES:
+                self._serve_a_round(fitting)
+            elif len(fitting) > 1:
                 group = min(fitting, key=_turn_of_group).group
                 self._serve(min((line for line in fitting if line.group == group), key=_place_of))
             elif fitting:
                 self._serve(fitting[0])
+
+    def _serve_a_round(self, fitting: list[Line]) -> None:
+        """One grant at each of their gates, since a look at all for each grant is quadratic."""
+        fitting.sort(key=lambda line: (_turn_of_group(line), _place_of(line)))
+        for gate in [line.gate for line in fitting]:
+            assert gate is not None
+            if (line := self._first_that_fits(gate)) is not None:
+                self._serve(line)
 
     def _first_that_fits(self, gate: Gate) -> Line | None:
         while gate.held < gate.limit:
