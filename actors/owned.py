@@ -36,6 +36,8 @@ _T = TypeVar("_T")
 class Owned:
     """Made on demand: most actors own nothing."""
 
+    _given_up: tuple[asyncio.Task[None], ...] = ()
+
     def __init__(self, ctx: "Context[Any]") -> None:
         self.ctx = ctx
         self.cell = ctx._cell
@@ -45,7 +47,6 @@ class Owned:
         self.tasks: dict[Background, None] = {}
         self.entered: list[_Entered] = []
         self.replies: OpenReplies | None = None
-        self._given_up: tuple[asyncio.Task[None], ...] = ()
 
     @cached_property
     def watched(self) -> set[Latch]:

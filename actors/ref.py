@@ -51,6 +51,7 @@ Handler: TypeAlias = Callable[Concatenate[_T, _P], Awaitable[_R]]
 
 _sender = current.get
 _new = object.__new__
+_future = asyncio.Future  # of the running loop, and cheaper than its `create_future`
 
 
 class Ref(Generic[_A_co]):
@@ -184,12 +185,16 @@ class Ref(Generic[_A_co]):
         Raises the handler's `Rejected`, or `ActorCrashed`, `BudgetExceeded`, `ActorStopped` or
         `Deadlock`. Cancelling the caller never cancels the handler.
         """
-        cell, sender, loop = self._node, _sender(), running_loop()
+        cell, sender = self._node, _sender()
         try:
             name = cell.names[message][shape := (len(args), *kwargs) if kwargs else len(args)]
         except (KeyError, TypeError):
             name = None
-        if name is None or loop is not cell.loop or (sender is not None and sender._guarded):
+        if (
+            name is None
+            or running_loop() is not cell.loop
+            or (sender is not None and sender._guarded)
+        ):
             if (body := recorder.get()) is not None:
                 return await body.ask(self, message, args, kwargs)
             cell, name = self._resolve(message, args, kwargs)
@@ -206,9 +211,9 @@ class Ref(Generic[_A_co]):
             outcome = cell.scheduler.ask_now(cell, name, args, kwargs, sender)
             return await outcome.answer if type(outcome) is Unanswered else outcome
         elif shape != 1:
-            envelope = (name, args, kwargs or None, reply := loop.create_future())
+            envelope = (name, args, kwargs or None, reply := _future())
         else:
-            envelope = (name, args[0], ALONE, reply := loop.create_future())
+            envelope = (name, args[0], ALONE, reply := _future())
         if cell.idle:
             cell.idle = False
             cell.first = envelope

@@ -52,7 +52,8 @@ class EagerScheduler(Scheduler):
         sender: Context[Any] | None,
     ) -> object:
         """Give the idle `cell` a message. Returns the handler's result, or else `Unanswered`."""
-        now, loop = self._ticks(), self._loop
+        ticks, loop = self._ticks, self._loop  # Python 3.11 calls a local sooner than an attribute
+        now = ticks()
         if (
             now > self._until
             or cell.attention
@@ -88,7 +89,7 @@ class EagerScheduler(Scheduler):
                 return result
             carrier.eager = None
             if waiting is not TURN_OVER:
-                self._hand_over(carrier, cell, turns, waiting, self._ticks() - now)
+                self._hand_over(carrier, cell, turns, waiting, ticks() - now)
             elif getrefcount(carrier) > holders or carrier.marked:
                 _retire(carrier)
             else:

@@ -52,7 +52,7 @@ class Scheduler:
         self._slice = seconds(scheduling.slice, "slice")
         self._ticks = system.clock.ticks
         self._carriers: dict[Carrier, None] = {}
-        self._resting: list[Carrier] = []
+        self._resting: deque[Carrier] = deque()  # a list would be reallocated as it empties
         self._most_resting = 2  # enough where one handler ends as the next suspends
         # The references to a carrier that nobody has kept, between its jobs and while it serves.
         # Each is the least ever seen, as a host may be holding any one carrier from `all_tasks()`.

@@ -50,6 +50,9 @@ class SupervisorNode(SpawnParent):
     role = "supervisor"
     stops_together = False
     forgets_ended = False  # no member stays listed once it has ended
+    starting: Latch | None = None
+    _starter: asyncio.Task[None] | None = None
+    _final = False  # its children are stopping for good
 
     def __init__(
         self, system: System, parent: Parent | None, name: str, options: Options, policy: Policy
@@ -60,9 +63,6 @@ class SupervisorNode(SpawnParent):
         self.spawned: dict[str, Node] = {}
         self.restarts: dict[Node, PendingRestart] = {}
         self.streaks: dict[Node, tuple[int, float]] = {}  # back-offs in a row, and the last's end
-        self.starting: Latch | None = None
-        self._starter: asyncio.Task[None] | None = None
-        self._final = False  # its children are stopping for good
         self._unnamed = 0
 
     # Made on demand, since each actor that has children has a supervisor.

@@ -5,8 +5,9 @@ None of the waiting before a handler begins counts against a budget.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Container
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from regrow.actors.ambient import acts_unprompted, beside, current_transaction
 from regrow.actors.baggage import split_deadline
@@ -47,7 +48,8 @@ def _is_one_of(ids: Container[str], message: Message) -> bool:
     return (delivery := delivery_of(message)) is not None and delivery.row.id in ids
 
 
-class _Handler(NamedTuple):
+@dataclass(slots=True)
+class _Handler:
     """How one actor's calls of one message, and its replies, are stored and named in errors."""
 
     name: str

@@ -44,9 +44,10 @@ class MessageTransaction:
         return f"{cause.id}{tick}-{self._derived}"
 
     def write_out(self) -> None:
-        effects, self._effects = self._effects, []
-        for effect in effects:
-            effect()
+        if effects := self._effects:
+            self._effects = []
+            for effect in effects:
+                effect()
 
     def hand_over(self) -> None:
         """The last step: what waits for the commit must wait for every write of the message."""
