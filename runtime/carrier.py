@@ -20,8 +20,6 @@ class Carrier(asyncio.Task[None]):
     One that was cancelled, named or given a callback is `marked`, and takes no further handler.
     """
 
-    __slots__ = ("marked", "aborted", "wakeup", "handed", "eager", "_on_cancel", "_attached")
-
     def __init__(
         self,
         work: Coroutine[Any, Any, None],
@@ -37,11 +35,12 @@ class Carrier(asyncio.Task[None]):
         self.handed: tuple[Cell, TurnTaker, object] | None = None
         self.eager: Any = None  # what the eager scheduler keeps with it
         self._on_cancel = on_cancel
+        self._attached = 0
         self._attached = self._count_attached()
 
     def _count_attached(self) -> int:
         """Task-local values are kept in attributes or, as anyio's scopes are, under a weak key."""
-        return getweakrefcount(self) + len(self.__dict__)
+        return getweakrefcount(self) + len(object.__getstate__(self))  # type: ignore[arg-type]
 
     def is_as_new(self) -> bool:
         return not self.marked and self._count_attached() == self._attached
