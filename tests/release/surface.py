@@ -14,6 +14,7 @@ import regrow
 from docs.reference import HANDLES, MODULES, PLUGINS, SLOW_MODULE, SPECIAL
 from regrow.cli import main
 from regrow.dashboard import Dashboard
+from regrow.workflows import specs
 
 RECORD = Path(__file__).with_name("surface.txt")
 
@@ -29,6 +30,8 @@ def of_function(path, function):
         name, kind = parameter.name, parameter.kind
         if typing.get_origin(parameter.annotation) is typing.Unpack:
             (options,) = typing.get_args(parameter.annotation)
+            if isinstance(options, typing.ForwardRef):  # imported only for the type checker
+                options = getattr(specs, options.__forward_arg__)
             yield from (f"{path}({option}=)" for option in options.__annotations__)
         elif kind in variadic:
             yield f"{path}({'*' if kind is parameter.VAR_POSITIONAL else '**'})"
