@@ -35,6 +35,7 @@ from regrow.workflows.store.wording import moment
 RUNS_A_BATCH = 200
 LETTERS_A_BATCH = 50  # each is read whole, and may be large
 _MOST_REASONS = 5
+_LONGEST_FILTER = 2_000  # characters, in an audit record
 _STATUSES = {
     "retry": ("failed", "stuck"),
     "cancel": tuple(status for status in get_args(RunStatus) if status not in FINAL),
@@ -190,7 +191,14 @@ async def advance(writer: Writer, job: BulkJob, before: BulkProgress, by: str) -
     tale = f"{progress.total:,} matched, {progress.given:,} sent, {progress.skipped:,} skipped."
     tale += "" if progress.done else " It has not finished."
     # Its time moves on, so that it is listed above the records of its commands.
-    record = progress.id, time.time(), by, f"{job.action} all", None, in_words(job)
+    record = (
+        progress.id,
+        time.time(),
+        by,
+        f"{job.action} all",
+        None,
+        in_words(job)[:_LONGEST_FILTER],
+    )
     writer.put(AUDIT, AuditRow(*record, "taken", tale))
     await confirm(writer, f"last batch of the {job.action}")
     return progress

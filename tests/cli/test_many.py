@@ -1,8 +1,15 @@
 """`delete`, `redeliver`, and a command for all that match a filter."""
 
+import asyncio
+
 import pytest
 
+from regrow import Event, Retry, Runtime, Subscription
 from regrow.runtime.admin import bulk
+from regrow.runtime.admin.redelivery import put_back
+from regrow.runtime.inspection.visiting import writing
+from regrow.storage.table import Query
+from regrow.storage.tables.actors import DEAD_LETTERS
 from tests.cli import office, shop
 from tests.cli.office import Office
 from tests.cli.support import listed, regrow
@@ -138,3 +145,36 @@ def test_an_unclear_choice_of_runs_or_letters_is_refused(arguments, code, text, 
 def stopped(tmp_path_factory):
     with Office(path := tmp_path_factory.mktemp("stopped") / "office.db"):
         return path
+
+
+def test_a_subscription_s_dead_letter_is_redelivered_once_though_two_operators_send_it(store, env):
+    heard, ready = [], []
+
+    async def hear(event: Event[str]) -> None:
+        if not ready:
+            raise ConnectionError("not yet")
+        heard.append(event.payload)
+
+    def make():
+        listener = Subscription("listener", office.news, hear, retry=Retry(attempts=1))
+        return Runtime(listener, store=store, sync="normal")
+
+    async def publish(text):
+        async with make() as runtime:
+            await runtime.topic(office.news).publish(text)
+            await runtime.topic(office.news).drain()
+            await runtime.topic(office.news).seek("listener", "end")  # behind all its stored mail
+
+    async def send_twice():
+        async with writing(store) as writer:
+            [letter] = await writer.select(Query(DEAD_LETTERS))
+            for operator in "ab":
+                put_back(writer, letter, operator, operator)
+            await writer.committed()
+
+    asyncio.run(publish("first"))
+    assert len(listed("dead-letters", "--to", "/@news/listener", env=env)) == 1
+    asyncio.run(send_twice())
+    ready.append(True)
+    asyncio.run(publish("second"))
+    assert sorted(heard) == ["first", "second"]

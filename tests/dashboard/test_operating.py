@@ -130,6 +130,8 @@ def read_a_run(page, service):
     expect(page.get_by_label("Open questions").locator(".pill")).to_have_text(["queued", "awaited"])
     items = page.get_by_label("Streams").locator("tbody tr")
     expect(items.last).to_contain_text("line 59 <img")
+    page.get_by_label("Streams").scroll_into_view_if_needed()
+    expect(items.last).to_be_in_viewport()
     check(page, "run")
     page.get_by_role("link", name="First items").click()
     page.get_by_role("link", name="Next items").click()

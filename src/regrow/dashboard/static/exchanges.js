@@ -29,7 +29,8 @@ export function streams(asked, report, page) {
       loaded && asked.from != null && [page.full && last < chosen.position && link("Next items", last), link("Latest items", null)],
       h("select", { "aria-label": "Stream", onchange, value: chosen.name },
         report.streams.map(({ name }) => h("option", { key: name, value: name }, name)))),
-    loaded ? h("div.items", table(ITEM_COLUMNS, page.items, "No items.", (each) => each.position)) : h("div.loading"));
+    loaded ? h("div.items", { key: asked.from ?? "end", class: asked.from == null && "following" },
+      table(ITEM_COLUMNS, page.items, "No items.", (each) => each.position)) : h("div.loading"));
 }
 
 const QUESTION_COLUMNS = [

@@ -37,7 +37,7 @@ const SCHEDULE_COLUMNS = [
   ["Workflow", "clip narrow", ({ workflow }) => workflow && h("a", { href: address("runs", { workflow }) }, workflow)],
   ["Times", "clip mono", (each) => each.times],
   ["Kind", "faint", (each) => (each.stored ? "stored" : "declared")],
-  ["Last run", "clip narrow named", (each) => each.last_run && runLink(each.last_run)],
+  ["Last run", "clip narrow titled", (each) => each.last_run && runLink(each.last_run)],
   ["Next tick", "num", (each) => each.next_tick && when(each.next_tick)],
 ];
 

@@ -37,7 +37,7 @@ function adder(label, props, add) {
 const RUN_COLUMNS = [
   ["Run", "clip", (run) => runLink(run.id)],
   ["Workflow", "clip", (run) => run.workflow],
-  ["Group", "clip narrow named", (run) => run.group],
+  ["Group", "clip narrow titled", (run) => run.group],
   ["Status", "", (run) => pill(run.status)],
   ["Created", "num", (run) => when(run.created)],
   ["Duration", "num", (run) => run.ended ? duration(seconds(run.ended) - seconds(run.created))
@@ -71,7 +71,7 @@ export const runs = {
     return [
       heading("Runs",
         searchBox("Search ids"),
-        adder("Label, as name=value", { pattern: "[^=]+=.*", title: "A name, = and a value, then Enter" }, addLabel),
+        adder("Label, as name=value", { placeholder: "label=value", pattern: "[^=]+=.*", title: "A name, = and a value, then Enter" }, addLabel),
         adder("Group", { title: "A group's whole name, then Enter" }, (group) => go("runs", filter({ group }))),
         h("select", { "aria-label": "Workflow", onchange, value: asked.workflow ?? "" },
           h("option", { value: "" }, "Every workflow"),
