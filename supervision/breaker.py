@@ -86,11 +86,12 @@ class CircuitBreaker:
             self._record(circuit, period, failed)
 
     def _here(self) -> tuple[_Circuit, float]:
-        """A simulation has its own time, and must not see what an earlier one left behind."""
+        """A simulation has its own time, and each process in it has its own circuit."""
         loop = running_loop()
         if loop is None or not hasattr(loop, "regrow_environment"):
             return self._real, time.monotonic()
-        return self._simulated.setdefault(loop, _Circuit()), loop.time()
+        process = loop.regrow_environment.process()
+        return self._simulated.setdefault(process, _Circuit()), loop.time()
 
     def _admit(self, circuit: _Circuit, now: float) -> int:
         with self._lock:

@@ -8,6 +8,7 @@ import pytest
 from regrow import (
     Actor,
     Child,
+    CircuitBreaker,
     Event,
     Flow,
     RunCancelled,
@@ -177,3 +178,25 @@ def test_mail_keeps_its_order_when_its_senders_come_and_go_in_one_instant():
             return await runtime.entity(Ledger, "one").ask(Ledger.read)
 
     assert simulate(main) == list("abcd")
+
+
+def test_a_process_that_crashes_in_a_trial_call_comes_back_with_a_closed_circuit():
+    breaker, states = CircuitBreaker("bank", failures=1, reset=1), []
+
+    async def service():
+        states.append(breaker.state)
+        if len(states) == 1:
+            with suppress(OSError), breaker.guard():
+                raise OSError
+            await asyncio.sleep(2)
+            with breaker.guard():
+                await asyncio.Event().wait()
+
+    async def main():
+        process = Process(service)
+        await asyncio.sleep(5)
+        await process.crash()
+        await process
+
+    simulate(main)
+    assert states == ["closed", "closed"]

@@ -85,6 +85,10 @@ class World(Environment):
             )
         return world
 
+    def process(self) -> object:
+        """What stands for the caller's process, until that crashes."""
+        return life.get() or self
+
     def clock(self, loop: asyncio.AbstractEventLoop) -> Clock:
         return VirtualClock(self.loop, self._stamps)
 
