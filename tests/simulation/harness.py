@@ -9,10 +9,10 @@ from collections import deque
 from contextlib import asynccontextmanager, contextmanager
 from unittest import mock
 
-from regrow import ActorCrashed, ActorStopped, Backoff, Retry, Scheduling, StoreError
+from regrow import ActorCrashed, ActorStopped, Backoff, Encryption, Retry, Scheduling, StoreError
 from regrow.testing import Process, inject
 from regrow.testing.standstill import explain
-from regrow.testing.world import World
+from regrow.testing.world import START, World
 from regrow.workflows.execution.state import TRANSITIONS, RunState
 
 # The caller cannot tell from these whether its request took effect.
@@ -38,6 +38,14 @@ async def dawdle():
 
 def some_scheduling():
     return Scheduling(fuel=random.choice((1, 2, 64)), slice=random.choice((2e-5, 0.001)))
+
+
+def some_encryption():
+    return Encryption(random.randbytes(32)) if chance(0.3) else None
+
+
+def wall():
+    return START + asyncio.get_running_loop().time()
 
 
 async def insist(call):

@@ -13,7 +13,6 @@ from regrow import Conflict, Flow, NotFound, Runtime, Schedule, context, step, w
 from regrow.storage.table import Query
 from regrow.storage.tables import TABLES
 from regrow.storage.tables.actors import DEAD_LETTERS
-from regrow.testing.world import START
 from tests.internals import writer_of
 from tests.simulation.harness import (
     RETRY,
@@ -26,6 +25,7 @@ from tests.simulation.harness import (
     no_internal_errors,
     serve,
     some_scheduling,
+    wall,
 )
 from tests.simulation.topics import Desk
 
@@ -34,10 +34,6 @@ PERIOD = 4
 
 class Effects(defaultdict):
     """For each thing done outside: when it was first done under each `ctx.key`."""
-
-
-def wall():
-    return START + asyncio.get_running_loop().time()
 
 
 @step(retry=RETRY)

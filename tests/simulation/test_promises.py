@@ -25,6 +25,13 @@ SEEDS = {
     "steering": 8,
     "limits": 8,
     "questions": 6,
+    "machines": 10,
+    "sourcing": 10,
+    "pipelines": 50,
+    "breakers": 10,
+    "graphs": 15,
+    "schedules": 10,
+    "outboxes": 5,
 }
 # Each of these failed once. A change to the order of work gives a seed another history, so
 # test_findings.py also has each fault in a form that stays put.
@@ -33,6 +40,7 @@ FAILED_ONCE = {
     "entities": [383, 1128, 5415],
     "topics": [466, 675, 1882],
     "runs": [32, 378, 5151],
+    "breakers": [3],
 }
 PRINT_TIMELINES = """
 from regrow.actors.log import logger
@@ -94,3 +102,17 @@ def test_the_soak_goes_on_after_a_failure_and_says_how_to_repeat_it(monkeypatch,
     assert soak.main(["--only", "crowds", "--seeds", "1"]) == 0
     assert soak.main(["--only", "trees", "--first", "8", "--seeds", "2"]) == 1
     assert "FAILED --only trees --first 9 --seeds 1" in capsys.readouterr().out
+
+
+def test_no_two_histories_of_the_soak_share_a_seed(monkeypatch):
+    played = []
+    monkeypatch.setattr(soak, "simulate", lambda main, seed, faults: played.append((seed, main)))
+    assert soak.main(["--histories", "100", "--first", "7"]) == 0
+    assert [seed for seed, _ in played] == list(range(7, 107))
+    assert {main for _, main in played} == set(SCENARIOS.values())
+
+
+@pytest.mark.slow
+def test_the_soak_shares_its_histories_among_processes(capsys):
+    assert soak.main(["--only", "pipelines", "--histories", "30", "--jobs", "2"]) == 0
+    assert "30 histories, 0 failed" in capsys.readouterr().out
