@@ -7,7 +7,7 @@ WORKERS ?= 4
 # The tests and the demo start many processes. Let them share the compiled library.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow test-lowest lint format reference docs bench bench-peers soak base dev
+.PHONY: help demo test test-slow test-lowest lint format reference docs bench bench-peers soak chaos base dev
 
 help:
 	@echo "make demo         a supervised workflow that survives kill -9"
@@ -21,6 +21,7 @@ help:
 	@echo "make bench        the benchmarks"
 	@echo "make bench-peers  the benchmarks, beside other libraries"
 	@echo "make soak         a long run under simulated faults"
+	@echo "make chaos        every feature on three real workers, under kills and outages"
 
 demo: base
 	.venv/bin/regrow demo $(ARGS)
@@ -73,6 +74,9 @@ bench-peers: dev
 
 soak: dev
 	$(VENV_PYTHON) -m tests.simulation.soak $(ARGS)
+
+chaos: dev
+	$(VENV_PYTHON) -m tests.chaos $(ARGS)
 
 base dev:
 	@PYTHON="$(PYTHON)" sh .ci/setup $@

@@ -231,7 +231,7 @@ class Digest(Job):
 
 class Batch(Job):
     actions = ("start", "use_the_gateway", "end")
-    entries = ("generation 0", "generation 1", "part 0")
+    entries = ("generation 1", "generation 2", "part 0")
     steps = ("crunch", "pack 0")
 
     async def start(self):

@@ -42,6 +42,7 @@ from tests.chaos.ledger import note
 ACCOUNTS = [f"account-{number}" for number in range(16)]
 AT_THE_GATEWAY, ORDERS_OF_A_TENANT = 2, 3
 DELAY, NAP = 0.2, 0.05
+RELAYED = "once, of the outbox"
 # Kills come so often that any work may meet many, through no fault of its own.
 RETRY = Retry(1_000, Backoff(0.02, 0.5), interruptions=1_000)
 
@@ -61,6 +62,16 @@ class News(msgspec.Struct):
 
 
 news = Topic[News]("news")
+
+
+def count_rows(db):
+    """By table of a SQLite database. The records of the outbox's rows outlast `keep` by a week."""
+    names = db.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+    rows = {name: db.execute(f'SELECT count(*) FROM "{name}"').fetchone()[0] for [name] in names}
+    if "once" in rows:
+        [rows[RELAYED]] = db.execute("SELECT count(*) FROM once WHERE kind = '@relayed'").fetchone()
+        rows["once"] -= rows[RELAYED]
+    return rows
 
 
 def account(directory, entry):

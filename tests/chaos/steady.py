@@ -5,6 +5,7 @@ import asyncio
 import gc
 import itertools
 import logging
+import math
 import resource
 import sqlite3
 import statistics
@@ -17,6 +18,7 @@ from pathlib import Path
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from regrow import serve
+from regrow.workflows.streams import news
 from tests.chaos import shop
 from tests.chaos.jobs import job
 
@@ -25,6 +27,9 @@ SAMPLES = 90
 # The first third is left out, since the store and the caches fill in it.
 ALLOWED = {"memory, KiB": (0.01, 0), "objects": (0.005, 0), "store, KiB": (0.1, 64)}
 ALLOWED_ROWS = (0.1, 20)
+# The first is cut back to a number of rows, which a light load takes long to reach. The second
+# rises for a week by design. Both still count in the store's size.
+CEILINGS = {"stream_news": 2 * news.KEPT, shop.RELAYED: math.inf}
 
 
 def sample(folder):
@@ -39,10 +44,8 @@ def sample(folder):
         [figures["store, KiB"]] = store.execute(size).fetchone()
     for name in ("store.db", "shop.db"):
         with closing(sqlite3.connect(folder / name)) as db:
-            for [table] in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'"):
-                if table not in shop.tables.tables:
-                    [figures[table]] = db.execute(f'SELECT count(*) FROM "{table}"').fetchone()
-    return figures
+            figures |= shop.count_rows(db)
+    return {name: figure for name, figure in figures.items() if name not in shop.tables.tables}
 
 
 def thirds(series):
@@ -56,7 +59,7 @@ def rising(samples):
     names = []
     for name, series in samples.items():
         (middle, last), (share, amount) = thirds(series), ALLOWED.get(name, ALLOWED_ROWS)
-        if last > middle * (1 + share) + amount:
+        if last > CEILINGS.get(name, middle * (1 + share) + amount):
             names.append(name)
     return names
 
