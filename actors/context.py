@@ -317,6 +317,7 @@ def context() -> Context[Actor]:
     if ctx is None or recorder.get() is not None:
         raise DefinitionError(
             "context() works only inside an actor, a Service, or a step that a workflow called."
+            + ("" if recorder.get() is None else " A body has `flow` in its place.")
         )
     return ctx
 

@@ -7,6 +7,8 @@ the exception table shows, and the other copies have the same line numbers.
 import asyncio
 import dis
 import gc
+import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
@@ -19,6 +21,7 @@ GRACE = 1.0  # seconds that clean-up has to finish in
 
 _T = TypeVar("_T")
 _MOST_CODES = 2048
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _WRAPPERS = frozenset({"async_generator_asend", "anext_awaitable", "coroutine_wrapper"})
 _EXITS = frozenset({"__exit__", "__aexit__", "__del__", "release", "close", "aclose"})
 
@@ -34,6 +37,18 @@ class Interrupt(BaseException):
 def enter(function: Callable[..., _T], args: Sequence[Any], kwargs: Mapping[str, Any]) -> _T:
     """Call plain user code. This frame marks the place down to which an interrupt may unwind."""
     return function(*args, **kwargs) if kwargs else function(*args)  # which copies no dict
+
+
+def package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def is_installed(frame: FrameType) -> bool:
+    """Whether it is of an installed package or of the standard library."""
+    file = str(frame.f_globals.get("__file__"))
+    if "site-packages" in file or "dist-packages" in file:
+        return True
+    return package(frame) in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY)
 
 
 def once_per_code(analyse: Callable[[CodeType], _T]) -> Callable[[CodeType], _T]:

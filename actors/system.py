@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from random import Random
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
+from regrow.actors.ambient import recorder
 from regrow.actors.baggage import Baggage
 from regrow.actors.clock import Cancellable, Clock
 from regrow.actors.compat import running_loop
@@ -197,6 +198,11 @@ class System:
         if self.closed:
             raise ActorStopped(f"{what} belongs to a runtime that has been closed.")
         self.check_process(what)
+        if recorder.get() is not None:
+            raise DefinitionError(
+                f"{what} was used in a workflow's body, where a replay would repeat the call."
+                " Move that into a step."
+            )
         raise DefinitionError(
             f"{what} was used outside the thread and event loop of its runtime."
             " From there, go through runtime.portal()."

@@ -1,11 +1,12 @@
 """Questions as users declare them, and how a body answers one."""
 
+import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar, get_args
 
 from regrow.actors.interrupt import enter
 from regrow.storage.codec import Codec, Codecs, Signature, encode_error, unpack
-from regrow.storage.errors import Rejected
+from regrow.storage.errors import DefinitionError, Rejected
 from regrow.workflows.replay.body import Body
 from regrow.workflows.replay.endings import leaves
 from regrow.workflows.replay.request import Request
@@ -72,7 +73,12 @@ async def answer_next(
         body.answering.add(taken.id)
         try:
             try:
-                result = await enter(handler, (value,), {})
+                if not inspect.isawaitable(handling := enter(handler, (value,), {})):
+                    raise DefinitionError(
+                        f"The handler of question {name!r} returned nothing to await."
+                        " Give flow.answer an `async def` or a step."
+                    )
+                result = await handling
                 reply, error = answered.encode(result, f"The answer to {name!r}"), None
             except Exception as raised:
                 if not all(isinstance(one, Rejected) for one in leaves(raised)):

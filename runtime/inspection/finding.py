@@ -58,5 +58,5 @@ async def find_run(store: Store, id: str, without: Sequence[str] = LARGE) -> Run
     hint = await similar(store, RUNS, "id", id)
     raise NotFound(
         f"There is no run {id[:_LONGEST]!r}."
-        + (hint or " It was never started, or it has ended and been pruned.")
+        + (hint or " It was never started, or it has ended and been pruned or deleted.")
     )

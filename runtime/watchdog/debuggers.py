@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from regrow.actors.interrupt import package
 from regrow.runtime.watchdog.compat import top_frames
 
 _LIKE_PDB = frozenset({"bdb", "pdb", "ipdb", "pudb"})
@@ -17,10 +18,6 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
-
-
-def package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def will_stop(tracer: object) -> bool:

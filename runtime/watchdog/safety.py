@@ -5,7 +5,6 @@ order only if its calls run to their end, and clean-up is worth nothing in part.
 spin, so each worse place is accepted once the thread has spent long enough in such places.
 """
 
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -14,10 +13,18 @@ from types import FrameType
 from typing import Literal
 
 from regrow.actors.errors import BudgetExceeded, BudgetPart
-from regrow.actors.interrupt import GRACE, Interrupt, enter, is_cleaning, is_managing
+from regrow.actors.interrupt import (
+    GRACE,
+    Interrupt,
+    enter,
+    is_cleaning,
+    is_installed,
+    is_managing,
+    package,
+)
 from regrow.actors.policies import Limits
 from regrow.runtime.watchdog import debuggers
-from regrow.runtime.watchdog.debuggers import frames, package
+from regrow.runtime.watchdog.debuggers import frames
 from regrow.runtime.watchdog.landings import landings, silent_loops
 
 PlaceKind = Literal["loop", "call", "library", "cleanup"]
@@ -33,7 +40,6 @@ _MACHINERY |= debuggers.PACKAGES | {"gevent", "eventlet"}
 _CODEC = "regrow.storage.codec"
 _BOOKKEEPING = frozenset({"contextlib", "weakref", "_weakrefset"})  # of exits and finalizers
 _SETUP = frozenset({"__enter__", "__aenter__", "acquire"})
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 ENTRY = enter.__code__
 ASYNC = CO_COROUTINE | CO_ASYNC_GENERATOR
 
@@ -57,13 +63,6 @@ def exceeded(who: str, limit: BudgetPart, limits: Limits) -> BudgetExceeded:
 
 def is_machinery(frame: FrameType) -> bool:
     return package(frame) in _MACHINERY
-
-
-def _is_installed(frame: FrameType) -> bool:
-    file = str(frame.f_globals.get("__file__"))
-    if "site-packages" in file or "dist-packages" in file:
-        return True
-    return package(frame) in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY)
 
 
 def _in_greenlet() -> bool:
@@ -102,7 +101,7 @@ def place_of(
     if cleanup:
         return "cleanup"
     # The user's own package may be installed too.
-    return "library" if package(top) != package(outermost) and _is_installed(top) else best
+    return "library" if package(top) != package(outermost) and is_installed(top) else best
 
 
 class InterruptTiming:

@@ -14,12 +14,18 @@ from regrow import (
     Flow,
     Machine,
     NotFound,
+    Question,
+    RunStuck,
     Runtime,
+    Stream,
     Supervisor,
     Transition,
+    context,
     workflow,
 )
 from regrow.testing import simulate
+
+WHY = Question[str, str]("why")
 
 
 @workflow
@@ -115,3 +121,40 @@ def test_an_annotation_may_name_a_class_that_is_defined_further_down():
             return await runtime.run(echo).execute(Order(5))
 
     assert simulate(main) == Order(5)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda flow, runtime: runtime.runs(), "in a workflow's body.* a step"),
+        (lambda flow, runtime: runtime.unschedule("x"), "in a workflow's body.* a step"),
+        (lambda flow, runtime: context().write(Stream[str]("s"), "x"), "body has `flow`"),
+        (lambda flow, runtime: flow.answer(WHY, str.upper), "handler of question 'why'.*async def"),
+    ],
+)
+def test_a_mistake_in_a_body_gets_advice_that_works_in_a_body(mistake, words):
+    runtimes = []
+
+    @workflow
+    async def mistaken(flow: Flow) -> None:
+        await mistake(flow, runtimes[0])
+
+    async def main():
+        async with Runtime(store=":memory:", workflows=[mistaken]) as runtime:
+            runtimes.append(runtime)
+            run = await runtime.run(mistaken).start()
+            with pytest.raises(RunStuck, match=words):
+                await run.ask(WHY, "so")
+
+    simulate(main)
+
+
+def test_a_deleted_run_is_not_said_to_have_never_started():
+    async def main():
+        async with Runtime(store=":memory:", workflows=[job]) as runtime:
+            await (run := runtime.run(job)).execute()
+            await run.delete()
+            with pytest.raises(NotFound, match="deleted"):
+                await run.status()
+
+    simulate(main)

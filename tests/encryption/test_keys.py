@@ -202,6 +202,7 @@ async def test_a_copy_with_no_new_key_keeps_the_keys_and_one_with_a_bad_key_make
         (None, TWO, 1),
         (TWO, TWO, 1),
         (ONE, "no", 1),
+        (ONE, "", 2),  # as from a shell variable that is not set
         (ONE, f"{TWO},{ONE}", 2),
     ):
         assert "REGROW_" in (await copy(source, target, keys, new, code)).output

@@ -8,7 +8,7 @@ from typing import Literal
 
 from regrow.actors.interrupt import enter
 from regrow.storage.errors import DefinitionError, EncodingError, RegrowError, Rejected
-from regrow.workflows.replay.loop import is_users
+from regrow.workflows.replay.loop import line_to_show
 from regrow.workflows.replay.request import Request
 from regrow.workflows.specs import StepSpec
 from regrow.workflows.store.kinds import ATTEMPT
@@ -106,8 +106,4 @@ def summary(error: BaseException) -> str:
 
 def raised_at(error: BaseException) -> str | None:
     """`file:line` of the innermost frame of the user's own code in its traceback."""
-    site = None
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        if is_users(frame.f_globals.get("__name__")):
-            site = f"{frame.f_code.co_filename}:{line}"
-    return site
+    return line_to_show(traceback.walk_tb(error.__traceback__))

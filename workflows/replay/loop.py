@@ -13,10 +13,12 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Executor
 from contextvars import Context, copy_context
+from itertools import takewhile
 from types import CodeType, FrameType, MethodType
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
@@ -38,7 +40,7 @@ from regrow.actors.compat import (
     starts_a_thread,
 )
 from regrow.actors.errors import BudgetExceeded
-from regrow.actors.interrupt import Interrupt, enter
+from regrow.actors.interrupt import Interrupt, enter, is_installed
 from regrow.actors.policies import Budget, Limits
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.replay.branches import LOW, branch_of
@@ -111,10 +113,19 @@ def _awaiting(task: "asyncio.Task[Any]") -> Iterator[FrameType]:
         awaited = getattr(awaited, "cr_await", None)
 
 
+def line_to_show(lines: Iterable[tuple[FrameType, int]]) -> str | None:
+    """`file:line` of the innermost of a stack's `lines`, which come from the outermost on.
+
+    A line in a library tells its user little, so that is shown only if there is no other.
+    """
+    users = [line for line in lines if is_users(line[0].f_globals.get("__name__"))]
+    own = [line for line in users if not is_installed(line[0])] or users
+    return f"{own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else None
+
+
 def suspended_at(task: "asyncio.Task[Any]") -> str | None:
     """`file:line` of the innermost `await` of the user's at which `task` stands."""
-    sites = [f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in _awaiting(task)]
-    return sites[-1] if sites else None
+    return line_to_show((frame, frame.f_lineno) for frame in _awaiting(task))
 
 
 def short_site(site: str | None) -> str:
@@ -551,10 +562,17 @@ class BodyLoop(asyncio.AbstractEventLoop):
 
     def refuse(self, what: str, advice: str) -> NoReturn:
         """Raise an error that leaves the run stuck, even if the body catches it."""
-        site = user_site(sys._getframe(1)) or "an unknown line"
+        # The stack of a thread that reports back has nothing of the body.
+        stack = traceback.walk_stack(sys._getframe(1)) if running_loop() is self else ()
+        lines = [*takewhile(lambda line: line[0].f_code is not _RUN, stack)]
+        site = line_to_show(reversed(lines)) or self._waiting_lines() or "an unknown line"
         error = DefinitionError(f"A workflow's body {what} at {site}. {advice}")
         self.misuse = self.misuse or error
         raise error
+
+    def _waiting_lines(self) -> str:
+        """For a thread, or a library's own task, such as the one in which anyio connects."""
+        return " or ".join(dict.fromkeys(filter(None, map(suspended_at, list(self.tasks)))))
 
     def _refuse_thread(self, *_args: object, **_options: object) -> NoReturn:
         self.refuse("awaits a thread", "Move it into a step: a `def` step runs in a thread.")

@@ -13,7 +13,7 @@ from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
 from regrow.actors.compat import move_deadline
-from regrow.workflows.replay.endings import raised_at
+from regrow.workflows.replay.loop import is_users
 from regrow.workflows.replay.matching import traits_of
 from regrow.workflows.replay.request import Request
 from regrow.workflows.store.journal import OPEN, Call
@@ -166,10 +166,14 @@ class Timeouts:
         """The number of the timeout that `error` reports, or 0 for one that was over when set."""
         if type(error) is not TimeoutError:
             return None
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if not frames or not _is_of_a_library(frames[-1].f_globals.get("__name__")):
+        lines = list(traceback.walk_tb(error.__traceback__))
+        if not lines or not _is_of_a_library(lines[-1][0].f_globals.get("__name__")):
             return None
-        return self._fired.get(raised_at(error)) or max(self._fired.values(), default=0)
+        site = None  # as `user_site` gave it for the timer
+        for frame, line in lines:
+            if is_users(frame.f_globals.get("__name__")):
+                site = f"{frame.f_code.co_filename}:{line}"
+        return self._fired.get(site) or max(self._fired.values(), default=0)
 
 
 def _is_of_a_library(module: str | None) -> bool:

@@ -82,7 +82,8 @@ def _when(seconds: float | None) -> datetime | None:
 
 def missing(id: str) -> NotFound:
     return NotFound(
-        f"There is no run {id!r}. It was never started, or it ended longer ago than `keep`."
+        f"There is no run {id!r}. It was never started, its start is not committed yet, it was"
+        " deleted, or it ended longer ago than `keep`."
     )
 
 

@@ -1,6 +1,7 @@
 """`regrow backup`, `verify`, `prune` and `copy`."""
 
 import asyncio
+import os
 import time
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
@@ -114,6 +115,11 @@ def copy(stores: tuple[str, ...], store: str | None) -> None:
     if len(stores) > 2:
         raise click.UsageError("Give one SOURCE and one TARGET.")
     source = stores[0] if len(stores) == 2 else require_store(store)
+    if os.environ.get("REGROW_NEW_KEY") == "":
+        raise click.UsageError(
+            "REGROW_NEW_KEY is empty, so the copy would get no new key. Put the key in it, or unset"
+            " it to copy the store as it is."
+        )
     new_key = from_environment("REGROW_NEW_KEY")
     if new_key is not None and len(new_key._secrets) > 1:
         raise click.UsageError("REGROW_NEW_KEY takes one key. Old keys go in REGROW_KEY.")
