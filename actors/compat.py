@@ -53,10 +53,16 @@ def is_sleep(callback: object) -> bool:
 def starts_a_thread(frame: FrameType) -> bool:
     """Whether the caller of this frame, which reads the loop's clock, is a new thread of anyio's.
 
-    Nothing else reaches the loop before that thread has run its function.
+    Nothing else reaches the loop before that thread has run its function. From the anyio that has
+    one pool for all loops, `submits_to_a_thread` is the sign instead.
     """
     caller = frame.f_back
     return caller is not None and caller.f_code.co_qualname == "WorkerThread.__init__"
+
+
+def submits_to_a_thread(frame: FrameType) -> bool:
+    """Whether this frame, which makes a Future, is about to hand work to a thread of anyio's."""
+    return frame.f_code.co_qualname == "WorkerThreadPool.submit"
 
 
 def cancel_task_group(group: object) -> None:

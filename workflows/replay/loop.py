@@ -38,6 +38,7 @@ from regrow.actors.compat import (
     set_cancel_message,
     set_running_loop,
     starts_a_thread,
+    submits_to_a_thread,
 )
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import Interrupt, enter, is_installed
@@ -549,7 +550,11 @@ class BodyLoop(asyncio.AbstractEventLoop):
         if isinstance(error := context.get("exception"), BaseException):
             self._report(error)
 
-    get_debug = staticmethod(bool)  # False, without a frame, since each new future asks
+    def get_debug(self) -> bool:
+        """Each new future asks, and that is all that anyio's pool of threads asks of the loop."""
+        if submits_to_a_thread(sys._getframe(1)):
+            self._refuse_thread()
+        return False
 
     def is_running(self) -> bool:
         return self._running
