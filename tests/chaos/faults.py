@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 LEASE = 2  # seconds, on PostgreSQL. Some pauses are longer.
+MOST_ACTIONS, LONGEST_WAIT = 30, 1.5  # between two kills: confirmed actions, and seconds
 
 
 class Faults:
@@ -23,13 +24,21 @@ class Faults:
         async with asyncio.TaskGroup() as faults:
             done = begun = 0
             while done < kills:
-                await asyncio.sleep(dice.uniform(0.05, 0.9))
+                await self._let_them_work()
                 while begun + 1 <= done / spacing:
                     due = due or dice.sample(others, len(others))
                     faults.create_task(due.pop()())
                     begun += 1
-                    await asyncio.sleep(dice.uniform(0, 0.5))
+                    await asyncio.sleep(dice.uniform(0, 0.3))
                 done += self._kill(min(kills - done, dice.choice((*[1] * 18, 2, 3))))
+
+    async def _let_them_work(self):
+        """The pace follows the work, so that on a busy machine kills do not meet only start-ups."""
+        goal = self._fleet.confirmed + self._dice.randint(0, MOST_ACTIONS)
+        deadline = time.monotonic() + LONGEST_WAIT
+        while self._fleet.confirmed < goal and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        await asyncio.sleep(self._dice.uniform(0.01, 0.1))
 
     def _some(self, count, fits):
         lives = [life for life in self._fleet.lives if fits(life)]

@@ -43,6 +43,7 @@ class Fleet:
     def __init__(self, settings):
         self.settings = settings
         self.ledger, self.jobs, self.lives = [], {}, []
+        self.confirmed = 0  # actions
         self._cut_off = {}
         self._numbers = itertools.count()
         self._taking_jobs = self._restarting = True
@@ -67,6 +68,7 @@ class Fleet:
         elif note.what == "failed":
             life.jobs.pop(note.job, None)
         elif note.what == "confirmed":
+            self.confirmed += 1
             number, done = life.jobs.pop(note.job)
             if done + 1 < len(self.jobs[note.job].actions):
                 life.jobs[note.job] = number, done + 1
