@@ -16,7 +16,7 @@ from math import nan
 from typing import Any, TypeAlias
 
 from regrow.storage.batch import Changes
-from regrow.storage.sql import assignments, listed, on_conflict, quoted, same_key
+from regrow.storage.sql import SQLITE, assignments, listed, on_conflict, quoted, same_key
 from regrow.storage.table import Key, Row, Table
 
 MOST_ROWS = 512  # beyond this, a statement's memory grows and its speed does not
@@ -80,7 +80,7 @@ def _sql(
     if count == 1 and template is _update:
         return _update_one(table, detail, epoch)
     rows = ",".join([f"({','.join('?' * width)})"] * count)
-    limit = " LIMIT ?" if count > _NEVER_PADDED else ""
+    limit = SQLITE.limit.format("?") if count > _NEVER_PADDED else ""
     return template(
         table, detail, f"SELECT * FROM (VALUES {rows}) WHERE {_is_member(epoch)}{limit}"
     )
