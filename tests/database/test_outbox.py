@@ -296,3 +296,14 @@ async def test_a_sqlite_file_that_cannot_be_made_fails_the_start(store, tmp_path
     shop = Shop(f"sqlite:///{tmp_path / 'no such folder' / 'shop.db'}")
     with pytest.raises(ActorCrashed, match="unable to open"):
         await shop.runtime(store).__aenter__()
+
+
+@on_sqlite
+async def test_a_runtime_that_was_not_given_the_database_is_named_once(shop, store, caplog):
+    async with shop.runtime(store) as runtime:
+        await shop.place(runtime.run(shop.order, "given"))
+    await shop.place(runtime.run(shop.order, "closed"))
+    assert "Runtime(database" not in caplog.text
+    async with Runtime(store=store, workflows=[shop.order]) as runtime:
+        await shop.place(runtime.run(shop.order, "forgotten"), notes=[1])
+    assert caplog.text.count("Runtime(database") == 1

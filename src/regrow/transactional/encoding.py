@@ -71,6 +71,14 @@ def signal_command(codecs: Codecs, run: Run[..., Any], signal: Signal[Any], valu
     return _command(run, "signal", Signalled(signal.name, blob))
 
 
+def lacks_a_relay(run: Run[..., Any]) -> bool:
+    """Whether its runtime is running, and passes on no outbox."""
+    runtime = _runtime_of(run)
+    if (assembly := runtime._assembly) is None or assembly.system.outboxes:
+        return False
+    return runtime.health().status == "running"
+
+
 def _runtime_of(run: Run[..., Any]) -> Runtime:
     if not isinstance(run, Run):
         raise TypeError(f"{run!r} is not a run. Give runtime.run(workflow, id).")

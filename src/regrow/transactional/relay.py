@@ -1,6 +1,7 @@
 """The actor that empties an outbox into the store, and deletes the receipts of deleted runs."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any, ParamSpec, TypeVar, Unpack
@@ -12,7 +13,13 @@ from regrow.actors.policies import Budget
 from regrow.actors.system import OutboxHooks
 from regrow.storage.errors import DefinitionError, StoreError
 from regrow.storage.tables.runs import HOLDS
-from regrow.transactional.encoding import ThreadCodecs, rows_for, signal_command, start_command
+from regrow.transactional.encoding import (
+    ThreadCodecs,
+    lacks_a_relay,
+    rows_for,
+    signal_command,
+    start_command,
+)
 from regrow.transactional.steps import Perform, root_of, step_with_receipt, without_a_run
 from regrow.transactional.tables import Command, Tables
 from regrow.workflows.run import Run
@@ -20,6 +27,8 @@ from regrow.workflows.signals import Signal
 from regrow.workflows.specs import StepOptions
 from regrow.workflows.steps import Step
 from regrow.workflows.store.outboxes import store_relayed
+
+log = logging.getLogger("regrow.workflows")
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -44,6 +53,7 @@ class Relay:
         self._tables = tables
         self._codecs = ThreadCodecs()
         self._actors: set[_RelayActor] = set()
+        self._has_warned = False
 
     def actor(self) -> Actor:
         """A new actor, which creates the tables, hands commands on and deletes old receipts."""
@@ -51,11 +61,23 @@ class Relay:
 
     def start(self, run: Run[_P, Any], /, *args: _P.args, **kwargs: _P.kwargs) -> Command:
         """The row that starts `run`, with its options and the caller's carried variables."""
+        self._warn_if_forgotten(run)
         return start_command(self._codecs.codecs, run, args, kwargs)
 
     def signal(self, run: Run[..., Any], signal: Signal[_T], value: _T) -> Command:
         """The row that signals `run`."""
+        self._warn_if_forgotten(run)
         return signal_command(self._codecs.codecs, run, signal, value)
+
+    def _warn_if_forgotten(self, run: Run[..., Any]) -> None:
+        """It is no error, since another process may pass the row on."""
+        if not self._has_warned and lacks_a_relay(run):
+            self._has_warned = True
+            log.warning(
+                "A command for run %r goes into an outbox that its runtime does not read, so it"
+                " waits for a process that does. Pass Runtime(database, store=...).",
+                run.id,
+            )
 
     def wake(self) -> None:
         """Say that rows have been committed, which would otherwise wait for the next scan."""
