@@ -8,10 +8,11 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from regrow.actors.errors import Conflict
+from regrow.actors.errors import Conflict, NotFound
 from regrow.actors.settings import check_key
 from regrow.actors.units import suggestion
 from regrow.runtime.admin.choices import awaited_signals
+from regrow.runtime.admin.jobs import NOT_IN_A_JOB, members_of
 from regrow.runtime.inspection.finding import NotStarted, find_run
 from regrow.runtime.inspection.processes import POLL_SECONDS, new_id, row_for, send_row, workers
 from regrow.storage.codec import MAX_BYTES, MAX_DEPTH, json_number
@@ -77,9 +78,23 @@ def parse_json(data: bytes, what: str) -> object:
 
 
 async def audit_trail(store: Store, run: str | None = None, limit: int = 100) -> list[AuditRecord]:
-    """The newest first."""
-    where: list[Condition] = [] if run is None else [("run", "=", run)]
-    rows = await store.select(Query(AUDIT, where, ("time", "id"), True, limit=limit))
+    """The newest first. Without a `run`, a job is one record, so that it hides no others."""
+    where: list[Condition] = [NOT_IN_A_JOB if run is None else ("run", "=", run)]
+    return _records(await store.select(Query(AUDIT, where, ("time", "id"), True, limit=limit)))
+
+
+async def job_trail(store: Store, job: str, limit: int) -> list[AuditRecord]:
+    """The commands that a job gave, in their order, but with the refused ones first."""
+    rows: list[AuditRow] = []
+    refused: tuple[Condition, ...] = ("outcome", "=", "refused"), ("outcome", "!=", "refused")
+    for outcome in refused:
+        rows += await store.select(Query(AUDIT, [*members_of(job), outcome], ("id",), limit=limit))
+    if not rows and not await store.select(Query(AUDIT, [("id", "=", job)])):
+        raise NotFound(f"The audit record has no command to all with the id {job[:200]!r}.")
+    return _records(rows[:limit])
+
+
+def _records(rows: list[AuditRow]) -> list[AuditRecord]:
     return [AuditRecord(row.id, as_datetime(row.time), *row[2:]) for row in rows]
 
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from regrow.actors.mail.router import path_of
 from regrow.runtime.inspection.pages import Cursor, Page, created_in, newest_first, search_text
 from regrow.runtime.inspection.report import shown
-from regrow.storage.paging import pages
+from regrow.storage.paging import PAGE_ROWS, pages
 from regrow.storage.store import Store
 from regrow.storage.table import Condition, Query
 from regrow.storage.tables.actors import DEAD_LETTERS, DeadLetterRow
@@ -53,13 +53,19 @@ class LetterFilter(Struct, frozen=True):
 async def select_letters(
     store: Store, filter: LetterFilter, query: Query[DeadLetterRow]
 ) -> list[DeadLetterRow]:
-    """The rows of `query` that `filter` takes, without their blobs."""
+    """The rows of `query` that `filter` takes, without their blobs.
+
+    The query is ordered by `created` and `id`, in either direction.
+    """
     found: list[DeadLetterRow] = []
-    size = None if filter.to or filter.search else query.limit
-    async for rows in pages(store.select, replace(query, limit=size, without=BLOBS)):
+    after, size = query.after, query.limit or PAGE_ROWS
+    while query.limit is None or len(found) < query.limit:
+        rows = await store.select(replace(query, after=after, limit=size, without=BLOBS))
         found += (row for row in rows if filter.takes(row))
-        if query.limit is not None and len(found) >= query.limit:
+        if len(rows) < size:
             break
+        # Few are read where most match, and there are few reads where most do not.
+        after, size = (rows[-1].created, rows[-1].id), min(size * 2, PAGE_ROWS)
     return found[: query.limit]
 
 

@@ -1,5 +1,6 @@
 """The declared and the stored schedules, from the store alone."""
 
+import re
 from datetime import datetime
 
 from msgspec import Struct
@@ -13,6 +14,8 @@ from regrow.workflows.schedules.schedule import Tick
 from regrow.workflows.schedules.stored import read_stored
 from regrow.workflows.store.reading import Reader
 from regrow.workflows.store.wording import as_datetime
+
+_UNITS = ((86_400, "d"), (3_600, "h"), (60, "min"), (1, "s"))
 
 
 class ScheduleListing(Struct):
@@ -33,7 +36,8 @@ async def schedule_page(
     declared = await reader.select(Query(SCHEDULES, where, ("name",), limit=limit))
     found = {
         row.name: ScheduleListing(
-            *(row.name, row.workflow, row.times, as_datetime(row.due) if row.due else None),
+            *(row.name, row.workflow, row.times and _in_words(row.times)),
+            next_tick=as_datetime(row.due) if row.due else None,
             last_run=row.run,
             stored=rows is stored,
         )
@@ -41,6 +45,14 @@ async def schedule_page(
         for row in rows
     }
     return [found[name] for name in sorted(found)[:limit]]
+
+
+def _in_words(times: str) -> str:
+    """An interval is stored in seconds, and shown in the largest unit that keeps it exact."""
+    if (interval := re.fullmatch(r"every (\d+)\.0 s", times)) is None:
+        return times
+    seconds = int(interval[1])
+    return next(f"every {seconds // size:,} {unit}" for size, unit in _UNITS if not seconds % size)
 
 
 async def latest_ticks(reader: Reader, name: str, limit: int) -> list[Tick]:

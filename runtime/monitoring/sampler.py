@@ -30,7 +30,6 @@ class Sampler(MonitorListener):
     ) -> None:
         """`within` is how long the listeners remember, and `deep` the mailboxes they care for."""
         self._components = components
-        self._components = components
         self._system = components.system
         self._clock = components.system.clock
         self._listeners = listeners

@@ -61,6 +61,12 @@ async def form(flow: Flow, switch: str) -> None:
 
 
 @workflow
+async def reviewed_form(flow: Flow, switch: str) -> None:
+    await flow.wait(shop.decision)
+    await stamp(switch)
+
+
+@workflow
 async def folder(flow: Flow, switch: str) -> None:
     await form(switch)
 
@@ -95,7 +101,7 @@ def make(store=None, **options):
         Subscription("reader", news, read),
         Subscription("laggard", news, balk, retry=patient),
         store=store or ":memory:",
-        workflows=[form, folder, meeting, interview, shop.pay],
+        workflows=[form, reviewed_form, folder, meeting, interview, shop.pay],
         entities=[Printer],
         schedules=[Schedule("nightly", shop.pay, 0, cron="30 2 1 1 *")],
         sync="normal",

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 def regrow(*args, code=0, input=None, env=None):
     """Run a command in this process. An exception that would print a traceback fails the test."""
     result = CliRunner().invoke(main, list(map(str, args)), input, env, catch_exceptions=False)
-    assert result.exit_code == code, result.output
+    assert result.exit_code in (code if isinstance(code, tuple) else (code,)), result.output
     assert "Traceback" not in result.output or "--json" in args
     return result
 

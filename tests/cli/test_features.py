@@ -51,6 +51,7 @@ def test_schedules_lists_the_declared_and_the_stored_in_pages(env):
     assert "declared" in first.stdout and "--after 'nightly'" in first.stderr
     [second] = listed("schedules", "--after", "nightly", env=env)
     assert (second["name"], second["workflow"], second["stored"]) == ("report <b>", "pay", True)
+    assert second["times"] == "every 300 d"
     assert words("schedules", "nightly", env=env) == ["No ticks."]
     assert "Did you mean 'nightly'" in regrow("schedules", "nighty", env=env, code=1).output
 

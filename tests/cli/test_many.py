@@ -7,12 +7,13 @@ import pytest
 from regrow import Event, Retry, Runtime, Subscription
 from regrow.runtime.admin import bulk
 from regrow.runtime.admin.redelivery import put_back
-from regrow.runtime.inspection.visiting import writing
+from regrow.runtime.inspection.visiting import reading, writing
 from regrow.storage.table import Query
-from regrow.storage.tables.actors import DEAD_LETTERS
+from regrow.storage.tables.actors import DEAD_LETTERS, INBOX
+from regrow.storage.tables.runs import RUNS
 from tests.cli import office, shop
 from tests.cli.office import Office
-from tests.cli.support import listed, regrow
+from tests.cli.support import listed, process, regrow
 from tests.waiting import block_until
 
 
@@ -91,7 +92,8 @@ def test_retry_for_all_counts_asks_shows_progress_and_is_audited(location, switc
         assert "2 of 3\n3 of 3\n" in result.stderr
         assert result.stdout.endswith("Sent the retry to 3 runs.\n")
         block_until(lambda: list(statuses(env).values()) == ["failed", *["completed"] * 3])
-    whole, *each = listed("audit", env=env)
+    [whole] = listed("audit", env=env)
+    each = listed("audit", "--job", whole["id"], env=env)
     assert (whole["action"], whole["reason"]) == ("retry all", "3 matched, 3 sent, 0 skipped.")
     assert sorted((r["run"], r["outcome"]) for r in each) == [
         (f"form-{n}", "taken") for n in range(3)
@@ -178,3 +180,106 @@ def test_a_subscription_s_dead_letter_is_redelivered_once_though_two_operators_s
     ready.append(True)
     asyncio.run(publish("second"))
     assert sorted(heard) == ["first", "second"]
+
+
+def test_retry_for_all_leaves_alone_an_older_run_that_failed_after_the_count(
+    store, env, switch, monkeypatch
+):
+    with Office(store) as service:
+        late = service.runtime.run(office.reviewed_form, "late")
+        service.start(office.reviewed_form, "late", str(switch))
+        service.do(office.fail_forms(service.runtime, switch, 1))
+
+        def fail(*_, **__):
+            service.do(late.signal(shop.decision, shop.Decision(True)))
+            block_until(lambda: service.do(late.status()) == "failed")
+
+        monkeypatch.setattr("click.confirm", fail)
+        assert regrow("retry", "--all", env=env).stdout.endswith("Sent the retry to 1 run.\n")
+    assert listed("audit", "late", env=env) == []
+
+
+def test_cancel_by_status_leaves_out_the_runs_that_change_after_the_count(
+    store, env, switch, monkeypatch
+):
+    with Office(store) as service:
+        for id in "abc":
+            service.start(office.reviewed_form, id, str(switch))
+        a, b = (service.runtime.run(office.reviewed_form, id) for id in "ab")
+        service.do(a.pause())
+
+        def swap(*_, **__):
+            service.do(a.resume())
+            service.do(b.pause())
+            block_until(lambda: statuses(env) == {"a": "waiting", "b": "paused", "c": "waiting"})
+
+        monkeypatch.setattr("click.confirm", swap)
+        said = regrow("cancel", "--all", "--status", "waiting", env=env).stdout
+        assert said.endswith("to 1 run. It left out 1 that changed after the count.\n")
+        block_until(lambda: statuses(env) == {"a": "waiting", "b": "paused", "c": "cancelled"})
+
+
+def test_a_job_never_goes_through_more_than_it_counted(store, env, switch, monkeypatch):
+    with Office(store) as service:
+        service.do(office.fail_forms(service.runtime, switch, 3))
+        service.start(office.meeting, "counted")
+
+    async def reopen():
+        async with writing(store) as writer:
+            for number in range(3):
+                writer.update(RUNS, (f"form-{number}",), status="pending")
+            await writer.committed()
+
+    monkeypatch.setattr("click.confirm", lambda *_, **__: asyncio.run(reopen()))
+    said = regrow("cancel", "--all", env=env).stdout
+    assert "Sent the cancel to 1 run." in said and "More match now than were counted" in said
+    assert "More match now" in listed("audit", env=env)[0]["reason"]
+
+
+def test_the_audit_has_one_row_for_a_job_and_lists_its_refusals_first(store, env, switch):
+    with Office(store) as service:
+        service.do(office.fail_forms(service.runtime, switch, 3))
+    regrow("delete", "form-1", env=env)
+    regrow("retry", "--all", "-y", env=env)
+    job, _ = listed("audit", env=env)
+    assert f"--job {job['id']}" in regrow("audit", env=env).output
+    with Office(store):
+        block_until(lambda: "stored" not in regrow("audit", "--job", job["id"], env=env).output)
+    assert [(r["run"], r["outcome"]) for r in listed("audit", "--job", job["id"], env=env)] == [
+        ("form-1", "refused"),
+        ("form-0", "taken"),
+        ("form-2", "taken"),
+    ]
+    assert "no command to all" in regrow("audit", "--job", "form-0", env=env, code=1).output
+
+
+@pytest.mark.slow
+def test_a_job_that_is_killed_loses_and_repeats_nothing_and_its_record_is_exact(location, switch):
+    env, total = {"REGROW_STORE": location}, 10_000
+    with Office(location) as service:
+        service.do(office.jam(service.runtime, switch, "a", "x"))
+
+    async def multiply():
+        async with writing(location) as writer:
+            [letter] = await writer.select(Query(DEAD_LETTERS))
+            for number in range(1, total):
+                writer.put(DEAD_LETTERS, letter._replace(id=f"copy-{number}"))
+            await writer.committed()
+
+    async def counts():
+        async with reading(location) as store:
+            return [(await store.count(Query(table)))[()] for table in (DEAD_LETTERS, INBOX)]
+
+    asyncio.run(multiply())
+    with process("redeliver", "--all", "-y", "--store", location) as job:
+        assert job.stderr.readline() == "50 of 10,000\n"
+
+    def settled():  # the server may still be at work on its last commit
+        left, sent = asyncio.run(counts())
+        told = f"10,000 matched, {sent:,} sent, 0 skipped. It has not finished."
+        return (left + sent, listed("audit", env=env)[0]["reason"]) == (total, told)
+
+    block_until(settled)
+    with process("redeliver", "--all", "-y", "--store", location) as job:
+        job.communicate()
+    assert asyncio.run(counts()) == [0, total]

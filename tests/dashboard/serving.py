@@ -17,7 +17,13 @@ http {{
     access_log off; gzip on; gzip_types text/javascript application/json;
     client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .;
     scgi_temp_path .;
-    server {{ listen 127.0.0.1:{port}; location /tools/regrow/ {{ proxy_pass {upstream}/; }} }}
+    server {{
+        listen 127.0.0.1:{port};
+        location /tools/regrow/ {{
+            proxy_pass {upstream}/;
+            proxy_set_header X-Forwarded-For 192.0.2.7;  # stands for $remote_addr
+        }}
+    }}
 }}
 """
 

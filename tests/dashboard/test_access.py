@@ -1,5 +1,7 @@
 """What the token guards, and the requests of a command to all that match."""
 
+from contextlib import AsyncExitStack
+
 import httpx
 import pytest
 
@@ -79,3 +81,36 @@ async def test_a_command_to_all_needs_the_token_and_its_record_says_how_far_it_c
             return len(await runtime.runs(status="completed")) == 3
 
         await until(completed)
+
+
+@pytest.mark.parametrize("up", [True, False])
+async def test_a_batch_whose_answer_was_lost_is_counted_and_not_sent_again(
+    store, tmp_path, monkeypatch, up
+):
+    monkeypatch.setattr(bulk, "RUNS_A_BATCH", 2)
+    async with AsyncExitStack() as service, client_of(Dashboard(store, "sesame")) as client:
+        runtime = await service.enter_async_context(office.make(store))
+        await office.fail_forms(runtime, tmp_path / "off", 3)  # and they fail at each retry
+        if not up:
+            await service.aclose()
+        form = {"job": {"action": "retry"}}
+        form["progress"] = (await client.get("/api/bulk-count?action=retry")).json()["progress"]
+        await client.post("/api/order-all", json=form, headers=TOKEN)
+
+        async def failed_again():
+            return not up or all(
+                [
+                    "retry" in await runtime.run(office.form, id).explain()
+                    and await runtime.run(office.form, id).status() == "failed"
+                    for id in ("form-0", "form-1")
+                ]
+            )
+
+        await until(failed_again)
+        while not form["progress"]["done"]:
+            answer = (await client.post("/api/order-all", json=form, headers=TOKEN)).json()
+            form["progress"] = answer["progress"]
+        [job] = (await client.get("/api/audit")).json()
+        assert job["reason"] == "3 matched, 3 sent, 0 skipped."
+        records = (await client.get("/api/audit", params={"job": job["id"]})).json()
+        assert [each["run"] for each in records] == ["form-0", "form-1", "form-2"]

@@ -185,7 +185,10 @@ def delete(page, service):
     expect(page.locator("h1")).to_have_text("Runs")
     tab(page, "Audit")
     expect(page.locator("tr", has_text="retry all")).to_contain_text("6 matched, 6 sent")
+    expect(page.locator("tr", has_text="retry all")).to_contain_text("dashboard (192.0.2.7)")
     check(page, "audit")
+    page.locator("tr", has_text="retry all").get_by_role("link", name="Its commands").click()
+    expect(page.locator("tbody strong")).to_have_text(["retry"] * 6)
 
 
 def lock(page, service):

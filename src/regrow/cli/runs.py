@@ -19,7 +19,7 @@ from regrow.cli.options import (
     store_option,
 )
 from regrow.cli.output import StatusCell, say, table, took
-from regrow.runtime.admin.commands import AuditRecord, audit_trail
+from regrow.runtime.admin.commands import AuditRecord, audit_trail, job_trail
 from regrow.runtime.inspection import why as reasons
 from regrow.runtime.inspection.finding import find_run
 from regrow.runtime.inspection.listings import tally
@@ -181,19 +181,30 @@ _COMMANDS = "RUN", "GIVEN", "BY", "COMMAND", "OUTCOME", ""
 
 
 def _command_row(record: AuditRecord) -> Sequence[object]:
-    command = output.clipped(f"{record.action} {record.detail}".strip(), 60)
-    return record.run, record.time, record.by, command, StatusCell(record.outcome), record.reason
+    command, remark = f"{record.action} {record.detail}".strip(), record.reason
+    if record.action.endswith(" all"):
+        command, remark = output.clipped(command, 120), f"{remark} (--job {record.id})"
+    else:
+        command = output.clipped(command, 60)
+    return record.run, record.time, record.by, command, StatusCell(record.outcome), remark
 
 
 @click.command()
 @click.argument("id", required=False)
 @store_option
+@click.option(
+    "--job", metavar="ID", help="List those that one --all gave, with the refused ones first."
+)
 @limit_option
 @json_option
-def audit(id: str | None, store: str, limit: int, as_json: bool) -> None:
+def audit(id: str | None, store: str, job: str | None, limit: int, as_json: bool) -> None:
     """List the commands given here or on the dashboard, or those to the run ID, newest first."""
+    if id is not None and job is not None:
+        raise click.UsageError("Give a run's ID or --job, and not both.")
 
     async def work(store: Store) -> list[AuditRecord]:
+        if job is not None:
+            return await job_trail(store, job, limit)
         records = await audit_trail(store, id, limit)
         if id is not None and not records:
             await find_run(store, id)

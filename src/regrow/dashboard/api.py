@@ -284,6 +284,8 @@ class Api:
 
     async def _audit(self, asked: Asked) -> object:
         async with self._source.writer() as writer:
+            if job := asked.get("job"):
+                return await commands.job_trail(writer.store, job, 4 * PAGE)
             return await commands.audit_trail(writer.store, limit=4 * PAGE)
 
     async def _stream(self, asked: Asked) -> object:

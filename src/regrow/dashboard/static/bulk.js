@@ -34,7 +34,7 @@ async function ask(action, filter, refresh) {
         const answer = await command({ job, progress, accept_changes }, given, "order-all");
         keepToken(given);
         progress = answer.progress;
-        receipt = { outcome: progress.skipped ? "unknown" : "taken", text: answer.text };
+        receipt = { outcome: progress.given < progress.total || progress.more ? "unknown" : "taken", text: answer.text };
       }
     } catch (error) {
       receipt = failure(error);

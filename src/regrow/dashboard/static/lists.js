@@ -94,7 +94,8 @@ export const runs = {
 
 export const COMMAND_COLUMNS = [
   ["Command", "wrap", (each) => [
-    h("strong", each.action), " ", h("span.mono", each.detail), each.reason && h("div.faint", each.reason)]],
+    h("strong", each.action), " ", h("span.mono", each.detail), each.reason && h("div.faint", each.reason),
+    each.action.endsWith(" all") && h("a", { href: address("audit", { job: each.id }) }, "Its commands")]],
   ["Outcome", "", (each) => pill(each.outcome)],
   ["By", "clip narrow", (each) => each.by],
   ["When", "num", (each) => when(each.time)],
@@ -103,11 +104,12 @@ export const COMMAND_COLUMNS = [
 export const audit = {
   title: "Audit",
   stored: true,
-  parts: () => ({ records: ["audit"] }),
-  draw: ({ data: { records } }) => [
+  parts: ({ job }) => ({ records: ["audit", { job }] }),
+  draw: ({ asked: { job }, data: { records } }) => [
     heading("Audit"),
+    job && h("div.chips", applied(`job ${job}`, address("audit"))),
     records && h("section.card", table(
       [["Run", "clip narrow", (each) => each.run != null && runLink(each.run)], ...COMMAND_COLUMNS], records,
-      "No command has been given from the command line or the dashboard.", (each) => each.id)),
+      job ? "It gave no command." : "No command has been given from the command line or the dashboard.", (each) => each.id)),
   ],
 };

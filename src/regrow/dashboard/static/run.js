@@ -64,7 +64,8 @@ export const run = {
   draw({ asked, data: { report, call, items }, summary, refresh }) {
     if (!report) return null;
     const { run, why, more, previous, choices } = report;
-    const story = h("pre.why", { class: tone(run?.status), "aria-label": "Why" }, why);
+    const [, opening, rest] = why.match(/^([^\n]*)(.*)$/s);
+    const story = h("pre.why", { class: tone(run?.status), "aria-label": "Why" }, h("strong", opening), rest);
     if (!run) return [h("div.heading", h("h1.mono", asked.id)), story];
     const chosen = chosenCall(asked, report);
     const choose = (number) => adjust("run", { ...asked, call: number === chosen ? "none" : number });
