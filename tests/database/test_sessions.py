@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-import regrow.sqlalchemy
+import regrow
 from regrow import DefinitionError, EncodingError, RunStuck, Runtime, workflow
 from regrow.sqlalchemy import Database
 from tests.database.shop import Shop, ledger, make_engine
@@ -19,15 +19,16 @@ from tests.waiting import until
 sync = pytest.mark.parametrize("url", ["sqlite+pysqlite"], indirect=True)
 
 
-def test_the_integration_imports_only_public_names():
+@pytest.mark.parametrize("integration", ["sqlalchemy", "pydantic_ai"])
+def test_an_integration_imports_only_public_names(integration):
     private = []
-    for file in Path(regrow.sqlalchemy.__file__).parent.glob("*.py"):
+    for file in Path(regrow.__file__).with_name(integration).glob("*.py"):
         module = ast.parse(file.read_text())
         module.body = [n for n in module.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
         for node in ast.walk(module):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("regrow"):
-                public = getattr(importlib.import_module(node.module), "__all__", ())
-                if not node.module.startswith("regrow.sqlalchemy"):
+                if not node.module.startswith(f"regrow.{integration}"):
+                    public = getattr(importlib.import_module(node.module), "__all__", ())
                     private += [each.name for each in node.names if each.name not in public]
             elif isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
                 private += [node.attr] * (node.attr[0] == "_" and node.attr[1] != "_")
