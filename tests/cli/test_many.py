@@ -1,12 +1,15 @@
 """`delete`, `redeliver`, and a command for all that match a filter."""
 
 import asyncio
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from regrow import Event, Retry, Runtime, Subscription
 from regrow.runtime.admin import bulk
 from regrow.runtime.admin.redelivery import put_back
+from regrow.runtime.inspection.letters import LetterFilter, select_letters
 from regrow.runtime.inspection.visiting import reading, writing
 from regrow.storage.table import Query
 from regrow.storage.tables.actors import DEAD_LETTERS, INBOX
@@ -283,3 +286,28 @@ def test_a_job_that_is_killed_loses_and_repeats_nothing_and_its_record_is_exact(
     with process("redeliver", "--all", "-y", "--store", location) as job:
         job.communicate()
     assert asyncio.run(counts()) == [0, total]
+
+
+def test_a_search_of_dead_letters_reads_little_more_than_it_needs(store, switch):
+    with Office(store) as service:
+        service.do(office.jam(service.runtime, switch, "a", "x"))
+
+    async def search():
+        async with writing(store) as writer:
+            [letter] = await writer.select(Query(DEAD_LETTERS))
+            for n in range(300):
+                key = "common" if n % 100 else "rare"
+                writer.put(DEAD_LETTERS, letter._replace(id=f"{n:03}", key=key, created=n // 7))
+            await writer.committed()
+            read = []
+
+            async def select(query):
+                read.extend(rows := await writer.store.select(query))
+                return rows
+
+            query = Query(DEAD_LETTERS, (), ("created", "id"), limit=3)
+            find = partial(select_letters, SimpleNamespace(select=select), query=query)
+            assert len(await find(LetterFilter(search="common"))) == 3 and len(read) < 10
+            assert [r.id for r in await find(LetterFilter(search="rare"))] == ["000", "100", "200"]
+
+    asyncio.run(search())

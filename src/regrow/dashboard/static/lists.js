@@ -95,7 +95,7 @@ export const runs = {
 export const COMMAND_COLUMNS = [
   ["Command", "wrap", (each) => [
     h("strong", each.action), " ", h("span.mono", each.detail), each.reason && h("div.faint", each.reason),
-    each.action.endsWith(" all") && h("a", { href: address("audit", { job: each.id }) }, "Its commands")]],
+    each.action.endsWith(" all") && h("a.more", { href: address("audit", { job: each.id }) }, "Its commands")]],
   ["Outcome", "", (each) => pill(each.outcome)],
   ["By", "clip narrow", (each) => each.by],
   ["When", "num", (each) => when(each.time)],
