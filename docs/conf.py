@@ -22,6 +22,7 @@ root_doc = "README"
 include_patterns = ["*.md", "docs", "docs/*.md", "examples", "examples/*", "examples/*/README.md"]
 myst_heading_anchors = 4  # the anchors that GitHub gives to headings
 smartquotes = False  # they would turn the "--" of a flag into a dash
+suppress_warnings = ["misc.highlighting_failure"]  # Pygments knows no subquery of PromQL
 
 html_theme = "furo"
 html_title = f"regrow {release}"
