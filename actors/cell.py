@@ -304,6 +304,16 @@ class Cell(Mailboxed):
         elif self.system.events.routine:
             self.emit("started")
 
+    def run_with(self, message: Message) -> None:
+        """For a new cell that has been given its instance: run it, with its first message."""
+        if self.attempt != 1 or self.system.events.routine:
+            self._run()
+            return self.accept(message)
+        self.phase, self.blocked, self.first = RUNNING, False, message
+        (scheduler := self.scheduler).ready.append(self)
+        if scheduler.asleep:
+            scheduler.wake()
+
     def _plain(self) -> bool:
         return not (
             self.pending_stop

@@ -206,6 +206,15 @@ class Mailboxed(Node):
         elif self.restart_error is not None:
             self._limit_wait_of(message)
 
+    def accept_next(self, message: Message) -> None:
+        """As `accept`, but an idle actor goes on with the turn of the sender, which has ended."""
+        if not self.idle:
+            return self.accept(message)
+        self.idle, self.first = False, message
+        (scheduler := self.scheduler).ready.appendleft(self)
+        if scheduler.asleep:
+            scheduler.wake()
+
     def has_room(self, message: Message | None = None) -> bool:
         if self.closed:
             raise self.stopped(message)

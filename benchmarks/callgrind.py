@@ -50,6 +50,7 @@ def _stretch_periods():
     """Otherwise, what is done once a slice or once a look would count many times over."""
     from regrow import Runtime, Scheduling
     from regrow.runtime.watchdog import watchdog
+    from regrow.storage import ownership
 
     initialise = Runtime.__init__
 
@@ -60,6 +61,8 @@ def _stretch_periods():
 
     Runtime.__init__ = stretched
     watchdog._BUSY = watchdog._IDLE = 2.0
+    for name in "LOOK_SECONDS", "LOOK_ALONE_SECONDS":
+        setattr(ownership, name, getattr(ownership, name, 0) * _SLOWDOWN)
     sys.setswitchinterval(0.001 * _SLOWDOWN)
 
 

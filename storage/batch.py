@@ -135,13 +135,9 @@ class Batch:
             if blob := row[position]:
                 self.size += len(blob)
 
-    def gather(self, table: Table[Any], owner: str, number: int, part: object, size: int) -> None:
+    def gather(self, table: Table[Any], owner: str, number: int) -> list[object]:
         self.rows += 1
-        self.size += size
-        if (row := self.gathered.get((table, owner))) is None:
-            self.gathered[table, owner] = number, [part]
-        else:
-            row[1].append(part)
+        return self.gathered.setdefault((table, owner), (number, []))[1]
 
     def close(self) -> None:
         """Make rows of what it has gathered."""
@@ -149,7 +145,7 @@ class Batch:
             if (changes := self.changes.get(table)) is None:
                 changes = self.changes[table] = Changes(table)
             changes.rows[owner, number] = _new_row(table.row, (owner, number, pack(parts)))
-            self.rows -= len(parts) - 1
+            parts.clear()
         self.gathered.clear()
 
     def append(self, table: Table[Row], row: Row) -> None:
@@ -170,7 +166,8 @@ class Batch:
             self._count(table).set(key, None)
         elif 0 < len(key) < table.key:
             self._count(table).clear(key)
-            self.gathered.pop((table, key[0]), None)
+            if (gathered := self.gathered.pop((table, key[0]), None)) is not None:
+                gathered[1].clear()
         else:
             raise ValueError(f"{key!r} is not a key of table {table.name}, nor a prefix of one.")
 

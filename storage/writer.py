@@ -114,15 +114,22 @@ class Writer:
         self._pending.append(table, row)
         self._handed()
 
-    def gather(self, table: Table[Any], owner: str, number: int, part: object, size: int) -> None:
-        """Add plain data of about `size` bytes to the one row that `owner` gets in this commit.
+    def gather(self, table: Table[Any], owner: str, number: int) -> list[object]:
+        """A list for plain data, which becomes the one row that `owner` gets in this commit.
 
-        That row is `owner`, the `number` of its first part, and the packed list of its parts.
+        That row is `owner`, `number` and the packed list. The list is emptied once it can take no
+        more. Tell `weigh` of any large part.
         """
         batch = self._pending
-        batch.gather(table, owner, number, part, size)
-        if batch.rows == 1 or batch.rows > CROWDED_ROWS or batch.size > CROWDED_BYTES:
+        parts = batch.gather(table, owner, number)
+        if batch.rows == 1 or batch.rows > CROWDED_ROWS:
             self._handed()
+        return parts
+
+    def weigh(self, size: int) -> None:
+        """So many more bytes have been gathered."""
+        self._pending.size += size
+        self._handed()
 
     def _handed(self) -> None:
         batch = self._pending

@@ -77,7 +77,7 @@ class CallChangesRow(NamedTuple):
 
     run: str
     number: int  # of its first change
-    changes: bytes  # for each, a `CallRow` less its `run`; only a call's first has its `arguments`
+    changes: bytes  # a list of them, in the forms that `workflows/store/call_rows.py` reads
 
 
 class SignalRow(NamedTuple):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from regrow.actors.ambient import recorder
 from regrow.actors.directory import Directory
 from regrow.actors.log import logger
-from regrow.storage.codec import Codecs
+from regrow.storage.codec import Codecs, Signature
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.engine.recording import Recording
 from regrow.workflows.flow import Flow
@@ -45,6 +45,7 @@ class EngineBodyHost:
     ) -> None:
         self.workflows = workflows
         self.codecs = codecs
+        self.usable_steps: dict[StepSpec, Signature] = {}
         self._directory = directory
         self._engine = engine
 

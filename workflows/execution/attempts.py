@@ -111,10 +111,10 @@ class Attempt:
 
     def begin(self) -> None:
         run, call = self.run, self.call
-        if self.step.never_waits and call.detail is None:
+        interruptions = 0 if call.detail is None else call.detail.interruptions
+        if self.step.never_waits and not interruptions:
             run.attempts[call.number] = self
             return self.record_start()
-        interruptions = call.detail.interruptions if call.detail is not None else 0
         if interruptions >= self.step.retry.interruptions:
             reason = _cut_off_too_often(call, interruptions)
             run.lifecycle.get_stuck(Ending("stuck", reason=reason, stuck_on="poison"))
@@ -189,11 +189,13 @@ class Attempt:
         self.run.journal.write(self.call)
 
     def record_start(self) -> None:
-        call = self.call
-        call.start_attempt(self.host.wall())
-        if self.run.output is not None:
-            self.run.output.void(call)
-        self.run.journal.write(call)
+        run = self.run
+        if run.output is None:
+            run.journal.start_attempt(self.call, self.host.wall())
+        else:
+            self.call.start_attempt(self.host.wall())
+            run.output.void(self.call)
+            run.journal.write(self.call)
         self.host.writer.after(self._committed)
 
     def _committed(self) -> None:
@@ -207,7 +209,7 @@ class Attempt:
         host, step = self.host, self.step
         if self.over:
             return
-        if not host.router.active():
+        if not host.router.ownership.valid():
             host.clock.call_later(_LEASE_POLL, self._committed)
             return
         self._began = host.clock.monotonic()
@@ -228,8 +230,8 @@ class Attempt:
             self._job, self.work = limits, partial(call_wrapper, host.isolator)
         else:
             self.work = step.work if work is None else work
-        self.cell = StepCell(self, factory, options)
-        self.cell.set_going(self.call.attempts)
+        self.cell = cell = StepCell(self, factory, options)
+        cell.set_going(self.call.attempts)
 
     def started(self, error: BaseException | None) -> None:
         if error is not None and self.cell is not None:
@@ -362,7 +364,24 @@ class Attempt:
 
     # Ending
 
-    def exited(self, child: Node, error: BaseException | None) -> None:
+    def returned(self, result: bytes | None) -> None:
+        """Its function has returned, and its actor has ended with nothing to stop."""
+        run, host, usage = self.run, self.host, self.usage
+        if (
+            result is None or self.over or self._clearance is not None or self._output is not None
+            or usage.spent or usage.fuel is not None or run.limits.metered or host.observers
+        ):  # fmt: skip
+            return self.exited(None, None)
+        try:  # as a rule, this is all that `_ended` comes to
+            wall = host.clock.monotonic() - self._began
+            host.durations.add(self.step.name, wall)
+            self.over, self.cell = True, None
+            del run.attempts[self.call.number]
+            run.complete(self.call, result, wall, usage.cpu)
+        except BaseException as fault:
+            self._break_down(fault)
+
+    def exited(self, child: Node | None, error: BaseException | None) -> None:
         cell = self.cell
         try:
             assert cell is not None

@@ -148,9 +148,7 @@ class StepCell(Cell):
             self.ctx = Context(self)
             self.context = variables = self.system.variables.copy()
             variables.run(_set_current, self.ctx)
-            self._run()
-            self.accept(message)
-            return
+            return self.run_with(message)
         self.attempt = number - 1
         if self.settings.durable:
             run = attempt.run
@@ -198,7 +196,7 @@ class StepCell(Cell):
             mail = self.first or self.queue or self.line or self.lanes
             if not (mail or self._ended or self.system.events.routine):  # so `end` comes to this
                 self.phase, self.closed, self.room, self.attention = ENDED, True, 0, True
-            self.owner.exited(self, None)
+            self.owner.returned(self.result)
         else:
             self.stop_after_message()
             self.poke()

@@ -347,9 +347,11 @@ class Execution:
         if writer.crowded:
             writer.after(self.poke)
             return False
-        if stuck := refused_step(islice(body.fresh, BATCH), self.host.objection):
-            self.lifecycle.get_stuck(stuck)
-            return True
+        if body.has_unchecked_steps:
+            if stuck := refused_step(islice(body.fresh, BATCH), self.host.objection):
+                self.lifecycle.get_stuck(stuck)
+                return True
+            body.checked(BATCH)
         if body.phase == "undo":
             self.state.begin_undo()
         elif self.journal.stops and self._overdue:
@@ -407,6 +409,17 @@ class Execution:
         if self.body is not None:
             self.body.post(call)
         self.poke()
+
+    def complete(self, call: Call, result: bytes, wall: float, cpu: float | None) -> None:
+        """As `close`, for a step that has used nothing but time."""
+        self.journal.complete(call, result, self.host.wall(), wall, cpu)
+        if self.body is not None:
+            self.body.post(call)
+        if self.busy or self.attempts or self.cell is None or not self.state.awake:
+            return self.poke()
+        # With no other run between, its next step's start shares a row with this result.
+        self.busy = self.has_pending_work = True
+        self.cell.accept_next(ADVANCE)
 
     def postpone(self, call: Call, due: float | None) -> None:
         """A step gets another attempt: at `due`, or with none in the next process."""

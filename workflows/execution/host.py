@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
-from weakref import ref
 
 from regrow.actors.durable.services import DurableServices
 from regrow.actors.mail.delivery import REPLY, Answer
@@ -27,6 +26,8 @@ from regrow.workflows.usable import unusable_result
 
 if TYPE_CHECKING:
     from regrow.workflows.execution.execution import Execution
+
+_MOST_USABLE = 1_024  # steps that are remembered, since a body may make them on the fly
 
 
 class Runs(Protocol):
@@ -83,7 +84,6 @@ class RunHost:
         self.durations = Durations(self.writer, clock)
         self.idle = IdleRuns()
         self.stream_news = StreamNews(system, self.writer)
-        self._usable: set[ref[StepSpec]] = set()  # quicker to ask than a `WeakSet`
 
     def code_for(self, name: str, version: int) -> WorkflowSpec | None:
         """Older code must leave a run alone, or the journal would fit neither version."""
@@ -94,7 +94,7 @@ class RunHost:
 
     def objection(self, step: StepSpec) -> str | None:
         """Why `step` can never work here."""
-        if ref(step) in self._usable:
+        if step in (usable := self.body_host.usable_steps):
             return None
         if step.isolation != "loop" and not self.runs_inline(step):
             try:
@@ -102,7 +102,9 @@ class RunHost:
             except DefinitionError as error:
                 return str(error)
         if (reason := unusable_result(self.codecs, step)) is None:
-            self._usable.add(ref(step, self._usable.discard))
+            if len(usable) >= _MOST_USABLE:
+                usable.clear()
+            usable[step] = step.signature(self.codecs)
         return reason
 
     def isolated_demand(self, step: StepSpec) -> Demand:

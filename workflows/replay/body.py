@@ -18,7 +18,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from regrow.actors.compat import running_loop
 from regrow.actors.interrupt import Interrupt, enter
 from regrow.actors.log import logger
-from regrow.storage.codec import Codec, Codecs, decode_error
+from regrow.storage.codec import Codec, Codecs, Signature, decode_error
 from regrow.storage.codec.fingerprint import made_up
 from regrow.storage.errors import DefinitionError, RegrowError, Rejected
 from regrow.workflows.match import Unstored
@@ -55,6 +55,10 @@ class BodyHost(Protocol):
     @property
     def codecs(self) -> Codecs: ...
 
+    @property
+    def usable_steps(self) -> dict[StepSpec, Signature]:
+        """Some of the steps that are known to work here."""
+
     def knows(self, workflow: WorkflowSpec) -> bool: ...
 
     def check_fit(self, step: StepSpec, within: Iterable[WorkflowSpec]) -> None:
@@ -69,6 +73,14 @@ class BodyHost(Protocol):
 
 
 class Body:
+    __slots__ = (
+        "host", "codecs", "workflow", "header", "fresh", "has_unchecked_steps", "withdrawn",
+        "waiting", "answering", "undos", "filled", "writes", "phase", "ending", "dropped", "flow",
+        "loop", "replaying", "outcomes", "timeouts", "lost_timeout", "seen", "_quiet", "_matcher",
+        "_recorded_until", "_outstanding", "_raised", "_stop", "_felt", "_forced", "_fault",
+        "_derived", "_context", "_main", "__weakref__",
+    )  # fmt: skip
+
     def __init__(
         self,
         host: BodyHost,
@@ -83,6 +95,7 @@ class Body:
         self.workflow = workflow
         self.header = header
         self.fresh: deque[Request] = deque()
+        self.has_unchecked_steps = False  # `fresh` may have one that is not among the usable
         self.withdrawn: list[Request] = []
         self.waiting: dict[int, Request] = {}  # by the number of its call
         self.answering: set[str] = set()  # the questions whose handlers are under way
@@ -256,7 +269,8 @@ class Body:
         priority: float = 0.0,
     ) -> Request:
         """With `node`, the call goes by that name and is matched by it alone."""
-        signature = step.signature(self.codecs)
+        if (signature := self.host.usable_steps.get(step)) is None:
+            signature, self.has_unchecked_steps = step.signature(self.codecs), True
         unstored = reread = None
         if step.match is not None:
             what = f"The call of step {step.name}"
@@ -303,6 +317,10 @@ class Body:
         return digest(header.id, header.created, header.generation, self._derived, *nonce)
 
     # What its owner tells it
+
+    def checked(self, count: int) -> None:
+        """The steps among the first `count` of `fresh` are usable."""
+        self.has_unchecked_steps = len(self.fresh) > count
 
     def post(self, call: Call) -> None:
         """`call` has its outcome. If the body has not made it yet, it will find that out itself."""

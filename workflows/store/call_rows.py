@@ -3,6 +3,10 @@
 To write a row of `calls` as each step starts and ends would cost more than all else that it does.
 So a commit adds one row to `call_changes` for each run, with all that changed in its journal. When
 a run's changes grow large, its `Journal` moves them to `calls`, where queries can pass over them.
+
+A change is a list, and its length says which of three forms it has. The full one is a `CallRow`
+less its `run`, with `arguments` only in a call's first change. The other two are for a step's first
+start and for its result, and have only the columns of `_STARTED` and `_COMPLETED`.
 """
 
 from collections import Counter
@@ -11,11 +15,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from regrow.storage.codec import unpack
+from regrow.storage.errors import EncodingError
 from regrow.storage.paging import read_all
 from regrow.storage.table import Condition, Key, Query, Row, meets, storable
 from regrow.storage.tables.runs import CALL_CHANGES, CALLS, CallChangesRow, CallRow
 
-_NAME, _ARGUMENTS, _SITE = map(CALLS.names.index, ("name", "arguments", "site"))
+_STARTED = ("number", "name", "arguments", "made_after", "started", "site", "detail")
+_COMPLETED = ("number", "position", "ended", "wall", "cpu", "outcome")
 
 
 class Reader(Protocol):
@@ -24,6 +30,30 @@ class Reader(Protocol):
     async def select(self, query: Query[Row]) -> list[Row]: ...
 
     async def count(self, query: Query[Any], by: Sequence[str] = ()) -> dict[Key, int]: ...
+
+
+def _changed(run: str, earlier: CallRow | None, change: list[Any]) -> CallRow:
+    if len(change) == len(_COMPLETED) and earlier is not None:
+        _, position, ended, wall, cpu, outcome = change
+        return CallRow(
+            *earlier[:5], "completed", earlier.made_after, position, earlier.attempts,
+            earlier.started, ended, None, wall, cpu, None, outcome, earlier.detail,
+        )  # fmt: skip
+    if len(change) == len(_STARTED):
+        number, name, arguments, made_after, started, site, detail = change
+        row = CallRow(
+            run, number, "step", name, arguments, "running", made_after, None, 1, started, None,
+            None, 0.0, None, site, None, detail,
+        )  # fmt: skip
+    elif len(change) == len(CallRow._fields) - 1:
+        row = CallRow(run, *change)
+        if earlier is not None:
+            row = row._replace(arguments=earlier.arguments)
+    else:
+        raise EncodingError(f"The journal of run {run!r} has lost the start of call {change[0]}.")
+    if not (row.name.isascii() and (row.site or "").isascii()):
+        row = row._replace(name=storable(row.name), site=storable(row.site))  # as a column would be
+    return row
 
 
 class RecentCalls(NamedTuple):
@@ -40,14 +70,8 @@ class RecentCalls(NamedTuple):
         for run, first, blob in stored:
             changes = unpack(blob, f"The journal of run {run!r}")
             last, size = first + len(changes) - 1, size + len(blob)
-            for columns in changes:
-                columns.insert(0, run)
-                if (earlier := rows.get(columns[1])) is not None:
-                    columns[_ARGUMENTS] = earlier.arguments
-                for at in _NAME, _SITE:
-                    if columns[at] and not columns[at].isascii():
-                        columns[at] = storable(columns[at])  # as a column of text would be
-                rows[columns[1]] = CallRow(*columns)
+            for change in changes:
+                rows[change[0]] = _changed(run, rows.get(change[0]), change)
         return cls(rows, last, size)
 
     def over(self, older: Iterable[CallRow], where: Sequence[Condition] = ()) -> list[CallRow]:

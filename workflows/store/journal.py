@@ -28,6 +28,7 @@ _ERROR_TEXT = 1_000
 _AT_REST = ("pending", "waiting", "paused")  # as the `child_status` of a call
 _WATCHING = "watching"  # as the `note` of a call
 MOST_RECENT_BYTES = 128 << 10  # in `call_changes`, all of which any look at the run has to read
+_UNWEIGHED_BYTES = 1_024  # of its changes, by which the writer's count of waiting bytes may lag
 _CHANGE_BYTES = 100  # about what a change takes, beside its values
 
 
@@ -203,7 +204,7 @@ class Call(Struct, eq=False, gc=False):
 class Journal:
     __slots__ = (
         "calls", "open", "astir", "stops", "size", "_run", "_writer", "_number", "_position",
-        "_recent", "_changes", "_recent_size",
+        "_recent", "_changes", "_recent_size", "_gathered", "_weighed",
     )  # fmt: skip
 
     def __init__(self, run: str, writer: Writer) -> None:
@@ -218,10 +219,12 @@ class Journal:
         self._number = self._position = 0
         self._recent: dict[int, Call] = {}  # those that `call_changes` has
         self._changes = self._recent_size = 0
+        self._gathered: list[object] = []  # the changes that the writer has for its next commit
+        self._weighed = 0  # of `_recent_size`, what the writer has been told of
 
     def load(self, rows: Iterable[CallRow], changes: Iterable[CallChangesRow]) -> None:
         recent = RecentCalls.of(changes)
-        self._changes, self._recent_size = recent.changes, recent.size
+        self._changes, self._recent_size, self._weighed = recent.changes, recent.size, recent.size
         for call in map(Call.of, recent.over(rows)):
             if call.number in recent.rows:
                 self._recent[call.number] = call
@@ -266,16 +269,57 @@ class Journal:
             size += len(detail := pack(call.detail))
             if number in self.open:
                 self._sort(call)
-        self._recent_size += size
-        if self._recent_size > MOST_RECENT_BYTES:
-            return self._move_recent()
-        self._changes += 1
         change = (
             number, call.kind.name, call.name, arguments, call.status, call.made_after,
             call.position, call.attempts, call.started, call.ended, call.due, call.wall, call.cpu,
             call.site, outcome, detail,
         )  # fmt: skip
-        self._writer.gather(CALL_CHANGES, self._run, self._changes, change, size)
+        self._store(change, size)
+
+    def start_attempt(self, call: Call, now: float) -> None:
+        number, detail = call.number, call.detail
+        if call.started is not None or number in self._recent or call.arguments is None:
+            call.start_attempt(now)
+            return self.write(call)
+        self._recent[number] = call
+        call.status, call.attempts, call.started = "running", 1, now
+        size, blob = _CHANGE_BYTES + len(call.arguments), None
+        if detail is not None:
+            detail.note = None
+            size += len(blob := pack(detail))
+        self._store(
+            (number, call.name, call.arguments, call.made_after, now, call.site, blob), size
+        )
+
+    def complete(
+        self, call: Call, result: bytes, now: float, wall: float, cpu: float | None
+    ) -> None:
+        """As `Call.end_attempt` and `close`, if its `detail` is as it was when it started."""
+        number = call.number
+        self._position = position = self._position + 1
+        call.status, call.outcome, call.ended = "completed", result, now
+        call.position, call.site = position, None
+        call.wall = wall = call.wall + wall
+        call.cpu = cpu = cpu if call.cpu is None else call.cpu + (cpu or 0.0)
+        del self.open[number], self.astir[number]
+        self.size += (size := len(result))
+        if number in self._recent:
+            self._store((number, position, now, wall, cpu, result), size + _CHANGE_BYTES)
+        else:
+            self.write(call)
+
+    def _store(self, change: tuple[object, ...], size: int) -> None:
+        """`call_rows.py` describes the forms of a change."""
+        self._recent_size = total = self._recent_size + size
+        if total > MOST_RECENT_BYTES:
+            return self._move_recent()
+        self._changes += 1
+        if not self._gathered:
+            self._gathered = self._writer.gather(CALL_CHANGES, self._run, self._changes)
+        self._gathered.append(change)
+        if total > self._weighed + _UNWEIGHED_BYTES:
+            self._writer.weigh(total - self._weighed)
+            self._weighed = total
 
     def _move_recent(self) -> None:
         for call in self._recent.values():
@@ -285,7 +329,7 @@ class Journal:
     def _forget_recent(self) -> None:
         if self._changes:
             self._writer.delete(CALL_CHANGES, self._run)
-        self._recent, self._changes, self._recent_size = {}, 0, 0
+        self._recent, self._changes, self._recent_size, self._weighed = {}, 0, 0, 0
 
     def close(self, call: Call, status: Status, outcome: bytes | None, now: float) -> None:
         call.status, call.outcome, call.ended = status, outcome, now
