@@ -153,17 +153,21 @@ class Withdrawable(asyncio.Future[Any]):
 class BodyTask(asyncio.Task[Any]):
     """Remembers who passed a cancel down to whom, so that it can be made again."""
 
-    cancelled_by: "BodyTask | None" = None
-    branch: int | None = None  # its maker's, until `has_branch`
-    has_branch = False
-    likely_branch: int | None = None  # by where it waits, before its first call
-    _spared = 0  # cancels that were counted, but not made
+    __slots__ = (
+        "cancelled_by", "branch", "has_branch", "likely_branch", "is_one_call", "variables",
+        "_spared", "_hash", "_body_loop",
+    )  # fmt: skip
 
     def __init__(
         self, coro: Coroutine[Any, Any, Any], loop: "BodyLoop", name: str, context: Context | None
     ) -> None:
         self._hash = loop.next_hash()
         self._body_loop = loop
+        self.cancelled_by: BodyTask | None = None
+        self.branch = loop.branch()  # its maker's, until `has_branch`
+        self.has_branch = False
+        self.likely_branch: int | None = None  # by where it waits, before its first call
+        self._spared = 0  # cancels that were counted, but not made
         # As under `gather(step(), ...)`. It has no frame of the user's to look for.
         self.is_one_call = id(getattr(coro, "cr_code", None)) in _one_call
         self.variables = copy_context() if context is None else context
@@ -409,6 +413,9 @@ class BodyLoop(asyncio.AbstractEventLoop):
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> _Handle:
+        if callback is _task_done:  # it runs none of the user's code, so it need not take a turn
+            self.tasks.pop(args[0], None)
+            return _NOTHING
         if not self._running and not self._closed and self.misuse is None:
             self.misuse = DefinitionError(
                 "A workflow's body awaits a lock, event or queue that code outside the run has "
@@ -538,13 +545,9 @@ class BodyLoop(asyncio.AbstractEventLoop):
         **_options: object,
     ) -> BodyTask:
         task = BodyTask(coro, self, name or "body", context)
-        task.branch = self.branch()
         self.tasks[task] = None
-        task.add_done_callback(self._task_done)
+        task.add_done_callback(_task_done, context=task.variables)
         return task
-
-    def _task_done(self, task: Any) -> None:
-        self.tasks.pop(task, None)
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         if isinstance(error := context.get("exception"), BaseException):
@@ -613,4 +616,9 @@ def _forget(_unwanted: object) -> None:
     pass
 
 
+def _task_done(_task: object) -> None:
+    """Only a sign to `BodyLoop.call_soon`."""
+
+
+_NOTHING = _Handle(_forget, (None,), Context(), 0)
 _RUN = BodyLoop.run.__code__
