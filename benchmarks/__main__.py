@@ -47,7 +47,9 @@ def _countable(workloads, console):
     return [dataclasses.replace(each, size=each.small, peers={}) for each in small]
 
 
-@click.command()
+@click.command(
+    help=f"Run workloads, or the suites {', '.join(SUITES)} or all. The default is core."
+)
 @click.argument(
     "names", nargs=-1, type=click.Choice(["all", *SUITES, *WORKLOADS]), metavar="[NAMES]"
 )
@@ -61,10 +63,6 @@ def _countable(workloads, console):
 @click.option("--chart", "picture", type=_FILE, help="Draw the results as SVG.")
 @click.option("--compare", nargs=2, type=_FILE, help="Compare two result files, and run nothing.")
 def main(names, peers, against, instructions, repeat, size, scale, output, picture, compare):
-    """Run workloads, or suites of them.
-
-    The suites are core (default), realistic, savina, load, durable, processes, pooler and all.
-    """
     console, errors = Console(width=None if sys.stdout.isatty() else 160), Console(stderr=True)
     if compare:
         console.print(tables.comparison_table(*map(_read, compare)))
@@ -84,13 +82,15 @@ def main(names, peers, against, instructions, repeat, size, scale, output, pictu
     if size:
         workloads = [dataclasses.replace(each, size=size) for each in workloads]
     repeat = repeat or (1 if instructions else 3)
-    results = runner.run(python, workloads, present, repeat, scale, errors, instructions)
+    results, failed = runner.run(python, workloads, present, repeat, scale, errors, instructions)
     console.print((tables.instructions_table if instructions else tables.results_table)(results))
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(json.dumps({**about, "results": results}, indent=1))
     console.print(f"Python {about['versions']['python']}, {about['machine']}. Saved in {output}")
     if picture:
         picture.write_text(chart.draw(results))
+    if failed:
+        raise click.ClickException(f"Failed: {', '.join(' on '.join(each) for each in failed)}.")
 
 
 main()

@@ -19,7 +19,12 @@ ROOT = Path(__file__).parent.parent
 PEERS = ROOT / "benchmarks" / "peers"
 RESULTS = ROOT / "benchmarks" / "results"
 SCALE = 10
+EXTRAS = "postgres,encryption,sqlalchemy,pydantic-ai"
 AT = "regrow at "  # and a commit: the subject that runs the same workloads on that commit's source
+
+
+class Failed(Exception):
+    """A measurement ended with an error, or its result was wrong."""
 
 
 def peers_python(console):
@@ -30,7 +35,7 @@ def peers_python(console):
         console.print(f"Installing the peers into {home.name}")
         if not python.exists():
             subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        install = ["-m", "pip", "install", "--quiet", "-e", f"{ROOT}[postgres]", "-r", wanted]
+        install = ["-m", "pip", "install", "--quiet", "-e", f"{ROOT}[{EXTRAS}]", "-r", wanted]
         subprocess.run([python, *install], check=True)
         shutil.copy(wanted, stamp)
     return str(python)
@@ -85,12 +90,15 @@ def _measure(python, workload, subject, size, counted):
         command = ["env", f"PYTHONPATH={RESULTS / subject.removeprefix(AT) / 'src'}", *command]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if done.returncode:
-        raise SystemExit(f"{workload.name} failed on {subject}:\n{done.stderr[-4000:]}")
+        raise Failed(done.stderr[-4000:].strip())
     return json.loads(done.stdout.splitlines()[-1])
 
 
 def run(python, workloads, peers, repeats, scale, console, counted=False):
-    """{workload: {subject: {measure: median}}}. With `scale`, "regrow x10" is a subject too."""
+    """{workload: {subject: {measure: median}}}, and the workloads and subjects that failed.
+
+    With `scale`, "regrow x10" is a subject too. Another commit may fail, as it may lack a feature.
+    """
     jobs = []
     for workload in workloads:
         sizes = {"regrow": workload.size}
@@ -99,7 +107,7 @@ def run(python, workloads, peers, repeats, scale, console, counted=False):
         jobs += [(workload, *each) for _ in range(repeats) for each in sizes.items()]
         if scale and workload.scales:
             jobs.append((workload, "regrow", workload.size * SCALE))
-    samples = {}
+    samples, failed = {}, set()
     columns = "{task.description:<36}", *Progress.get_default_columns()[1:2]
     with Progress(
         *columns, MofNCompleteColumn(), TimeElapsedColumn(), console=console, transient=True
@@ -111,13 +119,22 @@ def run(python, workloads, peers, repeats, scale, console, counted=False):
             progress.update(task, description=f"{workload.name}: {label}")
             if not console.is_terminal:
                 console.print(f"[{number}/{len(jobs)}] {workload.name}: {label}", markup=False)
-            sample = {"size": size, **_measure(python, workload, subject, size, counted)}
-            samples.setdefault(workload.name, {}).setdefault(label, []).append(sample)
+            try:
+                if (workload.name, label) not in failed:
+                    sample = {"size": size, **_measure(python, workload, subject, size, counted)}
+                    samples.setdefault(workload.name, {}).setdefault(label, []).append(sample)
+            except Failed as error:
+                failed.add((workload.name, label))
+                samples.get(workload.name, {}).pop(label, None)
+                reason = str(error).rpartition("\n")[2] if label.startswith(AT) else f"\n{error}"
+                console.print(f"{workload.name} failed on {label}: {reason}", markup=False)
             progress.advance(task)
-    return {
+    results = {
         name: {subject: _medians(found) for subject, found in subjects.items()}
         for name, subjects in samples.items()
+        if "regrow" in subjects
     }
+    return results, sorted(each for each in failed if not each[1].startswith(AT))
 
 
 def _medians(samples):

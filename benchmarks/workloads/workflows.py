@@ -1,6 +1,7 @@
 """Workflows whose steps do nothing, on a SQLite file at synchronous=FULL."""
 
 import asyncio
+import gc
 import os
 import statistics
 import subprocess
@@ -80,6 +81,7 @@ async def warmed_up(store=None, body=sequence):
     with scratch_file() as path:
         async with Runtime(store=store or path, workflows=[*{*WORKFLOWS, body}]) as runtime:
             await runtime.run(body).execute(3)
+            gc.collect()  # or the full collection that the imports have earned falls in the timing
             yield runtime
 
 
