@@ -5,7 +5,7 @@ from zlib import crc32
 
 from regrow.storage.errors import EncodingError
 
-PAYLOAD = slice(4, None)  # of a sealed blob
+_CHECKSUM, PAYLOAD = slice(4), slice(4, None)  # of a sealed blob
 _BINARY = (bytes, bytearray, memoryview)
 _four_bytes = Struct(">I").pack
 
@@ -23,8 +23,8 @@ def seal(payload: bytes, earlier: bytes | None = None) -> bytes:
 def unseal(blob: bytes, what: str) -> bytes:
     """The payload of a sealed `blob`. `what` names it in the error if it is damaged."""
     if isinstance(blob, _BINARY):  # SQLite lets a column hold any type
-        payload = blob[4:]
-        if _four_bytes(crc32(payload)) == blob[:4]:
+        payload = blob[PAYLOAD]
+        if _four_bytes(crc32(payload)) == blob[_CHECKSUM]:
             return payload
     raise EncodingError(
         f"{what} is damaged: its checksum does not match. Restore the store from a backup."

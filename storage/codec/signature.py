@@ -127,13 +127,17 @@ class Signature:
 
     def decode(self, blob: bytes, what: str) -> Arguments:
         """The `(args, kwargs)` to call the function with."""
+        return self.decode_directly(blob) or self._call(self._codec.decode(blob, what))
+
+    def decode_directly(self, blob: bytes) -> Arguments | None:
+        """As `decode`, or None where that might run the user's code or raise."""
         try:
             count = blob[4] - _EMPTY_MAP
             if read := (self._direct.get(count) or self._make_direct(count)).read:
                 return astuple(read(blob)), {}
         except Exception:
             pass
-        return self._call(self._codec.decode(blob, what))
+        return None
 
     def _make_direct(self, form: Any) -> Direct:
         """`form` is the number of a call's positional arguments, or that and then its keywords."""

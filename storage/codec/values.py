@@ -104,6 +104,11 @@ class Codec:
             raise explain(error, what, _UNSTORABLE)  # noqa: B904
         return blob
 
+    def encode_directly(self, value: Any, earlier: bytes | None = None) -> bytes | None:
+        """As `encode`, or None where that might run the user's code or raise."""
+        write = (self._direct or self._make_direct()).write
+        return None if write is None else write(value, earlier)
+
     def encode_to_reread(self, value: Any) -> tuple[bytes, Reread | None] | None:
         """For a value that none of the user's code takes part in: its blob, and a quick reader."""
         direct = self._direct or self._make_direct()

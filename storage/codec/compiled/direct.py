@@ -1,9 +1,9 @@
 """Values that msgspec can write by itself, with no plain data in between.
 
-Those are scalars, and lists, dicts, optionals, Structs and dataclasses of them, with no hooks.
-Under `Any` it writes a scalar, and reads whatever has no mark.
+Those are scalars, and lists, dicts, optionals, Structs, dataclasses and pydantic models of them,
+with no hooks. Under `Any` it writes a scalar, and reads whatever has no mark.
 msgspec checks nothing as it writes, so one compiled function checks every class in the value first.
-It reads all of them too but dataclasses, which the shapes build as quickly. No user's code runs.
+It reads all of them too but dataclasses and models, which the shapes build. No user's code runs.
 """
 
 import itertools
@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeAlias
 
 import msgspec
 
+from regrow.storage.codec.compiled.rereading import Maker, call_maker, maker
 from regrow.storage.codec.compiled.source import (
     define,
     filled,
@@ -23,20 +24,30 @@ from regrow.storage.codec.compiled.source import (
     place_of_fields,
 )
 from regrow.storage.codec.containers import Dict, Items
+from regrow.storage.codec.models import UNSET_FIELDS, ModelRecord
 from regrow.storage.codec.record_classes import DataclassRecord, StructRecord
 from regrow.storage.codec.records import Record
 from regrow.storage.codec.seal import PAYLOAD, seal, unseal
 from regrow.storage.codec.shape import MAX_BYTES, SCALARS, NoneType, Shape
 from regrow.storage.codec.unions import Union
 from regrow.storage.codec.untyped import Untyped
-from regrow.storage.codec.wire import unmarked_reader
+from regrow.storage.codec.wire import read_unmarked, unmarked_reader
 
 Reread: TypeAlias = Callable[[bytes], Any]
 
 _MOST_LEVELS = 12  # Python compiles up to 20 nested loops. This also stops at a recursive type
 _MOST_PARTS = 500  # a class is written out at each place where it occurs
 
-_encode = msgspec.msgpack.Encoder().encode
+
+def _data_of_model(model: Any) -> Any:
+    """Of the classes that pass the checks, msgspec knows all but these."""
+    fields, given = model.__dict__, model.__pydantic_fields_set__
+    if given.issuperset(fields):
+        return fields
+    return fields | {UNSET_FIELDS: sorted(fields.keys() - given)}
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_data_of_model).encode
 
 # `size` is less than the true size. It is there to stop a huge value before that is written.
 _WRITE = """
@@ -70,30 +81,28 @@ def direct_value(shape: Shape) -> Direct:
     try:
         checks = _Checks()
         write = checks.writer("value", [*checks.of(shape, "value", 0)])
+        return _with_readers(write, lambda types: types.of(shape), lambda: maker(shape))
     except Exception:  # as well as `_Indirect`, whatever examining a class raises
         return INDIRECT
-    return Direct(write, *_readers(lambda types: types.of(shape)))
 
 
 def direct_call(shapes: Mapping[str, Shape]) -> Direct:
     """For exactly these arguments. It writes `(args, kwargs)`, and reads a Struct of them."""
     if not all(map(is_plain_name, shapes)):
         return INDIRECT
-    try:
-        checks = _Checks()
-        lines = [
-            f"value = {checks.constant(msgspec.defstruct('Call', [*shapes]))}(*args, **kwargs)"
-        ]
-        lines += checks.of_parts({f"value.{name}": shape for name, shape in shapes.items()}, 0)
-        write = checks.writer("args, kwargs", lines)
-    except Exception:
-        return INDIRECT
 
     def call(types: _Types) -> type:
         fields = [(name, types.of(shape)) for name, shape in shapes.items()]
         return msgspec.defstruct("Call", fields, forbid_unknown_fields=True)
 
-    return Direct(write, *_readers(call))
+    try:
+        checks, untyped_call = _Checks(), msgspec.defstruct("Call", [*shapes])
+        lines = [f"value = {checks.constant(untyped_call)}(*args, **kwargs)"]
+        lines += checks.of_parts({f"value.{name}": shape for name, shape in shapes.items()}, 0)
+        write = checks.writer("args, kwargs", lines)
+        return _with_readers(write, call, lambda: call_maker(untyped_call, shapes))
+    except Exception:
+        return INDIRECT
 
 
 class _Indirect(Exception):
@@ -119,9 +128,13 @@ def _is_written_alike(record: Record) -> bool:
         return False
     if isinstance(record, StructRecord):
         return not (cls.__struct_config__.array_like or cls.__struct_config__.omit_defaults)
-    return all(
-        is_dataclass(base) or base in (object, ABC, Generic) for base in cls.__mro__
-    ) and not (any(field.name.startswith("_") for field in record.fields))
+    if isinstance(record, ModelRecord):
+        return record.is_only_fields and not (is_dataclass(cls) or hasattr(cls, "__attrs_attrs__"))
+    return (
+        isinstance(record, DataclassRecord)
+        and all(is_dataclass(base) or base in (object, ABC, Generic) for base in cls.__mro__)
+        and not (any(field.name.startswith("_") for field in record.fields))
+    )
 
 
 class _Checks:
@@ -173,7 +186,7 @@ class _Checks:
             yield f"if type({value}) is not dict: return"
             yield from self._of_each(shape.key, value, level)
             yield from self._of_each(shape.item, f"{value}.values()", level)
-        elif isinstance(shape, StructRecord | DataclassRecord) and _is_written_alike(shape):
+        elif isinstance(shape, Record) and _is_written_alike(shape):
             yield from self._of_record(shape, value, level)
         else:
             raise _Indirect
@@ -219,9 +232,15 @@ class _Checks:
         if place == "slots" and not record.needs_check:
             parts = {f"{value}.{field.name}": field.shape for field in record.fields}
         else:
-            _require(place == "__dict__" and not record.other_slots)
+            _require(place == "__dict__")
             fields = self._variable()
-            yield f"if len({fields} := {value}.__dict__) != {len(record.fields)}: return"
+            if isinstance(record, ModelRecord):  # which is written in the order of its `__dict__`
+                names = self.constant([field.name for field in record.fields])
+                yield f"if [*({fields} := {value}.__dict__)] != {names}: return"
+                yield f"if {value}.__pydantic_extra__ or {value}.__pydantic_private__: return"
+            else:
+                _require(not record.other_slots)
+                yield f"if len({fields} := {value}.__dict__) != {len(record.fields)}: return"
             parts = {f"{fields}[{field.name!r}]": field.shape for field in record.fields}
         yield from self.of_parts(parts, level)
 
@@ -256,12 +275,16 @@ class _Types:
         return shape.cls
 
 
-def _readers(annotation: Callable[[_Types], Any]) -> tuple[Callable[[bytes], Any], ...]:
+def _with_readers(
+    write: Any, annotation: Callable[[_Types], Any], maker: Callable[[], Maker]
+) -> Direct:
+    """`maker` is for a value that msgspec cannot read by itself."""
     types = _Types()
     try:
         decode = unmarked_reader(annotation(types))
     except Exception:
-        return ()
+        make = maker()
+        return Direct(write, None, lambda blob: make(read_unmarked(blob[PAYLOAD])))
 
     def read(blob: bytes) -> Any:
         value = decode(payload := unseal(blob, ""))
@@ -269,4 +292,4 @@ def _readers(annotation: Callable[[_Types], Any]) -> tuple[Callable[[bytes], Any
             raise _Indirect
         return value
 
-    return read, lambda blob: decode(blob[PAYLOAD])
+    return Direct(write, read, lambda blob: decode(blob[PAYLOAD]))

@@ -276,6 +276,24 @@ def test_the_quick_reader_of_a_new_blob_gives_what_decoding_it_would():
     assert quick > 100
 
 
+class Line(pydantic.BaseModel):
+    sku: str
+    note: str = ""
+
+
+class Order(pydantic.BaseModel):
+    lines: list[Line]
+
+
+def test_a_model_is_reread_with_its_own_lists_and_the_fields_that_were_left_unset():
+    order = Order(lines=[Line(sku="a"), Line(sku="b", note="")])
+    blob, reread = Codecs().value(Order).encode_to_reread(order)
+    back = reread(blob)
+    assert back == order
+    assert back.lines is not order.lines
+    assert [line.model_fields_set for line in back.lines] == [{"sku"}, {"sku", "note"}]
+
+
 @dataclasses.dataclass
 class Page:
     text: str
