@@ -10,7 +10,7 @@ This is the hot path. It is dense where the benchmark shows that it pays.
 import asyncio
 import types
 from collections import deque
-from sys import getrefcount
+from sys import _getframe, getrecursionlimit, getrefcount
 from typing import Any
 
 from regrow.actors.cell import Cell
@@ -26,12 +26,15 @@ from regrow.runtime.carrier import TURN_OVER, Carrier, TurnTaker
 from regrow.runtime.scheduler import Scheduler
 
 DEEPEST = 8  # eager asks within each other
+_FRAMES_NEEDED = 100  # to end a message in any way, with its log lines and its restart
 _CLOSED = float("-inf")
 _ANSWERED = object()
 
 
 class EagerScheduler(Scheduler):
     """In each pass of the loop, eager asks have one slice between them."""
+
+    __slots__ = ("_loop", "_until", "_opened", "_recruited", "_result", "_put_off")
 
     def __init__(self, system: System, scheduling: Scheduling, ready: deque[Any]) -> None:
         super().__init__(system, scheduling, ready)
@@ -42,6 +45,7 @@ class EagerScheduler(Scheduler):
         self._opened = False  # this pass has had its slice, or is having it
         self._recruited = False  # a carrier has been started in this pass, to rest
         self._result: object = None
+        self._put_off: list[tuple[Carrier, Cell, TurnTaker, object, float]] = []  # to hand over
 
     def ask_now(
         self,
@@ -89,11 +93,23 @@ class EagerScheduler(Scheduler):
                 return result
             carrier.eager = None
             if waiting is not TURN_OVER:
-                self._hand_over(carrier, cell, turns, waiting, ticks() - now)
+                if getattr(waiting, "_asyncio_future_blocking", False):
+                    waiting._asyncio_future_blocking = False  # as a Task would, for other awaiters
+                try:
+                    _need_stack()
+                except RecursionError:
+                    self._put_off.append((carrier, cell, turns, waiting, ticks() - now))
+                else:
+                    self._hand_over(carrier, cell, turns, waiting, ticks() - now)
             elif getrefcount(carrier) > holders or carrier.marked:
                 _retire(carrier)
             else:
                 self._resting.append(carrier)
+        except RecursionError:  # the asker's stack had no room for the handler to begin
+            if cell.message is message and carrier.handed is None:
+                cell.message, cell.idle, carrier.eager = None, True, None
+                self._resting.append(carrier)
+            raise
         except BaseException:  # a KeyboardInterrupt, which the handler's cell has dealt with
             carrier.cancel()
             raise
@@ -111,6 +127,7 @@ class EagerScheduler(Scheduler):
     @types.coroutine
     def _single_turns(self) -> TurnTaker:
         """Runs the `message` of each cell that is sent in, and yields what its handler awaits."""
+        error: BaseException | None = None
         while True:
             message = args = kwargs = result = cell = None
             cell = yield _ANSWERED
@@ -124,17 +141,10 @@ class EagerScheduler(Scheduler):
                     result = yield from getattr(cell.actor, name)(args[0])
                 else:
                     result = yield from getattr(cell.actor, name)(*args)
-            except BaseException as error:
-                if not (last := cell.settle(message, None, error)):
-                    self._give_turn(cell)
-                if isinstance(error, KeyboardInterrupt):  # that one is the host's
-                    raise
-                if last:
-                    return
+            except BaseException as raised:
+                error = raised
                 break
             if cell.attention or cell.message is not message or type(result) is Reply:
-                if not cell.settle(message, result, None):
-                    self._give_turn(cell)
                 break
             cell.message = None
             self._result = result
@@ -142,8 +152,21 @@ class EagerScheduler(Scheduler):
                 cell.idle = True
             else:
                 self._give_turn(cell)
-        message = args = kwargs = result = cell = None
-        yield TURN_OVER  # the outcome is in the message's Future
+        try:
+            _need_stack()
+        except RecursionError:
+            try:  # `suppress` would need a frame
+                yield  # as if the handler had suspended, so that its carrier goes on from here
+            except asyncio.CancelledError:
+                pass
+        if not (last := cell.settle(message, result, error)):
+            self._give_turn(cell)
+        if isinstance(error, KeyboardInterrupt):  # that one is the host's
+            raise error
+        ends_carrier = last and error is not None
+        message = args = kwargs = result = cell = error = None
+        if not ends_carrier:
+            yield TURN_OVER  # the outcome is in the message's Future
 
     def _give_turn(self, cell: Cell) -> None:
         self.ready.append(cell)
@@ -154,8 +177,6 @@ class EagerScheduler(Scheduler):
         self, carrier: Carrier, cell: Cell, turns: TurnTaker, waiting: object, spent: float
     ) -> None:
         """Call it while `carrier` is the current Task, so that a cancel spares any clean-up."""
-        if asyncio.isfuture(waiting):
-            waiting._asyncio_future_blocking = False  # as a Task would, so that others can await it
         carrier.handed = cell, turns, waiting
         self.staying[carrier] = cell
         _wake(carrier)
@@ -171,8 +192,8 @@ class EagerScheduler(Scheduler):
 
     def _allows(self, now: float, cell: Cell, sender: Context[Any] | None) -> bool:
         if not self._opened and self.profile is None and not self._system.closed:
-            self._opened, self._until = True, now + self._slice
             self._system.clock.call_soon(self._end_pass)
+            self._opened, self._until = True, now + self._slice
         if now > self._until or cell.attention:
             return False
         if sender is None:
@@ -183,6 +204,8 @@ class EagerScheduler(Scheduler):
 
     def _end_pass(self) -> None:
         self._opened, self._until, self._recruited = False, _CLOSED, False
+        while self._put_off:
+            self._hand_over(*self._put_off.pop())
 
     def _recruit(self) -> None:
         if not self._recruited:
@@ -206,6 +229,15 @@ class EagerScheduler(Scheduler):
         result = await wait_for(cell, reply, message)
         await self._join_line()
         return result
+
+
+def _need_stack() -> None:
+    """Raise `RecursionError` now, if it might come halfway through a change to a cell."""
+    try:
+        _getframe(max(getrecursionlimit() - _FRAMES_NEEDED, _FRAMES_NEEDED))
+    except ValueError:  # there is no frame that far down
+        return
+    raise RecursionError
 
 
 def _wake(carrier: Carrier) -> None:

@@ -30,6 +30,12 @@ from regrow.runtime.inspection.cpu_profile import CpuProfile
 
 
 class Scheduler:
+    __slots__ = (
+        *("ready", "asleep", "eager", "fuel", "deadline", "began", "carrier", "staying"),
+        *("serving", "resumed", "asked", "store_at_work", "profile", "_system", "_slice", "_ticks"),
+        *("_carriers", "_resting", "_most_resting", "_fewest_holders", "_fewest_serving", "_line"),
+    )
+
     ask_now: Callable[..., Any]  # only an `EagerScheduler` has it
 
     def __init__(self, system: System, scheduling: Scheduling, ready: deque[Any]) -> None:
@@ -172,10 +178,11 @@ class Scheduler:
                     if message is None:
                         self.began = ticks()
                         break
-                elif (message := cell.first) is None:
-                    message = cell.queue.popleft()
-                else:
+                elif cell.first is not None:
+                    message = cell.first
                     cell.first = None
+                else:
+                    message = cell.queue.popleft()
                 cell.message = message
                 name, args, kwargs, receipt = message
                 try:
@@ -214,12 +221,14 @@ class Scheduler:
                                 except asyncio.InvalidStateError:
                                     if not receipt.done():  # else the asker has given up
                                         raise
-                self.began = now = ticks()
+                now = ticks()
+                self.began = now
                 if not cell.queue and cell.first is None and not cell.attention:
                     cell.queue = None
                     cell.idle = True
                     break
-                if not (fuel := fuel - 1) or now > self.deadline:
+                fuel -= 1
+                if fuel == 0 or now > self.deadline:
                     ready.append(cell)
                     break
 

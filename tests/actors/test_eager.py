@@ -178,6 +178,35 @@ async def test_asks_nest_eight_deep_and_deeper_ones_wait_their_turn(runtime):
     assert sum(on_our_stack) == 8
 
 
+async def nothing():
+    pass
+
+
+async def refuse():
+    raise No
+
+
+@pytest.mark.parametrize("first", [True, False], ids=["first of its pass", "later"])
+@pytest.mark.parametrize("work", [nothing, refuse, rest])
+async def test_an_ask_at_the_end_of_the_stack_leaves_its_actor_in_service(runtime, work, first):
+    async def ask_below(frames):
+        return await (ask_below(frames - 1) if frames else ref.ask(Probe.do, work))
+
+    frames, answers = sys.getrecursionlimit(), 0
+    while answers < 15:
+        ref = await runtime.spawn(Probe)
+        await rest()
+        if not first:
+            await ref.ask(Probe.ping)
+        try:
+            with suppress(No):
+                await ask_below(frames := frames - 1)
+        except (RecursionError, ActorCrashed):
+            assert await ref.within(5).ask(Probe.ping)
+        else:
+            answers += 1
+
+
 @pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
 async def test_endless_askers_share_the_time_and_starve_nobody(shared):
     done, going = Counter(), [True]
