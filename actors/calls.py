@@ -16,6 +16,8 @@ MOST_SHAPES = 256  # remembered for one message; one that takes `**fields` has n
 
 
 def is_async(function: object) -> bool:
+    if type(function) is FunctionType and function.__code__.co_flags & inspect.CO_COROUTINE:
+        return True  # as `inspect` would find, in many more steps
     if inspect.iscoroutinefunction(function):
         return True
     # Before Python 3.13, `mock.create_autospec` puts a plain function around its AsyncMock.

@@ -40,6 +40,9 @@ from regrow.storage.errors import DefinitionError, Rejected
 
 PROBATION = 5.0  # seconds; a slower round of crashes needs no back-off
 
+# Python binds the method of an imported name anew at each call.
+_get_current, _set_current = current.get, current.set
+
 
 class PendingStop(enum.Enum):
     """When a cell that has been asked to stop goes down."""
@@ -65,7 +68,7 @@ class Cell(Mailboxed):
 
     __slots__ = (
         *("factory", "actor", "ctx", "context", "message", "fuel", "special"),
-        *("pending_stop", "durability", "suspension", "fault"),
+        *("pending_stop", "durability", "suspension", "fault", "held", "_hook"),
     )
 
     system: System
@@ -74,7 +77,6 @@ class Cell(Mailboxed):
     probation_ends = 0.0  # while it is on probation; see `ambient.py`
     traces_senders = False
     lapsed: Lapsed | None = None  # earlier instances' subscriptions, until the next one runs
-    _hook: Message | None = None
     _hook_done: Latch | None = None
     _starting: Latch | None = None
 
@@ -105,7 +107,8 @@ class Cell(Mailboxed):
         self.room = settings.capacity
         self.special = settings.metered or system.tap is not None  # its messages go through `call`
         self.factory = factory
-        self.first = self.queue = self.line = None
+        self.first = self.queue = self.line = self.lanes = self.held = None
+        self._hook: Message | None = None
         self.durability: Durability | None = None
         self.pending_stop: PendingStop | None = None
         self.message: Message | None = None  # the one being handled
@@ -238,15 +241,15 @@ class Cell(Mailboxed):
 
     def _build(self) -> None:
         ctx: Context[Any] = Context(self)
-        current.set(ctx)
+        _set_current(ctx)
         self.system.building = self
         try:
-            actor: Any = enter(self.factory, (), {})
+            actor: Any = enter(self.factory, (), None)
         finally:
             self.system.building = None
         if type(actor) is not self.settings.kind:
             self._learn_class(actor)
-        if self.settings.durable:
+        if self.settings.durable and self.role != "entity":  # which is durable from the first
             self.system.directory._services(self.path).adopt(self)
         ctx._guarded = self.durability is not None
         actor._regrow_ctx = self.ctx = ctx
@@ -339,7 +342,7 @@ class Cell(Mailboxed):
                 return None
             if not self._drains():
                 self._go_down(None)
-        if self.ctx is not None and current.get() is not self.ctx:
+        if self.ctx is not None and _get_current() is not self.ctx:
             self.scheduler.ready.append(self)  # restarted within this turn, in another context
             return None
         if (message := self._hook) is not None:
@@ -403,8 +406,10 @@ class Cell(Mailboxed):
         if self.message is not message or self.system.loop.is_closed():
             return True  # it was abandoned
         suspension, fault = self.suspension, self.fault
-        crashed = error is not None or fault is not None
-        unprompted = crashed and not isinstance(fault, Killed) and self.handles_unprompted()
+        if error is None and fault is None:
+            unprompted = False
+        else:
+            unprompted = not isinstance(fault, Killed) and self.handles_unprompted()
         self.message = None
         self.attention = True
         if suspension is not None:
@@ -417,10 +422,13 @@ class Cell(Mailboxed):
             error = fault
         if self.durability is not None:
             error = self.durability.finish(message, result, error, fault is not None)
+        elif error is None:
+            if message[3] is not None and self.phase is RUNNING:
+                self.answer(message, result, None)
         elif type(error) is TypeError and self._was_misfit(message, error):
             self.dismiss(message, error)
             error = None
-        elif self.phase is RUNNING and (message[3] is not None or error is not None):
+        elif self.phase is RUNNING:
             self.answer(message, result, error)
         if error is not None and self.phase is not STARTING and absorb_refusal(error, self):
             error = None

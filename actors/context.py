@@ -60,12 +60,10 @@ class Context(Directory, Generic[_A_co]):
     @property
     def me(self) -> Ref[_A_co]:
         """This actor's own address."""
-        durability = self._cell.durability
-        return (
-            durability.ref
-            if durability is not None and self._cell.role == "entity"
-            else ref_to(self._cell)
-        )
+        cell = self._cell
+        if cell.durability is not None and cell.role == "entity":
+            return cell.durability.ref
+        return ref_to(cell)
 
     @property
     def key(self) -> str:
@@ -227,7 +225,7 @@ class Context(Directory, Generic[_A_co]):
     def stop(self) -> None:
         """Stop normally, after this message."""
         cell = self._cell
-        if self._live():
+        if cell.ctx is self and (cell.phase is RUNNING or cell.phase is STARTING):
             restarts = cell.options.restart == "permanent"  # and may have to back off
             if restarts and (cell.phase is STARTING or acts_unprompted(cell)):
                 cell.note_unprompted()

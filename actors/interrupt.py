@@ -34,7 +34,7 @@ class Interrupt(BaseException):
         self.overrun = reason if isinstance(reason, BudgetExceeded) else None
 
 
-def enter(function: Callable[..., _T], args: Sequence[Any], kwargs: Mapping[str, Any]) -> _T:
+def enter(function: Callable[..., _T], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> _T:
     """Call plain user code. This frame marks the place down to which an interrupt may unwind."""
     return function(*args, **kwargs) if kwargs else function(*args)  # which copies no dict
 

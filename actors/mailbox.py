@@ -104,6 +104,7 @@ class Mailboxed(Node):
         "attention",
         "closed",
         "line",
+        "lanes",
     )
 
     scheduler: Scheduler
@@ -116,8 +117,8 @@ class Mailboxed(Node):
     attention: bool
     closed: bool
     line: OrderedDict[asyncio.Future[Any], Message] | None
+    lanes: Lanes | None
     restart_error: BaseException | None = None  # why it cannot restart
-    lanes: Lanes | None = None
 
     @property
     def queued(self) -> int:

@@ -66,10 +66,11 @@ class Owned:
     def needs_ending(self) -> bool:
         """Whether the end of the instance leaves anything at all to do here."""
         cell = self.cell
-        mail = cell.first or cell.queue or cell.lanes  # which may hold notices
-        return (
-            bool(mail or self.timers or self.subscriptions or self.replies) or not self.is_empty()
-        )
+        if cell.first or cell.queue or cell.lanes:  # which may hold notices
+            return True
+        if self.timers or self.subscriptions or self.replies:
+            return True
+        return not self.is_empty()
 
     def cancel_notices(self) -> None:
         for timer in list(self.timers):

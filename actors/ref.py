@@ -121,9 +121,8 @@ class Ref(Generic[_A_co]):
                 envelope = (cell.names[message][1], args[0], ALONE, None)
         except (KeyError, TypeError):
             return self._tell(message, args, kwargs)
-        if running_loop() is not cell.loop or (
-            (sender := _sender()) is not None and sender._guarded
-        ):
+        sender = _sender()
+        if running_loop() is not cell.loop or (sender is not None and sender._guarded):
             return self._tell(message, args, kwargs)
         if cell.idle:
             cell.idle = False
@@ -132,7 +131,9 @@ class Ref(Generic[_A_co]):
             scheduler.ready.append(cell)
             if scheduler.asleep:
                 scheduler.wake()
-        elif (queue := cell.queue) and len(queue) < cell.room:
+            return None
+        queue = cell.queue
+        if queue and len(queue) < cell.room:
             queue.append(envelope)
         elif cell.closed:
             self._tell(message, args, kwargs)

@@ -50,6 +50,9 @@ def meets(value: Any, test: Operator, given: Any) -> bool:
     return (value is not None or test in ("=", "!=")) and _TESTS[test](value, given)
 
 
+new_row = tuple.__new__  # of a row's class and all its values; quicker than its constructor
+
+
 @lru_cache(maxsize=4096)  # each message to an address asks again
 def shard_of(kind: str, key: str) -> int:
     """Part of the store's format. What follows a `~` is left out, so a child joins its parent."""

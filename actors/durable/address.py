@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 _A_co = TypeVar("_A_co", covariant=True)
 _P = ParamSpec("_P")
 
+_sender, _recorder = current.get, recorder.get
+
 
 def check_once_key(key: str) -> str:
     if check_key(key, "The once key").startswith(REDELIVERY):
@@ -95,7 +97,7 @@ class DurableRef(Ref[_A_co]):
     def tell(
         self, message: Handler[_A_co, _P, object], /, *args: _P.args, **kwargs: _P.kwargs
     ) -> None:
-        if (body := recorder.get()) is not None:
+        if (body := _recorder()) is not None:
             return body.tell(self, message, args, kwargs)
         services = self._services()
         router, (row, _) = services.router, self._compose(services, message, args, kwargs)
@@ -113,7 +115,7 @@ class DurableRef(Ref[_A_co]):
     async def send(
         self, message: Handler[_A_co, _P, object], /, *args: _P.args, **kwargs: _P.kwargs
     ) -> None:
-        if (body := recorder.get()) is not None:
+        if (body := _recorder()) is not None:
             return await body.send(self, message, args, kwargs)
         services = self._services()
         router, (row, _) = services.router, self._compose(services, message, args, kwargs)
@@ -139,7 +141,7 @@ class DurableRef(Ref[_A_co]):
         await router.writer.committed()
 
     async def ask(self, message: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (body := recorder.get()) is not None:
+        if (body := _recorder()) is not None:
             return await body.ask(self, message, args, kwargs)
         services = self._services()
         row, signature = self._compose(services, message, args, kwargs)
@@ -163,7 +165,7 @@ class DurableRef(Ref[_A_co]):
                 cell.accept(envelope)
             else:
                 cell.stand_in_line(delivery.future, envelope)
-            if current.get() is None:  # it is no actor, and so is part of no deadlock
+            if _sender() is None:  # it is no actor, and so is part of no deadlock
                 return await delivery.future
             return await wait_for(cell, delivery.future, envelope)
         finally:
@@ -182,12 +184,12 @@ class DurableRef(Ref[_A_co]):
             await self._request(services, row)
 
     async def stop(self) -> None:
-        if (body := recorder.get()) is not None:
+        if (body := _recorder()) is not None:
             return await body.stop(self)
         await self._until_end(self._in_tree().stop() if self._kind == "/" else self._command(STOP))
 
     def kill(self) -> None:
-        if (body := recorder.get()) is not None:
+        if (body := _recorder()) is not None:
             return body.kill(self)
         if self._kind == "/":
             self._in_tree().kill()
@@ -195,7 +197,7 @@ class DurableRef(Ref[_A_co]):
             cell.kill()
 
     async def wait(self) -> Exit:
-        if (body := recorder.get()) is not None:
+        if (body := _recorder()) is not None:
             return await body.wait(self)
         if self._kind == "/":
             found = self._in_tree()
@@ -221,9 +223,9 @@ class DurableRef(Ref[_A_co]):
 
     def _services(self) -> "DurableServices":
         services: DurableServices = self._home._services(self._kind)  # type: ignore[assignment]
-        if running_loop() is not services.system.loop and recorder.get() is None:
+        if running_loop() is not services.system.loop and _recorder() is None:
             services.system.check_loop(repr(self))
-        if (sender := current.get()) is not None and sender._guarded:
+        if (sender := _sender()) is not None and sender._guarded:
             sender._check_not_abandoned()
         return services
 
@@ -242,7 +244,7 @@ class DurableRef(Ref[_A_co]):
         due: float = 0.0,
         period: float | None = None,
     ) -> tuple[MailRow, Signature]:
-        router, kind = services.router, self._class
+        kind = self._class
         names = {} if kind is None else kind._regrow_settings.names  # type: ignore[attr-defined]
         try:
             name = names[message][None]  # of any shape, since encoding checks the arguments
@@ -250,13 +252,12 @@ class DurableRef(Ref[_A_co]):
             name = message_name(message, kind)
             if inspect.isfunction(message):
                 names.setdefault(message, {})[None] = name
-        what = f"The call of {name} on {self._path}"
         signature = self._signature(services, name, message)
-        blob = signature.encode(args, kwargs, what)
-        row = router.compose(
+        blob = signature.encode(args, kwargs, f"The call of {name} on {self._path}")
+        row = services.router.compose(
             self._kind, self._key, name, blob, once=self._once, due=due, period=period
         )
-        if (sender := current.get()) is not None and (own := sender._cell.durability) is not None:
+        if (sender := _sender()) is not None and (own := sender._cell.durability) is not None:
             cast("DurableCell", own).note_sent(row)
         return row, signature
 

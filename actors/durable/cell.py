@@ -42,6 +42,7 @@ _MOST_INTERRUPTIONS = 5  # after that many a message counts as their cause, and 
 _MOST_OWN_IDS = 64
 _LEASE_POLL = 0.05
 _DEAD_LETTERS_AT_ONCE = 100
+_COMMANDS = frozenset({STOP, DELETE})
 
 
 def _is_one_of(ids: Container[str], message: Message) -> bool:
@@ -214,8 +215,7 @@ class DurableCell:
 
     def blocker(self, message: Message | None) -> Blocker | None:
         """What keeps `message` from its handler or, with None, the actor from resting."""
-        router, delivery = self.router, None if message is None else message[3]
-        if self.guarded is not None and delivery is not self.guarded[0]:
+        if self.guarded is not None and (message is None or message[3] is not self.guarded[0]):
             self._leave_guard()
         if self.backlog is not None and self.loaded and self.backlog.precedes(message):
             return Blocker.WAITING if self.waiting else Blocker.BACKLOG
@@ -223,16 +223,17 @@ class DurableCell:
             if self.on_rest is not None:
                 self.on_rest(self.cell)
             return None
-        if self.waiting:
+        router, delivery = self.router, message[3]
+        if self.waiting is not None:
             return Blocker.WAITING
         if not self.loaded and self.parked is None:
             return Blocker.NOT_LOADED
-        if not router.active() or self.shard in router.handover.held:
+        if not router.ownership.valid() or self.shard in router.handover.held:
             return Blocker.LEASE
         if isinstance(delivery, Delivery):
             if delivery.needs > router.writer.confirmed:
                 return Blocker.UNCOMMITTED
-            if delivery.row.message in (STOP, DELETE):
+            if message[0] in _COMMANDS:
                 return Blocker.COMMAND
         if not self.loaded:
             return Blocker.PARKED
@@ -242,11 +243,12 @@ class DurableCell:
             return None
         if delivery.void:
             return Blocker.VOID
-        if delivery.row.baggage is not None and self._overdue(delivery.row) is not None:
+        row = delivery.row
+        if row.baggage is not None and self._overdue(row) is not None:
             return Blocker.EXPIRED
-        if delivery.call is None and not (delivery.uncounted or delivery.row.once):
+        if delivery.call is None and not (delivery.uncounted or row.once):
             try:
-                delivery.call = self._decode(delivery.row)
+                delivery.call = self._decode(row)
             except Exception:
                 pass  # `_check` tells its sender
         if delivery.call is None:
@@ -463,6 +465,8 @@ class DurableCell:
 
     def _decode(self, row: MailRow) -> CallArguments:
         handler = self._handler(row.message)
+        if call := handler.signature.decode_directly(row.arguments):
+            return call
         decode, what = handler.signature.decode, handler.call
         return self.state_store.run_hooks(what, "cannot be read", decode, row.arguments, what)
 
@@ -522,9 +526,9 @@ class DurableCell:
         if not isinstance(delivery, Delivery):
             return self._finish_unstored(message, transaction, result, error)
         if error is None:
+            row = delivery.row
             try:
-                once = delivery.row.once
-                wanted = delivery.awaited or (once and not once.startswith(REDELIVERY))
+                wanted = delivery.awaited or (row.once and not row.once.startswith(REDELIVERY))
                 value = self._encode_reply(message[0], result) if wanted else None
                 self.state_store.write(self.cell.actor)
             except EncodingError as refusal:
@@ -533,9 +537,11 @@ class DurableCell:
                 return None
             # A reply waits only for what was handed over before it. A timer has no reply, and its
             # next tick must be stored before the handler's cancel of it.
-            if not delivery.row.due:
+            if transaction.effects and not row.due:
                 transaction.write_out()
-            self._settle(delivery, value, None)
+            if row.once is not None:
+                self._keep_answer(row, row.once, value, None)
+            self.router.settle(delivery, value)
             transaction.hand_over()
             return None
         self._roll_back()
@@ -550,7 +556,9 @@ class DurableCell:
         if isinstance(error, Rejected):
             if not delivery.awaited:
                 cell.answer((name_of(message), (), None, None), None, error)
-            self._settle(delivery, None, error)
+            if (once := delivery.row.once) is not None:
+                self._keep_answer(delivery.row, once, None, error)
+            self.router.settle(delivery, None, error)
         elif delivery.stored and self._was_interrupted(delivery, error, faulted):
             if delivery.row.deliveries and not delivery.void:
                 self.router.writer.update(MAIL, (delivery.row.id,), deliveries=0)
@@ -565,9 +573,12 @@ class DurableCell:
             self._fail(delivery, error, cell.for_asker(name_of(message), error))
 
     def _encode_reply(self, name: str, result: object) -> bytes:
-        handler = self._handler(name)
-        encode, what = handler.signature.result.encode, handler.reply
-        return self.state_store.run_hooks(what, "cannot be stored", encode, result, what)
+        if (handler := self._latest) is None or handler.name != name:
+            handler = self._handler(name)
+        codec, what = handler.signature.result, handler.reply
+        return codec.encode_directly(result) or self.state_store.run_hooks(
+            what, "cannot be stored", codec.encode, result, what
+        )
 
     def _roll_back(self) -> None:
         try:
@@ -616,14 +627,13 @@ class DurableCell:
                 cell.answer(message, result, error)
         return error
 
-    def _settle(self, delivery: Delivery, value: bytes | None, refusal: Rejected | None) -> None:
-        row = delivery.row
-        if row.once is not None:
-            answer = pack(Answer(None, value, None if refusal is None else encode_error(refusal)))
-            now = self.cell.system.clock.wall()
-            kept = OnceRow(self.kind, self.key, row.once, self.shard, row.message, answer, now)
-            self.router.writer.put(ONCE, kept)
-        self.router.settle(delivery, value, refusal)
+    def _keep_answer(
+        self, row: MailRow, once: str, value: bytes | None, refusal: Rejected | None
+    ) -> None:
+        answer = pack(Answer(None, value, None if refusal is None else encode_error(refusal)))
+        now = self.cell.system.clock.wall()
+        kept = OnceRow(self.kind, self.key, once, self.shard, row.message, answer, now)
+        self.router.writer.put(ONCE, kept)
 
     def _fail(self, delivery: Delivery, error: BaseException, reply: BaseException) -> None:
         """A caller's own ask is answered with the error. Stored mail is kept, as a dead letter."""

@@ -82,8 +82,7 @@ class EntityGroup:
             self.resting[cell] = cell.system.clock.monotonic()
             if self.timer is None:
                 self._arm()
-            self.entities.scanner.room.set()
-            self.entities.trim_soon()
+            self.entities.rested()
 
     def _arm(self) -> None:
         clock = self.entities.system.clock
@@ -229,7 +228,10 @@ class Entities:
         if cell.phase is DOWN:
             cell.end(None)
 
-    def trim_soon(self) -> None:
+    def rested(self) -> None:
+        """An entity has come to rest, so it can be evicted to make room."""
+        if self.scanner.behind:
+            self.scanner.room.set()
         if len(self.cells) > self._most and not self._trimming:
             self._trimming = True
             self.system.clock.call_soon(self._trim)

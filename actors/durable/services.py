@@ -85,10 +85,11 @@ class DurableServices:
         """The actor whose mailbox `row` can go straight into."""
         if row.shard not in self.router.local:
             return None
-        if row.kind == "/":
+        kind = row.kind
+        if kind == "/":
             return self.children.by_path.get(row.key)
-        if row.kind in self.entities.groups and (asked or self.entities.has_room_for(row)):
-            return self.entities.cell(row.kind, row.key).durability
+        if kind in self.entities.groups and (asked or self.entities.has_room_for(row)):
+            return self.entities.cell(kind, row.key).durability
         return None
 
     def _unpack_ref(self, data: Any) -> DurableRef[Any]:

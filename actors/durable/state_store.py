@@ -16,11 +16,10 @@ from regrow.storage.codec.attributes import text_of
 from regrow.storage.codec.seal import unseal
 from regrow.storage.errors import DefinitionError, EncodingError, Rejected
 from regrow.storage.retry import THROUGH_OUTAGES
-from regrow.storage.table import Condition, Query, Row, Table, shard_of
+from regrow.storage.table import Condition, Query, Row, Table, new_row, shard_of
 from regrow.storage.tables.actors import STATES, StateRow
 
 _T = TypeVar("_T")
-_NO_KEYWORDS: Mapping[str, Any] = {}
 
 
 def type_argument(kind: type, generic: type, position: int = 0) -> Any:
@@ -77,7 +76,7 @@ class StateStore:
 
     __slots__ = (
         *("cell", "router", "codecs", "actor_class", "kind", "key", "shard"),
-        *("what", "codec", "blob", "_stale"),
+        *("what", "state_type", "codec", "blob", "_stale"),
     )
 
     def __init__(self, cell: Cell, router: MailRouter, codecs: Codecs, kind: str, key: str) -> None:
@@ -90,7 +89,8 @@ class StateStore:
         self.key = key
         self.shard = shard_of(kind, key)
         self.what = f"The state of {actor_class.__name__} {key!r}"
-        self.codec = codecs.value(state_type(actor_class), actor_class)
+        self.state_type = state_type(actor_class)
+        self.codec = codecs.value(self.state_type, actor_class)
         self.blob: bytes | None = None
         self._stale = False  # the next load would not give this state again
 
@@ -101,7 +101,7 @@ class StateStore:
         system = self.cell.system  # whose `building` tells the watchdog whose budget applies
         outer, system.building = system.building, self.cell
         try:
-            return enter(hook, args, _NO_KEYWORDS)
+            return enter(hook, args, None)
         except (EncodingError, KeyboardInterrupt):
             raise
         except only as error:
@@ -113,8 +113,9 @@ class StateStore:
             system.building = outer
 
     def _encode(self, state: object) -> bytes:
-        encode, what = self.codec.encode, self.what
-        return self.run_hooks(what, "cannot be stored", encode, state, what, self.blob)
+        return self.codec.encode_directly(state, self.blob) or self.run_hooks(
+            self.what, "cannot be stored", self.codec.encode, state, self.what
+        )
 
     def _decode(self, blob: bytes) -> Any:
         return self.run_hooks(self.what, "cannot be read", self.codec.decode, blob, self.what)
@@ -133,7 +134,7 @@ class StateStore:
         self.roll_back(actor)
 
     def first_state(self) -> Any:
-        make = state_type(self.actor_class)  # its error may pass, and so fails only this start
+        make = self.state_type  # its error may pass, and so fails only this start
         return self.run_hooks(self.what, "cannot be made", make, only=Interrupt)
 
     def _read(self, row: StateRow) -> Any:
@@ -167,9 +168,9 @@ class StateStore:
 
     def _put(self, blob: bytes) -> None:
         self.blob, self._stale = blob, False
-        kind, key, router = self.kind, self.key, self.router
-        version, now = self.actor_class._regrow_stored.version, router.system.clock.wall()
-        router.writer.put(STATES, StateRow(kind, key, self.shard, version, blob, now))
+        version, now = self.actor_class._regrow_stored.version, self.router.system.clock.wall()
+        row = new_row(StateRow, (self.kind, self.key, self.shard, version, blob, now))
+        self.router.writer.put(STATES, row)
 
     def roll_back(self, actor: DurableActor[Any]) -> None:
         assert self.blob is not None

@@ -11,22 +11,22 @@ MOST_EFFECTS = 100_000
 
 
 class MessageTransaction:
-    __slots__ = ("_router", "_cause", "_effects", "_held", "_derived")
+    __slots__ = ("_router", "_cause", "effects", "_held", "_derived")
 
     def __init__(self, router: MailRouter, cause: MailRow | None) -> None:
         self._router = router
         self._cause = cause
-        self._effects: list[Callable[[], object]] = []
+        self.effects: list[Callable[[], object]] = []
         self._held: list[Callable[[], object]] | None = None  # until all is handed over
         self._derived = 0
 
     def write(self, effect: Callable[[], object]) -> None:
         """Call `effect` as the message is handed to the writer, so that its writes join it."""
-        if len(self._effects) >= MOST_EFFECTS:
+        if len(self.effects) >= MOST_EFFECTS:
             raise ResourceExhausted(
                 f"One message may send {MOST_EFFECTS:,} others. Call ctx.save() between batches."
             )
-        self._effects.append(effect)
+        self.effects.append(effect)
 
     def send(self, row: MailRow) -> None:
         self.write(partial(self._router.send, row))
@@ -44,14 +44,13 @@ class MessageTransaction:
         return f"{cause.id}{tick}-{self._derived}"
 
     def write_out(self) -> None:
-        if effects := self._effects:
-            self._effects = []
-            for effect in effects:
-                effect()
+        effects, self.effects = self.effects, []
+        for effect in effects:
+            effect()
 
     def hand_over(self) -> None:
         """The last step: what waits for the commit must wait for every write of the message."""
-        if self._effects:
+        if self.effects:
             self.write_out()
         if (held := self._held) is not None:
             self._held = None

@@ -21,7 +21,7 @@ from regrow.actors.system import System
 from regrow.storage.codec import encode_error, pack, readable, unpack
 from regrow.storage.errors import EncodingError
 from regrow.storage.ownership import Ownership
-from regrow.storage.table import SHARDS, shard_of
+from regrow.storage.table import SHARDS, new_row, shard_of
 from regrow.storage.tables.actors import DEAD_LETTERS, INBOX, MAIL, DeadLetterRow, InboxRow, MailRow
 from regrow.storage.writer import Writer
 
@@ -104,9 +104,11 @@ class MailRouter:
         if self.system.baggage is not None and baggage is None and not due and message != REPLY:
             baggage = self.system.baggage.encode()
         # Microseconds, made to rise strictly: one sender's order then holds across processes.
-        position = max(self._position + 1, self.system.clock.stamp())
+        position = self.system.clock.stamp()
+        if position <= self._position:
+            position = self._position + 1
         self._position = position
-        return MailRow(
+        values = (
             id or f"{self._prefix}{position:x}",
             shard_of(kind, key),
             kind,
@@ -121,6 +123,7 @@ class MailRouter:
             0,
             baggage,
         )
+        return new_row(MailRow, values)
 
     def continue_after(self, row: MailRow) -> None:
         """Make our next messages newer than another process's, even if our clock is behind."""
@@ -173,7 +176,8 @@ class MailRouter:
         """Whoever awaits its future calls `close_request` afterwards."""
         if self.system.closed:
             raise ActorStopped("The runtime has been closed.")
-        future = self._asked[row.id] = self.system.loop.create_future()
+        future: asyncio.Future[bytes | None] = asyncio.Future()  # sooner than by `create_future`
+        self._asked[row.id] = future
         self.writer.retry.begin_watch(future)
         return Delivery(self, row, future)
 
