@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from regrow import ActorStopped, Flow, Runtime, context, step, workflow
+from regrow import Actor, ActorStopped, Flow, Runtime, context, step, workflow
 
 
 async def execute(work, times=1):
@@ -52,3 +52,44 @@ async def test_what_a_step_that_never_waits_has_entered_is_left_before_the_next(
 
     await execute(work, 2)
     assert events == ["entered", "left"] * 2
+
+
+@step
+async def plain() -> None:
+    pass
+
+
+async def test_a_listener_hears_each_attempt_start_and_stop():
+    @workflow
+    async def body(flow: Flow) -> None:
+        await plain()
+
+    events = []
+    async with Runtime(store=":memory:", workflows=[body]) as runtime:
+        runtime.subscribe(events.append, ["started", "stopped"])
+        await runtime.run(body, "r").execute()
+    assert [each.kind for each in events if "plain#1" in each.path] == ["started", "stopped"]
+
+
+async def test_an_actor_that_watches_an_attempt_hears_of_its_end():
+    ended = asyncio.Event()
+
+    class Watcher(Actor):
+        async def follow(self, other) -> None:
+            self.ctx.watch(other)
+
+        async def on_exit(self, *_) -> None:
+            ended.set()
+
+    @step
+    async def work() -> None:
+        await watcher.ask(Watcher.follow, context().me)
+
+    @workflow
+    async def body(flow: Flow) -> None:
+        await work()
+
+    async with Runtime(store=":memory:", workflows=[body]) as runtime, asyncio.timeout(10):
+        watcher = await runtime.spawn(Watcher)
+        await runtime.run(body, "r").execute()
+        await ended.wait()

@@ -194,8 +194,10 @@ class StepCell(Cell):
             self.actor = self.ctx = None
             self.context = self.system.variables
             mail = self.first or self.queue or self.line or self.lanes
-            if not (mail or self._ended or self.system.events.routine):  # so `end` comes to this
-                self.phase, self.closed, self.room, self.attention = ENDED, True, 0, True
+            if mail or self._ended or self.system.events.routine:
+                return self.owner.exited(self, None)
+            # With nobody to tell, this is all that `end` comes to.
+            self.phase, self.closed, self.room, self.attention = ENDED, True, 0, True
             self.owner.returned(self.result)
         else:
             self.stop_after_message()
