@@ -74,6 +74,22 @@ async def test_a_session_of_several_databases_writes_to_the_right_outbox(shop, s
 
 
 @sync
+@pytest.mark.skipif(sa.__version__.startswith("2.0"), reason="a session's binds are private")
+@pytest.mark.parametrize("order", [1, -1])
+async def test_one_session_can_start_runs_through_two_databases(shop, store, tmp_path, order):
+    engine = sa.create_engine(f"sqlite:///{tmp_path / 'other.db'}")
+    other = Database(engine, "other")
+    async with Runtime(shop.database, other, store=store, workflows=[shop.order]) as runtime:
+        with Session(engine, binds={ledger: shop.engine}) as session:
+            for database, id in [(shop.database, "a"), (other, "b")][::order]:
+                database.start(session, runtime.run(shop.order, id), id)
+            session.commit()
+        for id in "ab":
+            await runtime.run(shop.order, id).result()
+    engine.dispose()
+
+
+@sync
 @pytest.mark.slow
 async def test_a_step_gets_sqlmodels_session_and_may_return_a_new_row(shop, store):
     import sqlmodel

@@ -22,7 +22,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, async_scoped_sessi
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
 from regrow import Child, DefinitionError, Run, Signal, Step
-from regrow.sqlalchemy.tables import METADATA, OutboxRow, SqlTables
+from regrow.sqlalchemy.tables import METADATA, SqlTables, mapped_outbox_row
 from regrow.transactional import Command, Relay, StepReceipt
 
 if TYPE_CHECKING:
@@ -81,6 +81,7 @@ class Database(Child, Generic[_Session]):
             )
         self._engine = engine
         self._tables = SqlTables(engine, name)
+        self._row = mapped_outbox_row()
         self._relay = Relay(self._tables)
         super().__init__(name, self._relay.actor)
 
@@ -99,9 +100,8 @@ class Database(Child, Generic[_Session]):
         session = given.sync_session if isinstance(given, AsyncSession) else given
         if not isinstance(session, Session):
             raise TypeError(f"Give a Session or an AsyncSession, not a {type(given).__name__}.")
-        if (bind := self._bind_in(session)) is not session.bind:
-            session.bind_mapper(OutboxRow, bind)
-        session.add(OutboxRow(self.name, command))
+        session.bind_mapper(self._row, self._bind_in(session))
+        session.add(self._row(self.name, command))
         if _TO_WAKE not in session.info:
             sa.event.listen(session, "after_transaction_end", _wake_relays)
         session.info.setdefault(_TO_WAKE, set()).add(self._relay)

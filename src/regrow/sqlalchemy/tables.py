@@ -42,13 +42,17 @@ RECEIPTS = sa.Table(
 
 
 class OutboxRow:
-    """Mapped, since only an object can be added to an `AsyncSession` without an `await`."""
+    """Only an object can be added to an `AsyncSession` without an `await`."""
 
     def __init__(self, name: str, command: Command) -> None:
         self.name, self.id, self.run, self.data = name, command.id, command.run, command.data
 
 
-registry(metadata=METADATA).map_imperatively(OutboxRow, OUTBOX)
+def mapped_outbox_row() -> type[OutboxRow]:
+    """A class for one `Database`, since a session chooses a row's database by its class."""
+    mapped = type("OutboxRow", (OutboxRow,), {})
+    registry(metadata=METADATA).map_imperatively(mapped, OUTBOX)
+    return mapped
 
 
 class SqlTables:
