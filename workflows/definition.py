@@ -20,8 +20,8 @@ from typing import (
 from regrow.actors.units import check_options
 from regrow.storage.codec import signature_of
 from regrow.storage.errors import DefinitionError
-from regrow.workflows.decorated import is_async, is_decorated
-from regrow.workflows.replay.loop import one_call, user_site
+from regrow.workflows.decorated import is_async, is_decorated, layers
+from regrow.workflows.replay.loop import note_application, one_call, own_site
 from regrow.workflows.replay.request import BODY, Pending
 from regrow.workflows.specs import Definition, WorkflowOptions, WorkflowSpec
 
@@ -42,6 +42,7 @@ class Workflow(Definition, Generic[_P, _R_co]):
     def __init__(self, spec: WorkflowSpec) -> None:
         self._spec = spec
         self.__name__ = spec.name
+        note_application(str(getattr([*layers(spec.body)][-1], "__module__", "")))
 
     if TYPE_CHECKING:
 
@@ -53,7 +54,7 @@ class Workflow(Definition, Generic[_P, _R_co]):
         return self._spec.name
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> Pending[_R_co]:
-        return self._call(args, kwargs, user_site(sys._getframe(1)) if BODY.get() else None)
+        return self._call(args, kwargs, own_site(sys._getframe(1)) if BODY.get() else None)
 
     @one_call
     async def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], site: str | None) -> _R_co:

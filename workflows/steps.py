@@ -20,7 +20,7 @@ from regrow.actors.interrupt import enter
 from regrow.actors.units import (
     check_options,
 )
-from regrow.workflows.replay.loop import one_call, user_site
+from regrow.workflows.replay.loop import one_call, own_site
 from regrow.workflows.replay.request import BODY, Pending
 from regrow.workflows.specs import Definition, StepOptions, StepSpec
 
@@ -50,7 +50,7 @@ class Step(Definition, Generic[_P, _R_co]):
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> Pending[_R_co]:
         # Under `gather` the caller's frame is gone by the time the coroutine runs.
-        return self._call(args, kwargs, user_site(sys._getframe(1)) if BODY.get() else None)
+        return self._call(args, kwargs, own_site(sys._getframe(1)) if BODY.get() else None)
 
     @one_call
     async def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], site: str | None) -> _R_co:

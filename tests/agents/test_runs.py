@@ -1,6 +1,7 @@
 """An agent in a body, through replays, crashes and deploys."""
 
 import asyncio
+import sys
 import threading
 from contextvars import ContextVar
 
@@ -47,6 +48,21 @@ async def test_a_crash_under_a_tool_repeats_no_request_and_no_finished_tool(host
     assert (host.world.starts("a"), host.world.starts("b"), len(provider.asked)) == (1, 2, 2)
     tool = "bot__function_toolset__<agent>.call_tool:act"
     assert [name for name, _ in await host.outline()] == [MODEL, tool, tool, MODEL]
+
+
+async def test_an_agents_step_is_placed_at_the_users_line(host, provider):
+    provider.script = [calls("act", what="a")]
+    agent, lines = provider.agent(tools=[act]), []
+
+    @workflow
+    async def ask(flow: Flow) -> None:
+        lines.append(sys._getframe().f_lineno + 1)
+        await agent.run("hi")
+
+    host.world.hold("a")
+    await host.start(ask)
+    await host.world.begun("a")
+    assert f"call_tool:act at {__file__}:{lines[0]} " in await host.run().explain()
 
 
 async def test_outside_a_body_the_agent_is_an_ordinary_one(provider):

@@ -41,7 +41,7 @@ from regrow.actors.compat import (
     submits_to_a_thread,
 )
 from regrow.actors.errors import BudgetExceeded
-from regrow.actors.interrupt import Interrupt, enter, is_installed
+from regrow.actors.interrupt import Interrupt, enter, is_installed, package
 from regrow.actors.policies import Budget, Limits
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.replay.branches import LOW, branch_of
@@ -65,7 +65,10 @@ _ONE_CURRENT_TASK = sys.version_info >= (3, 14)  # for a thread, and not one for
 _F = TypeVar("_F", bound=Callable[..., object])
 _one_call: set[int] = set()  # by the ids of their code, since hashing that reads all of it
 # Finding a line's number is slow, so they are kept, by the id of the code and then by instruction.
-_sites: dict[int, tuple[CodeType, dict[int, str]]] = {}
+_Sites = dict[int, tuple[CodeType, dict[int, str]]]
+_sites: _Sites = {}
+_own_sites: _Sites = {}  # those that are not in a library
+_applications: set[str] = set()  # packages that define workflows, and so are no libraries
 _MOST_CODES = 2048
 
 
@@ -87,13 +90,44 @@ def user_site(frame: FrameType | None) -> str | None:
         if known is not None and (site := known[1].get(frame.f_lasti)) is not None:
             return site
         if is_users(frame.f_globals.get("__name__")):
-            if len(_sites) >= _MOST_CODES:
-                _sites.clear()
-            site = f"{code.co_filename}:{frame.f_lineno}"
-            _sites.setdefault(id(code), (code, {}))[1][frame.f_lasti] = site
-            return site
+            return _keep_site(frame, _sites)
         frame = frame.f_back
     return None
+
+
+def own_site(start: FrameType) -> str | None:
+    """As `user_site`, but past any library, even into the code that started the library's task.
+
+    It is only for showing. A replay tells timers apart by their `user_site`.
+    """
+    frame: FrameType | None = start
+    while frame is not None and (code := frame.f_code) is not _RUN:
+        known = _own_sites.get(id(code))
+        if known is not None and (site := known[1].get(frame.f_lasti)) is not None:
+            return site
+        if is_users(frame.f_globals.get("__name__")) and not _is_a_librarys(frame):
+            return _keep_site(frame, _own_sites)
+        frame = frame.f_back
+    task = None if frame is None else asyncio.current_task()
+    return (task.origin if isinstance(task, BodyTask) else None) or user_site(start)
+
+
+def _keep_site(frame: FrameType, sites: _Sites) -> str:
+    if len(sites) >= _MOST_CODES:
+        sites.clear()
+    code = frame.f_code
+    site = f"{code.co_filename}:{frame.f_lineno}"
+    sites.setdefault(id(code), (code, {}))[1][frame.f_lasti] = site
+    return site
+
+
+def note_application(module: str) -> None:
+    """`module` defines a workflow, so its package is the user's own even if it is installed."""
+    _applications.add(module.partition(".")[0])
+
+
+def _is_a_librarys(frame: FrameType) -> bool:
+    return is_installed(frame) and package(frame) not in _applications
 
 
 def _outermost(frame: FrameType | None) -> FrameType | None:
@@ -120,7 +154,7 @@ def line_to_show(lines: Iterable[tuple[FrameType, int]]) -> str | None:
     A line in a library tells its user little, so that is shown only if there is no other.
     """
     users = [line for line in lines if is_users(line[0].f_globals.get("__name__"))]
-    own = [line for line in users if not is_installed(line[0])] or users
+    own = [line for line in users if not _is_a_librarys(line[0])] or users
     return f"{own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else None
 
 
@@ -155,7 +189,7 @@ class BodyTask(asyncio.Task[Any]):
 
     __slots__ = (
         "cancelled_by", "branch", "has_branch", "likely_branch", "is_one_call", "variables",
-        "_spared", "_hash", "_body_loop",
+        "origin", "_spared", "_hash", "_body_loop",
     )  # fmt: skip
 
     def __init__(
@@ -163,6 +197,7 @@ class BodyTask(asyncio.Task[Any]):
     ) -> None:
         self._hash = loop.next_hash()
         self._body_loop = loop
+        self.origin: str | None = None  # the `own_site` at which it was made
         self.cancelled_by: BodyTask | None = None
         self.branch = loop.branch()  # its maker's, until `has_branch`
         self.has_branch = False
@@ -545,6 +580,8 @@ class BodyLoop(asyncio.AbstractEventLoop):
         **_options: object,
     ) -> BodyTask:
         task = BodyTask(coro, self, name or "body", context)
+        if self.tasks and not task.is_one_call:
+            task.origin = own_site(sys._getframe(1))
         self.tasks[task] = None
         task.add_done_callback(_task_done, context=task.variables)
         return task
