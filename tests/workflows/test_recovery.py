@@ -1,6 +1,7 @@
 """Deaths, shutdowns, outages and damage."""
 
 import asyncio
+import random
 import signal
 import sqlite3
 import subprocess
@@ -254,3 +255,17 @@ async def test_no_timer_is_early_lost_or_doubled_when_the_clock_is_set_back(host
     await asyncio.gather(*(host.run(id).result() for id in ids))
     sleeps = [call for call in committed_calls(host.store) if call.kind == "sleep"]
     assert (len(sleeps), sum(call.ended < call.due for call in sleeps)) == (1000, 0)
+
+
+async def test_no_sleep_is_recorded_as_early_though_the_clock_steps_back_all_the_time(
+    host, monkeypatch
+):
+    @workflow
+    async def sleeper(flow: Flow) -> None:
+        await asyncio.gather(*(flow.sleep(0.05 + 0.001 * n) for n in range(50)))
+
+    draw = random.Random(0).random
+    monkeypatch.setattr(type(host.time), "ahead", property(lambda _: -0.02 * draw()))
+    await (await host.start(sleeper)).result()
+    sleeps = committed_calls(host.store)
+    assert (len(sleeps), [call.number for call in sleeps if call.ended < call.due]) == (50, [])

@@ -401,11 +401,17 @@ class Execution:
     # What becomes of its calls
 
     def close(
-        self, call: Call, status: Status, outcome: bytes | None, *, charged: bool = False
+        self,
+        call: Call,
+        status: Status,
+        outcome: bytes | None,
+        *,
+        charged: bool = False,
+        now: float | None = None,
     ) -> None:
         if self.limits.metered and outcome is not None and not charged:
             self.limits.charge(ResourceUsage(storage=len(outcome)))
-        self.journal.close(call, status, outcome, self.host.wall())
+        self.journal.close(call, status, outcome, now or self.host.wall())
         if self.body is not None:
             self.body.post(call)
         self.poke()

@@ -221,7 +221,8 @@ class Waits:
     def _fire_timer(self) -> bool:
         """End the earliest sleep, wait or retry delay that is due. False if none is."""
         run = self._run
-        if (due := self.next_due()) is None or due > run.host.wall():
+        # One reading decides and is recorded, since the clock may be set back between two.
+        if (due := self.next_due()) is None or due > (now := run.host.wall()):
             return False
         call = run.journal.open[heapq.heappop(self.timers)[1]]
         if call.kind.launch is ATTEMPT:
@@ -229,11 +230,11 @@ class Waits:
             if run.body is not None and (request := run.body.waiting.get(call.number)) is not None:
                 request.ask_again()
         elif not (call.kind.takes_signal or call.kind.takes_question):
-            run.close(call, "completed", None)
+            run.close(call, "completed", None, now=now)
         else:
             what = "signal" if call.kind.takes_signal else "question"
             error = TimeoutError(f"Run {run.id!r} got no {what} {call.name!r} in time.")
-            run.close(call, "failed", encode_error(error))
+            run.close(call, "failed", encode_error(error), now=now)
         return True
 
     def cancel_all(self) -> bool:
