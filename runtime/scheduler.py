@@ -188,15 +188,15 @@ class Scheduler:
                 try:
                     if cell.special:
                         result = yield from cell.call(message)
-                    elif kwargs is alone:
-                        result = yield from method(cell.actor, name)(args)
-                    elif kwargs is None:
-                        if len(args) == 1:  # a call with no star stays in the interpreter's loop
+                    elif kwargs is not alone:
+                        if kwargs is not None:
+                            result = yield from method(cell.actor, name)(*args, **kwargs)
+                        elif len(args) == 1:  # a call with no star stays in the interpreter's loop
                             result = yield from method(cell.actor, name)(args[0])
                         else:
                             result = yield from method(cell.actor, name)(*args)
                     else:
-                        result = yield from method(cell.actor, name)(*args, **kwargs)
+                        result = yield from method(cell.actor, name)(args)
                 except BaseException as error:
                     last = cell.settle(message, None, error)
                     if isinstance(error, KeyboardInterrupt):  # that one is the host's
