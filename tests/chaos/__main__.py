@@ -73,7 +73,7 @@ def main(arguments=None):
             how = {"encrypted": encrypted, "may_mount": not options.no_mount, "keep_in": folder}
             evidence, disk = serve(partial(play, store, kills, f"{options.seed}.{number}", **how))
             print(f"Round {number + 1} of {rounds}: {store}{', encrypted' * encrypted}, {disk}")
-            print(f"  {in_words(counts(evidence))}")
+            print(f"  After {time.monotonic() - began:.0f} s: {in_words(counts(evidence))}")
             total.update(counts(evidence))
             passed = report(evidence, folder)
         except SystemExit:

@@ -18,14 +18,16 @@ from pathlib import Path
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from regrow import serve
+from regrow.storage.table import shard_of
 from regrow.workflows.streams import news
 from tests.chaos import shop
 from tests.chaos.jobs import job
 
 SAMPLES = 90
 # How far a figure may rise from the middle third of the time to the last: a share, and an amount.
-# The first third is left out, since the store and the caches fill in it.
-ALLOWED = {"memory, KiB": (0.01, 0), "objects": (0.005, 0), "store, KiB": (0.1, 64)}
+# The first third is left out, since the store and the caches fill in it. Python takes memory a MiB
+# at a time, so the count of objects is the finer measure.
+ALLOWED = {"memory, KiB": (0.01, 1024), "objects": (0.005, 0), "store, KiB": (0.1, 64)}
 ALLOWED_ROWS = (0.1, 20)
 # The first is cut back to a number of rows, which a light load takes long to reach. The second
 # rises for a week by design. Both still count in the store's size.
@@ -33,6 +35,9 @@ CEILINGS = {"stream_news": 2 * news.KEPT, shop.RELAYED: math.inf}
 
 
 def sample(folder):
+    # These two caches are bounded, and take thousands of jobs to fill, which looks like a leak.
+    shard_of.cache_clear()
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     gc.collect()
     resident = int(Path("/proc/self/statm").read_text().split()[1])
     figures = {

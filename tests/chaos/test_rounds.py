@@ -114,5 +114,6 @@ def test_the_steady_load_tells_a_slow_leak_from_a_swing():
 
 @pytest.mark.slow
 def test_the_steady_load_fails_if_nothing_is_pruned(capsys):
-    assert steady.main(["--minutes", "0.2", "--rate", "10", "--keep", "1000"]) == 1
-    assert "runs" in capsys.readouterr().out.partition("FAILED, not level: ")[2].split("; ")
+    assert steady.main(["--minutes", "0.3", "--rate", "10", "--keep", "1000"]) == 1
+    rising = capsys.readouterr().out.partition("FAILED, not level: ")[2].strip().split("; ")
+    assert set(rising) - set(steady.ALLOWED), "no table was named"

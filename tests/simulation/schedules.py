@@ -99,12 +99,13 @@ class Series:
 
     def check_times(self, ticks, uptime, until):
         (tried, stored), (changing, changed) = [[min(t, until) for t in e] for e in self.set_at]
+        first = min(tried, changing)  # a crash may have kept the old times from being tried
         # A tick that is due as the times change may be lost with them, if no process had fired it.
         old = self.times(False, stored, changing - GRACE)
         fired = [time for time in old if uptime.surely_up(time, time + GRACE)]
         old = {time for time in old if changing == until or time <= max(fired, default=0)}
         needed = old | self.times(True, changed, until - GRACE)
-        allowed = self.times(False, tried - 1, changed) | self.times(True, tried - 1, until)
+        allowed = self.times(False, tried - 1, changed) | self.times(True, first - 1, until)
         early = self.times(True, tried - 1, changing) - self.times(False, tried - 1, changing)
         found = {tick.due.timestamp() for tick in ticks}
         assert needed <= found, f"{self.name} has no tick at {needed - found}"

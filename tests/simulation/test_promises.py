@@ -41,6 +41,7 @@ FAILED_ONCE = {
     "topics": [466, 675, 1882],
     "runs": [32, 378, 5151],
     "breakers": [3],
+    "schedules": [1083],
 }
 PRINT_TIMELINES = """
 from regrow.actors.log import logger
