@@ -4,12 +4,15 @@ import asyncio
 import itertools
 import random
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
+from unittest import mock
 
 import pytest
 
 from regrow import Conflict, NotFound, Rejected, RunCancelled, RunFailed, Runtime
+from regrow.workflows.execution.host import RunHost
+from tests.simulation import programs
 from tests.simulation.harness import (
     UNSURE,
     a_while,
@@ -33,6 +36,29 @@ from tests.simulation.programs import (
     interpret,
     news,
 )
+
+
+@contextmanager
+def sometimes_unobserved():
+    """A step's result takes its shortest way only if it needs nothing and nobody observes runs.
+
+    A simulation does observe them, for its timeline and to aim some faults, so these go without.
+    """
+    initialise = RunHost.__init__
+
+    def unobserved(host, *args, **options):
+        initialise(host, *args, **options)
+        host.observers = []
+
+    if chance(0.6):
+        yield
+        return
+    plain = programs.act.using(needs={})
+    with (
+        mock.patch.object(RunHost, "__init__", unobserved),
+        mock.patch.object(programs, "act", plain),
+    ):
+        yield
 
 
 class Case:
@@ -234,7 +260,7 @@ async def runs():
             async with asyncio.timeout(random.choice((0, 1, 10))):
                 await random.choice(cases).outcome(runtime)
 
-    with legal_transitions(), no_internal_errors():
+    with legal_transitions(), no_internal_errors(), sometimes_unobserved():
         await serve(make_runtime, [case.script() for case in cases], finish)
         async with audit(make_runtime, Stock) as runtime, within(DEADLINE + 1_000):
             for case in cases:

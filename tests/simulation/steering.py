@@ -1,4 +1,4 @@
-"""Runs with options, deletes, and declared and stored schedules. Promises 1, 2 and 5."""
+"""Runs with options, failures, deletes, and declared and stored schedules. Promises 1, 2 and 5."""
 
 import asyncio
 import itertools
@@ -6,10 +6,24 @@ import math
 import random
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
-from regrow import Conflict, Flow, NotFound, Runtime, Schedule, context, step, workflow
+import pytest
+
+from regrow import (
+    Conflict,
+    Flow,
+    NotFound,
+    RunFailed,
+    Runtime,
+    Schedule,
+    Signal,
+    context,
+    step,
+    workflow,
+)
 from regrow.storage.table import Query
 from regrow.storage.tables import TABLES
 from regrow.storage.tables.actors import DEAD_LETTERS
@@ -27,6 +41,7 @@ from tests.simulation.harness import (
     some_scheduling,
     wall,
 )
+from tests.simulation.runs import sometimes_unobserved
 from tests.simulation.topics import Desk
 
 PERIOD = 4
@@ -118,6 +133,94 @@ class Errand:
             assert [info.status for info in family] == ["completed"] * (depth + 1), family
 
 
+class Declined(Exception):
+    """As a library's error, which is no `Rejected`."""
+
+
+VENTURES = {}  # by id, since a body has no resources
+
+
+@step(retry=replace(RETRY, when=lambda error: error.args != ("for good",)))
+async def risk(id: str) -> int:
+    venture = VENTURES[id]
+    token = venture.tokens = venture.tokens + 1
+    await dawdle()
+    if venture.fate in ("for good", "each time") or (venture.fate == "at first" and token == 1):
+        raise OSError(venture.fate)
+    return token
+
+
+async def undertake(flow: Flow) -> None:
+    venture = VENTURES[flow.id]
+    venture.bodies += 1
+    earlier, first = venture.tokens, venture.bodies == 1
+    if first and flow.replaying:
+        venture.wrongs.append("its first body was replaying")
+    await effect(f"{flow.id} done")
+    flow.undo(partial(effect, f"{flow.id} undone"))
+    for _ in range(2):
+        token = await risk(flow.id)
+        if flow.replaying and token > earlier:
+            venture.wrongs.append(f"result {token} is newer than the body, which was replaying")
+        if not flow.replaying and token in venture.seen:
+            venture.wrongs.append(f"result {token} was seen again, and not in a replay")
+        venture.seen.add(token)
+        await flow.sleep(1)
+    if venture.fate == "declined":
+        raise Declined
+    if venture.fate == "overdue":
+        await flow.wait(Signal[None]("silence"))
+
+
+# Either deadline would end a run at the wrong time, but for the run's own.
+rushed = workflow(undertake, name="rushed", deadline=0.5, fail_on=(Declined,))
+patient = workflow(undertake, name="patient", deadline=10**6, fail_on=(Declined,))
+
+
+class Venture:
+    """One run with a deadline of its own, and the way in which it is to end."""
+
+    def __init__(self, id):
+        self.id, VENTURES[id] = id, self
+        self.fate = random.choice(("at first", "for good", "each time", "declined", "overdue"))
+        self.workflow, self.delay = random.choice((rushed, patient)), random.choice((0, 3))
+        self.deadline = random.choice((1.5, 20)) if self.fate == "overdue" else 10**5
+        self.tokens = self.bodies = 0
+        self.seen, self.wrongs = set(), []
+        self.earliest, self.started = math.inf, False
+
+    def requests(self):
+        return [self.start]
+
+    async def start(self, runtime):
+        self.earliest = wall() + self.delay
+        with suppress(*UNSURE):
+            run = runtime.run(self.workflow, self.id, delay=self.delay, deadline=self.deadline)
+            await run.start()
+            self.started = True
+
+    async def check(self, runtime, runs, effects):
+        id, fate, run = self.id, self.fate, runtime.run(self.workflow, self.id)
+        assert not self.wrongs, f"{id}: {self.wrongs}"
+        if (info := next((info for info in runs if info.id == id), None)) is None:
+            assert not self.started, f"{id} was confirmed, and is lost"
+            return
+        assert info.status == ("completed" if fate == "at first" else "failed"), (fate, info)
+        undone = f"{id} done" in effects and fate != "at first"
+        assert (f"{id} undone" in effects) == undone, f"{id}, {fate}: {effects}"
+        errors = [error for record in await run.history() for error in record.errors]
+        failures = sum("OSError" in error for error in errors)
+        expected = {"at first": (0, 1), "for good": (1,), "each time": (RETRY.attempts,)}
+        assert failures in expected.get(fate, (0,)), f"{id}, {fate}: {errors}"
+        if fate != "at first":
+            cause = {"declined": "Declined", "overdue": "passed its deadline"}.get(fate, fate)
+            with pytest.raises(RunFailed, match=cause):
+                await run.result()
+        if fate == "overdue":
+            early = self.earliest + self.deadline - info.ended.timestamp()
+            assert early < 1e-5, f"{id} ended {early} s before its deadline"
+
+
 class Series:
     """One schedule, and the span of time in which it is sure to have ticked."""
 
@@ -174,18 +277,19 @@ async def steering():
     effects, declared = Effects(dict), Series("declared")
     errands = [Errand(f"errand-{letter}") for letter in "abcd"[: random.randint(2, 4)]]
     stored = [Series(f"stored-{letter}") for letter in "ab"[: random.randint(1, 2)]]
-    subjects, count = [*errands, *stored], random.randint(1, 2)
+    ventures = [Venture(f"venture-{letter}") for letter in "ab"[: random.randint(1, 2)]]
+    subjects, count = [*errands, *stored, *ventures], random.randint(1, 2)
     make_runtime = partial(
         Runtime,
         store="steering.db",
         entities=[Desk],
-        workflows=[errand, ticked],
+        workflows=[errand, ticked, rushed, patient],
         resources={Effects: effects},
         scheduling=some_scheduling(),
         shutdown=random.choice((0.01, 20)),
     )
     with_schedule = partial(make_runtime, schedules=[declared.schedule])
-    with no_internal_errors(), legal_transitions():
+    with no_internal_errors(), legal_transitions(), sometimes_unobserved():
         clients = [interleaved(subjects[index::count]) for index in range(count)]
         await serve(with_schedule, clients, lambda _: asyncio.sleep(random.choice((0, 5))))
         async with audit(with_schedule, Desk) as runtime:
@@ -206,6 +310,8 @@ async def steering():
             assert await runtime.runs(labels={"colour": "red"}) == red
             for each in (declared, *stored):
                 each.check(await runtime.ticks(each.name, limit=10_000), runs, effects, until)
+            for each in ventures:
+                await each.check(runtime, runs, effects)
     for each in errands:
         each.check(runs, rows, effects)
     assert all(len(keys) == 1 for keys in effects.values()), f"done twice: {effects}"
