@@ -101,12 +101,13 @@ def main(arguments=None):
     parser = argparse.ArgumentParser("python -m tests.chaos.steady", description=__doc__)
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--rate", type=float, default=3, help="jobs a second")
-    parser.add_argument("--keep", type=float, default=20, help="seconds until pruning")
+    parser.add_argument("--keep", type=float, help="seconds until pruning; 20 in a long run")
     options = parser.parse_args(arguments)
     seconds = options.minutes * 60
+    keep = options.keep or min(20, seconds / 8)  # so that the store fills in the first third
     logging.getLogger("regrow").addHandler(logging.NullHandler())  # steps fail on purpose
     with tempfile.TemporaryDirectory(prefix="regrow-steady-") as folder:
-        samples = serve(lambda: load(Path(folder), seconds, options.rate, options.keep))
+        samples = serve(lambda: load(Path(folder), seconds, options.rate, keep))
     print(f"{'':20}{'middle third, peak':>20}{'last third, median':>20}")
     for name, series in samples.items():
         if any(series):
