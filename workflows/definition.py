@@ -21,8 +21,9 @@ from regrow.actors.units import check_options
 from regrow.storage.codec import signature_of
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.decorated import is_async, is_decorated, layers
-from regrow.workflows.replay.loop import note_application, one_call, own_site
 from regrow.workflows.replay.request import BODY, Pending
+from regrow.workflows.replay.sites import note_application, own_site
+from regrow.workflows.replay.tasks import one_call
 from regrow.workflows.specs import Definition, WorkflowOptions, WorkflowSpec
 
 if TYPE_CHECKING:

@@ -21,8 +21,8 @@ from regrow.workflows.path_ref import PathRef
 from regrow.workflows.questions import Question, answer_next, check_question
 from regrow.workflows.replay.body import Body
 from regrow.workflows.replay.endings import ContinueAsNew
-from regrow.workflows.replay.loop import user_site
 from regrow.workflows.replay.request import BODY, Pending, Request
+from regrow.workflows.replay.sites import user_site
 from regrow.workflows.signals import Signal
 from regrow.workflows.store.labels import check_labels
 from regrow.workflows.store.spelling import spell

@@ -16,8 +16,8 @@ from regrow.storage.tables.runs import HOLDS, HoldRow
 from regrow.workflows.execution.cells import StepCell
 from regrow.workflows.questions import Question, check_question
 from regrow.workflows.replay.body import Body
-from regrow.workflows.replay.loop import user_site
 from regrow.workflows.replay.request import BODY, Operation, Request
+from regrow.workflows.replay.sites import user_site
 from regrow.workflows.run_options import StartOptions
 from regrow.workflows.signals import Signal
 from regrow.workflows.specs import WorkflowSpec

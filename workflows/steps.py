@@ -20,8 +20,9 @@ from regrow.actors.interrupt import enter
 from regrow.actors.units import (
     check_options,
 )
-from regrow.workflows.replay.loop import one_call, own_site
 from regrow.workflows.replay.request import BODY, Pending
+from regrow.workflows.replay.sites import own_site
+from regrow.workflows.replay.tasks import one_call
 from regrow.workflows.specs import Definition, StepOptions, StepSpec
 
 _P = ParamSpec("_P")

@@ -15,8 +15,8 @@ from regrow.storage.codec import Signature, decode_error, encode_error, pack, un
 from regrow.storage.errors import DefinitionError, RegrowError
 from regrow.workflows.path_ref import PathRef
 from regrow.workflows.replay.body import Body
-from regrow.workflows.replay.loop import user_site
 from regrow.workflows.replay.request import Operation, Request
+from regrow.workflows.replay.sites import user_site
 from regrow.workflows.signals import sending
 from regrow.workflows.store.names import RUN
 

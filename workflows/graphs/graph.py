@@ -26,7 +26,7 @@ from regrow.workflows.graphs.layout import (
 from regrow.workflows.graphs.mermaid import flowchart
 from regrow.workflows.graphs.traversal import Traversal
 from regrow.workflows.replay.body import BodyHost
-from regrow.workflows.replay.loop import user_site
+from regrow.workflows.replay.sites import user_site
 from regrow.workflows.specs import StepSpec, WorkflowOptions, WorkflowSpec
 from regrow.workflows.steps import Step
 from regrow.workflows.store.names import call_of_child, check_name

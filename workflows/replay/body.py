@@ -25,9 +25,10 @@ from regrow.workflows.match import Unstored
 from regrow.workflows.replay.branches import with_step
 from regrow.workflows.replay.differences import lost_timeout, mismatch
 from regrow.workflows.replay.endings import ContinueAsNew, Ending, judge, leaves, raised_at, summary
-from regrow.workflows.replay.loop import BodyLoop, short_site, suspended_at, user_site
+from regrow.workflows.replay.loop import BodyLoop
 from regrow.workflows.replay.matching import LATER, Matcher
 from regrow.workflows.replay.request import BODY, Request
+from regrow.workflows.replay.sites import short_site, suspended_at, user_site
 from regrow.workflows.replay.timeouts import Timeout, Timeouts, wake_sleeper
 from regrow.workflows.specs import StepSpec, WorkflowSpec
 from regrow.workflows.store.journal import Call

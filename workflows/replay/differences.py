@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from regrow.storage.codec import Signature, readable
 from regrow.storage.codec.fingerprint import Fields, FieldTraits, fingerprint, is_standard, made_up
 from regrow.workflows.match import MATCH, is_marked, kept_value
-from regrow.workflows.replay.loop import short_site
 from regrow.workflows.replay.request import Request
+from regrow.workflows.replay.sites import short_site
 from regrow.workflows.store.journal import Call
 from regrow.workflows.store.spelling import parts_of
 from regrow.workflows.store.wording import WITH_VALUES

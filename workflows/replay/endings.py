@@ -8,8 +8,8 @@ from typing import Literal
 
 from regrow.actors.interrupt import enter
 from regrow.storage.errors import DefinitionError, EncodingError, RegrowError, Rejected
-from regrow.workflows.replay.loop import line_to_show
 from regrow.workflows.replay.request import Request
+from regrow.workflows.replay.sites import line_to_show
 from regrow.workflows.specs import StepSpec
 from regrow.workflows.store.kinds import ATTEMPT
 from regrow.workflows.store.records import StuckOn

@@ -7,48 +7,47 @@ are recorded calls, and its clock moves only with an outcome.
 """
 
 import asyncio
-import functools
 import math
-import os
 import sys
 import threading
 import time
-import traceback
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor
 from contextvars import Context, copy_context
-from itertools import takewhile
-from types import CodeType, FrameType, MethodType
-from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
+from types import MethodType
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from msgspec import Struct
 
 from regrow.actors.compat import (
-    awaited_by,
     enter_task,
     forget_task,
     is_delivery,
-    is_from_scope,
-    is_shielded,
     is_sleep,
     leave_task,
     running_loop,
-    scope_message,
-    set_cancel_message,
     set_running_loop,
     starts_a_thread,
     submits_to_a_thread,
 )
 from regrow.actors.errors import BudgetExceeded
-from regrow.actors.interrupt import Interrupt, enter, is_installed, package
+from regrow.actors.interrupt import Interrupt, enter
 from regrow.actors.policies import Budget, Limits
 from regrow.storage.errors import DefinitionError
 from regrow.workflows.replay.branches import LOW, branch_of
+from regrow.workflows.replay.sites import (
+    awaiting,
+    outermost,
+    own_site,
+    runs_bodies,
+    shown_site,
+    suspended_at,
+)
+from regrow.workflows.replay.tasks import BodyFuture, BodyTask
 
 BLOCK = Limits.of(Budget()).block or 0.0  # that of a run's actor
 
-_LIBRARIES = ("regrow.", "asyncio.", "anyio.", "contextlib.", "importlib.")
 _USE_A_STEP = "Move it into a step: a body only decides, and steps do the I/O."
 _DROP_ROUNDS = 20
 _AFTER_OVERRUN = 0.2  # seconds for the `finally` blocks of a body that has spent its budget
@@ -56,209 +55,9 @@ _CALLBACKS_A_LOOK = 256  # at the clock
 # How often a cancel scope may wake one task between two outcomes. An `asyncio.TaskGroup` in one is
 # woken again and again until its tasks end, and those may need the next outcome for that.
 _SCOPE_WAKES = 100
-_END_OF_TIMEOUT = asyncio.Timeout.__aexit__.__code__
 _WRAP_FUTURE = asyncio.wrap_future.__code__
 _NO_KEYWORDS: dict[str, Any] = {}
 _ONE_CURRENT_TASK = sys.version_info >= (3, 14)  # for a thread, and not one for each of its loops
-
-
-_F = TypeVar("_F", bound=Callable[..., object])
-_one_call: set[int] = set()  # by the ids of their code, since hashing that reads all of it
-# Finding a line's number is slow, so they are kept, by the id of the code and then by instruction.
-_Sites = dict[int, tuple[CodeType, dict[int, str]]]
-_sites: _Sites = {}
-_own_sites: _Sites = {}  # those that are not in a library
-_applications: set[str] = set()  # packages that define workflows, and so are no libraries
-_MOST_CODES = 2048
-
-
-def one_call(method: _F) -> _F:
-    """Marks a coroutine that only makes one recorded call in a body, and awaits it."""
-    _one_call.add(id(method.__code__))
-    return method
-
-
-@functools.lru_cache(maxsize=1024)
-def is_users(module: str | None) -> bool:
-    return not f"{module}.".startswith(_LIBRARIES) or f"{module}.".startswith("regrow.cli.")
-
-
-def user_site(frame: FrameType | None) -> str | None:
-    """`file:line` of the nearest frame of the body's own code, from `frame` outwards."""
-    while frame is not None and (code := frame.f_code) is not _RUN:
-        known = _sites.get(id(code))
-        if known is not None and (site := known[1].get(frame.f_lasti)) is not None:
-            return site
-        if is_users(frame.f_globals.get("__name__")):
-            return _keep_site(frame, _sites)
-        frame = frame.f_back
-    return None
-
-
-def own_site(start: FrameType) -> str | None:
-    """As `user_site`, but past any library, even into the code that started the library's task.
-
-    It is only for showing. A replay tells timers apart by their `user_site`.
-    """
-    frame: FrameType | None = start
-    while frame is not None and (code := frame.f_code) is not _RUN:
-        known = _own_sites.get(id(code))
-        if known is not None and (site := known[1].get(frame.f_lasti)) is not None:
-            return site
-        if is_users(frame.f_globals.get("__name__")) and not _is_a_librarys(frame):
-            return _keep_site(frame, _own_sites)
-        frame = frame.f_back
-    task = None if frame is None else asyncio.current_task()
-    return (task.origin if isinstance(task, BodyTask) else None) or user_site(start)
-
-
-def _keep_site(frame: FrameType, sites: _Sites) -> str:
-    if len(sites) >= _MOST_CODES:
-        sites.clear()
-    code = frame.f_code
-    site = f"{code.co_filename}:{frame.f_lineno}"
-    sites.setdefault(id(code), (code, {}))[1][frame.f_lasti] = site
-    return site
-
-
-def note_application(module: str) -> None:
-    """`module` defines a workflow, so its package is the user's own even if it is installed."""
-    _applications.add(module.partition(".")[0])
-
-
-def _is_a_librarys(frame: FrameType) -> bool:
-    return is_installed(frame) and package(frame) not in _applications
-
-
-def _outermost(frame: FrameType | None) -> FrameType | None:
-    found = None
-    while frame is not None and frame.f_code is not _RUN:
-        if is_users(frame.f_globals.get("__name__")):
-            found = frame
-        frame = frame.f_back
-    return found
-
-
-def _awaiting(task: "asyncio.Task[Any]") -> Iterator[FrameType]:
-    """The user's frames in which `task` stands, from the outermost on."""
-    awaited: object = task.get_coro()
-    while (frame := getattr(awaited, "cr_frame", None)) is not None:
-        if is_users(frame.f_globals.get("__name__")):
-            yield frame
-        awaited = getattr(awaited, "cr_await", None)
-
-
-def line_to_show(lines: Iterable[tuple[FrameType, int]]) -> str | None:
-    """`file:line` of the innermost of a stack's `lines`, which come from the outermost on.
-
-    A line in a library tells its user little, so that is shown only if there is no other.
-    """
-    users = [line for line in lines if is_users(line[0].f_globals.get("__name__"))]
-    own = [line for line in users if not _is_a_librarys(line[0])] or users
-    return f"{own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else None
-
-
-def suspended_at(task: "asyncio.Task[Any]") -> str | None:
-    """`file:line` of the innermost `await` of the user's at which `task` stands."""
-    return line_to_show((frame, frame.f_lineno) for frame in _awaiting(task))
-
-
-def short_site(site: str | None) -> str:
-    return os.path.basename(site) if site else "an unknown line"
-
-
-class BodyFuture(asyncio.Future[Any]):
-    """Its hash is the same on replay, and so is the order of a set of them."""
-
-    def __init__(self, loop: "BodyLoop") -> None:
-        self._hash = loop.next_hash()
-        super().__init__(loop=loop)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-
-class Withdrawable(asyncio.Future[Any]):
-    """A future that a task cannot cancel by itself, but can ask to have cancelled."""
-
-    cancelled_by: "BodyTask | None" = None
-
-
-class BodyTask(asyncio.Task[Any]):
-    """Remembers who passed a cancel down to whom, so that it can be made again."""
-
-    __slots__ = (
-        "cancelled_by", "branch", "has_branch", "likely_branch", "is_one_call", "variables",
-        "origin", "_spared", "_hash", "_body_loop",
-    )  # fmt: skip
-
-    def __init__(
-        self, coro: Coroutine[Any, Any, Any], loop: "BodyLoop", name: str, context: Context | None
-    ) -> None:
-        self._hash = loop.next_hash()
-        self._body_loop = loop
-        self.origin: str | None = None  # the `own_site` at which it was made
-        self.cancelled_by: BodyTask | None = None
-        self.branch = loop.branch()  # its maker's, until `has_branch`
-        self.has_branch = False
-        self.likely_branch: int | None = None  # by where it waits, before its first call
-        self._spared = 0  # cancels that were counted, but not made
-        # As under `gather(step(), ...)`. It has no frame of the user's to look for.
-        self.is_one_call = id(getattr(coro, "cr_code", None)) in _one_call
-        self.variables = copy_context() if context is None else context
-        asyncio.Task.__init__(self, coro, loop=loop, name=name, context=self.variables)
-
-    def __hash__(self) -> int:
-        """The same on replay, and so is the order of the sets that `asyncio.wait` returns."""
-        return self._hash
-
-    def cancel(self, msg: object = None) -> bool:
-        if self.done():
-            return False
-        # If it goes on to return, `gather` takes the message for its own CancelledError from here.
-        set_cancel_message(self, msg)
-        awaited = awaited_by(self)
-        if not is_from_scope(msg):
-            if self._body_loop.stopping and is_shielded(self):
-                self._spared += 1
-                self._body_loop.poll(self.cancel_again)
-                return True
-            if isinstance(awaited, BodyTask | Withdrawable):
-                awaited.cancelled_by = self
-            return super().cancel(msg)
-        if awaited is None:
-            return super().cancel(msg)
-        if not self._body_loop.wake_for_scope(self, msg, functools.partial(super().cancel, msg)):
-            self._spared += 1
-        return True
-
-    def cancelling(self) -> int:
-        return super().cancelling() + self._spared
-
-    def uncancel(self) -> int:
-        if sys._getframe(1).f_code is _END_OF_TIMEOUT:
-            # A timeout and a scope around it may both run out while a step finishes. The timeout
-            # then passes its error on, and the scope would not know that for its own.
-            error, message = sys.exception(), scope_message(self)
-            if message is not None and isinstance(error, asyncio.CancelledError):
-                error.args = (message,)
-        if self._spared:
-            self._spared -= 1
-        else:
-            super().uncancel()
-        return self.cancelling()
-
-    def cancel_again(self) -> None:
-        """Renew a cancel that was held back for a shield, or for a finished call's result."""
-        if self.done():
-            if self.cancelled_by is not None and not self.cancelled():
-                self.get_loop().call_soon(self.cancelled_by.cancel_again)
-        elif self.cancelling():  # a task group may have taken its cancel back since
-            if is_shielded(self):
-                self._body_loop.poll(self.cancel_again)
-            else:
-                self.cancel()
-                self.uncancel()
 
 
 class TimerHandle(Protocol):
@@ -334,6 +133,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
         self._running = False
         self._closed = False
 
+    @runs_bodies
     def run(self, first: Callable[..., object], args: tuple[object, ...] = ()) -> None:
         """Call `first`, then run until the body is at rest or has spent its budget."""
         host = running_loop()
@@ -541,7 +341,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
         task = asyncio.current_task(self)
         if not isinstance(task, BodyTask):
             return None
-        if not (task.has_branch or task.is_one_call) and (frame := _outermost(sys._getframe(1))):
+        if not (task.has_branch or task.is_one_call) and (frame := outermost(sys._getframe(1))):
             task.branch, task.has_branch = branch_of(frame, task.branch), True
         return task.branch
 
@@ -549,7 +349,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
         """Those of all its tasks, which need not have made a call yet, and their high halves."""
         for task in self.tasks:
             if not task.has_branch and task.likely_branch is None:
-                task.likely_branch = next((branch_of(f, task.branch) for f in _awaiting(task)), 0)
+                task.likely_branch = next((branch_of(f, task.branch) for f in awaiting(task)), 0)
         found = {task.branch if task.has_branch else task.likely_branch for task in self.tasks}
         return {each for branch in found if branch for each in (branch, branch & ~LOW)}
 
@@ -608,9 +408,8 @@ class BodyLoop(asyncio.AbstractEventLoop):
     def refuse(self, what: str, advice: str) -> NoReturn:
         """Raise an error that leaves the run stuck, even if the body catches it."""
         # The stack of a thread that reports back has nothing of the body.
-        stack = traceback.walk_stack(sys._getframe(1)) if running_loop() is self else ()
-        lines = [*takewhile(lambda line: line[0].f_code is not _RUN, stack)]
-        site = line_to_show(reversed(lines)) or self._waiting_lines() or "an unknown line"
+        site = shown_site(sys._getframe(1)) if running_loop() is self else None
+        site = site or self._waiting_lines() or "an unknown line"
         error = DefinitionError(f"A workflow's body {what} at {site}. {advice}")
         self.misuse = self.misuse or error
         raise error
@@ -658,4 +457,3 @@ def _task_done(_task: object) -> None:
 
 
 _NOTHING = _Handle(_forget, (None,), Context(), 0)
-_RUN = BodyLoop.run.__code__

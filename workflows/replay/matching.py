@@ -14,8 +14,8 @@ from regrow.storage.codec import Signature
 from regrow.storage.codec.fingerprint import Fields
 from regrow.workflows.match import is_marked, kept_fingerprint
 from regrow.workflows.replay.branches import LOW
-from regrow.workflows.replay.loop import short_site
 from regrow.workflows.replay.request import Request
+from regrow.workflows.replay.sites import short_site
 from regrow.workflows.store.journal import Call
 from regrow.workflows.store.kinds import STOP, Kind
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from regrow.actors.compat import is_from_scope
-from regrow.workflows.replay.loop import Withdrawable
+from regrow.workflows.replay.tasks import Withdrawable
 from regrow.workflows.store.kinds import KINDS
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
 from regrow.actors.compat import move_deadline
-from regrow.workflows.replay.loop import is_users
 from regrow.workflows.replay.matching import traits_of
 from regrow.workflows.replay.request import Request
+from regrow.workflows.replay.sites import is_users
 from regrow.workflows.store.journal import OPEN, Call
 
 if TYPE_CHECKING:
