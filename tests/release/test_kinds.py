@@ -1,6 +1,8 @@
 """Each kind of value, error and call that a release stored means the same today."""
 
 import shutil
+import sqlite3
+from contextlib import closing
 from decimal import Decimal
 
 import pytest
@@ -87,12 +89,18 @@ async def test_every_kind_of_call_replays_and_none_is_made_again(runtime, world)
     assert not {"won", "told", "sent", "asked"} & set(world.done)
 
 
-async def test_steps_in_flight_keep_their_keys_their_variables_and_their_state(runtime):
-    assert await runtime.run(standing, "in flight").result() == ["in flight:1:1", "a tenant"]
-    assert await runtime.run(standing, "continued").result() == ["continued:2:1", "a tenant"]
+async def test_steps_in_flight_keep_their_keys_their_variables_and_their_state(runtime, old):
+    def key(id, generation, number):
+        """A run that began in format 1 has no nonce."""
+        with closing(sqlite3.connect(old)) as database:
+            (nonce,) = database.execute("SELECT nonce FROM runs WHERE id = ?", [id]).fetchone()
+        return f"{id}:{generation}:{number}" + (f":{nonce}" if nonce else "")
+
+    for id, generation in ("in flight", 1), ("continued", 2):
+        assert await runtime.run(standing, id).result() == [key(id, generation, 1), "a tenant"]
     assert await runtime.run(standing, "actor step").result() == 2
     graph = runtime.run(kinds.branching, "graph")
-    assert await graph.result() == {"no": False, "last": ("graph:1:3", "a tenant")}
+    assert await graph.result() == {"no": False, "last": (key("graph", 1, 3), "a tenant")}
     assert (await graph.progress()).skipped == 1
 
 

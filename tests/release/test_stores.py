@@ -58,7 +58,12 @@ async def check_runs(runtime):
     assert await runtime.entity(Wallet, "trips").ask(Wallet.add, Decimal(0)) == 2
 
 
-async def check_all(store):
+def format_of(path):
+    with closing(sqlite3.connect(path)) as database:
+        return database.execute("PRAGMA user_version").fetchone()[0]
+
+
+async def check_all(store, format):
     world = program.World(frozen=False)
     async with program.runtime_on(store, world) as runtime:
         assert await runtime.verify() == []
@@ -66,20 +71,22 @@ async def check_all(store):
         await check_runs(runtime)
     unfinished = ["slow mail", "slow event 3", "slow step", "slow node"]
     # The key of a result that format 1 cached does not say whose it is, so it is worked out again.
-    assert sorted(world.done) == sorted([*unfinished, "event 4", "undo unwanted", "cached"])
+    again = ["cached"] * (format == 1)
+    assert sorted(world.done) == sorted([*unfinished, "event 4", "undo unwanted", *again])
 
 
 async def test_an_old_store_goes_on_where_it_was(old):
-    await check_all(old)
+    await check_all(old, format_of(old))
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_an_old_store_goes_on_in_postgres(old, postgres_url):
+    format = format_of(old)
     async with Runtime(store=old):  # brings it to the current format
         pass
     command = [sys.executable, "-m", "regrow", "copy", "--store", old, postgres_url]
     subprocess.run(command, check=True, capture_output=True)
-    await check_all(postgres_url)
+    await check_all(postgres_url, format)
 
 
 def layout(path):
