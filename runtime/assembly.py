@@ -55,6 +55,7 @@ class Assembly(Components):
         system.directory = directory
         system.make_spawn_parent = ChildSupervisor
         self.opened = False
+        self.log_filters = ExitStack()  # on the whole process, which outlasts a simulated crash
         self._overdue = False
         self._closes_by = 0.0
         self._monitor = None
@@ -69,7 +70,7 @@ class Assembly(Components):
     async def open(self) -> None:
         system, plan = self.system, self.plan
         if plan.encryption is not None:
-            self.cleanup.enter_context(withholding())
+            self.cleanup.enter_context(self.log_filters).enter_context(withholding())
         self.environment.attach(self)
         self.cleanup.callback(Reporter(system).close)
         watchdog = Watchdog(system, self.scheduler)

@@ -12,6 +12,7 @@ from regrow.storage.formats import all_tables_of
 from regrow.storage.migrations import current_format
 from regrow.storage.store import Store
 from regrow.storage.tables.private import BOUND_TO, PRIVATE_TEXT
+from regrow.testing import Process, explore_crashes
 from tests.encryption import marked
 from tests.encryption.marked import MARKER
 from tests.encryption.support import ONE, Note, files_with, service, shout, sql
@@ -100,6 +101,18 @@ async def test_the_text_of_errors_is_logged_again_once_the_store_is_closed(store
         await runtime.entity(Note, "a").send(Note.spoil, MARKER)
         await until(runtime.stored_dead_letters)
     assert MARKER in caplog.text
+    assert logging.getLogger("regrow.store").filters == []
+
+
+def test_a_runtime_that_crashes_in_a_simulation_withholds_nothing_afterwards():
+    async def main():
+        async with service("notes.db", ONE) as runtime:
+            await runtime.run(shout, "a").execute("text")
+
+    async def scenario():
+        await Process(main)
+
+    assert explore_crashes(scenario) > 1
     assert logging.getLogger("regrow.store").filters == []
 
 

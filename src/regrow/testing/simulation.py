@@ -183,6 +183,7 @@ def _bury(world: World) -> None:
         tasks = asyncio.all_tasks(loop)
         for assembly in (*world.crashed, *world.assemblies):
             assembly.system.closed = True
+            assembly.log_filters.close()
             if assembly.engine is not None:
                 assembly.engine.abort()
         for _ in range(_MOST_LAST_WORDS):
