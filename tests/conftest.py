@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from tests.postgres import (  # noqa: F401
@@ -10,6 +12,10 @@ from tests.postgres import (  # noqa: F401
 )
 
 pytest_plugins = ["tests.timeouts"]
+
+# A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["stock", "uvloop"])

@@ -63,7 +63,7 @@ def format_of(path):
         return database.execute("PRAGMA user_version").fetchone()[0]
 
 
-async def check_all(store, format):
+async def check_all(store, format=1):
     world = program.World(frozen=False)
     async with program.runtime_on(store, world) as runtime:
         assert await runtime.verify() == []
