@@ -4,6 +4,7 @@ import shutil
 import sqlite3
 import threading
 from contextlib import closing
+from datetime import datetime
 
 import pytest
 
@@ -60,7 +61,8 @@ def test_a_schedule_s_ticks_are_listed_the_newest_first(store):
     with Office(store) as service:
         service.do(service.runtime.schedule(Schedule("often", shop.pay, 0, every=0.05)))
         block_until(lambda: len(listed("schedules", "often", "--store", store)) > 1)
-    times = [each["due"] for each in listed("schedules", "often", "--store", store)]
+    ticks = listed("schedules", "often", "--store", store)
+    times = [datetime.fromisoformat(each["due"]) for each in ticks]
     assert times[0] > times[1]
     assert "often" in words("schedules", "often", "--store", store)[-1]
 
