@@ -41,7 +41,10 @@ def check_session(session, folder):
         yield command
 
 
-@pytest.mark.parametrize(("page", "commands"), [("README.md", 1), ("docs/tutorial.md", 10)])
+@pytest.mark.parametrize(
+    ("page", "commands"),
+    [("README.md", 1), pytest.param("docs/tutorial.md", 10, marks=pytest.mark.slow)],
+)
 def test_a_page_does_what_it_shows(page, commands, tmp_path):
     ran = []
     for language, text in blocks(ROOT / page):

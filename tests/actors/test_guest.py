@@ -167,6 +167,7 @@ def test_a_runtime_that_is_never_closed_does_not_keep_the_process_alive():
 
 
 @pytest.mark.parametrize("presses", [1, 2])
+@pytest.mark.slow
 def test_ctrl_c_ends_a_plain_asyncio_program(presses):
     program = f"""
         async def main():
@@ -223,6 +224,7 @@ SERVE = """
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_serve_stops_cleanly_on_a_signal(number):
     process = launch(PRELUDE + SERVE)
     assert process.stdout.readline() == "uvloop\n"

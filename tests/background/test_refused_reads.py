@@ -117,6 +117,7 @@ def work_left_in_the_store(arm):
     return Counter(world.seen)
 
 
+@pytest.mark.slow
 def test_the_work_finishes_whichever_background_read_is_refused(refuse):
     reads, chosen = [], []
 

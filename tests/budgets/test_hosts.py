@@ -50,6 +50,7 @@ def output(tmp_path, text, *options, typed=""):
         return program.communicate(typed, timeout=100)[0]
 
 
+@pytest.mark.slow
 def test_a_pause_in_pdb_is_charged_to_nobody_and_budgets_hold_after_it(tmp_path):
     text = """
         async def main():

@@ -220,6 +220,7 @@ async def test_only_the_time_budget_uses_an_attempt_and_each_cause_is_recorded(s
 
 
 @pytest.mark.parametrize("isolation", ["loop", "thread"])
+@pytest.mark.slow
 async def test_steps_that_end_at_about_their_budget_leave_no_lock_and_hit_nobody(isolation, caplog):
     caplog.set_level(logging.CRITICAL, "regrow")
     lock, logger, threads = threading.Lock(), logging.Logger("chatty"), set(threading.enumerate())
@@ -344,6 +345,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it looks in /proc")
+@pytest.mark.slow
 async def test_a_killed_hosts_worker_is_gone_before_the_retry_starts(tmp_path, store):
     (tmp_path / "host.py").write_text(HOST)
     (pids := tmp_path / "pids").mkdir()

@@ -308,6 +308,7 @@ def launch(tmp_path, ending, *options):
     )
 
 
+@pytest.mark.slow
 def test_time_for_which_the_process_was_suspended_is_charged_to_nobody(tmp_path):
     program = launch(
         tmp_path,

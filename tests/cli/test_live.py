@@ -2,6 +2,8 @@ import os
 import pty
 import signal
 
+import pytest
+
 from regrow.runtime.inspection import inspector, processes, tree_summary
 from tests.cli import shop
 from tests.cli.support import Service, listed, process, regrow
@@ -13,6 +15,7 @@ def lines_of(store):
     return {line["path"]: line for line in found["snapshot"]["tree"]}
 
 
+@pytest.mark.slow
 def test_tree_and_top_show_restarts_queues_and_who_uses_the_cpu(location):
     with Service(location) as service:
         service.crash("the feed closed")
@@ -64,6 +67,7 @@ def test_a_process_measures_nothing_unless_it_is_being_watched(store, monkeypatc
         block_until(lambda: scheduler.profile is None)
 
 
+@pytest.mark.slow
 def test_serve_can_be_watched_frozen_killed_and_stopped(location, monkeypatch):
     store = "--store", location
     with process("serve", "tests.cli.shop:make", *store, "--create") as server:
@@ -86,6 +90,7 @@ def test_serve_can_be_watched_frozen_killed_and_stopped(location, monkeypatch):
         assert not os.path.exists(f"{location}-members")
 
 
+@pytest.mark.slow
 def test_top_fills_a_terminal_until_q_and_then_gives_it_back(store):
     ours, theirs = pty.openpty()
     terminal = {"stdin": theirs, "stdout": theirs, "env": os.environ | {"TERM": "xterm"}}

@@ -53,6 +53,7 @@ def test_orders_reach_a_live_service_and_leave_a_record(location):
     assert "ended without waiting for it" in regrow("show", "a", "--store", location).stdout
 
 
+@pytest.mark.slow
 def test_orders_to_a_stopped_service_are_carried_out_in_order_at_its_start(location):
     with Service(location) as service:
         service.start(shop.approve, "a", "tea")

@@ -1,6 +1,8 @@
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 from tests.cli import shop
 from tests.cli.support import Service, listed, regrow
 
@@ -11,6 +13,7 @@ def ids(store):
     return {run["id"] for run in listed("runs", "--store", store)}
 
 
+@pytest.mark.slow
 def test_a_backup_of_a_live_store_is_sound_and_replaces_nothing(location, tmp_path):
     backup = tmp_path / "last night.db"
     with Service(location) as service:
@@ -36,6 +39,7 @@ def test_copy_moves_a_stopped_store_to_postgresql_with_all_that_waits(store, pos
     assert listed("state", "Inventory", "tea", "--store", postgres_url)["mail"]
 
 
+@pytest.mark.slow
 def test_a_live_service_prunes_what_has_ended_and_nothing_else(location):
     prune = "prune", "--store", location, "--older-than"
     with Service(location) as service:

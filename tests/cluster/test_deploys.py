@@ -30,6 +30,7 @@ async def test_a_rolling_deploy_replaces_every_worker_under_load(fleet):
     await audit(fleet, new, [trade])
 
 
+@pytest.mark.slow
 async def test_work_that_only_the_new_code_knows_waits_for_it_and_says_so(fleet):
     old = await fleet.start()
     new = await fleet.start(new=True)
@@ -56,6 +57,7 @@ async def test_work_that_only_the_new_code_knows_waits_for_it_and_says_so(fleet)
 
 
 @pytest.mark.parametrize("location", ["sqlite"], indirect=True)
+@pytest.mark.slow
 async def test_waiting_work_is_copied_to_postgresql_and_finished_there(fleet, postgres_url):
     worker = await fleet.start()
     runs = [f"run {number}" for number in range(6)]

@@ -47,6 +47,7 @@ async def test_a_backlog_from_another_process_keeps_its_order_across_a_kill(flee
     assert (await sender.ask(key, "book")).entries == ["first", *entries]
 
 
+@pytest.mark.slow
 async def test_a_long_step_holds_up_no_shard_and_can_still_ask_its_neighbours(fleet):
     first = await fleet.start()
     run, neighbour = run_in(LAST), key_in({LAST})
@@ -91,6 +92,7 @@ async def test_a_worker_with_a_step_running_in_every_shard_still_shares_them(fle
 
 
 @on_sqlite
+@pytest.mark.slow
 async def test_runs_go_on_in_shards_that_cannot_be_drained(fleet):
     first = await fleet.start()
     await first.start_all("gated", [run_in(shard) for shard in range(SHARDS)], "gate")
@@ -108,6 +110,7 @@ async def test_runs_go_on_in_shards_that_cannot_be_drained(fleet):
     await fleet.balanced(first, second)
 
 
+@pytest.mark.slow
 async def test_a_worker_that_stops_finishes_its_steps_and_meanwhile_hands_over_the_rest(fleet):
     leaving, staying = await fleet.start_together(2)
     run = await fleet.run_on(leaving)
@@ -128,6 +131,7 @@ async def test_a_worker_that_stops_finishes_its_steps_and_meanwhile_hands_over_t
     assert fleet.ledger.notes("at gate", "after") == [(leaving.pid, run), (staying.pid, run)]
 
 
+@pytest.mark.slow
 async def test_a_worker_that_is_slow_to_start_takes_no_shards_from_one_that_works(fleet):
     first = await fleet.start()
     slow = await fleet.spawn(extras=["preparer"])

@@ -72,6 +72,7 @@ async def test_any_process_reaches_any_entity_and_any_run(fleet):
             await caller.run("approved", doomed, "result")
 
 
+@pytest.mark.slow
 async def test_what_clients_ask_for_waits_until_a_worker_comes(fleet):
     client, other_client = await fleet.start_together(2, client=True)
     await client.run("approved", "early", "start")
@@ -85,6 +86,7 @@ async def test_what_clients_ask_for_waits_until_a_worker_comes(fleet):
     assert (await answer, await result) == (1, "yes")
 
 
+@pytest.mark.slow
 async def test_a_schedule_fires_once_among_four_workers_and_across_a_kill(fleet):
     workers = await fleet.start_together(4, extras=["schedule"])
     await until(lambda: len(fleet.ledger.notes("tick")) >= 4)
@@ -102,6 +104,7 @@ async def test_a_schedule_fires_once_among_four_workers_and_across_a_kill(fleet)
     assert len(fired) == len(set(fired))
 
 
+@pytest.mark.slow
 async def test_a_durable_child_runs_in_one_process_at_a_time(fleet):
     workers = [await fleet.start(extras=["clerk"]) for _ in range(3)]
     places = await asyncio.gather(*(w.ask("/clerk", "add", str(w.pid), 1) for w in workers))
@@ -122,6 +125,7 @@ async def test_a_durable_child_runs_in_one_process_at_a_time(fleet):
     assert await workers[0].ask("/clerk", "add", "last", 1) == 4
 
 
+@pytest.mark.slow
 async def test_timers_and_waiting_runs_of_a_killed_worker_go_on_unprompted(fleet):
     victim, survivor = await fleet.start_together(2)
     key, run = await fleet.key_on(victim), await fleet.run_on(victim)

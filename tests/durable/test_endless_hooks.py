@@ -8,6 +8,8 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+import pytest
+
 from regrow import Budget, DurableActor, EncodingError, EventSourcedActor, Rejected, Runtime
 
 BRIEF = Budget(block=0.1)
@@ -100,6 +102,7 @@ async def main(store):
         assert "budget" in letter.reason and rt.health().ready
 
 
+@pytest.mark.slow
 def test_an_endless_loop_in_a_hook_of_a_durable_actor_meets_its_block_budget(tmp_path):
     command = [sys.executable, __file__, tmp_path / "a.db"]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)

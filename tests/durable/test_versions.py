@@ -149,6 +149,7 @@ async def test_deleting_a_parked_entity_buries_its_mail_and_frees_its_key(world)
         assert [each.kwargs for each in await rt.stored_dead_letters()] == [{"amount": 10}]
 
 
+@pytest.mark.slow
 async def test_damaged_rows_affect_only_their_own_actors_and_verify_names_them(world, store):
     async def read_all(rt):
         calls = [rt.entity(Notes, f"k{number}").ask(Notes.read) for number in range(100)]

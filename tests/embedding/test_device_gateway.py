@@ -179,6 +179,7 @@ async def close_code(device):
     return device.close_code
 
 
+@pytest.mark.slow
 async def test_settings_and_readings_pass_between_two_workers(tmp_path, store):
     async with running(tmp_path, store) as gateway:
         old = await gateway.device("pump", worker=0)

@@ -120,6 +120,7 @@ async def test_a_change_to_any_byte_is_noticed_even_with_a_checksum_to_match(sto
                 unpack(bad.state, "It")
 
 
+@pytest.mark.slow
 async def test_a_changed_or_moved_value_fails_only_its_own_actor_or_run(location):
     async with service(location, ONE) as runtime:
         for key in ("sound", "changed", "moved"):

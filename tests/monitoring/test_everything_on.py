@@ -139,6 +139,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.slow
 def test_in_multiprocess_mode_one_worker_answers_for_all(tmp_path):
     env = {**os.environ, "PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
     for total in (1, 2):

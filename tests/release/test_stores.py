@@ -80,6 +80,7 @@ async def test_an_old_store_goes_on_where_it_was(old):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.slow
 async def test_an_old_store_goes_on_in_postgres(old, postgres_url):
     format = format_of(old)
     async with Runtime(store=old):  # brings it to the current format

@@ -108,6 +108,7 @@ def test_a_crash_at_any_commit_loses_nothing_and_doubles_nothing(name):
 
 # The outbox's outside system would die with it, so only the simulation can kill that one.
 @pytest.mark.parametrize("name", [name for name in STORIES if name != "outbox"])
+@pytest.mark.slow
 def test_after_a_real_kill_it_goes_on_where_it_was(name, store):
     command = [sys.executable, "-c", DIE_AT_THE_THIRD_COMMIT, EXAMPLES / f"{name}.py", store]
     killed = subprocess.run(command, capture_output=True, text=True, timeout=100)

@@ -203,6 +203,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.slow
 async def test_events_from_another_process_arrive_in_order(location):
     async with Runtime(store=location, entities=[Crier]) as runtime:
         ears = [await listen(runtime, key=str(key)) for key in range(3)]

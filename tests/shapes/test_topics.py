@@ -39,6 +39,7 @@ def any_store(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.mark.slow
 def test_events_cross_processes_in_order_on_a_real_store(any_store):
     def worker():
         return Runtime(Subscription("count", orders, count), store=any_store, entities=[Tally])

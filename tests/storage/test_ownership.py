@@ -89,6 +89,7 @@ async def test_mail_from_a_process_that_is_no_member_is_noticed(location, no_pol
             await until(lambda polls=polls: a.polls > polls)
 
 
+@pytest.mark.slow
 async def test_a_killed_owner_is_replaced_though_its_forked_child_lives(location):
     lease = "&lease=3600" if isinstance(location, str) else ""
     async with owner_process(f"{location}{lease}") as other, member(location) as a:

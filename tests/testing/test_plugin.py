@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "chaos_test.py"
 TESTS = """
 import random, sys
@@ -42,6 +44,7 @@ def pytest_in(folder, *arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_it_imports_nothing_unasked_and_passes_on_the_seeds(tmp_path):
     (tmp_path / "test_mine.py").write_text(TESTS)
     output = pytest_in(tmp_path, "--regrow-seed=5", "--regrow-seeds=3")
@@ -49,6 +52,7 @@ def test_it_imports_nothing_unasked_and_passes_on_the_seeds(tmp_path):
     assert "5 passed" in output
 
 
+@pytest.mark.slow
 def test_the_example_passes_in_a_project_with_no_settings(tmp_path):
     (tmp_path / EXAMPLE.name).write_text(EXAMPLE.read_text())
     assert "5 passed" in pytest_in(tmp_path, "-W", "error")

@@ -19,6 +19,7 @@ def few_are_many(monkeypatch):
 
 
 @pytest.mark.parametrize("command", ["start", "signal"])
+@pytest.mark.slow
 async def test_a_flood_goes_no_faster_than_the_runs_take_their_turns(command):
     acted = {"start": set(), "signal": set()}
 

@@ -49,6 +49,7 @@ async def resting(runtime, count, padding=0):
 
 
 @pytest.mark.parametrize("most", [0, 450, 2_000, 10**6])
+@pytest.mark.slow
 async def test_every_query_sees_each_call_once_and_as_it_last_was(store, monkeypatch, most):
     monkeypatch.setattr(journal, "MOST_RECENT_BYTES", most)
     async with Runtime(store=store, workflows=[mixed]) as runtime:

@@ -65,6 +65,7 @@ def outcome(how, commands, *, worker):
 
 
 @pytest.mark.parametrize("how", ["waiting", "completed", "cancelled", "failed", "undone", "child"])
+@pytest.mark.slow
 def test_each_command_has_the_same_outcome_with_no_worker_up(how):
     alone = {name: outcome(how, [name], worker=False) for name in COMMANDS}
     assert alone == {name: outcome(how, [name], worker=True) for name in COMMANDS}
