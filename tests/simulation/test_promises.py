@@ -38,7 +38,7 @@ SEEDS = {
 FAILED_ONCE = {
     "trees": [21, 31, 67, 699],
     "entities": [383, 1128, 5415],
-    "topics": [466, 675, 1882],
+    "topics": [466, 675, 1882, 3075],
     "runs": [32, 378, 5151],
     "breakers": [3],
     "schedules": [1083],

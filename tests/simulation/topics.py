@@ -124,13 +124,19 @@ class Ear(Actor):
         self.texts.append(note.text)
 
 
-def check_live(heard, events):
-    """Each heard a stretch of its events in order, with no gap and none twice."""
+def check_live(heard, events, runtimes):
+    """Each heard a stretch of its events in order and once, less only its dead letters.
+
+    A new instance gets the mail of the old one, and so can have a gap where it was down.
+    """
+    letters = [each for runtime in runtimes for each in runtime.dead_letters()]
     for key, texts in heard:
         its_own = [event.payload.text for event in events if key in (None, event.key)]
+        missed = {each.args[0].text for each in letters if each.path == f"/{key or 'all'}"}
         if texts:
-            start = its_own.index(texts[0])
-            assert texts == its_own[start : start + len(texts)], f"{key} heard {texts} of {its_own}"
+            stretch = its_own[its_own.index(texts[0]) : its_own.index(texts[-1]) + 1]
+            expected = [text for text in stretch if text in texts or text not in missed]
+            assert texts == expected, f"{key} heard {texts} of {its_own}, and missed {missed}"
 
 
 class Publication:
@@ -157,7 +163,7 @@ async def topics():
         [Publication(f"n{next(numbers)}") for _ in range(random.randint(1, 5))]
         for _ in range(random.randint(1, 2))
     ]
-    make_runtime = partial(
+    new_runtime = partial(
         Runtime,
         Subscription("first", notes, first, retry=RETRY),
         Supervisor("tree", Subscription("second", notes, second, retry=RETRY)),
@@ -170,6 +176,12 @@ async def topics():
         scheduling=some_scheduling(),
         shutdown=random.choice((0.01, 20)),
     )
+    runtimes = []
+
+    def make_runtime(**options):
+        runtimes.append(new_runtime(**options))
+        return runtimes[-1]
+
     with no_internal_errors():
         await serve(make_runtime, clients, lambda runtime: dawdle())
         async with audit(make_runtime, Desk) as runtime:
@@ -183,7 +195,7 @@ async def topics():
 
     log = [event.payload.text for event in events]
     assert len(set(log)) == len(log), f"published twice: {log}"
-    check_live(heard, events)
+    check_live(heard, events, runtimes)
     for client in clients:
         for each in client:
             text = each.note.text
