@@ -52,9 +52,8 @@ async def test_the_relay_outlasts_a_crash_of_the_server(postgres_cluster, store)
         postgres_cluster.stop("immediate")
         with pytest.raises(StoreError):
             await runtime.run(shop.order, "unknown").status()
-        with pytest.raises(Exception, match="/database"):
-            async with shop.runtime(":memory:"):
-                pass
+        async with shop.runtime(":memory:") as late:
+            await until(lambda: any("/database" in each for each in late.health().problems))
         postgres_cluster.start()
         assert (await run.result())[0] == "BOOKED O-1"
         assert await shop.entries() == ["booked o-1", "placed o-1"]
