@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from regrow.actors.actor import DurableActor
 from regrow.actors.baggage import Variable
@@ -16,9 +16,11 @@ from regrow.runtime.monitoring.options import Alerts, Metrics, Tracing
 from regrow.storage.encryption.keys import Encryption
 from regrow.storage.errors import DefinitionError
 from regrow.supervision.specs import Child, Pool, Spec, Supervisor
-from regrow.workflows.execution.observing import Observer
 from regrow.workflows.schedules.schedule import Schedule
 from regrow.workflows.specs import WorkflowSpec
+
+if TYPE_CHECKING:
+    from regrow.workflows.execution.observing import Observer
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Plan:
     tracing: Tracing | None = None
     alerts: Alerts | None = None
     encryption: Encryption | None = None
-    observers: list[Observer] = field(default_factory=list)  # of runs and their steps
+    observers: list["Observer"] = field(default_factory=list)  # of runs and their steps
     substitutes: dict[str, Callable[..., Any]] = field(default_factory=dict)  # fakes, by step name
 
     def __post_init__(self) -> None:

@@ -35,7 +35,6 @@ from regrow.actors.topics.bound import BoundTopic
 from regrow.actors.topics.ref import TopicRef
 from regrow.actors.topics.topic import Topic
 from regrow.actors.units import Amount, Duration, amounts, check_choice, check_type, seconds, whole
-from regrow.runtime.dry_run import dry_run_closed
 from regrow.runtime.health import Health, examine
 from regrow.runtime.monitoring.options import Alerts, Metrics, Tracing
 from regrow.runtime.plan import Plan, check_collections, check_entity_class, entities_by_name
@@ -361,6 +360,8 @@ class Runtime(Directory):
         It executes and writes nothing. Before a deploy, call it without opening the runtime.
         """
         if self._assembly is None or self._assembly.system.closed:
+            from regrow.runtime.dry_run import dry_run_closed
+
             return await dry_run_closed(self._plan, self)
         engine = self._engine()
         return await dry_run(engine.writer, engine.body_host)

@@ -50,4 +50,5 @@ def test_importing_regrow_loads_no_front_end_no_extra_and_no_engine():
     script = "import regrow, sys; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     heavy = {"click", "rich", "asyncpg", "wasmtime", "starlette", "prometheus_client", "pydantic"}
-    assert loaded & {*heavy, "opentelemetry", "regrow.runtime.assembly"} == set()
+    inside = {"regrow.runtime.assembly", "regrow.runtime.bodies", "regrow.storage.opening"}
+    assert loaded & {*heavy, "opentelemetry", *inside} == set()
