@@ -9,6 +9,7 @@ import random
 import uuid
 from contextlib import suppress
 
+from pydantic_ai.messages import PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
 from sqlalchemy.exc import DBAPIError, IntegrityError
 from sqlalchemy.ext.asyncio import AsyncSession
 
@@ -22,7 +23,7 @@ from regrow import (
     Schedule,
     StoreError,
 )
-from tests.chaos import shop
+from tests.chaos import advice, isolated, shop
 from tests.chaos.ledger import note
 from tests.chaos.shop import Account, News, Phase, Ticket, Till, account
 
@@ -267,7 +268,34 @@ class Shot(Job):
             return "completed"
 
 
-KINDS = (Order, Transfer, Support, Order, Sale, Invoice, Order, Digest, Batch, Shot)
+class Advice(Job):
+    actions = ("start", "end")
+    steps = ("think", "look up", "answer")
+
+    async def start(self):
+        await self.runtime.run(advice.advise, self.id).start()
+
+    async def end(self):
+        """Each stream holds what the attempt that counted wrote, and nothing of the others."""
+        run = self.runtime.run(advice.advise, self.id)
+        answer, receipt, square = await run.result()
+        expect(square, 144)
+        pages = [item.value async for item in run.read(isolated.pages)]
+        expect(pages, [f"{receipt} {number}" for number in range(3)])
+        expect("".join([_text(item.value) async for item in run.read(advice.events)]), answer)
+        expect(answer.count(";"), 3)
+
+
+def _text(event):
+    match event:
+        case PartStartEvent(part=TextPart(content=text)):
+            return text
+        case PartDeltaEvent(delta=TextPartDelta(content_delta=text)):
+            return text
+    return ""
+
+
+KINDS = (Order, Transfer, Support, Order, Sale, Invoice, Order, Digest, Batch, Shot, Advice)
 
 
 def job(seed, number, app=None):

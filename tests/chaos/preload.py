@@ -9,7 +9,7 @@ for name in (
     *("regrow.workflows.schedules.runner", "regrow.workflows.admission.allocator"),
     *("regrow.storage.sqlite.threaded", "regrow.storage.postgres.store"),
     *("regrow.storage.encryption.store", "regrow.storage.encryption.cipher"),
-    *("anyio._backends._asyncio", "uvloop", "aiosqlite", "asyncpg"),
+    *("anyio._backends._asyncio", "uvloop", "aiosqlite", "asyncpg", "wasmtime"),
     *("sqlalchemy.dialects.sqlite", "sqlalchemy.dialects.postgresql"),
 ):
     importlib.import_module(name)

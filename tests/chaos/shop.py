@@ -13,7 +13,6 @@ from sqlalchemy import Column, MetaData, Table, Text
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from regrow import (
-    Backoff,
     DurableActor,
     Event,
     EventSourcedActor,
@@ -37,14 +36,14 @@ from regrow import (
     workflow,
 )
 from regrow.sqlalchemy import Database
+from tests.chaos.advice import advise
+from tests.chaos.isolated import RETRY
 from tests.chaos.ledger import note
 
 ACCOUNTS = [f"account-{number}" for number in range(16)]
 AT_THE_GATEWAY, ORDERS_OF_A_TENANT = 2, 3
 DELAY, NAP = 0.2, 0.05
 RELAYED = "once, of the outbox"
-# Kills come so often that any work may meet many, through no fault of its own.
-RETRY = Retry(1_000, Backoff(0.02, 0.5), interruptions=1_000)
 
 gateway = Limit("gateway", concurrency=AT_THE_GATEWAY, rate=(200, 1))
 tenant = Limit("tenant", concurrency=ORDERS_OF_A_TENANT, per_group=True)
@@ -273,7 +272,7 @@ class Shop:
             self.database,
             Subscription("hear", news, hear, retry=RETRY),
             store=store,
-            workflows=[order, parcel, batch, shot, tick, self.invoice],
+            workflows=[order, parcel, batch, shot, tick, advise, self.invoice],
             entities=[Account, Till, Ticket],
             schedules=[clock] if ticking else [],
             **options,
