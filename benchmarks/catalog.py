@@ -92,6 +92,16 @@ SUITES = {
     "realistic": [
         _with_order("chain_struct"),
         _with_order("chain_pydantic"),
+        Workload("chain_awaiting", "workloads.workflows", 200, "steps", {"dbos": 200}, small=100),
+        Workload(
+            "latency_awaiting",
+            "workloads.workflows",
+            100,
+            "steps",
+            {"dbos": 100},
+            ceilings={"commits_a_step": 1.05},
+            small=200,
+        ),
         Workload("read_large", "workloads.durable", 20, "asks", gain=4, small=2),
         Workload("awaiting", "workloads.actors", 50_000, "messages", gain=1.3, small=2_000),
         Workload("actor_ask", "workloads.actors", 50_000, "asks", small=2_000),

@@ -52,6 +52,20 @@ def models(steps):
     return x
 
 
+@DBOS.step()
+async def awaiting_step(x):
+    await asyncio.sleep(0)
+    return x + 1
+
+
+@DBOS.workflow()
+async def awaiting_sequence(steps):
+    x = 0
+    for _ in range(steps):
+        x = await awaiting_step(x)
+    return x
+
+
 @DBOS.workflow()
 async def parallel(steps):
     return sum(await asyncio.gather(*(async_step(0) for _ in range(steps))))
@@ -115,6 +129,22 @@ def chain_postgres(n):
 def latency(n):
     with on_sqlite():
         return sequences(1, n)
+
+
+async def _awaiting_sequences(runs, steps):
+    watch = Stopwatch()
+    check(await asyncio.gather(*(awaiting_sequence(steps) for _ in range(runs))), [steps] * runs)
+    return watch.rate(runs * steps)
+
+
+def chain_awaiting(n):
+    with on_sqlite():
+        return uvloop.run(_awaiting_sequences(n, CHAIN))
+
+
+def latency_awaiting(n):
+    with on_sqlite():
+        return uvloop.run(_awaiting_sequences(1, n))
 
 
 def fanout(n):

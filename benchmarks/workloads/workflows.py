@@ -22,6 +22,12 @@ async def increment(x: int) -> int:
     return x + 1
 
 
+@step
+async def increment_later(x: int) -> int:
+    await asyncio.sleep(0)
+    return x + 1
+
+
 @step(isolation="process")
 def increment_elsewhere(x: int) -> int:
     return x + 1
@@ -53,6 +59,14 @@ async def sequence(flow: Flow, steps: int, then_wait: bool = False) -> int:
     for _ in range(steps):
         x = await increment(x)
     return x + await flow.wait(go) if then_wait else x
+
+
+@workflow
+async def awaiting_sequence(flow: Flow, steps: int) -> int:
+    x = 0
+    for _ in range(steps):
+        x = await increment_later(x)
+    return x
 
 
 @workflow
@@ -138,11 +152,20 @@ async def chain_pooled(n):
     return {"seconds": seconds, "rate": n * CHAIN / seconds, "cost": cost}
 
 
-async def latency(n):
-    async with warmed_up() as runtime:
+async def latency(n, body=sequence):
+    async with warmed_up(body=body) as runtime:
         commits = []
         runtime._stored().writer.on_commit.append(lambda *_: commits.append(None))
-        return await sequences(runtime, 1, n) | {"commits_a_step": len(commits) / n}
+        return await sequences(runtime, 1, n, body) | {"commits_a_step": len(commits) / n}
+
+
+async def latency_awaiting(n):
+    return await latency(n, awaiting_sequence)
+
+
+async def chain_awaiting(n):
+    async with warmed_up(body=awaiting_sequence) as runtime:
+        return await sequences(runtime, n, CHAIN, awaiting_sequence)
 
 
 async def fanout(n):
