@@ -289,11 +289,10 @@ class Writer:
 
     async def _commit_for_ever(self) -> None:
         while True:
-            if self._pending.rows:
-                await asyncio.sleep(0)  # those whom the last commit woke join the next
             while not self._pending.rows:
                 self._parked = self._loop.create_future()
                 await self._parked
+            await asyncio.sleep(0)  # those whom the last commit or the first write woke join in
             batch = self._pending
             self._pending = batch.next = Batch(batch.number + 1)
             self.crowded = False

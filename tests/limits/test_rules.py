@@ -195,7 +195,9 @@ async def test_a_limit_that_is_not_reached_adds_no_commit_to_a_step():
             await runtime.run(chain).execute()
             return writer_of(runtime).confirmed
 
-    assert await commits(limits=[Limit("api", concurrency=5, rate=(99, 1))]) <= await commits() + 1
+    assert await commits(limits=[Limit("api", concurrency=5, rate=(999, 1))]) == await commits()
+    # A rate's starts are stored ahead, a sixteenth at a time: five or six here, for 30 steps.
+    assert await commits(limits=[Limit("api", rate=(99, 1))]) <= await commits() + 6
 
 
 # A workflow's permit
