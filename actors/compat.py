@@ -129,8 +129,13 @@ def is_from_scope(message: object) -> bool:
     return type(message) is str and message.startswith("Cancelled via cancel scope")
 
 
+def is_anyios(frame: FrameType) -> bool:
+    """A scope is the only part of anyio that calls `uncancel`, once for each of its cancels."""
+    return frame.f_globals.get("__name__") == _ANYIO_BACKEND
+
+
 def is_delivery(callback: object) -> bool:
-    """Whether it is the callback by which a cancelled scope does that, on each pass of the loop."""
+    """Whether it is the callback by which a scope repeats its cancel, on each pass of the loop."""
     return getattr(callback, "__name__", None) == "_deliver_cancellation"
 
 

@@ -254,6 +254,27 @@ async def test_two_timeouts_may_run_out_while_one_step_finishes(outer, limit, se
     assert await finish(job) == "late"
 
 
+@pytest.mark.parametrize("outer", [by_timeout, by_fail_after, by_move_on_after])
+@pytest.mark.parametrize("limit", [by_timeout, by_wait_for, by_fail_after])
+@pytest.mark.parametrize("seconds", [3, 7])
+@simulated
+async def test_an_outer_timeout_holds_when_an_inner_one_ends_with_its_step(outer, limit, seconds):
+    async def both():
+        await limit(seconds, lambda: work("slow", 20))
+        await asyncio.sleep(HOUR)
+
+    @workflow
+    async def job(flow: Flow) -> str:
+        try:
+            await outer(5, both)
+        except TimeoutError:
+            return await work("late")
+        return "in time"
+
+    await begin(job, then=60)
+    assert await finish(job) == "late"
+
+
 @pytest.mark.parametrize("limit", RAISING)
 @simulated
 async def test_an_uncaught_timeout_fails_the_run_and_a_retry_sets_it_afresh(limit):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from regrow.actors.compat import (
     awaited_by,
+    is_anyios,
     is_from_scope,
     is_shielded,
     scope_message,
@@ -52,7 +53,7 @@ class BodyTask(asyncio.Task[Any]):
 
     __slots__ = (
         "cancelled_by", "branch", "has_branch", "likely_branch", "is_one_call", "variables",
-        "origin", "_spared", "_hash", "_body_loop",
+        "origin", "_spared", "_by_scopes", "_hash", "_body_loop",
     )  # fmt: skip
 
     def __init__(
@@ -66,6 +67,7 @@ class BodyTask(asyncio.Task[Any]):
         self.has_branch = False
         self.likely_branch: int | None = None  # by where it waits, before its first call
         self._spared = 0  # cancels that were counted, but not made
+        self._by_scopes = 0  # how many of `cancelling()` are from cancel scopes
         # As under `gather(step(), ...)`. It has no frame of the user's to look for.
         self.is_one_call = id(getattr(coro, "cr_code", None)) in _one_call
         self.variables = copy_context() if context is None else context
@@ -89,6 +91,7 @@ class BodyTask(asyncio.Task[Any]):
             if isinstance(awaited, BodyTask | Withdrawable):
                 awaited.cancelled_by = self
             return super().cancel(msg)
+        self._by_scopes += 1
         if awaited is None:
             return super().cancel(msg)
         if not self._body_loop.wake_for_scope(self, msg, functools.partial(super().cancel, msg)):
@@ -99,7 +102,10 @@ class BodyTask(asyncio.Task[Any]):
         return super().cancelling() + self._spared
 
     def uncancel(self) -> int:
-        if sys._getframe(1).f_code is _END_OF_TIMEOUT:
+        caller = sys._getframe(1)
+        if is_anyios(caller):
+            self._by_scopes = max(self._by_scopes - 1, 0)
+        elif caller.f_code is _END_OF_TIMEOUT:
             # A timeout and a scope around it may both run out while a step finishes. The timeout
             # then passes its error on, and the scope would not know that for its own.
             error, message = sys.exception(), scope_message(self)
@@ -116,7 +122,8 @@ class BodyTask(asyncio.Task[Any]):
         if self.done():
             if self.cancelled_by is not None and not self.cancelled():
                 self.get_loop().call_soon(self.cancelled_by.cancel_again)
-        elif self.cancelling():  # a task group may have taken its cancel back since
+        # A timeout or a task group may have taken its cancel back, and a scope repeats its own.
+        elif self.cancelling() > self._by_scopes:
             if is_shielded(self):
                 self._body_loop.poll(self.cancel_again)
             else:
