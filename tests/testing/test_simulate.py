@@ -197,6 +197,25 @@ def test_nothing_is_kept_of_a_simulation_even_one_that_crashed_while_closing():
     assert not any(loop() for loop in loops)
 
 
+def test_nothing_is_kept_of_a_simulation_whose_body_held_on_to_a_traceback():
+    @workflow
+    async def job(flow: Flow) -> None:
+        try:
+            async with asyncio.timeout(1):
+                await flow.sleep(2)
+        except TimeoutError as error:
+            _kept = error  # with its traceback, which has this frame
+
+    async def main():
+        async with Runtime(store="a.db", workflows=[job]) as runtime:
+            await runtime.run(job).execute()
+        return weakref.ref(asyncio.get_running_loop())
+
+    loop = simulate(main)
+    gc.collect()
+    assert loop() is None
+
+
 @pytest.mark.parametrize(
     ("call", "complaint"),
     [

@@ -140,7 +140,8 @@ class BodyLoop(asyncio.AbstractEventLoop):
         carrier = None
         if _ONE_CURRENT_TASK and host is not None and (carrier := asyncio.current_task(host)):
             leave_task(host, carrier)
-        hooks = sys.get_asyncgen_hooks()
+        # The collector cannot see into that named tuple, and a traceback may keep this frame.
+        first_iteration, finalizer = sys.get_asyncgen_hooks()
         # The host's hooks would run a forgotten generator's `finally` outside the journal.
         sys.set_asyncgen_hooks(None, _forget)
         set_running_loop(self)
@@ -158,7 +159,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
                 self._wakes.clear()
                 self._polls.clear()
             set_running_loop(host)
-            sys.set_asyncgen_hooks(*hooks)
+            sys.set_asyncgen_hooks(first_iteration, finalizer)
             if carrier is not None and host is not None:
                 enter_task(host, carrier)
 
