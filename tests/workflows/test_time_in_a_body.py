@@ -445,6 +445,27 @@ async def test_a_timeout_that_has_fired_fires_again_at_another_length_or_spellin
 
 
 @simulated
+async def test_a_new_timeout_does_not_take_the_time_of_one_that_was_about_to_end():
+    def deploy(limit):
+        @workflow(name="job")
+        async def job(flow: Flow) -> list[str]:
+            quick = by_wait_for(HOUR, lambda: work("a", 5))
+            return await asyncio.gather(quick, limit(9 * HOUR, lambda: flow.wait(go)))
+
+        return job
+
+    async with serving(old := deploy(unlimited)) as runtime:
+        run = await runtime.run(old, "r").start()
+        await asyncio.sleep(1)
+        await run.pause()  # so that the step's result is stored, and its timeout is still set
+        await asyncio.sleep(10)
+    async with serving(new := deploy(by_fail_after)) as runtime:
+        await runtime.run(new, "r").resume()
+        await asyncio.sleep(2 * HOUR)
+    assert await finish(new, "b") == ["a", "b"]
+
+
+@simulated
 async def test_a_new_timeout_around_one_that_has_fired_does_not_fire_in_its_place():
     async def nested(seconds, call):
         try:

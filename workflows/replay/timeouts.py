@@ -31,6 +31,7 @@ _TRAITS = [
     for timer in (("delay", "site"), ("delay",), ("site",), ())
 ]
 _MADE_TOGETHER = [("name", "after", *by) for by in _TRAITS]
+_EQUALLY_LONG = [by for by in _MADE_TOGETHER if "delay" in by]
 _TWINS: list[tuple[str, ...]] = [("name", "after", "delay", "site")]
 _MOVED = [("name", *by) for by in _TRAITS if "delay" in by]
 
@@ -88,6 +89,9 @@ class Timeouts:
         self.live: dict[Timeout, None] = {}
         self._new: list[Timeout] = []  # since the body was last at rest
         self._unclaimed: dict[int, dict[Call, None]] = {}  # by `made_after`
+        # Open records whose timer, of the same length, has ended. As a rule only that end has yet
+        # to be stored, so no timer of another length may take one.
+        self._ended: set[Call] = set()
         for call in records:
             self._release(call)
         self._caught_up = not self._unclaimed
@@ -111,6 +115,8 @@ class Timeouts:
         else:  # the record says otherwise, so it may be another's
             timeout.call = None
             self._release(call)
+            if call.status in OPEN and traits_of(call)["delay"] == traits_of(timeout)["delay"]:
+                self._ended.add(call)
 
     def cancel_all(self) -> None:
         for timeout in list(self.live):
@@ -132,6 +138,7 @@ class Timeouts:
             removed.call, removed.launched = call, True
             self._body.withdrawn.append(removed)
         self._unclaimed.clear()
+        self._ended.clear()
 
     def _open_records(self) -> list[Call]:
         return [call for some in self._unclaimed.values() for call in some if call.status in OPEN]
@@ -146,10 +153,15 @@ class Timeouts:
 
     def _claim_elsewhere(self, calls: list[Call]) -> None:
         """For records that went to a timer which looks the same, or whose timer has moved."""
-        for has_twin, by in (False, _MADE_TOGETHER), (True, _TWINS), (False, _MOVED):
-            calls = [call for call in calls if call in self._unclaimed[call.made_after]]
+        for among, has_twin, by in (
+            ([call for call in calls if call in self._ended], False, _EQUALLY_LONG),
+            ([call for call in calls if call not in self._ended], False, _MADE_TOGETHER),
+            (calls, True, _TWINS),
+            (calls, False, _MOVED),
+        ):
+            left = [call for call in among if call in self._unclaimed[call.made_after]]
             free = [one for one in self.live if one.call is None and bool(one.twin) == has_twin]
-            self._claim(free, calls, by)
+            self._claim(free, left, by)
 
     def take(self, call: Call) -> Timeout | None:
         """The timer to fire for this outcome. None if the body has not set it."""
