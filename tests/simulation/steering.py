@@ -249,11 +249,21 @@ class Series:
             await runtime.unschedule(self.name)
             self.removed = wall()
 
+    def is_due_by(self, until):
+        return self.removing == math.inf and self.added + PERIOD < until
+
+    async def catch_up(self, runtime, until):
+        for _ in range(3 * PERIOD if self.is_due_by(until) else 0):
+            ticks = await insist(partial(runtime.ticks, self.name, limit=10_000))
+            if ticks and ticks[-1].due.timestamp() > until - PERIOD:
+                return
+            await asyncio.sleep(1)
+
     def check(self, ticks, runs, effects, until):
         name, times = self.name, [tick.due.timestamp() for tick in ticks]
         assert all(b - a == PERIOD for a, b in itertools.pairwise(times)), f"{name} has a gap"
         assert all(time <= self.removed for time in times), f"{name} ticked after its removal"
-        if self.removing == math.inf and self.added + PERIOD < until:
+        if self.is_due_by(until):
             assert times and times[0] <= self.added + PERIOD, f"{name} began late"
             assert times[-1] > until - PERIOD, f"{name} has stopped"
         started = {info.id: info for info in runs if info.id.startswith(f"{name}@")}
@@ -296,6 +306,9 @@ async def steering():
             declared.added = wall()
             await asyncio.sleep(3 * PERIOD)
             until = wall() - PERIOD
+            # Slow commits in a row can hold a tick up for several periods.
+            for each in (declared, *stored):
+                await each.catch_up(runtime, until)
             for each in stored:
                 await insist(partial(runtime.unschedule, each.name))
         async with audit(make_runtime, Desk) as runtime:

@@ -40,6 +40,7 @@ FAILED_ONCE = {
     "entities": [383, 1128, 5415],
     "topics": [466, 675, 1882, 3075],
     "runs": [32, 378, 5151],
+    "steering": [23846],
     "questions": [408, 17896],
     "breakers": [3],
     "schedules": [1083],
