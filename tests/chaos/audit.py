@@ -12,6 +12,8 @@ from sqlalchemy import text
 from tests.chaos.shop import ACCOUNTS, RELAYED, Account, count_rows, news
 
 LIVE = ("pending", "running", "waiting", "paused", "undoing", "stuck")
+# A request that was never confirmed, and whose caller SIGTERM has cancelled. Its job repeats it.
+GIVEN_UP = "The runtime is shutting down."
 # These have rows when no work is left and all history is pruned.
 LASTING = {
     *("schedules", "topics", "subscriptions", "limits", "step_durations"),
@@ -79,7 +81,8 @@ async def audit(fleet, folder, patience):
             evidence.live_runs = await live_runs()
             for key in ACCOUNTS:
                 evidence.entries.update(await runtime.entity(Account, key).ask(Account.read))
-            evidence.dead_letters = await runtime.stored_dead_letters()
+            letters = await runtime.stored_dead_letters()
+            evidence.dead_letters = [each for each in letters if each.reason != GIVEN_UP]
             evidence.damage = list(await runtime.verify())
             await runtime.backup(whole := folder / "before pruning.db")
             evidence.readable = b" heard" in whole.read_bytes()
