@@ -13,8 +13,8 @@ from regrow.actors.compat import holds_up
 from regrow.actors.context import Context, current
 from regrow.actors.errors import ActorCrashed, ActorStopped, BudgetExceeded
 from regrow.actors.interrupt import Interrupt, enter
-from regrow.actors.log import logger, safely
-from regrow.actors.mailbox import Mailboxed, absorb_refusal, refused_by
+from regrow.actors.log import logger
+from regrow.actors.mailbox import REFUSAL_CLASSES, Mailboxed, absorb_refusal, refused_by
 from regrow.actors.messages.message import Message, arguments_of, name_of, receipt_of
 from regrow.actors.messages.receipts import TaskResult
 from regrow.actors.node import (
@@ -36,6 +36,7 @@ from regrow.actors.settings import NO_NAMES, SPAWNED, UNKNOWN, Options
 from regrow.actors.suspension import SuspendedHandler
 from regrow.actors.system import Durability, System
 from regrow.actors.waits import NO_WAITS, fail_hopeless
+from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import DefinitionError, Rejected
 
 PROBATION = 5.0  # seconds; a slower round of crashes needs no back-off
@@ -430,8 +431,9 @@ class Cell(Mailboxed):
             error = None
         elif self.phase is RUNNING:
             self.answer(message, result, error)
-        if error is not None and self.phase is not STARTING and absorb_refusal(error, self):
-            error = None
+        if isinstance(error, REFUSAL_CLASSES) and self.phase is not STARTING:
+            if absorb_refusal(error, self):
+                error = None
         if self.phase is not RUNNING:
             if (done := self._hook_done) is not None and name_of(message) in (
                 "on_start",
@@ -480,7 +482,7 @@ class Cell(Mailboxed):
         if isinstance(error, Killed) and self.overdue and self.closed:
             reply: Exception = ActorStopped(f"{self.path} was stopped while it handled {name}.")
         else:
-            why = safely(repr, error)
+            why = text_of(error)
             reply = ActorCrashed(f"{self.path} crashed while it handled {name}: {why}")
         reply.__cause__ = error
         return reply

@@ -59,6 +59,19 @@ class DeadLetter:
     id: str | None = None
 
 
+@dataclass(slots=True)
+class Occurrence:
+    """An event as the log and the inspector get it. It is cheaper than an `ActorEvent`."""
+
+    kind: EventKind
+    path: str
+    wall: float
+    message: str | None
+    error: BaseException | None
+    reason: str | None
+    labels: Mapping[str, object]
+
+
 EventCallback: TypeAlias = Callable[[ActorEvent], object]
 
 
@@ -70,18 +83,30 @@ class Events:
         self.dead_letters: deque[DeadLetter] = deque(maxlen=KEPT_DEAD_LETTERS)
         self.routine = False  # someone wants starts and stops, which are too many to make unasked
         self._subscribers: dict[_Registration, None] = {}
+        self._by_kind: dict[EventKind, list[_Registration]] = {kind: [] for kind in EVENT_KINDS}
 
     def subscribe(
         self, call: EventCallback, kinds: Iterable[EventKind] = EVENT_KINDS, *, later: bool = False
     ) -> Cancellable:
         """One that is called `later`, from the event loop, may do as it likes."""
-        subscription = _Registration(self, call, frozenset(kinds), later)
+        return self._add(_Registration(self, call, frozenset(kinds), later=later))
+
+    def observe(
+        self, call: Callable[[Occurrence], object], kinds: Iterable[EventKind]
+    ) -> Cancellable:
+        """As `subscribe`, for those whom every runtime has."""
+        return self._add(_Registration(self, call, frozenset(kinds), observes=True))
+
+    def _add(self, subscription: "_Registration") -> Cancellable:
         self._replace({**self._subscribers, subscription: None})
         return subscription
 
     def _replace(self, subscribers: "dict[_Registration, None]") -> None:
         self._subscribers = subscribers
-        self.routine = any(each.kinds & {"started", "stopped"} for each in subscribers)
+        self._by_kind = {
+            kind: [each for each in subscribers if kind in each.kinds] for kind in EVENT_KINDS
+        }
+        self.routine = bool(self._by_kind["started"] or self._by_kind["stopped"])
 
     def now(self) -> datetime:
         assert self.clock is not None
@@ -91,32 +116,24 @@ class Events:
         self,
         kind: EventKind,
         path: str,
-        *,
-        message: str | None = None,
-        error: BaseException | None = None,
-        reason: str | None = None,
-        labels: Mapping[str, object] | None = None,
-        call: CallArguments = NO_ARGUMENTS,
+        message: str | None,
+        error: BaseException | None,
+        reason: str | None,
+        labels: Mapping[str, object],
+        call: CallArguments,
     ) -> None:
+        assert self.clock is not None
+        occurrence = Occurrence(kind, path, self.clock.wall(), message, error, reason, labels)
         event = None
-        for subscription in self._subscribers:
-            if kind in subscription.kinds:
-                event = event or ActorEvent(
-                    kind,
-                    path,
-                    self.now(),
-                    message,
-                    error,
-                    reason,
-                    labels or {},
-                    args=tuple(call[0]),
-                    kwargs=call[1] or {},
-                )
-                if subscription.later:
-                    assert self.clock is not None
-                    self.clock.call_soon(partial(subscription.deliver, event))
-                else:
-                    subscription.deliver(event)
+        for subscription in self._by_kind[kind]:
+            if subscription.observes:
+                subscription.deliver(occurrence)
+                continue
+            event = event or _event_of(occurrence, call)
+            if subscription.later:
+                self.clock.call_soon(partial(subscription.deliver, event))
+            else:
+                subscription.deliver(event)
 
     def dead_letter(
         self,
@@ -129,20 +146,38 @@ class Events:
     ) -> None:
         letter = DeadLetter(path, message, args, kwargs or {}, reason, self.now(), id)
         self.dead_letters.append(letter)
-        self.emit("dead_letter", path, message=message, reason=reason, call=(args, kwargs))
+        self.emit("dead_letter", path, message, None, reason, {}, (args, kwargs))
+
+
+def _event_of(occurrence: Occurrence, call: CallArguments) -> ActorEvent:
+    return ActorEvent(
+        occurrence.kind,
+        occurrence.path,
+        datetime.fromtimestamp(occurrence.wall, UTC),
+        occurrence.message,
+        occurrence.error,
+        occurrence.reason,
+        occurrence.labels or {},
+        args=tuple(call[0]),
+        kwargs=call[1] or {},
+    )
 
 
 @dataclass(eq=False, slots=True)
 class _Registration:
     events: Events
-    call: EventCallback
+    call: Callable[[Any], object]
     kinds: frozenset[EventKind]
-    later: bool
+    later: bool = False
+    observes: bool = False  # it takes an `Occurrence`
 
-    def deliver(self, event: ActorEvent) -> None:
+    def deliver(self, event: ActorEvent | Occurrence) -> None:
         if self in self.events._subscribers:
-            with contained("an event subscriber failed", event_kind=event.kind):
+            try:
                 self.call(event)
+            except BaseException:
+                with contained("an event subscriber failed", event_kind=event.kind):
+                    raise
 
     def cancel(self) -> None:
         self.events._replace({each: None for each in self.events._subscribers if each is not self})

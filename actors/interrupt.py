@@ -48,7 +48,7 @@ def is_installed(frame: FrameType) -> bool:
     file = str(frame.f_globals.get("__file__"))
     if "site-packages" in file or "dist-packages" in file:
         return True
-    return package(frame) in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY)
+    return file.startswith(_STANDARD_LIBRARY) and package(frame) in sys.stdlib_module_names
 
 
 def once_per_code(analyse: Callable[[CodeType], _T]) -> Callable[[CodeType], _T]:

@@ -84,6 +84,20 @@ def _to_stdlib(
     return (printable(text),), {"exc_info": error, "extra": extra}
 
 
+def write(stdlib: logging.Logger, method: str, fields: MutableMapping[str, Any]) -> None:
+    """Log one line as a `logger` would, for those who must not wait for structlog's import."""
+    args, kwargs = _to_stdlib(stdlib, method, fields)
+    try:
+        getattr(stdlib, method)(*args, **kwargs)
+    except LET_THROUGH:
+        raise
+    except BaseException:  # the host's filter or handler; reported as `logging` would
+        if logging.raiseExceptions and sys.stderr is not None:
+            with suppress(OSError, ValueError):
+                traceback.print_exc(chain=False)
+                print(f"regrow could not log: {args[0]}", file=sys.stderr)
+
+
 def logger(
     name: str, silent: Callable[[], bool] | None = None, /, **fields: object
 ) -> "FilteringBoundLogger":
@@ -95,22 +109,13 @@ def logger(
             raise structlog.DropEvent
         return event
 
-    def write(stdlib: Any, method: str, fields: MutableMapping[str, Any]) -> Any:
-        args, kwargs = _to_stdlib(stdlib, method, fields)
-        try:
-            getattr(stdlib, method)(*args, **kwargs)
-        except LET_THROUGH:
-            raise
-        except BaseException:  # the host's filter or handler; reported as `logging` would
-            if logging.raiseExceptions and sys.stderr is not None:
-                with suppress(OSError, ValueError):
-                    traceback.print_exc(chain=False)
-                    print(f"regrow could not log: {args[0]}", file=sys.stderr)
+    def pass_on(stdlib: Any, method: str, fields: MutableMapping[str, Any]) -> Any:
+        write(stdlib, method, fields)
         raise structlog.DropEvent
 
     wrapped = structlog.wrap_logger(
         logging.getLogger(name),
-        processors=[structlog.stdlib.filter_by_level, unless_silent, write],
+        processors=[structlog.stdlib.filter_by_level, unless_silent, pass_on],
         wrapper_class=structlog.make_filtering_bound_logger(logging.NOTSET),
         context_class=dict,
     )

@@ -55,6 +55,7 @@ class Blocker(enum.Enum):
 # error, which may be stored or logged.
 _REFUSALS: WeakKeyDictionary[ActorStopped, tuple[str, tuple[str, Any, Any] | None]]
 _REFUSALS = WeakKeyDictionary()
+REFUSAL_CLASSES = ActorStopped, BaseExceptionGroup  # `refused_by` is false for any other
 
 
 def refused_by(error: BaseException, node: object) -> bool:

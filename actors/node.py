@@ -282,9 +282,7 @@ class Node:
         error: BaseException | None = None,
         call: CallArguments = NO_ARGUMENTS,
     ) -> None:
-        self.system.events.emit(
-            kind, self.path, message=message, error=error, labels=self.labels, call=call
-        )
+        self.system.events.emit(kind, self.path, message, error, None, self.labels, call)
 
     def _begin_stop(self, drain: bool) -> Latch | None:
         raise NotImplementedError

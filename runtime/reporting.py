@@ -5,8 +5,8 @@ import logging
 from collections import Counter
 
 from regrow.actors.clock import Cancellable
-from regrow.actors.events import EVENT_KINDS, ActorEvent, EventKind
-from regrow.actors.log import logger
+from regrow.actors.events import EVENT_KINDS, EventKind, Occurrence
+from regrow.actors.log import write
 from regrow.actors.system import System
 
 WINDOW = 10.0
@@ -22,6 +22,12 @@ _LEVELS: dict[EventKind, int] = {
     "gave_up": logging.ERROR,
     "abandoned": logging.ERROR,
 }
+_METHODS = {
+    logging.DEBUG: "debug",
+    logging.INFO: "info",
+    logging.WARNING: "warning",
+    logging.ERROR: "error",
+}
 
 
 class Reporter:
@@ -36,7 +42,7 @@ class Reporter:
         self._timer: Cancellable | None = None
         routine = self._stdlib.isEnabledFor(logging.DEBUG)
         kinds = [kind for kind in EVENT_KINDS if _LEVELS.get(kind, 0) > (0 if routine else 10)]
-        self._subscription = system.events.subscribe(self._report, kinds)
+        self._subscription = system.events.observe(self._report, kinds)
         self._opener = asyncio.current_task()
         self._sentinel: asyncio.Task[None] | None = None
         if self._opener is not None:
@@ -49,26 +55,26 @@ class Reporter:
         if not self._system.closing:
             self._sentinel = self._system.task(_wait_for_ever())
 
-    def _report(self, event: ActorEvent) -> None:
+    def _report(self, event: Occurrence) -> None:
         if self._sentinel and self._sentinel.cancelling() and not self._system.closing:
             return
         level = _LEVELS[event.kind]
-        traced = level >= logging.ERROR
-        if event.kind == "crashed" and "run" in event.labels:
+        if "run" in event.labels and event.kind == "crashed":
             level = logging.WARNING  # it may be tried again, and if not, its run reports the error
         if not self._stdlib.isEnabledFor(level) or (
             level > logging.DEBUG and self._is_storm(event)
         ):
             return
-        fields = {"message": event.message, "reason": event.reason}
-        logger("regrow.actors", actor=event.path, **event.labels).log(
-            level,
-            event.kind.replace("_", " "),
-            exc_info=event.error if traced else None,
-            **{name: value for name, value in fields.items() if value is not None},
-        )
+        fields = {"event": event.kind.replace("_", " "), "actor": event.path, **event.labels}
+        if _LEVELS[event.kind] >= logging.ERROR:
+            fields["exc_info"] = event.error
+        if event.message is not None:
+            fields["message"] = event.message
+        if event.reason is not None:
+            fields["reason"] = event.reason
+        write(self._stdlib, _METHODS[level], fields)
 
-    def _is_storm(self, event: ActorEvent) -> bool:
+    def _is_storm(self, event: Occurrence) -> bool:
         now = self._clock.monotonic()
         if now >= self._window_end:
             self._summarize()
@@ -86,8 +92,9 @@ class Reporter:
     def _summarize(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        if self._left_out:
-            logger("regrow.actors").warning("more like these were not logged", **self._left_out)
+        if self._left_out and self._stdlib.isEnabledFor(logging.WARNING):
+            fields = {"event": "more like these were not logged", **self._left_out}
+            write(self._stdlib, "warning", fields)
         self._seen.clear()
         self._left_out.clear()
         self._logged, self._timer = 0, None

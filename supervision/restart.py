@@ -4,7 +4,7 @@ import asyncio
 from typing import TYPE_CHECKING
 
 from regrow.actors.node import DOWN, ENDED, Node, passed
-from regrow.actors.policies import next_delay
+from regrow.actors.policies import Backoff, next_delay
 from regrow.supervision.policy import backoff_for, to_restart
 
 if TYPE_CHECKING:
@@ -36,10 +36,14 @@ class PendingRestart:
         if self.key is supervisor:
             await passed(supervisor.starting)
         while self.failed:
-            cause = next((each for each in self.failed.values() if each is not None), None)
-            group = self._plan()
-            await self._stop(group)
-            await self._back_off(group, cause)
+            failed, group = self.failed, self._plan()
+            if len(group) != 1 or group[0].phase is not DOWN:
+                await self._stop(group)
+            backoff = backoff_for(supervisor.policy, on_message=self._on_message)
+            self._on_message = True
+            if backoff is not None:
+                cause = next((each for each in failed.values() if each is not None), None)
+                await self._back_off(group, backoff, cause)
             await self._start(group)
             await asyncio.sleep(0)  # a try need not have waited, and may have ended this restart
         if supervisor.restarts.get(self.key) is self:  # else a failed start made it give up
@@ -48,17 +52,16 @@ class PendingRestart:
     def _plan(self) -> list[Node]:
         supervisor, failed = self.supervisor, self.failed
         self.failed = {}
-        group = [self.key]
-        if self.key is supervisor:
-            children = list(supervisor.members.values())
-            due = [n for n, each in enumerate(children) if each in failed or each in self.to_start]
-            group = list(to_restart(supervisor.policy.strategy, children, due[0])) if due else []
+        if self.key is not supervisor and self.key.phase is not ENDED:
+            self.to_start = {self.key: None}
+            return [self.key]
+        children = list(supervisor.members.values()) if self.key is supervisor else []
+        due = [n for n, each in enumerate(children) if each in failed or each in self.to_start]
+        group = to_restart(supervisor.policy.strategy, children, due[0]) if due else []
         self.to_start = {child: None for child in group if child.phase is not ENDED}
         return list(self.to_start)
 
     async def _stop(self, group: list[Node]) -> None:
-        if len(group) == 1 and group[0].phase is DOWN:
-            return
         outer = self.supervisor.held
         for child in group:
             child.hold(outer or self)
@@ -79,12 +82,10 @@ class PendingRestart:
         for child in group:
             child.hold(self.supervisor.held)
 
-    async def _back_off(self, group: list[Node], cause: BaseException | None) -> None:
+    async def _back_off(
+        self, group: list[Node], backoff: Backoff, cause: BaseException | None
+    ) -> None:
         supervisor, system = self.supervisor, self.supervisor.system
-        backoff = backoff_for(supervisor.policy, on_message=self._on_message)
-        self._on_message = True
-        if backoff is None:
-            return
         failures, since = supervisor.streaks.get(self.key, (0, 0.0))
         if system.clock.monotonic() - since > supervisor.policy.within:
             failures = 0  # it has been up for long enough to be forgiven

@@ -169,7 +169,8 @@ class SupervisorNode(SpawnParent):
     async def start_child(self, child: Node, after_it: Collection[Node]) -> MaybeError:
         self._in_order[child] = after_it
         try:
-            error = await passed(starting := child.start())
+            starting = child.start()
+            error = None if starting is None else await starting
         except asyncio.CancelledError:  # nobody else will hear if that start fails
             if starting is not None:
                 starting.then(lambda error: self._failed_unawaited(child, error))
@@ -259,8 +260,10 @@ class SupervisorNode(SpawnParent):
 
     def _was_about_to_stop(self, child: Node) -> bool:
         """Whether a restart would have stopped it anyway, so that its exit is no failure."""
+        if child.held is None:
+            return False
         restart = self.restarts.get(self._restart_key(child))
-        return restart is not None and child in restart.to_start and child.held is not None
+        return restart is not None and child in restart.to_start
 
     def failed(self, child: Node, error: BaseException | None, *, on_message: bool) -> None:
         crashed, told_to_stop = error is not None, child.stop_requested
@@ -276,7 +279,7 @@ class SupervisorNode(SpawnParent):
             return
         restart = restart or self.restarts.setdefault(key, PendingRestart(self, key))
         restart.add(child, error, on_message=on_message)
-        if self.keeps_down(child):
+        if self.phase is not RUNNING and self.keeps_down(child):
             self._fail_waits_for(child)
 
     def finished(self, child: Node, error: BaseException | None) -> None:

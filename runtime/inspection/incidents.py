@@ -3,9 +3,9 @@
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
-from msgspec import structs
-
+from regrow.actors.events import Occurrence
 from regrow.runtime.inspection.snapshot import Incident
 
 MOST_CAUSES = 100
@@ -15,8 +15,26 @@ RECENT_SECONDS = 600.0
 
 
 @dataclass(slots=True)
+class _Variant:
+    kind: str
+    path: str
+    message: str | None
+    text: str
+    site: str | None
+    first: float
+    last: float
+    count: int = 1
+
+    def incident(self, similar: int = 0) -> Incident:
+        last = datetime.fromtimestamp(self.last, UTC)
+        first = datetime.fromtimestamp(self.first, UTC) if self.count > 1 else None
+        what = self.kind, self.path, self.message, self.text, self.site
+        return Incident(last, *what, self.count, first, similar)
+
+
+@dataclass(slots=True)
 class _Group:
-    variants: dict[tuple[str, str], Incident] = field(default_factory=dict)  # the oldest first
+    variants: dict[tuple[str, str], _Variant] = field(default_factory=dict)  # the oldest first
     unlisted: int = 0
 
 
@@ -25,29 +43,35 @@ class IncidentLog:
         self._groups: OrderedDict[Hashable, _Group] = OrderedDict()
         self._paths: OrderedDict[str, tuple[int, float]] = OrderedDict()  # how often, and when last
 
-    def add(self, incident: Incident, cause: Hashable) -> None:
+    def add(
+        self, event: Occurrence, path: str, text: str, site: str | None, cause: Hashable
+    ) -> None:
+        """Those of one `cause` must have the same kind, message and site."""
         group = self._groups.pop(cause, None) or _Group()
         self._groups[cause] = group
-        if len(self._groups) > MOST_CAUSES:
-            self._groups.popitem(last=False)
-        key, variants = (incident.path, incident.text), group.variants
+        key, variants, now = (path, text), group.variants, event.wall
+        count, _ = self._paths.pop(path, (0, 0.0))
+        self._paths[path] = count + 1, now
+        if len(self._paths) > MOST_PATHS:
+            self._paths.popitem(last=False)
         if (earlier := variants.pop(key, None)) is not None:
-            incident.count, incident.first = earlier.count + 1, earlier.first or earlier.time
-        variants[key] = incident
+            variants[key] = earlier
+            earlier.count += 1
+            earlier.last = now
+            return
+        variants[key] = _Variant(event.kind, path, event.message, text, site, now, now)
         if len(variants) > MOST_VARIANTS:
             shares = Counter(path for path, _ in variants)
             group.unlisted += variants.pop(max(variants, key=lambda each: shares[each[0]])).count
-        count, _ = self._paths.pop(incident.path, (0, 0.0))
-        self._paths[incident.path] = count + 1, incident.time.timestamp()
-        if len(self._paths) > MOST_PATHS:
-            self._paths.popitem(last=False)
+        if len(self._groups) > MOST_CAUSES:
+            self._groups.popitem(last=False)
 
     def latest(self) -> list[Incident]:
         """The latest cause first."""
         found = []
         for group in reversed(self._groups.values()):
             newest, *others = reversed(group.variants.values())
-            found += [structs.replace(newest, similar=group.unlisted), *others]
+            found += [newest.incident(group.unlisted), *(each.incident() for each in others)]
         return found
 
     def recent_by_path(self, now: float) -> Counter[str]:

@@ -14,13 +14,14 @@ from typing import TypeAlias
 
 from regrow.actors.cell import Cell
 from regrow.actors.errors import ActorStopped
-from regrow.actors.events import ActorEvent, EventKind
+from regrow.actors.events import EventKind, Occurrence
+from regrow.actors.interrupt import is_installed
 from regrow.actors.mail.router import PROCESS
 from regrow.runtime.components import Components
 from regrow.runtime.inspection.cpu_profile import CpuProfile
 from regrow.runtime.inspection.incidents import IncidentLog
 from regrow.runtime.inspection.live_actor import InspectRequest, describe
-from regrow.runtime.inspection.snapshot import Incident, ProcessSnapshot
+from regrow.runtime.inspection.snapshot import ProcessSnapshot
 from regrow.runtime.inspection.tree_summary import MOST_TEXT, TreeSummary, error_line
 from regrow.runtime.pruning import prune
 from regrow.storage.codec import pack, unpack
@@ -28,6 +29,7 @@ from regrow.storage.errors import EncodingError, RegrowError
 from regrow.storage.tables.actors import INBOX, InboxRow, MailRow
 from regrow.storage.tables.members import SNAPSHOTS, SnapshotRow
 from regrow.workflows.replay.endings import raised_at
+from regrow.workflows.replay.sites import is_users
 from regrow.workflows.store import audit
 
 LOOK, INSPECT, PRUNE = "!look", "!inspect", "!prune"
@@ -46,7 +48,7 @@ class Inspector:
         self._system = system = components.system
         self._crashes, self._dead_letters = IncidentLog(), IncidentLog()
         kinds: tuple[EventKind, ...] = ("crashed", "gave_up", "dead_letter")
-        self._subscription = system.events.subscribe(self._note, kinds)
+        self._subscription = system.events.observe(self._note, kinds)
         self._watching = False
         self._remote_turn = False
         self._to_publish: deque[tuple[str, Opened]] = deque(maxlen=MOST_REQUESTS)  # with their ids
@@ -171,17 +173,27 @@ class Inspector:
         if (engine := self._components.engine) is not None:
             yield from (run.cell for run in engine.loaded.runs.values() if run.cell is not None)
 
-    def _note(self, event: ActorEvent) -> None:
+    def _note(self, event: Occurrence) -> None:
         """Keeps text alone, since an error would keep all its frames alive."""
         path, error = event.path[:MOST_TEXT], event.error
-        incident = Incident(event.time, event.kind, path, event.message, "")
         if event.kind == "dead_letter":
             if self._system.events.dead_letters[-1].id is None:  # the store has the others
-                incident.text = (event.reason or "")[:MOST_TEXT]
-                opening = incident.text.replace(path, "").partition(":")[0]
-                self._dead_letters.add(incident, (event.message, opening))
+                text = (event.reason or "")[:MOST_TEXT]
+                opening = text.replace(path, "").partition(":")[0]
+                self._dead_letters.add(event, path, text, None, (event.message, opening))
         elif "run" not in event.labels:  # the run's journal has it
-            if error is not None:
-                incident.text, incident.site = error_line(error), raised_at(error)
-            cause = event.kind, event.message, incident.site, type(error).__name__
-            self._crashes.add(incident, cause)
+            text, site = ("", None) if error is None else (error_line(error), _site_of(error))
+            cause = event.kind, event.message, site, type(error).__name__
+            self._crashes.add(event, path, text, site, cause)
+
+
+def _site_of(error: BaseException) -> str | None:
+    """As `raised_at`. Most errors are raised in the user's own code, so the last frame decides."""
+    if (trace := error.__traceback__) is None:
+        return None
+    while trace.tb_next is not None:
+        trace = trace.tb_next
+    frame = trace.tb_frame
+    if is_users(frame.f_globals.get("__name__")) and not is_installed(frame):
+        return f"{frame.f_code.co_filename}:{trace.tb_lineno}"
+    return raised_at(error)

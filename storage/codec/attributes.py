@@ -28,12 +28,15 @@ _BASES: dict[str, type] = {"Struct": msgspec.Struct, "Enum": enum.Enum, "object"
 
 def text_of(value: object, show: Callable[[Any], str] = repr, most: int = _MOST_REPR) -> str:
     """`show(value)`, cut to length, valid as UTF-8, and whatever the value's class does."""
-    text = f"<unprintable {type(value).__name__}>"
-    with tolerating():
+    try:
         text = str.__str__(show(value))
+    except BaseException:
+        text = f"<unprintable {type(value).__name__}>"
+        with tolerating():  # only here, since entering it costs more than most texts do
+            raise
     if len(text) > most:
         text = f"{text[: most // 2]} … {text[-most // 2 :]}"
-    return text.encode("utf-8", "backslashreplace").decode()
+    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 
 class Attributes:

@@ -2,15 +2,14 @@
 
 import asyncio
 import json
-from datetime import UTC, datetime
 from itertools import pairwise
 
 import pytest
 
 from regrow import Graph, StoreError
+from regrow.actors.events import Occurrence
 from regrow.runtime.admin import commands
 from regrow.runtime.inspection.incidents import IncidentLog
-from regrow.runtime.inspection.snapshot import Incident
 from regrow.runtime.inspection.visiting import writing
 from regrow.storage.tables.runs import RUNS
 from tests.cli import shop
@@ -125,13 +124,16 @@ async def test_a_branch_with_a_crash_ranks_first_and_the_rest_can_be_opened(stor
 
 
 def test_a_crash_loop_hides_no_other_crash_whatever_its_texts_and_actors():
-    log, now = IncidentLog(), datetime.now(UTC)
-    log.add(Incident(now, "crashed", "/rare", "m", "once"), "another cause")
-    log.add(Incident(now, "crashed", "/sibling", "m", "once"), "loop")
+    def crash(path, text, cause):
+        log.add(Occurrence("crashed", path, 0.0, "m", None, None, {}), path, text, None, cause)
+
+    log = IncidentLog()
+    crash("/rare", "once", "another cause")
+    crash("/sibling", "once", "loop")
     for n in range(300):
-        log.add(Incident(now, "crashed", "/loop", "m", f"order {n}"), "loop")
-        log.add(Incident(now, "crashed", f"/spawned-{n}", "m", "same"), "many")
-        log.add(Incident(now, "crashed", "/equal", "m", "same"), "equal")
+        crash("/loop", f"order {n}", "loop")
+        crash(f"/spawned-{n}", "same", "many")
+        crash("/equal", "same", "equal")
     rows = log.latest()
     assert {"/rare", "/sibling"} < {row.path for row in rows}
     assert (rows[0].path, rows[0].count) == ("/equal", 300)
