@@ -313,10 +313,10 @@ class Cell(Mailboxed):
         if self.attempt != 1 or self.system.events.routine:
             self._run()
             return self.accept(message)
-        self.phase, self.blocked, self.first = RUNNING, False, message
-        (scheduler := self.scheduler).ready.append(self)
-        if scheduler.asleep:
+        if (scheduler := self.scheduler).asleep:
             scheduler.wake()
+        scheduler.ready.append(self)
+        self.phase, self.blocked, self.first = RUNNING, False, message
 
     def _plain(self) -> bool:
         return not (

@@ -36,6 +36,17 @@ def awaited_by(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
     return getattr(task, "_fut_waiter", None)
 
 
+def wake_waiter(future: asyncio.Future[None]) -> None:
+    """Resolve `future`, which one Task awaits. If the stack overflows, it stays as it was.
+
+    `set_result` alone would leave it done, and its Task asleep beyond the reach of any cancel.
+    """
+    for resume, context in future._callbacks or ():
+        future.get_loop().call_soon(resume, future, context=context)
+        future.remove_done_callback(resume)
+    future.set_result(None)
+
+
 def forget_task(task: asyncio.Task[Any]) -> None:
     """Let `task` be collected while it is pending, without a log line."""
     task._log_destroy_pending = False  # type: ignore[attr-defined]

@@ -20,7 +20,7 @@ RESTART_TIMEOUT = 30.0  # how long an ask waits for an actor that cannot restart
 
 class Scheduler(Protocol):
     ready: deque[Any]  # the cells that wait for a turn
-    asleep: bool  # whoever adds to `ready` must call `wake`
+    asleep: bool  # whoever adds to `ready` must call `wake`, and first, as that may overflow
     eager: bool  # if so, `Ref.ask` gives the message for an idle cell to `ask_now`
     ask_now: Callable[..., Any]
     fuel: int
@@ -180,15 +180,25 @@ class Mailboxed(Node):
     def poke(self) -> None:
         """Something has changed: have the scheduler look at this actor."""
         self.attention = True
+        scheduler = self.scheduler
+        if scheduler.asleep and (self.idle or self.blocked):
+            scheduler.wake()
         if self.idle or self.blocked:
-            self.idle = self.blocked = False
-            scheduler = self.scheduler
             scheduler.ready.append(self)
-            if scheduler.asleep:
-                scheduler.wake()
+            self.idle = self.blocked = False
 
     def accept(self, message: Message) -> None:
         """Queue `message`, which needs no room."""
+        if self.idle and self.scheduler.asleep:
+            self.scheduler.wake()
+        if self.idle:
+            self.scheduler.ready.append(self)
+            self.idle, self.first = False, message
+            return
+        if self.blocked and self.phase is RUNNING:
+            self.poke()
+        elif self.restart_error is not None:
+            self._limit_wait_of(message)
         if self.queue is not None:
             self.queue.append(message)
         elif self.first is not None:
@@ -197,25 +207,15 @@ class Mailboxed(Node):
             self.lanes.add(message)
         else:
             self.first = message
-        if self.idle:
-            self.idle = False
-            scheduler = self.scheduler
-            scheduler.ready.append(self)
-            if scheduler.asleep:
-                scheduler.wake()
-        elif self.blocked and self.phase is RUNNING:
-            self.poke()
-        elif self.restart_error is not None:
-            self._limit_wait_of(message)
 
     def accept_next(self, message: Message) -> None:
         """As `accept`, but an idle actor goes on with the turn of the sender, which has ended."""
+        if self.idle and self.scheduler.asleep:
+            self.scheduler.wake()
         if not self.idle:
             return self.accept(message)
+        self.scheduler.ready.appendleft(self)
         self.idle, self.first = False, message
-        (scheduler := self.scheduler).ready.appendleft(self)
-        if scheduler.asleep:
-            scheduler.wake()
 
     def has_room(self, message: Message | None = None) -> bool:
         if self.closed:

@@ -124,13 +124,10 @@ class Ref(Generic[_A_co]):
         sender = _sender()
         if running_loop() is not cell.loop or (sender is not None and sender._guarded):
             return self._tell(message, args, kwargs)
-        if cell.idle:
+        if cell.idle and not cell.scheduler.asleep:
             cell.idle = False
             cell.first = envelope
-            scheduler = cell.scheduler
-            scheduler.ready.append(cell)
-            if scheduler.asleep:
-                scheduler.wake()
+            cell.scheduler.ready.append(cell)
             return None
         queue = cell.queue
         if queue and len(queue) < cell.room:
@@ -215,13 +212,10 @@ class Ref(Generic[_A_co]):
             envelope = (name, args, kwargs or None, reply := _future())
         else:
             envelope = (name, args[0], ALONE, reply := _future())
-        if cell.idle:
+        if cell.idle and not cell.scheduler.asleep:
             cell.idle = False
             cell.first = envelope
-            scheduler = cell.scheduler
-            scheduler.ready.append(cell)
-            if scheduler.asleep:
-                scheduler.wake()
+            cell.scheduler.ready.append(cell)
         elif cell.has_room(envelope):
             cell.accept(envelope)
         else:

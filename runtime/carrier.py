@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Generator
 from contextvars import Context
+from operator import call
 from typing import Any, TypeAlias
 from weakref import getweakrefcount
 
@@ -12,6 +13,12 @@ TurnTaker: TypeAlias = Generator[
     Any, Any, None
 ]  # is sent cells, and yields what their handlers await
 TURN_OVER = object()  # what it yields once no handler is left running
+
+
+def need_room_for_a_carrier(calls: int = 20) -> None:
+    """Raise `RecursionError` now, if it might come when a new Task is half made."""
+    if calls:
+        call(need_room_for_a_carrier, calls - 1)  # through C, whose depth has a limit of its own
 
 
 class Carrier(asyncio.Task[None]):

@@ -14,7 +14,7 @@ from sys import _getframe, getrecursionlimit, getrefcount
 from typing import Any
 
 from regrow.actors.cell import Cell
-from regrow.actors.compat import current_tasks
+from regrow.actors.compat import current_tasks, wake_waiter
 from regrow.actors.context import Context
 from regrow.actors.messages.message import Message
 from regrow.actors.messages.receipts import Unanswered
@@ -22,7 +22,7 @@ from regrow.actors.policies import Scheduling
 from regrow.actors.ref import wait_for
 from regrow.actors.replies import Reply
 from regrow.actors.system import System
-from regrow.runtime.carrier import TURN_OVER, Carrier, TurnTaker
+from regrow.runtime.carrier import TURN_OVER, Carrier, TurnTaker, need_room_for_a_carrier
 from regrow.runtime.scheduler import Scheduler
 
 DEEPEST = 8  # eager asks within each other
@@ -146,12 +146,15 @@ class EagerScheduler(Scheduler):
                 break
             if cell.attention or cell.message is not message or type(result) is Reply:
                 break
-            cell.message = None
-            self._result = result
             if cell.first is None and cell.queue is None:
                 cell.idle = True
             else:
-                self._give_turn(cell)
+                try:
+                    self._give_turn(cell)
+                except RecursionError:
+                    break
+            cell.message = None
+            self._result = result
         try:
             _need_stack()
         except RecursionError:
@@ -169,9 +172,9 @@ class EagerScheduler(Scheduler):
             yield TURN_OVER  # the outcome is in the message's Future
 
     def _give_turn(self, cell: Cell) -> None:
-        self.ready.append(cell)
         if self.asleep:
             self.wake()
+        self.ready.append(cell)
 
     def _hand_over(
         self, carrier: Carrier, cell: Cell, turns: TurnTaker, waiting: object, spent: float
@@ -209,6 +212,7 @@ class EagerScheduler(Scheduler):
 
     def _recruit(self) -> None:
         if not self._recruited:
+            need_room_for_a_carrier()
             self._recruited = True
             self._start_carrier()
 
@@ -242,7 +246,7 @@ def _need_stack() -> None:
 
 def _wake(carrier: Carrier) -> None:
     if carrier.wakeup is not None and not carrier.wakeup.done():
-        carrier.wakeup.set_result(None)
+        wake_waiter(carrier.wakeup)
 
 
 def _retire(carrier: Carrier) -> None:

@@ -19,13 +19,14 @@ from typing import Any, cast
 
 from regrow.actors.ambient import current
 from regrow.actors.cell import Cell
+from regrow.actors.compat import wake_waiter
 from regrow.actors.messages.message import ALONE
 from regrow.actors.policies import Scheduling
 from regrow.actors.replies import Reply
 from regrow.actors.suspension import SuspendedHandler
 from regrow.actors.system import System
 from regrow.actors.units import seconds
-from regrow.runtime.carrier import TURN_OVER, Carrier, TurnTaker
+from regrow.runtime.carrier import TURN_OVER, Carrier, TurnTaker, need_room_for_a_carrier
 from regrow.runtime.inspection.cpu_profile import CpuProfile
 
 
@@ -68,12 +69,21 @@ class Scheduler:
     # Carriers
 
     def wake(self) -> None:
-        self.asleep = False
-        if self._resting:
-            self.carrier = carrier = self._resting.pop()
-            carrier.wakeup.set_result(None)  # type: ignore[union-attr]
-        else:
-            self.carrier = self._start_carrier()
+        """Near the end of the stack it raises `RecursionError`, and has then changed nothing."""
+        carrier = self._resting.pop() if self._resting else None
+        self.asleep = False  # at once, since a finalizer may send a message in the middle of this
+        try:
+            if carrier is None:
+                need_room_for_a_carrier()
+                carrier = self._start_carrier()
+            else:
+                wake_waiter(carrier.wakeup)  # type: ignore[arg-type]
+        except RecursionError:
+            self.asleep = True
+            if carrier is not None:
+                self._resting.append(carrier)
+            raise
+        self.carrier = carrier
 
     def _start_carrier(self) -> Carrier | None:
         system = self._system
@@ -99,8 +109,11 @@ class Scheduler:
         if self.carrier is carrier:
             self.carrier = None
             self.asleep = True
-            if self.ready:
+            if self.ready and self._resting:
                 self.wake()
+            elif self.ready:  # as `wake` would, but this stack is known to be short
+                self.asleep = False
+                self.carrier = self._start_carrier()
 
     async def _carry(self) -> None:
         carrier = cast(Carrier, asyncio.current_task())

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import sys
 import weakref
 from contextlib import suppress
 
@@ -134,3 +135,32 @@ async def test_each_time_budget_holds_whichever_handlers_ended_or_began_before(r
     assert [type(error) for error in errors] == [BudgetExceeded] * 2
     gate.set()
     assert await long.ask(Probe.ping) == 1
+
+
+@pytest.mark.parametrize("debug", [False, True], ids=["plain", "debug"])
+@pytest.mark.parametrize("resting", [False, True], ids=["new carrier", "resting carrier"])
+async def test_a_tell_at_the_end_of_the_stack_is_handled_or_else_raises(resting, debug, caplog):
+    async def note():
+        handled.append(True)
+
+    def tell_below(frames):
+        return tell_below(frames - 1) if frames else ref.tell(Probe.do, note)
+
+    async def retire_the_carrier():
+        asyncio.current_task().set_name("used")
+
+    asyncio.get_running_loop().set_debug(debug)
+    tasks = asyncio.all_tasks()
+    async with Runtime() as runtime:
+        ref, frames, told, handled = await runtime.spawn(Probe), sys.getrecursionlimit(), 0, []
+        while told < 15:
+            ref.tell(Probe.do, not_at_all if resting else retire_the_carrier)
+            await rest()
+            with suppress(RecursionError):
+                tell_below(frames := frames - 1)
+                told += 1
+            await rest()
+            assert len(handled) == told
+        assert await ref.within(5).ask(Probe.ping)
+    assert asyncio.all_tasks() == tasks
+    assert [record for record in caplog.records if record.levelname == "ERROR"] == []

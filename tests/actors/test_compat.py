@@ -39,6 +39,14 @@ async def test_a_future_that_is_yielded_by_hand_needs_only_its_blocking_flag():
     assert future.done()
 
 
+async def test_the_task_that_awaits_a_future_can_be_woken_by_hand():
+    task = asyncio.create_task(waiting_for(future := asyncio.Future()))
+    await settled()
+    compat.wake_waiter(future)
+    await asyncio.sleep(0)
+    assert task.result() is None
+
+
 async def test_an_asyncio_task_group_can_be_cancelled_from_inside_its_block():
     async with asyncio.TaskGroup() as group:
         task = group.create_task(waiting_for(asyncio.Future()))

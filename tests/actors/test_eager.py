@@ -186,8 +186,12 @@ async def refuse():
     raise No
 
 
+async def tell_itself():
+    context().me.tell(Probe.ping)
+
+
 @pytest.mark.parametrize("first", [True, False], ids=["first of its pass", "later"])
-@pytest.mark.parametrize("work", [nothing, refuse, rest])
+@pytest.mark.parametrize("work", [nothing, refuse, rest, tell_itself])
 async def test_an_ask_at_the_end_of_the_stack_leaves_its_actor_in_service(runtime, work, first):
     async def ask_below(frames):
         return await (ask_below(frames - 1) if frames else ref.ask(Probe.do, work))
