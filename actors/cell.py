@@ -216,14 +216,40 @@ class Cell(Mailboxed):
         self.context = self.system.variables.copy()
         try:
             self.context.run(self._build)
-        except KeyboardInterrupt:
-            raise
         except BaseException as error:
-            if isinstance(error, Interrupt) and error.overrun is not None:
-                error.overrun.__cause__, error = error, error.overrun
-            self.attention = True
-            self._report(error, "__init__")
-            return Latch.opened(error)
+            return self._failed_to_build(error)
+        return self._built()
+
+    def start_new(self) -> Latch | None:
+        """As `start`, for a cell that has just been made. Most have nothing to wait for."""
+        self.attempt = 1
+        self.context = variables = self.context.copy()
+        try:
+            variables.run(self._build)
+        except BaseException as error:
+            return self._failed_to_build(error)
+        # A durable cell has `attention`. The factory may have sent it mail.
+        if (
+            self.settings.starts
+            or self.attention
+            or self.first is not None
+            or self.queue is not None
+            or self.system.events.routine
+        ):
+            return self._built()
+        self.phase, self.blocked, self.idle = RUNNING, False, True
+        return None
+
+    def _failed_to_build(self, error: BaseException) -> Latch:
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+        if isinstance(error, Interrupt) and error.overrun is not None:
+            error.overrun.__cause__, error = error, error.overrun
+        self.attention = True
+        self._report(error, "__init__")
+        return Latch.opened(error)
+
+    def _built(self) -> Latch | None:
         if self.durability is None and not self.settings.starts:
             self._run()
             return None
@@ -252,7 +278,8 @@ class Cell(Mailboxed):
             self._learn_class(actor)
         if self.settings.durable and self.role != "entity":  # which is durable from the first
             self.system.directory._services(self.path).adopt(self)
-        ctx._guarded = self.durability is not None
+        if self.durability is not None:
+            ctx._guarded = True
         actor._regrow_ctx = self.ctx = ctx
         self.actor = actor
 
@@ -286,10 +313,6 @@ class Cell(Mailboxed):
         starting.open()
 
     def _run(self) -> None:
-        untouched = not self.attention and self.first is None and self.queue is None
-        if untouched and self.attempt == 1 and not self.system.events.routine:  # the usual spawn
-            self.phase, self.blocked, self.idle = RUNNING, False, True
-            return
         self._enter(RUNNING)
         if self.restart_error is not None:
             self.restart_error = None

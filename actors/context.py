@@ -121,7 +121,7 @@ class Context(Directory, Generic[_A_co]):
         if options or name is not None:
             return await spawn(parent, factory, name, options)
         cell, starting = parent.spawn(factory, None, SPAWNED)
-        return ref_to(cell) if starting is None else await _once_started(parent, cell, starting)
+        return ref_to(cell) if starting is None else await once_started(parent, cell, starting)
 
     async def supervise(self, child: ChildSpec) -> None:
         """Start a `Supervisor`, `Pool` or `Service` below this actor, to end with the instance."""
@@ -300,10 +300,10 @@ async def spawn(
         except Conflict:
             if name is None or not await spawn_parent.name_freed(name):
                 raise
-    return ref_to(cell) if starting is None else await _once_started(spawn_parent, cell, starting)
+    return ref_to(cell) if starting is None else await once_started(spawn_parent, cell, starting)
 
 
-async def _once_started(spawn_parent: SpawnParent, cell: Node, starting: Latch) -> Ref[Any]:
+async def once_started(spawn_parent: SpawnParent, cell: Node, starting: Latch) -> Ref[Any]:
     if (error := await spawn_parent.first_start(cell, starting)) is not None:
         raise error if isinstance(error, DefinitionError) else failed_start(cell, error)
     return Ref(cell)

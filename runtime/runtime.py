@@ -17,7 +17,8 @@ from regrow.actors.ambient import current
 from regrow.actors.baggage import Carry, variables_of
 from regrow.actors.calls import is_redefinition
 from regrow.actors.clock import Cancellable
-from regrow.actors.context import spawn
+from regrow.actors.compat import running_loop
+from regrow.actors.context import once_started, spawn
 from regrow.actors.directory import Directory, find, walk
 from regrow.actors.durable import archive
 from regrow.actors.durable.address import DurableRef, services_of
@@ -28,8 +29,8 @@ from regrow.actors.log import logger
 from regrow.actors.mail.delivery import DELETE
 from regrow.actors.node import ENDED, Node, Role
 from regrow.actors.policies import Limit, Scheduling
-from regrow.actors.ref import Ref
-from regrow.actors.settings import RunOptions, SpawnOptions
+from regrow.actors.ref import Ref, ref_to
+from regrow.actors.settings import SPAWNED, RunOptions, SpawnOptions
 from regrow.actors.system import System
 from regrow.actors.topics.bound import BoundTopic
 from regrow.actors.topics.ref import TopicRef
@@ -203,9 +204,14 @@ class Runtime(Directory):
 
         If `name` is taken, `if_exists` may `"join"` the actor that has it, or `"replace"` it.
         """
-        system = self._open_system()
-        system.check_loop("The runtime")
-        return await spawn(system.root, factory, name, options)
+        system = None if self._assembly is None else self._assembly.system
+        if system is None or system.closed or running_loop() is not system.loop:
+            system = self._open_system()
+            system.check_loop("The runtime")
+        if options or name is not None:
+            return await spawn(system.root, factory, name, options)
+        cell, starting = system.root.spawn(factory, None, SPAWNED)
+        return ref_to(cell) if starting is None else await once_started(system.root, cell, starting)
 
     def supervisor(self, path: str) -> SupervisorRef:
         """The supervisor or pool at `path`. `"/"` is the runtime's own."""

@@ -206,7 +206,7 @@ class SupervisorNode(SpawnParent):
             check_name(name, "A spawned actor")
             self.check_open(name)
         cell = self.spawned[name] = Cell(self.system, self, name, factory, options)
-        if (starting := cell.start()) is not None:
+        if (starting := cell.start_new()) is not None:
             starting.then(partial(self._retire_if_failed, cell, False))
         return cell, starting
 
