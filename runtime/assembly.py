@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from regrow.actors.ambient import beside, current
 from regrow.actors.directory import Directory
@@ -18,21 +19,18 @@ from regrow.runtime.components import Components
 from regrow.runtime.eager import EagerScheduler
 from regrow.runtime.environment import Environment
 from regrow.runtime.inspection.inspector import Inspector
-from regrow.runtime.isolation.isolator import Isolation
 from regrow.runtime.plan import Plan
-from regrow.runtime.pruning import prune_for_ever
 from regrow.runtime.reporting import Reporter
 from regrow.runtime.scheduler import Scheduler
 from regrow.runtime.watchdog.watchdog import Watchdog
-from regrow.storage.encryption.unlocking import check_before_upgrade, unlocked
 from regrow.storage.encryption.withholding import withholding
 from regrow.storage.errors import DefinitionError, StoreError
 from regrow.storage.tables.actors import MailRow
 from regrow.storage.writer import Writer
 from regrow.supervision.tree import ChildSupervisor, Root
-from regrow.workflows.admission import messages
-from regrow.workflows.engine.engine import Engine
-from regrow.workflows.schedules.runner import ScheduleRunner
+
+if TYPE_CHECKING:
+    from regrow.workflows.engine.engine import Engine
 
 _QUIET_POLL = 0.002
 _STEP_DOWN = 0.5  # how long running steps may keep all of a stopping process's shards waiting
@@ -91,6 +89,10 @@ class Assembly(Components):
         self.opened = True
 
     async def _open_store(self) -> None:
+        # Not at the top: a runtime that has only plain actors needs none of these.
+        from regrow.runtime.pruning import prune_for_ever
+        from regrow.storage.encryption.unlocking import check_before_upgrade, unlocked
+
         system, plan = self.system, self.plan
         assert plan.store is not None
         if plan.encryption is not None and not system.simulated:
@@ -121,12 +123,18 @@ class Assembly(Components):
         system.task(prune_for_ever(services.router, engine.loaded.holds, plan.keep))
 
     def _take_request(self, mail: MailRow) -> None:
+        from regrow.workflows.admission import messages
+
         if mail.kind == messages.KIND and self.engine is not None:
             self.engine.permits.answered(mail)
         else:
             self.inspector.asked(mail)
 
-    def _add_workflows(self, services: DurableServices) -> Engine:
+    def _add_workflows(self, services: DurableServices) -> "Engine":
+        from regrow.runtime.isolation.isolator import Isolation
+        from regrow.workflows.engine.engine import Engine
+        from regrow.workflows.schedules.runner import ScheduleRunner
+
         plan = self.plan
         isolation = Isolation(plan.executors)
         self.cleanup.push_async_callback(isolation.close)

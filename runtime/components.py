@@ -2,14 +2,16 @@
 
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from regrow.actors.durable.services import DurableServices
 from regrow.actors.node import Node
 from regrow.actors.system import System
 from regrow.runtime.plan import Plan
 from regrow.runtime.scheduler import Scheduler
-from regrow.workflows.engine.engine import Engine
+
+if TYPE_CHECKING:
+    from regrow.workflows.engine.engine import Engine
 
 
 class Subsystem(Protocol):
@@ -31,6 +33,6 @@ class Components:
     system: System
     scheduler: Scheduler
     services: DurableServices | None = None  # if there is a store
-    engine: Engine | None = None  # likewise
+    engine: "Engine | None" = None  # likewise
     parts: list[Subsystem] = field(default_factory=list)  # they stop in reverse order
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # after the last actor

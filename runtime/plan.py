@@ -9,25 +9,24 @@ from typing import TYPE_CHECKING, Any, Literal
 from regrow.actors.actor import DurableActor
 from regrow.actors.baggage import Variable
 from regrow.actors.cell import class_behind
-from regrow.actors.durable.state_store import state_type
 from regrow.actors.policies import Scheduling
 from regrow.actors.units import check_type
 from regrow.runtime.monitoring.options import Alerts, Metrics, Tracing
 from regrow.storage.encryption.keys import Encryption
 from regrow.storage.errors import DefinitionError
 from regrow.supervision.specs import Child, Pool, Spec, Supervisor
-from regrow.workflows.schedules.schedule import Schedule
-from regrow.workflows.specs import WorkflowSpec
 
 if TYPE_CHECKING:
     from regrow.workflows.execution.observing import Observer
+    from regrow.workflows.schedules.schedule import Schedule
+    from regrow.workflows.specs import WorkflowSpec
 
 
 @dataclass(frozen=True)
 class Plan:
     children: Sequence[Spec]
     store: str | PathLike[str] | None
-    workflows: Mapping[str, WorkflowSpec]
+    workflows: Mapping[str, "WorkflowSpec"]
     entities: Mapping[str, type[DurableActor[Any]]]
     resources: Mapping[Any, object]
     capacity: Mapping[str, float]
@@ -37,7 +36,7 @@ class Plan:
     keep: float | None
     shutdown: float
     max_entities: int
-    schedules: Mapping[str, Schedule]
+    schedules: Mapping[str, "Schedule"]
     carry: Sequence[Variable] = ()
     metrics: Metrics | None = None
     tracing: Tracing | None = None
@@ -98,6 +97,8 @@ def entities_by_name(
 ) -> dict[str, type[DurableActor[Any]]]:
     found: dict[str, type[DurableActor[Any]]] = {}
     for kind in classes:
+        from regrow.actors.durable.state_store import state_type  # plain actors do without it
+
         name = check_entity_class(kind)
         state_type(kind)
         if found.setdefault(name, kind) is not kind:

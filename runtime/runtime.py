@@ -20,9 +20,7 @@ from regrow.actors.clock import Cancellable
 from regrow.actors.compat import running_loop
 from regrow.actors.context import once_started, spawn
 from regrow.actors.directory import Directory, find, walk
-from regrow.actors.durable import archive
 from regrow.actors.durable.address import DurableRef, services_of
-from regrow.actors.durable.services import DurableServices
 from regrow.actors.errors import ActorStopped
 from regrow.actors.events import EVENT_KINDS, ActorEvent, DeadLetter, EventKind, Events
 from regrow.actors.log import logger
@@ -32,7 +30,6 @@ from regrow.actors.policies import Limit, Scheduling
 from regrow.actors.ref import Ref, ref_to
 from regrow.actors.settings import SPAWNED, RunOptions, SpawnOptions
 from regrow.actors.system import System
-from regrow.actors.topics.bound import BoundTopic
 from regrow.actors.topics.ref import TopicRef
 from regrow.actors.topics.topic import Topic
 from regrow.actors.units import Amount, Duration, amounts, check_choice, check_type, seconds, whole
@@ -46,28 +43,22 @@ from regrow.storage.table import check_text
 from regrow.supervision.handle import SupervisorRef
 from regrow.supervision.specs import Child, Pool, Service, Supervisor, check_children
 from regrow.supervision.supervisor import SupervisorNode
-from regrow.workflows.definition import Workflow
-from regrow.workflows.engine.body_host import workflows_by_name
-from regrow.workflows.engine.dry_run import StuckRun, dry_run
-from regrow.workflows.identity import check_same
-from regrow.workflows.run import Run, new_id
-from regrow.workflows.run_options import StartOptions
-from regrow.workflows.schedules import stored
-from regrow.workflows.schedules.schedule import (
-    Schedule,
-    Tick,
-    check_schedule_name,
-    schedules_by_name,
-)
-from regrow.workflows.schedules.stored import ScheduleInfo
-from regrow.workflows.specs import WorkflowSpec, spec_of
-from regrow.workflows.store.reading import RunInfo, list_runs
-from regrow.workflows.store.records import RunStatus
 
+# What needs a store is imported by the method that uses it, to keep `import regrow` quick. A
+# runtime that has a store has loaded nearly all of that once it is open.
 if TYPE_CHECKING:
+    from regrow.actors.durable.services import DurableServices
     from regrow.runtime.actor_report import ActorReport
     from regrow.runtime.assembly import Assembly
+    from regrow.workflows.definition import Workflow
+    from regrow.workflows.engine.dry_run import StuckRun
     from regrow.workflows.engine.engine import Engine
+    from regrow.workflows.run import Run
+    from regrow.workflows.schedules.schedule import Schedule, Tick
+    from regrow.workflows.schedules.stored import ScheduleInfo
+    from regrow.workflows.specs import WorkflowSpec
+    from regrow.workflows.store.reading import RunInfo
+    from regrow.workflows.store.records import RunStatus
 
 _A = TypeVar("_A", bound=Actor)
 _D = TypeVar("_D", bound=DurableActor[Any])
@@ -105,7 +96,7 @@ class Runtime(Directory):
         self,
         *children: Child | Service | Supervisor | Pool,
         store: str | PathLike[str] | None = None,
-        workflows: Sequence[Workflow[..., object]] = (),
+        workflows: "Sequence[Workflow[..., object]]" = (),
         entities: Sequence[type[DurableActor[Any]]] = (),
         resources: Mapping[type[Any], object] | None = None,
         capacity: Mapping[str, Amount] | None = None,
@@ -115,7 +106,7 @@ class Runtime(Directory):
         keep: Duration | None = timedelta(days=30),
         shutdown: Duration = 20.0,
         max_entities: int = 20_000,
-        schedules: Sequence[Schedule] = (),
+        schedules: "Sequence[Schedule]" = (),
         carry: Carry = (),
         metrics: Metrics | None = None,
         tracing: Tracing | None = None,
@@ -128,11 +119,16 @@ class Runtime(Directory):
             lists={"workflows": workflows, "entities": entities, "schedules": schedules},
             mappings={"resources": resources, "executors": executors},
         )
-        timed = schedules_by_name(schedules)
+        specs: dict[str, WorkflowSpec] = {}
+        timed: dict[str, Schedule] = {}
+        if store is not None or workflows or schedules:
+            from regrow.runtime.workflow_plan import by_name
+
+            specs, timed = by_name(workflows, schedules)
         self._plan = Plan(
             children=check_children(children, "The runtime"),
             store=store,
-            workflows=workflows_by_name([*workflows, *(each._workflow for each in timed.values())]),
+            workflows=specs,
             entities=entities_by_name(entities),
             resources=dict(resources or {}),
             capacity=amounts(capacity, "capacity"),
@@ -265,52 +261,48 @@ class Runtime(Directory):
     # Workflows
 
     def run(  # type: ignore[override]
-        self, workflow: Workflow[_P, _R], id: str | None = None, **options: Unpack[RunOptions]
-    ) -> Run[_P, _R]:
+        self, workflow: "Workflow[_P, _R]", id: str | None = None, **options: Unpack[RunOptions]
+    ) -> "Run[_P, _R]":
         """A handle on the run `id` of `workflow`, or on a new one. Making it touches nothing.
 
         The options belong to the first `start`. A repeat with others joins the run as it is.
         """
-        spec = self._known(spec_of(workflow))
-        if id is None:
-            id = new_id(None if self._assembly is None else self._assembly.engine)
-        return Run(self._engine, spec, id, StartOptions.parse(options) if options else None)
+        from regrow.runtime.workflow_plan import handle_on
 
-    def _known(self, spec: WorkflowSpec) -> WorkflowSpec:
-        plan = self._plan
-        if (registered := plan.workflows.get(spec.name)) is not None:
-            check_same(registered, spec)
-        if spec.name not in plan.workflows and (
-            not plan.client or plan.store in (None, ":memory:")
-        ):
-            raise DefinitionError(
-                f"This runtime does not know the workflow {spec.name}."
-                f" Pass Runtime(store=..., workflows=[{spec.name}])."
-            )
-        return spec
+        engine = None if self._assembly is None else self._assembly.engine
+        return handle_on(workflow, id, options, self._plan, engine, self._engine)
 
-    async def schedule(self, schedule: Schedule) -> None:
+    async def schedule(self, schedule: "Schedule") -> None:
         """Store `schedule`, in place of any of its name. It lasts until `unschedule`.
 
         Raises `Conflict` if the code declares a schedule of that name.
         """
+        from regrow.runtime.workflow_plan import check_known
+        from regrow.workflows.schedules import stored
+        from regrow.workflows.schedules.schedule import Schedule
+
         check_type(schedule, "The schedule", Schedule)
         engine = self._engine()
-        self._known(schedule._spec)
+        check_known(self._plan, schedule._spec)
         addition = stored.addition(schedule, engine.codecs, engine.wall())
         await stored.send(engine.router, self._plan.schedules, schedule.name, addition)
 
     async def unschedule(self, name: str) -> None:
         """Remove the stored schedule of that name, if there is one. Its runs go on."""
+        from regrow.workflows.schedules import stored
+        from regrow.workflows.schedules.schedule import check_schedule_name
+
         await stored.send(
             self._engine().router, self._plan.schedules, check_schedule_name(name), None
         )
 
     async def schedules(
         self, *, after: str | None = None, limit: int = 1_000
-    ) -> list[ScheduleInfo]:
+    ) -> "list[ScheduleInfo]":
         """A page of the stored schedules, in the order of their names, from beyond `after`."""
-        return await stored.list_schedules(self._stored().writer, after, limit)
+        from regrow.workflows.schedules.stored import list_schedules
+
+        return await list_schedules(self._stored().writer, after, limit)
 
     def acquire(self, limit: Limit, group: str | None = None) -> AbstractAsyncContextManager[None]:
         """Wait for a permit of `limit`, and hold it for the `async with` block.
@@ -323,7 +315,7 @@ class Runtime(Directory):
 
     _acquire = acquire
 
-    async def ticks(self, schedule: str, *, limit: int = 100) -> list[Tick]:
+    async def ticks(self, schedule: str, *, limit: int = 100) -> "list[Tick]":
         """What became of the latest ticks of the schedule with that name, oldest first."""
         from regrow.workflows.schedules.runner import read_ticks
 
@@ -332,21 +324,24 @@ class Runtime(Directory):
     async def runs(
         self,
         *,
-        status: RunStatus | Collection[RunStatus] | None = None,
-        workflow: Workflow[..., object] | str | None = None,
+        status: "RunStatus | Collection[RunStatus] | None" = None,
+        workflow: "Workflow[..., object] | str | None" = None,
         labels: Mapping[str, str] | None = None,
         group: str | None = None,
         search: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
-        after: RunInfo | str | None = None,
+        after: "RunInfo | str | None" = None,
         limit: int = 100,
-    ) -> list[RunInfo]:
+    ) -> "list[RunInfo]":
         """A page of the runs created from `since` to `until`, the newest first.
 
         A run must have all of `labels`, and `search` in its id, in any letter case.
         For the next page, pass the last run of this one, or its id, as `after`.
         """
+        from regrow.workflows.definition import Workflow
+        from regrow.workflows.store.reading import list_runs
+
         return await list_runs(
             self._engine().writer,
             status=status,
@@ -360,7 +355,7 @@ class Runtime(Directory):
             limit=limit,
         )
 
-    async def dry_run(self) -> list[StuckRun]:
+    async def dry_run(self) -> "list[StuckRun]":
         """Replay the store's live runs against this code, and list those that would be stuck.
 
         It executes and writes nothing. Before a deploy, call it without opening the runtime.
@@ -369,6 +364,8 @@ class Runtime(Directory):
             from regrow.runtime.dry_run import dry_run_closed
 
             return await dry_run_closed(self._plan, self)
+        from regrow.workflows.engine.dry_run import dry_run
+
         engine = self._engine()
         return await dry_run(engine.writer, engine.body_host)
 
@@ -403,6 +400,8 @@ class Runtime(Directory):
         self, kind: type[DurableActor[Any]], *, after: str | None = None, limit: int = 1_000
     ) -> list[str]:
         """A page of the keys of `kind` that have stored state, in order, from beyond `after`."""
+        from regrow.actors.durable import archive
+
         return await archive.keys(self._stored().writer, check_entity_class(kind), after, limit)
 
     async def delete(self, kind: type[DurableActor[Any]], key: str) -> None:
@@ -415,10 +414,14 @@ class Runtime(Directory):
         self, *, after: DeadLetter | None = None, limit: int = 1_000
     ) -> list[DeadLetter]:
         """A page of the store's dead letters, oldest first. Their arguments are plain `kwargs`."""
+        from regrow.actors.durable import archive
+
         return await archive.dead_letters(self._stored().writer, after, limit)
 
     async def redeliver(self, letter: DeadLetter | str) -> None:
         """Send a stored dead letter, or the one with this id, to its actor again."""
+        from regrow.actors.durable import archive
+
         id = letter if isinstance(letter, str) else letter.id
         if id is None:
             raise DefinitionError("Only a stored dead letter can be delivered again.")
@@ -440,9 +443,11 @@ class Runtime(Directory):
 
     def topic(self, topic: Topic[_T]) -> TopicRef[_T]:
         """A handle by which to publish to `topic`, read it, and manage its subscriptions."""
+        from regrow.actors.topics.bound import BoundTopic
+
         return BoundTopic(self, topic)
 
-    def _stored(self) -> DurableServices:
+    def _stored(self) -> "DurableServices":
         services = services_of(self, "This call")
         services.system.check_loop("The runtime")
         return services

@@ -11,8 +11,7 @@ from regrow.actors.calls import message_name
 from regrow.actors.compat import running_loop
 from regrow.actors.directory import Directory, find
 from regrow.actors.errors import MailboxFull
-from regrow.actors.mail.delivery import DELETE, REDELIVERY, STOP, Delivery, delivery_of
-from regrow.actors.mail.router import path_of
+from regrow.actors.mail.delivery import DELETE, REDELIVERY, STOP, Delivery, delivery_of, path_of
 from regrow.actors.mailbox import overdue
 from regrow.actors.node import Latch
 from regrow.actors.ref import Handler, Ref, wait_for

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from regrow.actors.baggage import split_deadline
 from regrow.actors.errors import NotFound
 from regrow.actors.events import DeadLetter
-from regrow.actors.mail.delivery import REDELIVERY
-from regrow.actors.mail.router import as_kwargs, path_of
+from regrow.actors.mail.delivery import REDELIVERY, path_of
+from regrow.actors.mail.router import as_kwargs
 from regrow.actors.units import whole
 from regrow.storage.errors import DefinitionError
 from regrow.storage.table import SHARDS, Condition, Query, check_text

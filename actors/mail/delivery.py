@@ -23,6 +23,10 @@ REDELIVERY = "!redelivery "  # begins the `once` key that a dead letter gets if 
 ReturnAddress: TypeAlias = tuple[str, str, Any]  # the kind and key of an asker, and its token
 
 
+def path_of(kind: str, key: str) -> str:
+    return key if kind == "/" else f"/{kind}/{key}"
+
+
 class Answer(msgspec.Struct, array_like=True):
     token: Any  # from the `reply_to` of the message that it answers
     value: bytes | None = None

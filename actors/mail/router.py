@@ -12,7 +12,15 @@ from typing import Any
 
 from regrow.actors.errors import ActorStopped
 from regrow.actors.log import logger
-from regrow.actors.mail.delivery import CANCEL, REPLY, Answer, Delivery, Recipient, ReturnAddress
+from regrow.actors.mail.delivery import (
+    CANCEL,
+    REPLY,
+    Answer,
+    Delivery,
+    Recipient,
+    ReturnAddress,
+    path_of,
+)
 from regrow.actors.mail.handover import Handover
 from regrow.actors.mail.inbox import InboxReader
 from regrow.actors.mail.poison import PoisonGuard
@@ -30,10 +38,6 @@ PROCESS = "@process"  # the kind of a `reply_to` whose key is an epoch
 
 def inbox_row(row: MailRow, now: float) -> InboxRow:
     return InboxRow(0, row.shard, row.kind, row.key, pack(list(row)), now)
-
-
-def path_of(kind: str, key: str) -> str:
-    return key if kind == "/" else f"/{kind}/{key}"
 
 
 def as_kwargs(arguments: bytes) -> dict[str, Any]:

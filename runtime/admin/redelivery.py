@@ -4,7 +4,7 @@ import time
 
 from regrow.actors.durable.archive import redelivery_of
 from regrow.actors.errors import NotFound
-from regrow.actors.mail.router import path_of
+from regrow.actors.mail.delivery import path_of
 from regrow.runtime.admin.commands import CommandResult, confirm, enter
 from regrow.runtime.inspection.finding import similar
 from regrow.runtime.inspection.processes import new_id, workers

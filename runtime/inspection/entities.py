@@ -7,7 +7,8 @@ from typing import Any
 from msgspec import Struct
 
 from regrow.actors.errors import NotFound
-from regrow.actors.mail.router import PROCESS, path_of
+from regrow.actors.mail.delivery import path_of
+from regrow.actors.mail.router import PROCESS
 from regrow.actors.units import suggestion
 from regrow.runtime.inspection.finding import similar
 from regrow.runtime.inspection.listings import tally

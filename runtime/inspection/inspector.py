@@ -23,7 +23,6 @@ from regrow.runtime.inspection.incidents import IncidentLog
 from regrow.runtime.inspection.live_actor import InspectRequest, describe
 from regrow.runtime.inspection.snapshot import ProcessSnapshot
 from regrow.runtime.inspection.tree_summary import MOST_TEXT, TreeSummary, error_line
-from regrow.runtime.pruning import prune
 from regrow.storage.codec import pack, unpack
 from regrow.storage.errors import EncodingError, RegrowError
 from regrow.storage.tables.actors import INBOX, InboxRow, MailRow
@@ -92,6 +91,8 @@ class Inspector:
 
     async def _prune(self, mail: MailRow) -> None:
         """Only a run's owner can tell that it is not being retried at this very moment."""
+        from regrow.runtime.pruning import prune
+
         engine = self._components.engine
         assert engine is not None
         router = engine.router

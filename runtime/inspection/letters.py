@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from regrow.actors.mail.router import path_of
+from regrow.actors.mail.delivery import path_of
 from regrow.runtime.inspection.pages import Cursor, Page, created_in, newest_first, search_text
 from regrow.runtime.inspection.report import shown
 from regrow.storage.paging import PAGE_ROWS, pages

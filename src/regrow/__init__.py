@@ -33,20 +33,6 @@ from regrow.storage.encryption.keys import Encryption
 from regrow.storage.errors import DefinitionError, EncodingError, RegrowError, Rejected, StoreError
 from regrow.supervision.handle import SupervisorRef
 from regrow.supervision.specs import Child, Pool, Service, Supervisor
-from regrow.workflows.definition import Workflow, workflow
-from regrow.workflows.engine.dry_run import StuckRun
-from regrow.workflows.errors import RetryAfter, RunCancelled, RunFailed, RunStuck, StepFailed
-from regrow.workflows.flow import Flow
-from regrow.workflows.questions import Question
-from regrow.workflows.run import Run
-from regrow.workflows.schedules.schedule import Schedule, Tick
-from regrow.workflows.schedules.stored import ScheduleInfo
-from regrow.workflows.signals import Signal
-from regrow.workflows.specs import Retry
-from regrow.workflows.steps import Step, step
-from regrow.workflows.store.reading import Progress, RunInfo, StepRecord
-from regrow.workflows.store.records import ResourceUsage, RunStatus
-from regrow.workflows.streams.stream import Stream, StreamItem
 
 if TYPE_CHECKING:
     from regrow.actors.event_sourcing.sourced import EventSourcedActor
@@ -54,10 +40,24 @@ if TYPE_CHECKING:
     from regrow.actors.machines.machine import InvalidTransition, Machine, TransitionRecord
     from regrow.runtime.actor_report import ActorReport
     from regrow.supervision.breaker import CircuitBreaker, CircuitOpen
+    from regrow.workflows.definition import Workflow, workflow
+    from regrow.workflows.engine.dry_run import StuckRun
+    from regrow.workflows.errors import RetryAfter, RunCancelled, RunFailed, RunStuck, StepFailed
+    from regrow.workflows.flow import Flow
     from regrow.workflows.graphs.graph import Graph
     from regrow.workflows.graphs.layout import Node
     from regrow.workflows.pipelines.pipeline import Pipeline
     from regrow.workflows.pipelines.runner import StageStats
+    from regrow.workflows.questions import Question
+    from regrow.workflows.run import Run
+    from regrow.workflows.schedules.schedule import Schedule, Tick
+    from regrow.workflows.schedules.stored import ScheduleInfo
+    from regrow.workflows.signals import Signal
+    from regrow.workflows.specs import Retry
+    from regrow.workflows.steps import Step, step
+    from regrow.workflows.store.reading import Progress, RunInfo, StepRecord
+    from regrow.workflows.store.records import ResourceUsage, RunStatus
+    from regrow.workflows.streams.stream import Stream, StreamItem
     from regrow.workflows.subscriptions.subscription import Subscription
     from regrow.workflows.wasm.steps import wasm_command, wasm_function
 else:
@@ -78,6 +78,31 @@ else:
         "Subscription": "workflows.subscriptions.subscription",
         "wasm_command": "workflows.wasm.steps",
         "wasm_function": "workflows.wasm.steps",
+        "Workflow": "workflows.definition",
+        "workflow": "workflows.definition",
+        "StuckRun": "workflows.engine.dry_run",
+        "RetryAfter": "workflows.errors",
+        "RunCancelled": "workflows.errors",
+        "RunFailed": "workflows.errors",
+        "RunStuck": "workflows.errors",
+        "StepFailed": "workflows.errors",
+        "Flow": "workflows.flow",
+        "Question": "workflows.questions",
+        "Run": "workflows.run",
+        "Schedule": "workflows.schedules.schedule",
+        "Tick": "workflows.schedules.schedule",
+        "ScheduleInfo": "workflows.schedules.stored",
+        "Signal": "workflows.signals",
+        "Retry": "workflows.specs",
+        "Step": "workflows.steps",
+        "step": "workflows.steps",
+        "Progress": "workflows.store.reading",
+        "RunInfo": "workflows.store.reading",
+        "StepRecord": "workflows.store.reading",
+        "ResourceUsage": "workflows.store.records",
+        "RunStatus": "workflows.store.records",
+        "Stream": "workflows.streams.stream",
+        "StreamItem": "workflows.streams.stream",
     }
 
     def __getattr__(name):

@@ -52,3 +52,31 @@ def test_importing_regrow_loads_no_front_end_no_extra_and_no_engine():
     heavy = {"click", "rich", "asyncpg", "wasmtime", "starlette", "prometheus_client", "pydantic"}
     inside = {"regrow.runtime.assembly", "regrow.runtime.bodies", "regrow.storage.opening"}
     assert loaded & {*heavy, "opentelemetry", *inside} == set()
+
+
+def test_a_program_of_plain_actors_loads_no_engine_and_no_store():
+    script = """if True:
+        import asyncio, sys, regrow
+        assert not [name for name in sys.modules if name.startswith("regrow.workflows")]
+
+        async def main():
+            async with regrow.Runtime() as runtime:
+                await runtime.spawn(regrow.Actor)
+
+        asyncio.run(main())
+        print(*sys.modules)
+    """
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert loaded & {"regrow.workflows.engine", "regrow.storage.opening"} == set()
+
+
+def test_each_public_name_can_be_the_first_that_a_program_imports():
+    script = """if True:
+        import os, regrow
+        for name in set(regrow.__all__) - set(vars(regrow)):
+            if not os.fork():
+                getattr(regrow, name)
+                os._exit(0)
+            assert os.wait()[1] == 0, name
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)

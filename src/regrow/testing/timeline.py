@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from regrow.actors.events import ActorEvent
-from regrow.actors.mail.router import path_of
+from regrow.actors.mail.delivery import path_of
 from regrow.storage.batch import Batch
 from regrow.storage.tables.actors import INBOX, MAIL, STATES
 from regrow.storage.tables.runs import CALL_CHANGES, CALLS, RUNS, SIGNALS
