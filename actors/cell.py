@@ -473,6 +473,8 @@ class Cell(Mailboxed):
             return False
         self.blocked = True
         self.poke()
+        if self.phase is RUNNING and (self.queue or self.first is not None) and self._plain():
+            self.attention = False  # its next message can take the fast path
         return True
 
     def _was_misfit(self, message: Message, error: TypeError) -> bool:

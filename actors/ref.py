@@ -184,8 +184,18 @@ class Ref(Generic[_A_co]):
         `Deadlock`. Cancelling the caller never cancels the handler.
         """
         cell, sender = self._node, _sender()
+        given: Any
+        named: Any
         try:
-            name = cell.names[message][shape := (len(args), *kwargs) if kwargs else len(args)]
+            if kwargs:
+                name = cell.names[message][len(args), *kwargs]
+                given, named = args, kwargs
+            elif len(args) != 1:
+                name = cell.names[message][len(args)]
+                given, named = args, None
+            else:
+                name = cell.names[message][1]
+                given, named = args[0], ALONE
         except (KeyError, TypeError):
             name = None
         if (
@@ -201,17 +211,15 @@ class Ref(Generic[_A_co]):
             if cell.system.baggage is not None:
                 args = cell.system.baggage.load(args)  # type: ignore[assignment]
             if cell.scheduler.eager and cell.idle and not cell.probation_ends:
-                outcome = cell.scheduler.ask_now(cell, name, args, kwargs, sender)
+                outcome = cell.scheduler.ask_now(cell, name, args, kwargs or None, sender)
                 return await outcome.answer if type(outcome) is Unanswered else outcome
             reply: asyncio.Future[Any] = ask_receipt(cell)
             envelope: Message = (name, args, kwargs or None, reply)
         elif cell.scheduler.eager and cell.idle:
-            outcome = cell.scheduler.ask_now(cell, name, args, kwargs, sender)
+            outcome = cell.scheduler.ask_now(cell, name, given, named, sender)
             return await outcome.answer if type(outcome) is Unanswered else outcome
-        elif shape != 1:
-            envelope = (name, args, kwargs or None, reply := _future())
         else:
-            envelope = (name, args[0], ALONE, reply := _future())
+            envelope = (name, given, named, reply := _future())
         if cell.idle and not cell.scheduler.asleep:
             cell.idle = False
             cell.first = envelope

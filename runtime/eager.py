@@ -16,7 +16,7 @@ from typing import Any
 from regrow.actors.cell import Cell
 from regrow.actors.compat import current_tasks, wake_waiter
 from regrow.actors.context import Context
-from regrow.actors.messages.message import Message
+from regrow.actors.messages.message import ALONE, Message
 from regrow.actors.messages.receipts import Unanswered
 from regrow.actors.policies import Scheduling
 from regrow.actors.ref import wait_for
@@ -51,19 +51,21 @@ class EagerScheduler(Scheduler):
         self,
         cell: Cell,
         name: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: Any,
+        kwargs: Any,
         sender: Context[Any] | None,
     ) -> object:
-        """Give the idle `cell` a message. Returns the handler's result, or else `Unanswered`."""
-        ticks, loop = self._ticks, self._loop  # Python 3.11 calls a local sooner than an attribute
-        now = ticks()
+        """Give the idle `cell` a message. Returns the handler's result, or else `Unanswered`.
+
+        `args` and `kwargs` are as in a `Message`.
+        """
+        now, loop = self._ticks(), self._loop
         if (
             now > self._until
             or cell.attention
             or (
                 sender is not None
-                and (sender._cell.special or sender._cell.system is not cell.system)
+                and (sender._cell.special or sender._cell.scheduler is not self)
             )
         ) and not self._allows(now, cell, sender):
             return self._queue(now, cell, name, args, kwargs)
@@ -75,7 +77,7 @@ class EagerScheduler(Scheduler):
             return self._queue(now, cell, name, args, kwargs)
         step, reply, turns = carrier.eager or self._equip(carrier)
         # As a rule the result comes back by `_result`, and the same Future serves the next ask.
-        cell.message = message = (name, args, kwargs or None, reply)
+        cell.message = message = (name, args, kwargs, reply)
         cell.idle = False
         current_tasks[loop] = carrier
         outer, began, holders = self.asked, self.began, getrefcount(carrier)
@@ -98,9 +100,9 @@ class EagerScheduler(Scheduler):
                 try:
                     _need_stack()
                 except RecursionError:
-                    self._put_off.append((carrier, cell, turns, waiting, ticks() - now))
+                    self._put_off.append((carrier, cell, turns, waiting, self._ticks() - now))
                 else:
-                    self._hand_over(carrier, cell, turns, waiting, ticks() - now)
+                    self._hand_over(carrier, cell, turns, waiting, self._ticks() - now)
             elif getrefcount(carrier) > holders or carrier.marked:
                 _retire(carrier)
             else:
@@ -129,20 +131,19 @@ class EagerScheduler(Scheduler):
         """Runs the `message` of each cell that is sent in, and yields what its handler awaits."""
         error: BaseException | None = None
         while True:
-            message = args = kwargs = result = cell = None
             cell = yield _ANSWERED
             name, args, kwargs, _ = message = cell.message
             try:
                 if cell.special:
                     result = yield from cell.call(message)
-                elif kwargs is not None:
-                    result = yield from getattr(cell.actor, name)(*args, **kwargs)
-                elif len(args) == 1:  # a call with no star stays in the interpreter's loop
-                    result = yield from getattr(cell.actor, name)(args[0])
-                else:
+                elif kwargs is ALONE:  # a call with no star stays in the interpreter's loop
+                    result = yield from getattr(cell.actor, name)(args)
+                elif kwargs is None:
                     result = yield from getattr(cell.actor, name)(*args)
+                else:
+                    result = yield from getattr(cell.actor, name)(*args, **kwargs)
             except BaseException as raised:
-                error = raised
+                result, error = None, raised
                 break
             if cell.attention or cell.message is not message or type(result) is Reply:
                 break
@@ -155,6 +156,7 @@ class EagerScheduler(Scheduler):
                     break
             cell.message = None
             self._result = result
+            del message, args, kwargs, result, cell  # or they would outlast the ask
         try:
             _need_stack()
         except RecursionError:
@@ -217,10 +219,10 @@ class EagerScheduler(Scheduler):
             self._start_carrier()
 
     def _queue(
-        self, now: float, cell: Cell, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, now: float, cell: Cell, name: str, args: Any, kwargs: Any
     ) -> Unanswered:
         reply = self._loop.create_future()
-        cell.accept(message := (name, args, kwargs or None, reply))
+        cell.accept(message := (name, args, kwargs, reply))
         if now > self._until > _CLOSED:
             self._until = _CLOSED
             return Unanswered(self._answer_last(cell, reply, message))

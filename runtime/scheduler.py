@@ -147,7 +147,9 @@ class Scheduler:
     def _serve(self, carrier: Carrier, turns: TurnTaker) -> TurnTaker:
         """Until the queue is empty, or a handler that has suspended has ended."""
         ready, ticks, send, span = self.ready, self._ticks, turns.send, self._slice
-        holders = self._fewest_serving = min(self._fewest_serving, getrefcount(carrier))
+        if (holders := getrefcount(carrier)) > self._fewest_serving:
+            holders = self._fewest_serving
+        self._fewest_serving = holders
         cell: Any = None
         self.serving = lambda: cell  # a closure's variable costs no more to set than a local one
         while ready:
@@ -182,17 +184,16 @@ class Scheduler:
         """
         ready, ticks, alone, method = self.ready, self._ticks, ALONE, getattr  # locals are quicker
         while True:
-            message = args = kwargs = receipt = result = cell = None
             cell = yield TURN_OVER
             fuel = cell.fuel
             while True:
                 if cell.attention:
                     message = cell.next()
                     if message is None:
+                        args = kwargs = receipt = result = None
                         self.began = ticks()
                         break
-                elif cell.first is not None:
-                    message = cell.first
+                elif (message := cell.first) is not None:
                     cell.first = None
                 else:
                     message = cell.queue.popleft()
@@ -211,7 +212,7 @@ class Scheduler:
                     else:
                         result = yield from method(cell.actor, name)(args)
                 except BaseException as error:
-                    last = cell.settle(message, None, error)
+                    last = cell.settle(message, result := None, error)
                     if isinstance(error, KeyboardInterrupt):  # that one is the host's
                         if not last:
                             ready.append(cell)
@@ -234,16 +235,16 @@ class Scheduler:
                                 except asyncio.InvalidStateError:
                                     if not receipt.done():  # else the asker has given up
                                         raise
-                now = ticks()
-                self.began = now
+                self.began = ticks()
                 if not cell.queue and cell.first is None and not cell.attention:
                     cell.queue = None
                     cell.idle = True
                     break
                 fuel -= 1
-                if fuel == 0 or now > self.deadline:
+                if fuel == 0 or self.began > self.deadline:
                     ready.append(cell)
                     break
+            del message, args, kwargs, receipt, result, cell  # or they would outlast the turn
 
     # Handlers that have suspended
 
