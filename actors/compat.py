@@ -1,8 +1,8 @@
 """What regrow uses of asyncio and anyio that they do not make public.
 
 Each assumption has a test, in `tests/actors/test_compat.py` or, for a workflow's body, in
-`tests/workflows/test_private_apis.py`. The scheduler's hot path keeps its one use inline: it sets
-`_asyncio_future_blocking` on a Future that it yields by hand.
+`tests/workflows/test_private_apis.py`. The scheduler's hot path keeps its two uses inline: it sets
+`_asyncio_future_blocking` on a Future that it yields by hand, and its Task has `__slotnames__`.
 """
 
 import asyncio

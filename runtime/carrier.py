@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Generator
 from contextvars import Context
 from operator import call
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 from weakref import getweakrefcount
 
 from regrow.actors.cell import Cell
@@ -27,6 +27,9 @@ class Carrier(asyncio.Task[None]):
     One that was cancelled, named or given a callback is `marked`, and takes no further handler.
     """
 
+    __slots__ = ("marked", "aborted", "wakeup", "handed", "eager", "_on_cancel", "_attached")
+    __slotnames__: ClassVar[list[str]] = []  # so that `__getstate__` gives a Task's dict alone
+
     def __init__(
         self,
         work: Coroutine[Any, Any, None],
@@ -42,12 +45,12 @@ class Carrier(asyncio.Task[None]):
         self.handed: tuple[Cell, TurnTaker, object] | None = None
         self.eager: Any = None  # what the eager scheduler keeps with it
         self._on_cancel = on_cancel
-        self._attached = 0
         self._attached = self._count_attached()
 
     def _count_attached(self) -> int:
         """Task-local values are kept in attributes or, as anyio's scopes are, under a weak key."""
-        return getweakrefcount(self) + len(object.__getstate__(self))  # type: ignore[arg-type]
+        attributes: Any = object.__getstate__(self)
+        return getweakrefcount(self) + (len(attributes) if attributes else 0)
 
     def is_as_new(self) -> bool:
         return not self.marked and self._count_attached() == self._attached

@@ -63,10 +63,7 @@ class EagerScheduler(Scheduler):
         if (
             now > self._until
             or cell.attention
-            or (
-                sender is not None
-                and (sender._cell.special or sender._cell.scheduler is not self)
-            )
+            or (sender is not None and (sender._cell.special or sender._cell.scheduler is not self))
         ) and not self._allows(now, cell, sender):
             return self._queue(now, cell, name, args, kwargs)
         try:
@@ -218,9 +215,7 @@ class EagerScheduler(Scheduler):
             self._recruited = True
             self._start_carrier()
 
-    def _queue(
-        self, now: float, cell: Cell, name: str, args: Any, kwargs: Any
-    ) -> Unanswered:
+    def _queue(self, now: float, cell: Cell, name: str, args: Any, kwargs: Any) -> Unanswered:
         reply = self._loop.create_future()
         cell.accept(message := (name, args, kwargs, reply))
         if now > self._until > _CLOSED:

@@ -47,6 +47,18 @@ async def test_the_task_that_awaits_a_future_can_be_woken_by_hand():
     assert task.result() is None
 
 
+async def test_a_task_with_empty_slotnames_has_its_other_attributes_as_its_state():
+    class Slotted(asyncio.Task):
+        __slots__ = ("own",)
+        __slotnames__ = []  # noqa: RUF012
+
+    await (task := Slotted(settled()))
+    task.own = 1
+    assert object.__getstate__(task) is None
+    task.foreign = 2
+    assert object.__getstate__(task) == {"foreign": 2}
+
+
 async def test_an_asyncio_task_group_can_be_cancelled_from_inside_its_block():
     async with asyncio.TaskGroup() as group:
         task = group.create_task(waiting_for(asyncio.Future()))
