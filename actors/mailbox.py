@@ -22,7 +22,8 @@ class Scheduler(Protocol):
     ready: deque[Any]  # the cells that wait for a turn
     asleep: bool  # whoever adds to `ready` must call `wake`, and first, as that may overflow
     eager: bool  # if so, `Ref.ask` gives the message for an idle cell to `ask_now`
-    ask_now: Callable[..., Any]
+    ask_now: Callable[..., Awaitable[Any] | None]
+    result: Any  # of the ask that `ask_now` has just answered; the asker takes it away
     fuel: int
     began: float  # when the running stretch of a handler did
     deadline: float  # the end of the current slice, in `Clock.ticks`

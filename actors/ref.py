@@ -32,7 +32,6 @@ from regrow.actors.compat import running_loop
 from regrow.actors.errors import ActorStopped, Deadlock, MailboxFull
 from regrow.actors.mailbox import Deadline, Mailboxed, absorb_refusal
 from regrow.actors.messages.message import ALONE, Message
-from regrow.actors.messages.receipts import Unanswered
 from regrow.actors.node import ENDED, SERIALS, Latch, Node
 from regrow.actors.replies import Reply
 from regrow.actors.units import Duration, seconds
@@ -211,13 +210,18 @@ class Ref(Generic[_A_co]):
             if cell.system.baggage is not None:
                 args = cell.system.baggage.load(args)  # type: ignore[assignment]
             if cell.scheduler.eager and cell.idle and not cell.probation_ends:
-                outcome = cell.scheduler.ask_now(cell, name, args, kwargs or None, sender)
-                return await outcome.answer if type(outcome) is Unanswered else outcome
+                if answer := cell.scheduler.ask_now(cell, name, args, kwargs or None, sender):
+                    return await answer
+                answer, cell.scheduler.result = cell.scheduler.result, None
+                return answer
             reply: asyncio.Future[Any] = ask_receipt(cell)
             envelope: Message = (name, args, kwargs or None, reply)
-        elif cell.scheduler.eager and cell.idle:
-            outcome = cell.scheduler.ask_now(cell, name, given, named, sender)
-            return await outcome.answer if type(outcome) is Unanswered else outcome
+        elif (scheduler := cell.scheduler).eager and cell.idle:
+            if (answer := scheduler.ask_now(cell, name, given, named, sender)) is not None:
+                return await answer
+            answer = scheduler.result
+            scheduler.result = None
+            return answer
         else:
             envelope = (name, given, named, reply := _future())
         if cell.idle and not cell.scheduler.asleep:

@@ -10,6 +10,7 @@ This is the hot path. It is dense where the benchmark shows that it pays.
 import asyncio
 import types
 from collections import deque
+from collections.abc import Awaitable
 from sys import _getframe, getrecursionlimit, getrefcount
 from typing import Any
 
@@ -17,7 +18,6 @@ from regrow.actors.cell import Cell
 from regrow.actors.compat import current_tasks, wake_waiter
 from regrow.actors.context import Context
 from regrow.actors.messages.message import ALONE, Message
-from regrow.actors.messages.receipts import Unanswered
 from regrow.actors.policies import Scheduling
 from regrow.actors.ref import wait_for
 from regrow.actors.replies import Reply
@@ -34,7 +34,7 @@ _ANSWERED = object()
 class EagerScheduler(Scheduler):
     """In each pass of the loop, eager asks have one slice between them."""
 
-    __slots__ = ("_loop", "_until", "_opened", "_recruited", "_result", "_put_off")
+    __slots__ = ("_loop", "_until", "_opened", "_recruited", "result", "_put_off")
 
     def __init__(self, system: System, scheduling: Scheduling, ready: deque[Any]) -> None:
         super().__init__(system, scheduling, ready)
@@ -44,7 +44,7 @@ class EagerScheduler(Scheduler):
         self._until = _CLOSED  # the end of this pass's slice
         self._opened = False  # this pass has had its slice, or is having it
         self._recruited = False  # a carrier has been started in this pass, to rest
-        self._result: object = None
+        self.result: Any = None
         self._put_off: list[tuple[Carrier, Cell, TurnTaker, object, float]] = []  # to hand over
 
     def ask_now(
@@ -54,16 +54,19 @@ class EagerScheduler(Scheduler):
         args: Any,
         kwargs: Any,
         sender: Context[Any] | None,
-    ) -> object:
-        """Give the idle `cell` a message. Returns the handler's result, or else `Unanswered`.
+    ) -> Awaitable[object] | None:
+        """Give the idle `cell` a message, whose `args` and `kwargs` are as in a `Message`.
 
-        `args` and `kwargs` are as in a `Message`.
+        Returns what the asker must await, or `None` if the answer is in `result` already.
         """
         now, loop = self._ticks(), self._loop
         if (
             now > self._until
             or cell.attention
-            or (sender is not None and (sender._cell.special or sender._cell.scheduler is not self))
+            or (
+                sender is not None
+                and (sender._cell.special or sender._cell.system is not cell.system)
+            )
         ) and not self._allows(now, cell, sender):
             return self._queue(now, cell, name, args, kwargs)
         try:
@@ -73,7 +76,7 @@ class EagerScheduler(Scheduler):
             self._recruit()
             return self._queue(now, cell, name, args, kwargs)
         step, reply, turns = carrier.eager or self._equip(carrier)
-        # As a rule the result comes back by `_result`, and the same Future serves the next ask.
+        # As a rule the result comes back by `result`, and the same Future serves the next ask.
         cell.message = message = (name, args, kwargs, reply)
         cell.idle = False
         current_tasks[loop] = carrier
@@ -87,9 +90,7 @@ class EagerScheduler(Scheduler):
                     _retire(carrier)  # the handler has kept `current_task()`
                 else:
                     self._resting.append(carrier)
-                result = self._result
-                self._result = None
-                return result
+                return None
             carrier.eager = None
             if waiting is not TURN_OVER:
                 if getattr(waiting, "_asyncio_future_blocking", False):
@@ -116,7 +117,7 @@ class EagerScheduler(Scheduler):
             current_tasks[loop] = asker
             self.asked = outer
             self.began = began
-        return Unanswered(self._answer(cell, reply, message))
+        return self._answer(cell, reply, message)
 
     def _equip(self, carrier: Carrier) -> tuple[Any, asyncio.Future[Any], TurnTaker]:
         next(turns := self._single_turns())
@@ -152,7 +153,7 @@ class EagerScheduler(Scheduler):
                 except RecursionError:
                     break
             cell.message = None
-            self._result = result
+            self.result = result
             del message, args, kwargs, result, cell  # or they would outlast the ask
         try:
             _need_stack()
@@ -215,13 +216,15 @@ class EagerScheduler(Scheduler):
             self._recruited = True
             self._start_carrier()
 
-    def _queue(self, now: float, cell: Cell, name: str, args: Any, kwargs: Any) -> Unanswered:
+    def _queue(
+        self, now: float, cell: Cell, name: str, args: Any, kwargs: Any
+    ) -> Awaitable[object]:
         reply = self._loop.create_future()
         cell.accept(message := (name, args, kwargs, reply))
         if now > self._until > _CLOSED:
             self._until = _CLOSED
-            return Unanswered(self._answer_last(cell, reply, message))
-        return Unanswered(wait_for(cell, reply, message))
+            return self._answer_last(cell, reply, message)
+        return wait_for(cell, reply, message)
 
     async def _answer_last(
         self, cell: Cell, reply: asyncio.Future[Any], message: Message

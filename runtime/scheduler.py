@@ -37,7 +37,9 @@ class Scheduler:
         *("_carriers", "_resting", "_most_resting", "_fewest_holders", "_fewest_serving", "_line"),
     )
 
-    ask_now: Callable[..., Any]  # only an `EagerScheduler` has it
+    # Only an `EagerScheduler` has these.
+    ask_now: Callable[..., Any]
+    result: Any
 
     def __init__(self, system: System, scheduling: Scheduling, ready: deque[Any]) -> None:
         self.ready = ready
@@ -202,15 +204,14 @@ class Scheduler:
                 try:
                     if cell.special:
                         result = yield from cell.call(message)
-                    elif kwargs is not alone:
-                        if kwargs is not None:
-                            result = yield from method(cell.actor, name)(*args, **kwargs)
-                        elif len(args) == 1:  # a call with no star stays in the interpreter's loop
-                            result = yield from method(cell.actor, name)(args[0])
-                        else:
-                            result = yield from method(cell.actor, name)(*args)
-                    else:
+                    elif kwargs is alone:  # a call with no star stays in the interpreter's loop
                         result = yield from method(cell.actor, name)(args)
+                    elif kwargs is not None:
+                        result = yield from method(cell.actor, name)(*args, **kwargs)
+                    elif not args:
+                        result = yield from method(cell.actor, name)()
+                    else:
+                        result = yield from method(cell.actor, name)(*args)
                 except BaseException as error:
                     last = cell.settle(message, result := None, error)
                     if isinstance(error, KeyboardInterrupt):  # that one is the host's

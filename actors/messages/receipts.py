@@ -1,7 +1,6 @@
 """Where the outcome of a message goes, and what set the message off."""
 
 import asyncio
-from collections.abc import Awaitable
 from typing import Any, Protocol
 
 
@@ -72,12 +71,3 @@ class Asked(asyncio.Future[Any]):
     def __init__(self, origin: object, unprompted: bool) -> None:
         super().__init__()
         self.origin, self.unprompted = origin, unprompted
-
-
-class Unanswered:
-    """What an eager ask gives in place of a result that has to be waited for."""
-
-    __slots__ = ("answer",)
-
-    def __init__(self, answer: Awaitable[Any]) -> None:
-        self.answer = answer
