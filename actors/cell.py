@@ -5,7 +5,7 @@ import contextvars
 import enum
 import functools
 from collections.abc import Awaitable, Callable, Collection, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from regrow.actors.actor import Actor
 from regrow.actors.calls import misfit, misfit_under_decorator
@@ -39,6 +39,9 @@ from regrow.actors.waits import NO_WAITS, fail_hopeless
 from regrow.storage.codec.attributes import text_of
 from regrow.storage.errors import DefinitionError, Rejected
 
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
 PROBATION = 5.0  # seconds; a slower round of crashes needs no back-off
 
 # Python binds the method of an imported name anew at each call.
@@ -69,7 +72,7 @@ class Cell(Mailboxed):
 
     __slots__ = (
         *("factory", "actor", "ctx", "context", "message", "fuel", "special"),
-        *("pending_stop", "durability", "suspension", "fault", "held", "_hook"),
+        *("pending_stop", "durability", "suspension", "fault"),
     )
 
     system: System
@@ -78,6 +81,8 @@ class Cell(Mailboxed):
     probation_ends = 0.0  # while it is on probation; see `ambient.py`
     traces_senders = False
     lapsed: Lapsed | None = None  # earlier instances' subscriptions, until the next one runs
+    _log: "FilteringBoundLogger | None" = None
+    _hook: Message | None = None  # `on_start` or `on_stop`, until its turn comes
     _hook_done: Latch | None = None
     _starting: Latch | None = None
 
@@ -108,8 +113,7 @@ class Cell(Mailboxed):
         self.room = settings.capacity
         self.special = settings.metered or system.tap is not None  # its messages go through `call`
         self.factory = factory
-        self.first = self.queue = self.line = self.lanes = self.held = None
-        self._hook: Message | None = None
+        self.first = self.queue = self.line = self.lanes = None
         self.durability: Durability | None = None
         self.pending_stop: PendingStop | None = None
         self.message: Message | None = None  # the one being handled
@@ -151,6 +155,11 @@ class Cell(Mailboxed):
     @property
     def key(self) -> str:
         return self.name
+
+    def log(self) -> "FilteringBoundLogger":
+        if self._log is None:
+            self._log = logger("regrow.actors", actor=self.path, **self.labels)
+        return self._log
 
     def spend(self, resource: str, amount: float) -> None:
         raise DefinitionError(f"spend() counts against a run's quota, and {self.path} is no step.")
@@ -279,7 +288,7 @@ class Cell(Mailboxed):
         if self.settings.durable and self.role != "entity":  # which is durable from the first
             self.system.directory._services(self.path).adopt(self)
         if self.durability is not None:
-            ctx._guarded = True
+            ctx._guarded = "durable"
         actor._regrow_ctx = self.ctx = ctx
         self.actor = actor
 
@@ -369,10 +378,10 @@ class Cell(Mailboxed):
         if self.ctx is not None and _get_current() is not self.ctx:
             self.scheduler.ready.append(self)  # restarted within this turn, in another context
             return None
-        if (message := self._hook) is not None:
-            self._hook = None
-            return message
         if self.phase is not RUNNING or self.held is not None:
+            if (message := self._hook) is not None:
+                self._hook = None
+                return message
             self.blocked = True
             return None
         if self.queue:

@@ -4,7 +4,18 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, cast
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    Unpack,
+    cast,
+)
 
 from regrow.actors.actor import Actor
 from regrow.actors.ambient import acts_unprompted, recorder
@@ -14,7 +25,6 @@ from regrow.actors.clock import Cancellable
 from regrow.actors.compat import running_loop
 from regrow.actors.directory import Directory
 from regrow.actors.errors import ActorStopped, Conflict, NotFound
-from regrow.actors.log import logger
 from regrow.actors.node import RUNNING, STARTING, Latch, Node, SpawnParent, failed_start
 from regrow.actors.owned import Background, LiveSubscription, Owned, Ticker, Watch
 from regrow.actors.policies import Limit
@@ -36,6 +46,7 @@ _A_co = TypeVar("_A_co", covariant=True)
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _T_contra = TypeVar("_T_contra", contravariant=True)
+Guard: TypeAlias = Literal[False, "durable", "abandoned"]  # why what it sends needs a closer look
 
 
 class Writable(Protocol[_T_contra]):
@@ -47,15 +58,13 @@ class Writable(Protocol[_T_contra]):
 class Context(Directory, Generic[_A_co]):
     """An actor's `self.ctx`. Children, timers, tasks and resources end with the instance."""
 
-    __slots__ = ("_cell", "_attempt", "_owned", "_guarded", "_abandoned", "_log")
+    __slots__ = ("_cell", "_attempt", "_owned", "_guarded")
 
     def __init__(self, cell: "Cell") -> None:
         self._cell = cell
         self._attempt = cell.attempt
         self._owned: Owned | None = None
-        self._guarded = False  # what it sends needs a closer look: it is durable, or abandoned
-        self._abandoned = False
-        self._log: FilteringBoundLogger | None = None
+        self._guarded: Guard = False
 
     @property
     def me(self) -> Ref[_A_co]:
@@ -83,9 +92,7 @@ class Context(Directory, Generic[_A_co]):
     @property
     def log(self) -> "FilteringBoundLogger":
         """A structlog logger that adds this actor's path, and a step's run id."""
-        if self._log is None:
-            self._log = logger("regrow.actors", actor=self._cell.path, **self._cell.labels)
-        return self._log
+        return self._cell.log()
 
     def resource(self, kind: Callable[..., _T]) -> _T:
         """The object given to `Runtime(resources=...)` under this class or Protocol."""
@@ -255,7 +262,7 @@ class Context(Directory, Generic[_A_co]):
 
     def _own(self) -> Owned:
         cell = self._cell
-        if self._abandoned or running_loop() is not cell.system.loop:
+        if self._guarded == "abandoned" or running_loop() is not cell.system.loop:
             self._check_not_abandoned()
             cell.system.check_loop("An actor's ctx")
         if cell.ctx is not self:
@@ -271,10 +278,10 @@ class Context(Directory, Generic[_A_co]):
         return owned.spawn_parent
 
     def _abandon(self) -> None:
-        self._guarded = self._abandoned = True
+        self._guarded = "abandoned"
 
     def _check_not_abandoned(self) -> None:
-        if self._abandoned:
+        if self._guarded == "abandoned":
             raise ActorStopped(
                 f"This code of {self._cell.path} outlived its cancellation and was abandoned."
                 " It can no longer send or write."
