@@ -104,7 +104,7 @@ class Assembly(Components):
         writer = Writer(await unlocked(store, plan.encryption, add_key=True, shared=shared))
         writer.start()
         self.cleanup.push_async_callback(writer.close)
-        self.scheduler.store_at_work = writer.at_work
+        self.scheduler.store_call = writer.retry.latest_call
         services = DurableServices(
             system,
             writer,

@@ -33,7 +33,7 @@ from regrow.runtime.inspection.cpu_profile import CpuProfile
 class Scheduler:
     __slots__ = (
         *("ready", "asleep", "eager", "fuel", "deadline", "began", "carrier", "staying"),
-        *("serving", "resumed", "asked", "store_at_work", "profile", "_system", "_slice", "_ticks"),
+        *("serving", "resumed", "asked", "store_call", "profile", "_system", "_slice", "_ticks"),
         *("_carriers", "_resting", "_most_resting", "_fewest_holders", "_fewest_serving", "_line"),
     )
 
@@ -55,7 +55,7 @@ class Scheduler:
         self.serving: Callable[[], Cell | None] = lambda: None
         self.resumed: SuspendedHandler | None = None
         self.asked: Cell | None = None
-        self.store_at_work: Callable[[], bool] = bool
+        self.store_call: Callable[[], object] = lambda: None  # the latest that is under way
         self.profile: CpuProfile | None = None  # while somebody watches who uses the CPU
         self._system = system
         self._slice = seconds(scheduling.slice, "slice")
@@ -169,13 +169,15 @@ class Scheduler:
                     return (yield from self._stay(carrier, cell, turns, waiting, began))
                 if getrefcount(carrier) > holders:
                     return  # a handler kept `current_task()`, and may yet cancel it
-                if self.began > self.deadline:
-                    self._let_the_store_in()
-                    break
-                if not ready:
+                if not ready or self.began > self.deadline:
                     break
             cell = None
-            yield  # the host's pass; lingering for it spares a reply-and-ask loop a second one
+            if ready:
+                call = self._let_the_store_in(None)
+                yield  # the host's pass
+                self._let_the_store_in(call)
+            else:
+                yield  # lingering for that pass spares a reply-and-ask loop a second one
         self.carrier, self.asleep = None, True
 
     @types.coroutine
@@ -304,11 +306,12 @@ class Scheduler:
     # Yielding
 
     async def pause(self) -> None:
-        self._let_the_store_in()
+        call = self._let_the_store_in(None)
         if current.get() is None:
             await asyncio.sleep(0)
         else:
             await self._join_line()
+        self._let_the_store_in(call)
         self.deadline = self._ticks() + self._slice
 
     def _join_line(self) -> asyncio.Future[None]:
@@ -328,10 +331,15 @@ class Scheduler:
         if line:
             self._system.clock.call_soon(self._advance_line)
 
-    def _let_the_store_in(self) -> None:
-        if self.store_at_work():
-            # Each poll of the loop restarts its threads' wait for the GIL, so hand it over.
+    def _let_the_store_in(self, unless: object) -> object:
+        """Hand the GIL to the store's threads, since each poll of the loop restarts their wait.
+
+        It returns the call that they are at. Pass that back as `unless` before the next slice,
+        or one that has begun in between would have to wait for all of it.
+        """
+        if (call := self.store_call()) is not None and call is not unless:
             time.sleep(0)
+        return call
 
     def close(self) -> list[Carrier]:
         """Cancel the carriers, and return them to be awaited. Only abandoned handlers are left."""

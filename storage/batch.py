@@ -1,5 +1,6 @@
 """The writes of one transaction, reduced to their net effect on each key."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -122,7 +123,9 @@ class Batch:
         self.size = 0  # bytes in their blobs
         self.receipt = 0  # the store's own mark, by which it knows a repeat
         self.next: Batch | None = None
-        self.gathered: dict[tuple[Table[Any], str], tuple[int, list[object]]] = {}
+        # By table and owner, the number of a row and its parts.
+        self.gathered: defaultdict[Table[Any], dict[str, tuple[int, list[object]]]]
+        self.gathered = defaultdict(dict)
 
     def put(self, table: Table[Row], row: Row) -> None:
         # Every durable message comes this way, so it spells out the usual `_count` and `set`.
@@ -135,17 +138,15 @@ class Batch:
             if blob := row[position]:
                 self.size += len(blob)
 
-    def gather(self, table: Table[Any], owner: str, number: int) -> list[object]:
-        self.rows += 1
-        return self.gathered.setdefault((table, owner), (number, []))[1]
-
     def close(self) -> None:
         """Make rows of what it has gathered."""
-        for (table, owner), (number, parts) in self.gathered.items():
+        for table, owners in self.gathered.items():
             if (changes := self.changes.get(table)) is None:
                 changes = self.changes[table] = Changes(table)
-            changes.rows[owner, number] = _new_row(table.row, (owner, number, pack(parts)))
-            parts.clear()
+            rows, kind = changes.rows, table.row
+            for owner, (number, parts) in owners.items():
+                rows[owner, number] = _new_row(kind, (owner, number, pack(parts)))
+                parts.clear()
         self.gathered.clear()
 
     def append(self, table: Table[Row], row: Row) -> None:
@@ -166,7 +167,7 @@ class Batch:
             self._count(table).set(key, None)
         elif 0 < len(key) < table.key:
             self._count(table).clear(key)
-            if (gathered := self.gathered.pop((table, key[0]), None)) is not None:
+            if table in self.gathered and (gathered := self.gathered[table].pop(key[0], None)):
                 gathered[1].clear()
         else:
             raise ValueError(f"{key!r} is not a key of table {table.name}, nor a prefix of one.")

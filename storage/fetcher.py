@@ -35,10 +35,6 @@ class Fetcher:
         self._asked: dict[Key, list[asyncio.Future[Any]]] = {}
         self._wake = asyncio.Event()
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._asked)
-
     def fetch(self, table: Table[Row], key: Key, future: asyncio.Future[Row | None]) -> None:
         if len(key) != table.key:
             raise ValueError(f"{key!r} is not a key of table {table.name}.")

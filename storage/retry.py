@@ -61,6 +61,10 @@ class StoreRetry:
         refusals = self._refusals.copy().values()  # any thread may ask
         return next((error for error, until in refusals if self._time() < until), None)
 
+    def latest_call(self) -> object:
+        """What stands for the latest of the calls on the store that are under way, or None."""
+        return next(reversed(self._calls), None)
+
     def watch(self, future: asyncio.Future[Any]) -> None:
         if not future.done() and future not in self._watched:
             self.begin_watch(future)

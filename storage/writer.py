@@ -90,10 +90,6 @@ class Writer:
         cancelled = self._committing is not None and self._committing.cancelling() > 0
         return self._ended is not None or (cancelled and self._fenced is None)
 
-    def at_work(self) -> bool:
-        """Whether a commit or a read is under way."""
-        return self.busy or self._fetcher.busy or bool(self._reads)
-
     def put(self, table: Table[Row], row: Row) -> None:
         """Insert `row`, or replace the one with its key."""
         self._pending.put(table, row)
@@ -121,10 +117,10 @@ class Writer:
         more. Tell `weigh` of any large part.
         """
         batch = self._pending
-        parts = batch.gather(table, owner, number)
-        if batch.rows == 1 or batch.rows > CROWDED_ROWS:
+        batch.rows = rows = batch.rows + 1
+        if rows == 1 or rows > CROWDED_ROWS:
             self._handed()
-        return parts
+        return batch.gathered[table].setdefault(owner, (number, []))[1]
 
     def weigh(self, size: int) -> None:
         """So many more bytes have been gathered."""

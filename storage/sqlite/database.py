@@ -149,7 +149,7 @@ class Database:
         # A cached statement keeps a copy of what was last bound to it, so large values all go
         # through the one for a single row.
         heavy = batch.size > batch.rows * HEAVY_ROW_BYTES
-        most = 1 if heavy else statements.most_rows(self._rows_written)
+        most = 1 if heavy else statements.most_values(self._rows_written)
         try:
             try:
                 self._apply(batch.changes.values(), epoch, most, pad=batch.rows <= FEW_ROWS)
@@ -344,7 +344,7 @@ class Database:
         batch = Batch()
         for row in rows:
             batch.put(table, row)
-        self._execute(statements.writing(batch.changes.values(), statements.MOST_ROWS))
+        self._execute(statements.writing(batch.changes.values(), statements.MOST_VALUES))
 
     def advance(self, serials: Mapping[str, int]) -> None:
         reached = self.serials()

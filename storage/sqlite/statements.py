@@ -19,7 +19,9 @@ from regrow.storage.batch import Changes
 from regrow.storage.sql import SQLITE, assignments, listed, on_conflict, quoted, same_key
 from regrow.storage.table import Key, Row, Table
 
-MOST_ROWS = 512  # beyond this, a statement's memory grows and its speed does not
+MOST_VALUES = 32_765  # a default build takes one more, and that is for the limit
+_FEW_VALUES = 1_600
+_MOST_ROWS = 512  # beyond this, a statement's memory grows and its speed does not
 _NEVER_PADDED = 2  # rows
 
 # There, each None or bytes that is bound raises and drops an AttributeError in the search for an
@@ -87,10 +89,10 @@ def _sql(
 
 
 def _statements(
-    template: Template, table: Table[Any], detail: Any, rows: Sequence[Key], most: int, epoch: int
+    template: Template, table: Table[Any], detail: Any, rows: Sequence[Key], room: int, epoch: int
 ) -> Iterator[Statement]:
-    width = len(rows[0])
-    while most * width >= 32766:  # the limit on variables in a default build
+    width, most = len(rows[0]), _MOST_ROWS
+    while most > 1 and most * width > room:
         most //= 2
     for start in range(0, len(rows), most):
         part = rows[start : start + most]
@@ -110,16 +112,16 @@ def _statements(
         yield _sql(template, table, detail, width, count, epoch), values
 
 
-def most_rows(written: int) -> int:
-    """The rows for one statement, on a connection that has written so many.
+def most_values(written: int) -> int:
+    """The values for one statement, on a connection that has written so many rows.
 
     To compile a statement costs twice as much as to run it, so a long one must be used often.
     """
-    return 64 if written < 10_000 else MOST_ROWS
+    return _FEW_VALUES if written < 10_000 else MOST_VALUES
 
 
 def writing(changed: Iterable[Changes], most: int, epoch: int = 0) -> Iterator[Statement]:
-    """The statements that apply the changes, at `most` rows to each."""
+    """The statements that apply the changes. Each has at `most` so many values, or one row."""
     for changes in changed:
         table = changes.table
         if changes.ranges or changes.deletes:
@@ -140,7 +142,7 @@ def read(
 ) -> list[Row | None]:
     found = {
         row[: table.key]: table.make(row)
-        for sql, values in _statements(_get, table, None, keys, MOST_ROWS, 0)
+        for sql, values in _statements(_get, table, None, keys, MOST_VALUES, 0)
         for row in connection.execute(sql, values).fetchall()
     }
     return [found.get(key) for key in keys]
