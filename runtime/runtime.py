@@ -370,11 +370,13 @@ class Runtime(Directory):
         return await dry_run(engine.writer, engine.body_host)
 
     def _engine(self) -> "Engine":
-        self._stored()
-        assert self._assembly is not None and self._assembly.engine is not None
+        engine = None if self._assembly is None else self._assembly.engine
+        if engine is None or engine.system.closed or running_loop() is not engine.system.loop:
+            self._stored()  # which says what is wrong
+            assert engine is not None
         if (sender := current.get()) is not None and sender._guarded:
             sender._check_not_abandoned()
-        return self._assembly.engine
+        return engine
 
     # Durable actors
 

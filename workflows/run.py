@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, cast
 
 from regrow.actors.ambient import current, current_transaction
 from regrow.actors.settings import check_key
-from regrow.storage.codec import Codecs, decode_error, pack
+from regrow.storage.codec import Codecs, Signature, decode_error, pack
 from regrow.storage.errors import DefinitionError
 from regrow.storage.tables.runs import HOLDS, HoldRow
 from regrow.workflows.execution.cells import StepCell
@@ -99,7 +99,7 @@ class Run(Generic[_P, _R_co]):
         input = signature.encode(args, kwargs, f"The input of {workflow.name}")
         start = workflow.start_command(input)
         if (body := BODY.get()) is None:
-            await self._send("start", self._with_options(start))
+            await self._send("start", self._with_options(start), signature)
         else:
             await self._record(body, "start", "start", start, arguments=input, signature=signature)
         return self
@@ -123,8 +123,11 @@ class Run(Generic[_P, _R_co]):
             return cast(_R_co, await self._submit(body, RESULT_OF, watch, decode=decode))
         self._refuse_in_a_transaction()
         engine = self._open()
-        with engine.router.poison.awaiting_run(self._id):
+        if current.get() is None:
             result = await engine.results.wait(self._id)
+        else:
+            with engine.router.poison.awaiting_run(self._id):
+                result = await engine.results.wait(self._id)
         if result.workflow != name:
             raise other_workflow(self._id, result.workflow, name)
         if result.status != "completed":
@@ -310,11 +313,15 @@ class Run(Generic[_P, _R_co]):
             by = f"run {body.header.id}"
             await self._record(body, command, command, CommandOptions(accept_changes, by))
 
-    async def _send(self, command: str, payload: StartCommand | Signalled | CommandOptions) -> None:
+    async def _send(
+        self,
+        command: str,
+        payload: StartCommand | Signalled | CommandOptions,
+        signature: Signature | None = None,
+    ) -> None:
         engine = self._open()
         router = engine.router
         if (transaction := current_transaction()) is None:
-            signature = self._workflow.signature(engine.codecs) if command == "start" else None
             self._hold_for_a_step(engine)
             await sending.send(router, self._id, command, payload, signature)
             if (turn := engine.loaded.back_pressure(self._id)) is not None:

@@ -89,7 +89,10 @@ class CommandIntake:
         read, act = self._plan(delivery, payload)
         if engine.system.outboxes and not looked and not is_from_parent(payload):
             act = partial(self._unless_held, delivery, act)
-        engine.loaded.visit(row.key, act, deep=row.message == "retry", first=read)
+        if type(payload) is StartCommand:
+            engine.loaded.visit_new(row.key, act)
+        else:
+            engine.loaded.visit(row.key, act, deep=row.message == "retry", first=read)
 
     def _plan(self, delivery: Delivery, payload: Any) -> tuple[_Read | None, _Act]:
         """What to read when its turn has come, and what then to do with the run."""

@@ -5,13 +5,15 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from regrow.storage.errors import EncodingError
 from regrow.storage.retry import FOREVER
 from regrow.storage.table import Query
 from regrow.storage.tables.questions import QUESTIONS
-from regrow.storage.tables.runs import RUNS
+from regrow.storage.tables.runs import RUNS, RunRow
 from regrow.workflows.engine.loading import RunLoader
 from regrow.workflows.execution.execution import Execution
 from regrow.workflows.execution.state import RunState
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 MANY_LOADED = 1_000  # with more runs in memory, a command waits for its run to act
 
 
-class _Visit(NamedTuple):
+class _Visit(Struct):
     action: Callable[[Execution | None], object]
     deep: bool
     first: Callable[[], Awaitable[object]] | None
@@ -73,6 +75,27 @@ class LoadedRuns:
             self._tasks[id] = self._engine.system.task(self._serve(id, queue))
         queue.append(_Visit(action, deep, first))
 
+    def visit_new(self, id: str, action: Callable[[Execution | None], object]) -> None:
+        """As `visit`, where there is likely to be no such run. Then it takes no Task."""
+        if id in self.visits or id in self.runs:
+            return self.visit(id, action)
+        queue = self.visits[id] = deque([_Visit(action, False, None)])
+        looked_up, context = partial(self._looked_up, id, queue), self._engine.clock.context
+        self._engine.writer.fetch(RUNS, id).add_done_callback(looked_up, context=context)
+
+    def _looked_up(self, id: str, queue: deque[_Visit], row: asyncio.Future[RunRow | None]) -> None:
+        if self.visits.get(id) is not queue:  # it was aborted
+            return
+        if row.exception() is None and row.result() is None:
+            try:
+                queue.popleft().action(self.runs.get(id))
+            except Exception as error:
+                self._visit_failed(id, error)
+        if queue:
+            self._tasks[id] = self._engine.system.task(self._serve(id, queue))
+        else:
+            self._end_visits(id)
+
     def holds(self, id: str) -> bool:
         return id in self.runs or id in self.visits
 
@@ -84,11 +107,18 @@ class LoadedRuns:
                     await visit.first()
                 visit.action(self.runs.get(id) or await self._load(id, visit.deep))
             except Exception as error:
-                if (run := self.runs.get(id)) is not None:
-                    run.break_down(error)
-                else:
-                    self._engine.log(run=id).exception("a run could not be visited")
-        del self.visits[id], self._tasks[id]
+                self._visit_failed(id, error)
+        del self._tasks[id]
+        self._end_visits(id)
+
+    def _visit_failed(self, id: str, error: Exception) -> None:
+        if (run := self.runs.get(id)) is not None:
+            run.break_down(error)
+        else:
+            self._engine.log(run=id).error("a run could not be visited", exc_info=error)
+
+    def _end_visits(self, id: str) -> None:
+        del self.visits[id]
         self.recovering.pop(id, None)
         if (run := self.runs.get(id)) is not None:
             run.guarded(run.residency.review)
@@ -105,7 +135,10 @@ class LoadedRuns:
         if parent is not None:  # an earlier parent of this id may have been pruned before its child
             remove_contents(engine.writer, id)
         state = RunState.create(
-            *(engine.writer, engine.wall, id, start),
+            engine.writer,
+            engine.wall,
+            id,
+            start,
             nonce=f"{engine.random.getrandbits(64):016x}",
             parent=None if parent is None else parent.id,
             baggage=baggage,

@@ -3,7 +3,9 @@
 import asyncio
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from regrow.actors.errors import ActorStopped, NotFound
 from regrow.storage.errors import EncodingError, Fenced, StoreError
@@ -26,7 +28,7 @@ _FIRST_POLL, _LONGEST_POLL = 0.002, 0.1
 _POLLS_A_SECOND = 4_000  # for all who wait together, or their polling would crowd out the work
 
 
-class RunResult(NamedTuple):
+class RunResult(Struct, gc=False):
     workflow: str
     status: str
     blob: bytes | None

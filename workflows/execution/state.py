@@ -72,7 +72,7 @@ class RunState:
         self.id, self.workflow, self.shard, self.nonce = row.id, row.workflow, row.shard, row.nonce
         self.version, self.generation, self.input = row.version, row.generation, row.input
         self.created, self.started, self.deadline = row.created, row.started, row.deadline
-        self.status = cast(RunStatus, row.status)
+        self.status: RunStatus = row.status  # type: ignore[assignment]
         self.awake, self.final = bool(row.awake), row.status in FINAL
         self.outcome, self.baggage, self.parent = row.outcome, row.baggage, row.parent
         self.group, self.priority, self.due = row.group, row.priority or 0, row.due

@@ -38,7 +38,7 @@ def child_id(parent: str, generation: int, number: int, attempt: int) -> str:
 
 def call_of_child(id: str) -> int | None:
     """The number of the call that started it, if `id` has the form of a child run's."""
-    found = _CHILD.search(id)
+    found = _CHILD.search(id) if "~" in id else None
     return None if found is None else int(found[2])
 
 
