@@ -481,7 +481,8 @@ class Cell(Mailboxed):
         if suspension is None:
             return False
         self.blocked = True
-        self.poke()
+        if self.phase is not ENDED:
+            self.poke()
         if self.phase is RUNNING and (self.queue or self.first is not None) and self._plain():
             self.attention = False  # its next message can take the fast path
         return True

@@ -16,6 +16,7 @@ from regrow.actors.node import ENDED, RUNNING, Node
 from regrow.actors.settings import Settings
 
 RESTART_TIMEOUT = 30.0  # how long an ask waits for an actor that cannot restart
+_FEW_TURNS = 24
 
 
 class Scheduler(Protocol):
@@ -209,13 +210,17 @@ class Mailboxed(Node):
         else:
             self.first = message
 
-    def accept_next(self, message: Message) -> None:
-        """As `accept`, but an idle actor goes on with the turn of the sender, which has ended."""
+    def accept_soon(self, message: Message) -> None:
+        """As `accept`, but an idle actor waits for only a few others' turns.
+
+        Those who come in this way then have theirs in a row. The processor runs the same code
+        for several of them a good deal faster than it runs two kinds in turn.
+        """
         if self.idle and self.scheduler.asleep:
             self.scheduler.wake()
         if not self.idle:
             return self.accept(message)
-        self.scheduler.ready.appendleft(self)
+        self.scheduler.ready.insert(_FEW_TURNS, self)
         self.idle, self.first = False, message
 
     def has_room(self, message: Message | None = None) -> bool:

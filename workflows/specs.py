@@ -130,6 +130,7 @@ class StepOptions(TypedDict, total=False):
 
 _RETRY = Retry()
 _BUDGET = Budget()
+_BLOCK = Limits.of(_BUDGET).block
 
 
 def actor_options(limits: Limits) -> Options:
@@ -148,9 +149,6 @@ class StepSpec:
         self.function = _function_of(work)
         self.is_async = self.is_class or is_async(work)
         self.is_decorated = is_decorated(self.function)
-        # The work, if calling it runs none of its code, and is sure to give a coroutine.
-        native = inspect.isfunction(work) and work.__code__.co_flags & inspect.CO_COROUTINE
-        self.coroutine_function = work if native else None
         self._skipped = int(self.is_class)  # parameters that no call gives
         self.name = check_name(options.get("name", getattr(work, "__name__", None)), "step", work)
         owner = f"Step {self.name!r}"
@@ -183,6 +181,11 @@ class StepSpec:
         self.demand = self._demand(owner)
         self.shared_limits = check_limits(options.get("limits", ()), owner)
         self.actor_options = actor_options(self.limits)
+        # Nothing need surround it: calling it gives a coroutine, under no budget but the usual.
+        native = inspect.isfunction(work) and work.__code__.co_flags & inspect.CO_COROUTINE
+        on_loop = self.isolation == "loop" and not self.starts_in_thread
+        metered = self.limits.cpu is not None or self.limits.fuel is not None
+        self.is_plain = bool(native) and on_loop and not (metered or self.limits.block != _BLOCK)
         demand = self.demand
         self.never_waits = self.isolation == "loop" and not (
             self.cache or self.shared_limits or demand.needs or demand.concurrency or demand.rate

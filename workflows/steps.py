@@ -29,6 +29,8 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _R_co = TypeVar("_R_co", covariant=True)
 
+_body = BODY.get  # Python binds the method of an imported name anew at each call
+
 
 class Step(Definition, Generic[_P, _R_co]):
     """In a workflow a call is recorded and runs as an actor; elsewhere it is a plain call."""
@@ -51,11 +53,11 @@ class Step(Definition, Generic[_P, _R_co]):
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> Pending[_R_co]:
         # Under `gather` the caller's frame is gone by the time the coroutine runs.
-        return self._call(args, kwargs, own_site(sys._getframe(1)) if BODY.get() else None)
+        return self._call(args, kwargs, own_site(sys._getframe(1)) if _body() else None)
 
     @one_call
     async def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], site: str | None) -> _R_co:
-        if (body := BODY.get()) is not None:
+        if (body := _body()) is not None:
             recorded: _R_co = await body.call_step(self._spec, args, kwargs, site)
             return recorded
         _refuse_if_collected()

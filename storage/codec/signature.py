@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, get_args, get_origin
 
 from msgspec.structs import astuple
 
-from regrow.storage.codec.compiled.direct import INDIRECT, Direct, Reread, direct_call
+from regrow.storage.codec.compiled.direct import INDIRECT, Direct, direct_call
 from regrow.storage.codec.compiler import Compiler
 from regrow.storage.codec.containers import Dict, Items
 from regrow.storage.codec.fingerprint import Fields, Opaque, fingerprint, made_up
@@ -116,10 +116,9 @@ class Signature:
             return blob
         return self._codec.encode(self._bind(args, kwargs, what), what)
 
-    def encode_to_reread(self, args: Sequence[Any]) -> tuple[bytes, Reread | None] | None:
-        """As that of `Codec`, for a call with no keywords. It is read as a Struct of `args`."""
-        direct = self._direct.get(len(args)) or self._make_direct(len(args))
-        return (blob, direct.reread) if direct.write and (blob := direct.write(args, {})) else None
+    def direct(self, count: int) -> Direct:
+        """For a call with `count` arguments and no keywords, which it reads as a Struct."""
+        return self._direct.get(count) or self._make_direct(count)
 
     def check(self, args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> None:
         """Raise `TypeError` if the call does not bind. Its values may be anything."""

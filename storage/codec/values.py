@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from regrow.storage.codec import wire
-from regrow.storage.codec.compiled.direct import Direct, Reread, direct_value
+from regrow.storage.codec.compiled.direct import Direct, direct_value
 from regrow.storage.codec.flaws import first_flaw
 from regrow.storage.codec.seal import unseal
 from regrow.storage.codec.shape import (
@@ -109,10 +109,12 @@ class Codec:
         write = (self._direct or self._make_direct()).write
         return None if write is None else write(value, earlier)
 
-    def encode_to_reread(self, value: Any) -> tuple[bytes, Reread | None] | None:
-        """For a value that none of the user's code takes part in: its blob, and a quick reader."""
+    def encode_with_copy(self, value: Any) -> tuple[bytes, Any] | None:
+        """For a value that none of the user's code takes part in: its blob, and that decoded."""
         direct = self._direct or self._make_direct()
-        return (blob, direct.reread) if direct.write and (blob := direct.write(value)) else None
+        if direct.write is None or (blob := direct.write(value)) is None:
+            return None
+        return blob, value if direct.frozen else direct.reread(blob)  # type: ignore[misc]
 
     def decode(self, blob: bytes, what: str) -> Any:
         """The stored value. It is an error if the annotation has no place for a part of it."""
@@ -129,6 +131,14 @@ class Codec:
             return self._shape.unpack(data, loose)
         except BaseException as error:
             raise explain(error, what, "no longer fits as it was stored")  # noqa: B904
+
+    def decode_directly(self, blob: bytes) -> tuple[Any] | None:
+        """The value, or None where `decode` might run the user's code, fill in a field or raise."""
+        try:
+            read = (self._direct or self._make_direct()).read
+            return None if read is None else (read(blob),)
+        except Exception:
+            return None
 
     def from_plain(self, data: Any, what: str) -> Any:
         """The value that plain or JSON-shaped data describes."""

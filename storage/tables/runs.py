@@ -76,7 +76,7 @@ class CallChangesRow(NamedTuple):
     """What one commit changed in a run's journal. It overrides `calls`, until it is moved there."""
 
     run: str
-    number: int  # of its first change
+    number: int  # rises with each row
     changes: bytes  # a list of them, in the forms that `workflows/store/call_rows.py` reads
 
 

@@ -1,6 +1,6 @@
 """One attempt of a step: its committed start, its actor, and what came of it."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,12 +18,12 @@ from regrow.storage.tables.runs import CacheRow
 from regrow.workflows.admission.permits import Permit
 from regrow.workflows.decorated import is_wrong_call
 from regrow.workflows.errors import RetryAfter, StepFailed
-from regrow.workflows.execution.cells import Halted, StepActor, StepCell
+from regrow.workflows.execution.cells import Halted, PlainStepCell, StepActor, StepCell
 from regrow.workflows.execution.clearance import Clearance
 from regrow.workflows.execution.isolation import Job, Usage, call_wrapper
 from regrow.workflows.match import is_marked
 from regrow.workflows.replay.endings import Ending, raised_at, summary
-from regrow.workflows.replay.request import Request
+from regrow.workflows.replay.request import StepRequest
 from regrow.workflows.specs import StepSpec, actor_options
 from regrow.workflows.store.journal import Call
 from regrow.workflows.store.names import call_key, step_states
@@ -43,32 +43,40 @@ class Attempt:
     """The parent of the step's actor, and the receipt of its one message."""
 
     __slots__ = (
-        "run", "host", "call", "step", "priority", "signature", "usage", "cell", "killed_by",
-        "withdrawn", "on_loop", "work", "over", "_clearance", "_began", "_job", "_misfit",
-        "_request", "_cache_key", "_cached", "_output", "_examined",
+        "run", "host", "call", "step", "usage", "cell", "over", "is_usual", "_began", "_clearance",
+        "_request", "__dict__",
     )  # fmt: skip
 
-    def __init__(self, run: "Execution", call: Call, request: Request) -> None:
+    # What few attempts need is a default of the class.
+    killed_by: Cause | None = None
+    withdrawn = False
+    on_loop = True
+    work: Callable[..., Any] | None = None  # what a `StepActor` is to call
+    _cache_key: str | None = None
+    _cached: CacheRow | None = None  # found, and not yet checked
+    _output: StepOutput | None = None
+    _job: Limits | None = None  # the limits that the isolator is to enforce
+    _misfit: Exception | None = None  # why its result cannot be stored
+    _examined: tuple[Exception, bool] | None = None  # and whether `Retry` covers it
+
+    def __init__(self, run: "Execution", call: Call, request: StepRequest) -> None:
         self.run, self.host, self.call = run, run.host, call
         self.step: StepSpec = request.target
-        self.priority = request.priority
-        self.signature: Signature = request.signature or self.step.signature(run.host.codecs)
+        self._request = request
         self.usage = Usage()
         self.cell: StepCell | None = None
-        self.killed_by: Cause | None = None
-        self.withdrawn = request.withdrawn
-        self.on_loop = True
-        self.work: Callable[..., Any] | None = None  # what a `StepActor` is to call
         self._clearance: Clearance | None = None
-        self._request = request
-        self._cache_key: str | None = None
-        self._cached: CacheRow | None = None  # found, and not yet checked
-        self._output: StepOutput | None = None
         self.over = False
+        self.is_usual = False  # it runs, and so far has nothing to record but its result and times
         self._began = 0.0
-        self._job: Limits | None = None  # the limits that the isolator is to enforce
-        self._misfit: Exception | None = None  # why its result cannot be stored
-        self._examined: tuple[Exception, bool] | None = None  # and whether `Retry` covers it
+
+    @property
+    def priority(self) -> float:
+        return self._request.priority
+
+    @property
+    def signature(self) -> Signature:
+        return self._request.signature or self.step.signature(self.host.codecs)
 
     @property
     def key(self) -> str:
@@ -111,6 +119,8 @@ class Attempt:
 
     def begin(self) -> None:
         run, call = self.run, self.call
+        if self._request.withdrawn:
+            self.withdrawn = True
         interruptions = 0 if call.detail is None else call.detail.interruptions
         if self.step.never_waits and not interruptions:
             run.attempts[call.number] = self
@@ -189,30 +199,36 @@ class Attempt:
         self.run.journal.write(self.call)
 
     def record_start(self) -> None:
-        run = self.run
-        if run.output is None:
-            run.journal.start_attempt(self.call, self.host.wall())
-        else:
-            self.call.start_attempt(self.host.wall())
-            run.output.void(self.call)
-            run.journal.write(self.call)
-        self.host.writer.after(self._committed)
+        self.call.start_attempt(self.host.wall())
+        if (output := self.run.output) is not None:
+            output.void(self.call)
+        self.run.journal.write(self.call)
+        self.host.writer.after(self.start)
 
-    def _committed(self) -> None:
+    def start(self) -> None:
         """All that led to it is committed, and so is the fact that it starts."""
+        host, step = self.host, self.step
         try:
-            self._start()
+            if self.over:
+                return
+            if not host.router.ownership.valid():
+                host.clock.call_later(_LEASE_POLL, self.start)
+                return
+            self._began, system, limits = host.clock.monotonic(), host.system, self.run.limits
+            if (
+                step.is_plain and self.call.attempts == 1
+                and not (host.observers or host.substitutes or system.tap or system.events.routine)
+                and (not limits.metered or limits.for_step(step) is step.limits)
+            ):  # fmt: skip
+                self.cell = PlainStepCell(self)
+                self.is_usual = step.cache is None and not limits.metered
+            else:
+                self._start_cell()
         except BaseException as error:
             self._break_down(error)
 
-    def _start(self) -> None:
+    def _start_cell(self) -> None:
         host, step = self.host, self.step
-        if self.over:
-            return
-        if not host.router.ownership.valid():
-            host.clock.call_later(_LEASE_POLL, self._committed)
-            return
-        self._began = host.clock.monotonic()
         if host.observers:
             self.run.observe("step_started", self, "running")
             if self.over:
@@ -241,13 +257,12 @@ class Attempt:
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Those of its `work`, or of the `run` of a step that is a class."""
-        step, call, request = self.step, self.call, self._request
+        request, blob = self._request, self.call.arguments or b""
         if self._clearance is not None and (permit := self._clearance.permit) is not None:
             permit.begin()
-        blob = call.arguments or b""
         kwargs: dict[str, Any]
         if request.reread is not None and blob is request.arguments:
-            args, kwargs = astuple(request.reread(blob)), {}
+            args, kwargs = request.given or astuple(request.reread(blob)), {}
         elif request.unstored is not None:
             args, kwargs = request.unstored.for_attempt()
         else:
@@ -255,6 +270,7 @@ class Attempt:
                 blob = request.arguments or blob
             args, kwargs = enter(self.signature.decode, (blob, "The call"), {})
         if self._job is not None:
+            step, call = self.step, self.call
             job = Job(
                 *(step.isolation, step.name, step.work, args, kwargs, self._job),
                 *(self.key, call.attempts, self.labels(), self.usage, self.output),
@@ -266,8 +282,17 @@ class Attempt:
         """Only the body has fields that were added since, and what an earlier `match` left out."""
         return is_marked(recorded) or bool(enter(self.signature.recorded, (recorded,), {})[1])
 
+    def timed(self, handler: Awaitable[Any]) -> Awaitable[Any]:
+        clock = self.host.cpu_clock
+        return handler if clock is None else clock.timed(handler, self.usage)
+
+    def spend(self, resource: str, amount: float) -> None:
+        self.is_usual = False
+        self.usage.spent[resource] = self.usage.spent.get(resource, 0.0) + amount
+
     def output(self) -> StepOutput:
         """Where it writes to its run's streams."""
+        self.is_usual = False
         if self._output is None:
             with OPENING:
                 if self._output is None and not self.over:
@@ -278,12 +303,13 @@ class Attempt:
         return self._output
 
     def encode_result(self, result: object) -> bytes | None:
-        if written := self.signature.result.encode_to_reread(result):
-            self._request.written = written
+        request = self._request
+        if (written := request.results.encode_with_copy(result)) is not None:
+            request.written = written
             return written[0]
         what = f"The result of step {self.call.name}"
         try:
-            return enter(self.signature.result.encode, (result, what), {})
+            return enter(request.results.encode, (result, what), {})
         except Exception as misfit:
             self._misfit = misfit
             return None
@@ -345,7 +371,7 @@ class Attempt:
 
     def prepare_abort(self) -> None:
         """Do nothing more, even if the slot that it waits for comes free."""
-        self.over = True
+        self.over, self.is_usual = True, False
 
     def abort(self) -> None:
         """End it, and record nothing."""
@@ -355,29 +381,27 @@ class Attempt:
             cell.kill_at_once(Halted(f"Step {self.call.name} lost its runtime."))
 
     def _release(self) -> None:
-        self.over = True
+        self.over, self.is_usual = True, False
         if self._output is not None:
             self._output.abort()
         self.run.attempts.pop(self.call.number, None)
-        if self._clearance is not None:
-            self._clearance.release()
+        clearance, self._clearance = self._clearance, None
+        if clearance is not None:
+            clearance.release()
 
     # Ending
 
-    def returned(self, result: bytes | None) -> None:
-        """Its function has returned, and its actor has ended with nothing to stop."""
-        run, host, usage = self.run, self.host, self.usage
-        if (
-            result is None or self.over or self._clearance is not None or self._output is not None
-            or usage.spent or usage.fuel is not None or run.limits.metered or host.observers
-        ):  # fmt: skip
-            return self.exited(None, None)
-        try:  # as a rule, this is all that `_ended` comes to
+    def returned(self, result: bytes) -> None:
+        """It `is_usual`, and its actor has ended. This is all that `_ended` then comes to."""
+        run, host, call = self.run, self.host, self.call
+        try:
             wall = host.clock.monotonic() - self._began
             host.durations.add(self.step.name, wall)
             self.over, self.cell = True, None
-            del run.attempts[self.call.number]
-            run.complete(self.call, result, wall, usage.cpu)
+            del run.attempts[call.number]
+            run.complete(call, result, wall, self.usage.cpu)
+            if self._clearance is not None:
+                self._release_after(None)
         except BaseException as fault:
             self._break_down(fault)
 
@@ -412,7 +436,6 @@ class Attempt:
             self._charge(len(outcome or b"") if error is None else 0, rare=True)
         elif run.limits.metered:
             self._charge(len(outcome or b"") if error is None else 0, rare=False)
-        # Its slot is given up last, so that whatever starts next commits after this outcome.
         run.attempts.pop(call.number, None)
         if error is not None:
             self._failed(error)
@@ -423,6 +446,12 @@ class Attempt:
             if self.step.is_class:
                 host.writer.delete(STATES, step_states(run.id), self.state_key)
             run.close(call, "completed", outcome, charged=True)
+        self._release_after(error)
+        self.cell = None
+
+    def _release_after(self, error: BaseException | None) -> None:
+        """Its outcome is written, so whatever starts in its slot commits after that."""
+        run = self.run
         # What follows from a node may be more urgent than any that waits for its slot. And a
         # failure or a quota may mean that those who wait are not to start at all.
         if self._clearance is not None and run.busy:
@@ -430,7 +459,6 @@ class Attempt:
                 for held in self._clearance.hand_over():
                     run.keep_slot(held)
         self._release()
-        self.cell = None
 
     def _finish_output(self, output: StepOutput) -> None:
         output.finish()

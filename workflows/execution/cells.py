@@ -2,10 +2,9 @@
 
 import inspect
 import types
-from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from time import thread_time
 from typing import TYPE_CHECKING, Any
 
 from regrow.actors.actor import Actor
@@ -16,12 +15,11 @@ from regrow.actors.durable.cell import DurableCell
 from regrow.actors.errors import BudgetExceeded
 from regrow.actors.interrupt import enter
 from regrow.actors.messages.message import Message
-from regrow.actors.node import ENDED, Node
+from regrow.actors.node import ENDED, RUNNING, Node
 from regrow.actors.policies import Budget, Limits
-from regrow.actors.settings import Options, Settings
+from regrow.actors.settings import NO_NAMES, Options, Settings
 from regrow.storage.errors import RegrowError
 from regrow.workflows.errors import RetryAfter
-from regrow.workflows.execution.isolation import Usage
 from regrow.workflows.store.names import step_states
 
 if TYPE_CHECKING:
@@ -51,17 +49,32 @@ class RunActor(Actor, budget=Budget(time=None)):
     advance: Callable[[], Awaitable[None]]  # that of its `Execution`
 
 
+def _run_at_once(cell: Cell, actor: Actor, message: Message) -> None:
+    """Start a new cell whose actor needs no building, since it is none of the user's."""
+    cell.actor = actor
+    cell.ctx = Context(cell)
+    cell.context = variables = cell.system.variables.copy()
+    variables.run(_set_current, cell.ctx)
+    cell.run_with(message)
+
+
 class RunCell(Cell):
+    __slots__ = ("run",)
+
     role = "run"
 
     def __init__(self, run: "Execution") -> None:
         super().__init__(run.host.system, run, run.id, RunActor, _TEMPORARY)
         self.run = run
-        self.labels = {"run": run.id, "workflow": run.name}
 
-    def _build(self) -> None:
-        super()._build()
-        self.actor.advance = self.run.advance
+    def set_going(self) -> None:
+        self.attempt, actor = 1, RunActor()
+        actor.advance = self.run.advance
+        _run_at_once(self, actor, ADVANCE)
+
+    @property
+    def labels(self) -> Mapping[str, object]:  # type: ignore[override]
+        return {"run": self.run.id, "workflow": self.run.name}
 
     def _report(self, error: BaseException, during: str | None) -> None:
         _report_safely(super()._report, error, during)
@@ -70,6 +83,8 @@ class RunCell(Cell):
         """End at once, even from inside its own message. It owns nothing that needs stopping."""
         self.parent = None
         self.abort()
+        self.actor = self.ctx = None  # or it would wait for the collector
+        self.context = self.system.variables
 
     def children(self) -> Iterable[Node]:
         return [attempt.cell for attempt in self.run.attempts.values() if attempt.cell is not None]
@@ -87,6 +102,7 @@ class StepActor(Actor):
 
 
 _STEP_ACTOR = StepActor()  # it has no state, so all attempts share it
+_STEP_SETTINGS = StepActor._regrow_settings
 _set_current = current.set
 
 
@@ -124,31 +140,25 @@ class Errand:
 class StepCell(Cell):
     """Takes one message, and goes down. Its attempt hears of it once all that it owned is gone."""
 
-    __slots__ = ("owner", "answered", "result", "failure", "_surrounded")
+    __slots__ = ("owner", "answered", "result", "failure")
 
     role = "step"
 
     def __init__(self, attempt: "Attempt", factory: Callable[[], Actor], options: Options) -> None:
-        call = attempt.call
-        name = f"{call.name}#{call.number}"
-        Cell.__init__(self, attempt.host.system, attempt, name, factory, options)
+        super().__init__(attempt.host.system, attempt, _name_of(attempt), factory, options)
         self.owner = attempt
         self.answered = False
         self.result: Any = None  # encoded
         self.failure: BaseException | None = None
-        self._surrounded = self.special  # by a meter or the tap, which `Cell.call` adds
         self.special = True
 
     def set_going(self, number: int) -> None:
         """Start it, with the one message. `_perform` fills that in, once its budget holds."""
         attempt = self.owner
         message: Message = ("run", [], {}, attempt)
-        if self.factory is StepActor:  # no code of the user's runs before the message
-            self.attempt, self.actor = number, _STEP_ACTOR
-            self.ctx = Context(self)
-            self.context = variables = self.system.variables.copy()
-            variables.run(_set_current, self.ctx)
-            return self.run_with(message)
+        if self.factory is StepActor:
+            self.attempt = number
+            return _run_at_once(self, _STEP_ACTOR, message)
         self.attempt = number - 1
         if self.settings.durable:
             run = attempt.run
@@ -166,8 +176,7 @@ class StepCell(Cell):
         return self.owner.labels()
 
     def spend(self, resource: str, amount: float) -> None:
-        spent = self.owner.usage.spent
-        spent[resource] = spent.get(resource, 0.0) + amount
+        self.owner.spend(resource, amount)
 
     def write(self, stream: object, value: object) -> Awaitable[None]:
         return self.owner.output().write(stream, value)
@@ -193,12 +202,7 @@ class StepCell(Cell):
         ):
             self.actor = self.ctx = None
             self.context = self.system.variables
-            mail = self.first or self.queue or self.line or self.lanes
-            if mail or self._ended or self.system.events.routine:
-                return self.owner.exited(self, None)
-            # With nobody to tell, this is all that `end` comes to.
-            self.phase, self.closed, self.room, self.attention = ENDED, True, 0, True
-            self.owner.returned(self.result)
+            self.owner.exited(self, None)
         else:
             self.stop_after_message()
             self.poke()
@@ -212,8 +216,7 @@ class StepCell(Cell):
     def call(self, message: Message) -> Awaitable[Any]:
         if message[3] is self.owner:
             return self._perform(message)
-        handler = super().call(message)
-        return handler if self.system.simulated else _timed(handler, self.owner.usage)
+        return self.owner.timed(super().call(message))
 
     async def _perform(self, message: Message) -> bytes | None:
         """Reading and storing the step's values runs the user's code, so it is in the message."""
@@ -226,17 +229,13 @@ class StepCell(Cell):
             await self.scheduler.pause()  # the step's `block` counts from here
             self.settings = own
         try:
-            if (work := attempt.work) is None:
+            if attempt.work is None:
                 message[1].extend(args)
                 message[2].update(kwargs)
-                handler = Cell.call(self, message)
-            elif work is attempt.step.coroutine_function and not self._surrounded:
-                handler = work(*args, **kwargs)
             else:
-                message[1].extend((work, args, kwargs))
-                handler = Cell.call(self, message)
-            timed = attempt.on_loop and not self.system.simulated
-            result = await (_timed(handler, attempt.usage) if timed else handler)
+                message[1].extend((attempt.work, args, kwargs))
+            handler = Cell.call(self, message)
+            result = await (attempt.timed(handler) if attempt.on_loop else handler)
         except Exception as raised:
             error = raised
         else:
@@ -250,6 +249,79 @@ class StepCell(Cell):
             raise error
         finally:
             del error
+
+
+class PlainStepCell(StepCell):
+    """For the first attempt of a step that `is_plain`, if nobody is to hear of its start.
+
+    It is made running, with its message. Most fields of such a cell never change, so those are
+    defaults of the class.
+    """
+
+    __slots__ = ()
+
+    factory, names, loop = StepActor, NO_NAMES, None
+    line = lanes = durability = pending_stop = suspension = fault = None
+    blocked = answered = False
+    result = failure = None
+
+    def __init__(self, attempt: "Attempt") -> None:
+        self.system = system = attempt.host.system
+        self.scheduler = scheduler = system.scheduler
+        self.parent = self.owner = attempt
+        self.options = options = attempt.step.actor_options
+        self.settings = settings = options.over(_STEP_SETTINGS)
+        self.phase, self.actor, self.room = RUNNING, _STEP_ACTOR, settings.capacity
+        self.attempt = self.fuel = 1
+        self.special = True
+        self.idle = self.closed = self.attention = False
+        self.first = ("run", (), None, attempt)
+        self.queue = self.message = None
+        self.ctx = Context(self)
+        self.context = variables = system.variables.copy()
+        variables.run(_set_current, self.ctx)
+        if scheduler.asleep:
+            scheduler.wake()
+        scheduler.ready.append(self)
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return _name_of(self.owner)
+
+    async def _perform(self, message: Message) -> bytes | None:
+        attempt = self.owner
+        args, kwargs = attempt.arguments()
+        try:
+            result = await attempt.timed(attempt.step.work(*args, **kwargs))
+        except Exception as raised:
+            error = raised
+        else:
+            return attempt.encode_result(result)
+        try:  # outside the `except`, as in any step
+            attempt.examine(error)
+            raise error
+        finally:
+            del error
+
+    def conclude(self, result: Any, error: BaseException | None) -> None:
+        attempt, ctx = self.owner, self.ctx
+        if (
+            error is not None or result is None or not attempt.is_usual
+            or ctx is None or ctx._owned is not None
+            or self.first is not None or self.queue is not None
+            or (self.attention and (self.pending_stop or self.line or self.lanes))
+            or self._ended is not None or self.system.events.routine
+        ):  # fmt: skip
+            return super().conclude(result, error)
+        # With nothing to stop and nobody to tell, this is all that `end` comes to.
+        self.phase, self.closed, self.room = ENDED, True, 0
+        self.actor = self.ctx = None
+        self.context = self.system.variables
+        attempt.returned(result)
+
+
+def _name_of(attempt: "Attempt") -> str:
+    return f"{attempt.call.name}#{attempt.call.number}"
 
 
 def _with_block(settings: Settings, block: float | None) -> Settings:
@@ -273,24 +345,3 @@ class DurableStepCell(DurableCell):
 
     def stores_timers(self) -> bool:
         return False
-
-
-@types.coroutine
-def _timed(handler: Any, usage: Usage) -> Generator[Any, Any, Any]:
-    """Await `handler`, and add up the processor time of its own stretches."""
-    resume, value = handler.send, None
-    while True:
-        began = thread_time()
-        try:
-            waiting = resume(value)
-        except StopIteration as stop:
-            return stop.value
-        finally:
-            usage.cpu = (usage.cpu or 0.0) + thread_time() - began
-        try:
-            resume, value = handler.send, (yield waiting)
-        except GeneratorExit:
-            handler.close()
-            raise
-        except BaseException as error:
-            resume, value = handler.throw, error

@@ -21,7 +21,9 @@ class Applicant(Protocol):
     """An `Attempt`."""
 
     over: bool
-    priority: float
+
+    @property
+    def priority(self) -> float: ...
 
     @property
     def under_way(self) -> bool: ...
@@ -106,5 +108,6 @@ class Clearance:
     def release(self) -> None:
         for held in self.hand_over():
             held.release()
-        if self._suspect is not None:
-            self._router.poison.leave(self._suspect)
+        suspect, self._suspect = self._suspect, None
+        if suspect is not None:
+            self._router.poison.leave(suspect)

@@ -155,6 +155,7 @@ class Execution:
         """Something has changed that the body may act on."""
         if self.residency.evicted:
             return
+        self.residency.unsettle()
         if not self.state.final:
             self.has_pending_work = True
             if not self.state.awake:
@@ -163,14 +164,19 @@ class Execution:
             self.busy = True
             if self.cell is None:
                 self.cell = RunCell(self)
-                self.cell.start()
-            self.cell.accept(ADVANCE)
+                self.cell.set_going()
+            else:
+                self.cell.accept(ADVANCE)
 
     async def advance(self) -> None:
+        if self.residency.steady and self._step_on():
+            return
+        self.residency.unsettle()
         while not self.residency.evicted and self._turn():
-            scheduler = self.host.system.scheduler
-            if self.host.clock.ticks() > scheduler.deadline:
-                await scheduler.pause()
+            if self.host.clock.ticks() > self.host.system.scheduler.deadline:
+                if self.cell is not None:  # it stays `busy`, and goes on when its turn has come
+                    self.cell.accept(ADVANCE)
+                return
         if self._slots:
             self._release_slots()
         if self.cell is not None and self.cell.fault is None:
@@ -252,6 +258,32 @@ class Execution:
         self.drop_body()
 
     # Driving the body
+
+    def _step_on(self) -> bool:
+        """The usual message: a result leads to one more step, and the run stays as it was.
+
+        False as soon as there is more to it. `_turn` then goes on from there.
+        """
+        body, host = self.body, self.host
+        if body is None or not body.deliver():
+            return False
+        now = host.wall()
+        if (
+            not (body.asks_for_one_step() and self.residency.steady) or self.state.deadline <= now
+            or self.cell is None or self.cell.fault is not None or self._slots
+            or host.writer.crowded or host.router.handover.draining
+        ):  # fmt: skip
+            return False
+        if not self.launcher.start_step(body, now):
+            request = body.fresh[0]
+            self.launcher.launch_some(body)
+            if request.call is None or request.call.status != "running":
+                return False
+            if not self.residency.steady or self.body is not body:
+                return False
+        self.busy = self.has_pending_work = False
+        host.loaded.came_to_rest(self)
+        return True
 
     def _turn(self) -> bool:
         """Do the next small thing. False if there is none."""
@@ -423,9 +455,9 @@ class Execution:
             self.body.post(call)
         if self.busy or self.attempts or self.cell is None or not self.state.awake:
             return self.poke()
-        # With no other run between, its next step's start shares a row with this result.
+        # With few others between, its next step's start as a rule shares a row with this result.
         self.busy = self.has_pending_work = True
-        self.cell.accept_next(ADVANCE)
+        self.cell.accept_soon(ADVANCE)
 
     def postpone(self, call: Call, due: float | None) -> None:
         """A step gets another attempt: at `due`, or with none in the next process."""

@@ -12,6 +12,7 @@ from regrow.workflows.admission.accounts import Admission, Demand
 from regrow.workflows.admission.gates import RunGate
 from regrow.workflows.admission.permits import Permits
 from regrow.workflows.execution.cache import Cache
+from regrow.workflows.execution.cpu_clock import CpuClock
 from regrow.workflows.execution.durations import Durations
 from regrow.workflows.execution.idle import IdleRuns
 from regrow.workflows.execution.isolation import Isolator
@@ -83,6 +84,7 @@ class RunHost:
         self.cache = Cache(self.writer, clock)
         self.durations = Durations(self.writer, clock)
         self.idle = IdleRuns()
+        self.cpu_clock = None if system.simulated else CpuClock()
         self.stream_news = StreamNews(system, self.writer)
 
     def code_for(self, name: str, version: int) -> WorkflowSpec | None:

@@ -7,7 +7,7 @@ from regrow.actors.errors import ResourceExhausted
 from regrow.storage.codec import encode_error
 from regrow.workflows.execution.attempts import Attempt
 from regrow.workflows.replay.body import Body
-from regrow.workflows.replay.request import Operation, Request
+from regrow.workflows.replay.request import Operation, Request, StepRequest
 from regrow.workflows.store.journal import Call
 from regrow.workflows.store.kinds import ANSWER, AT_ONCE, ATTEMPT, CHILD, OPERATION, SKIP, WAIT
 from regrow.workflows.store.names import reply_token
@@ -29,6 +29,8 @@ class Launcher:
         left = BATCH
         while body.fresh and left and run.body is body:
             left -= 1
+            if self.start_step(body, run.host.wall()):
+                continue
             if not (request := body.fresh.popleft()).launch():
                 continue
             call, kind, refusal = request.call, request.kind, None
@@ -69,6 +71,25 @@ class Launcher:
                 call.note(request.target or None)
                 run.close(call, "skipped", None)
 
+    def start_step(self, body: Body, now: float) -> bool:
+        """What launching comes to for a new call of a step that never waits, if that is next."""
+        run, request = self._run, body.fresh[0]
+        if not isinstance(request, StepRequest) or not request.target.never_waits:
+            return False
+        # One with no signature goes by a graph node's name.
+        if request.call is not None or request.withdrawn or request.signature is None:
+            return False
+        if body.phase == "undo" or run.output is not None or not run.limits.count_step():
+            return False
+        del body.fresh[0]
+        call = run.journal.add_running(
+            request.name, request.arguments, request.made_after, request.site, request.branch, now
+        )
+        request.launched, request.call, body.waiting[call.number] = True, call, request
+        run.attempts[call.number] = attempt = Attempt(run, call, request)
+        run.host.writer.after(attempt.start)
+        return True
+
     def _attempt(self, request: Request, call: Call) -> None:
         run, step = self._run, request.target
         if (attempt := run.attempts.get(call.number)) is not None:
@@ -87,6 +108,7 @@ class Launcher:
         else:
             if call.name != step.name:
                 call.set_work(step.name)
+            assert isinstance(request, StepRequest)
             Attempt(run, call, request).begin()
 
     # Operations

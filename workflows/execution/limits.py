@@ -24,11 +24,12 @@ _MORE_STEPS = "Raise max_steps, or start afresh now and then with flow.continue_
 
 
 class RunLimits:
-    __slots__ = ("usage", "metered", "run_permits", "_run", "_account")
+    __slots__ = ("usage", "metered", "run_permits", "_run", "_account", "_most")
 
     def __init__(self, run: "Execution") -> None:
         self._run = run
         self._account: Account | None = None
+        self._most = 0 if run.workflow is None else run.workflow.max_steps
         # Whether a quota may need more than its count of steps.
         self.metered = run.state.parent is not None or bool(run.workflow and run.workflow.quota)
         self.run_permits: RunPermits | None = None  # only if it has to do with a `Limit`
@@ -109,13 +110,22 @@ class RunLimits:
                     )
                     return
 
+    def count_step(self) -> bool:
+        """As `count_call`, if no limit is near and no quota applies. Else it counts nothing."""
+        run, usage = self._run, self.usage
+        journal, most = run.journal, self._most
+        if self.metered or journal.stops or len(journal.calls) >= most or usage.steps >= most:
+            return False
+        usage.steps += 1
+        return True
+
     def count_call(self, arguments: bytes | None, is_work: bool) -> bytes | None:
         """If it is work that may not start, returns the stored error that says why."""
         run = self._run
         if self.metered and arguments is not None:
             self.charge(ResourceUsage(storage=len(arguments)))
         # No limit is near for a run on its own that has made fewer calls than it may make steps.
-        most = run.workflow.max_steps if run.workflow is not None else 0
+        most = self._most
         if run.parent is not None or len(run.journal.calls) >= most or self.usage.steps >= most:
             self._check_counts(is_work)
         if not is_work:

@@ -16,12 +16,17 @@ _MOST_CALLS_TO_REPLAY = 1_000
 
 
 class Residency:
-    __slots__ = ("evicted", "evicting", "pins", "_run", "_alarm", "_timer", "_due", "_idle_until")
+    __slots__ = (
+        "evicted", "evicting", "steady", "pins", "_run", "_alarm", "_timer", "_due", "_idle_until",
+    )  # fmt: skip
 
     def __init__(self, run: "Execution") -> None:
         self._run = run
         self.evicted = True  # it is not among the loaded runs, so it must write nothing
         self.evicting = False  # it starts nothing more in this process
+        # The last review found it running steps, and since then it has only gone from one to the
+        # next. So another review would find nothing to change.
+        self.steady = False
         self.pins = 0  # its child runs that are in memory or on their way there, and need it here
         self._alarm = False  # there may be a stored timer for it
         self._timer: Cancellable | None = None
@@ -32,7 +37,10 @@ class Residency:
         self.evicted, self.evicting, self._alarm = False, evicting, from_store
 
     def begin_evicting(self) -> None:
-        self.evicting = True
+        self.evicting, self.steady = True, False
+
+    def unsettle(self) -> None:
+        self.steady = False
 
     def pin(self) -> None:
         self.pins += 1
@@ -48,7 +56,7 @@ class Residency:
     def review(self) -> None:
         """It has done all that it can for now. Publish that, and arrange for what comes next."""
         run = self._run
-        host, state = run.host, run.state
+        host, state, self.steady = run.host, run.state, False
         if self.evicted or run.busy:
             return
         run.lifecycle.publish()
@@ -61,10 +69,9 @@ class Residency:
             if host.permits.waiting > MOST_WAITING and self._wait_in_store(permits):
                 return
         if run.attempts or self._in_use():
-            # Between two steps, as a rule, only its deadline can be due, and that is timed already.
-            timed = self._timer is not None and self._due <= state.deadline
-            if not state.final and (not timed or run.body is None or run.waits.timers):
+            if not state.final:
                 self._wake_at(self._next_due())
+            self.steady = self._only_runs_steps()
         elif run.body is None or self.evicting:
             self._store_and_evict()
         else:
@@ -73,6 +80,15 @@ class Residency:
             self._wake_at(self._next_due(), self._idle_until)
             for id in host.idle.take_excess():
                 host.loaded.runs[id].residency._evict_if_idle()
+
+    def _only_runs_steps(self) -> bool:
+        run = self._run
+        state, permits = run.state, run.limits.run_permits
+        return bool(run.attempts) and state.status == "running" and not (
+            self.evicting or run.busy or run.has_pending_work or run.journal.stops
+            or state.accept_changes or run.parent or run.waits.questions
+            or (permits is not None and permits.has_unused)
+        )  # fmt: skip
 
     def _drop_unused(self, permits: RunPermits) -> None:
         """A step's turn is kept only until the run's body has had the chance to ask for it."""
@@ -134,7 +150,7 @@ class Residency:
             self._timer = None
 
     def _woken(self) -> None:
-        run, self._timer = self._run, None
+        run, self._timer, self.steady = self._run, None, False
         if self.evicted or run.busy:
             return
         now, due = run.host.wall(), self._next_due()
@@ -166,7 +182,7 @@ class Residency:
 
     def abort(self) -> None:
         """The run is to write nothing more."""
-        self.evicted = True
+        self.evicted, self.steady = True, False
         self._cancel_timer()
 
     def evict(self) -> None:

@@ -6,29 +6,34 @@ is at rest. Nothing here touches the store or the clock, so a dry run needs no m
 """
 
 import asyncio
-import heapq
 import sys
 import zlib
+from asyncio import current_task
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import Context, copy_context
 from functools import partial
-from typing import Any, Literal, NamedTuple, Protocol
+from heapq import heappop, heappush
+from typing import Any, Literal, Protocol
+
+from msgspec import Struct
 
 from regrow.actors.compat import running_loop
 from regrow.actors.interrupt import Interrupt, enter
 from regrow.actors.log import logger
 from regrow.storage.codec import Codec, Codecs, Signature, decode_error
+from regrow.storage.codec.compiled.direct import INDIRECT
 from regrow.storage.codec.fingerprint import made_up
+from regrow.storage.codec.signature import Arguments
 from regrow.storage.errors import DefinitionError, RegrowError, Rejected
-from regrow.workflows.match import Unstored
 from regrow.workflows.replay.branches import with_step
 from regrow.workflows.replay.differences import lost_timeout, mismatch
 from regrow.workflows.replay.endings import ContinueAsNew, Ending, judge, leaves, raised_at, summary
 from regrow.workflows.replay.loop import BodyLoop
-from regrow.workflows.replay.matching import LATER, Matcher
-from regrow.workflows.replay.request import BODY, Request
+from regrow.workflows.replay.matching import LATER, NO_CALLS, Matcher
+from regrow.workflows.replay.request import BODY, Request, StepRequest
 from regrow.workflows.replay.sites import short_site, suspended_at, user_site
+from regrow.workflows.replay.tasks import BodyTask
 from regrow.workflows.replay.timeouts import Timeout, Timeouts, wake_sleeper
 from regrow.workflows.specs import StepSpec, WorkflowSpec
 from regrow.workflows.store.journal import Call
@@ -37,8 +42,10 @@ from regrow.workflows.store.names import digest
 from regrow.workflows.store.records import OutputMark
 from regrow.workflows.streams.body_writes import BodyWrites
 
+_NO_VARIABLES = Context()
 
-class Header(NamedTuple):
+
+class Header(Struct, frozen=True):
     id: str
     version: int
     generation: int
@@ -108,7 +115,7 @@ class Body:
         self.phase: Literal["body", "drain", "undo", "done"] = "body"
         self.ending: Ending | None = None
         self.dropped = False
-        self.flow: object = None  # from its start
+        self.flow: object = None  # from its start, until it is dropped
         self._quiet = quiet
         seed = zlib.crc32(header.id.encode(errors="replace"))
         self.loop = BodyLoop(  # type: ignore[abstract]
@@ -116,18 +123,19 @@ class Body:
         )
         recorded = list(calls)
         self.replaying = quiet or bool(recorded)
-        self._matcher = Matcher(recorded)
+        self._matcher = Matcher(recorded) if recorded else NO_CALLS
         self._recorded_until = 0
         self.outcomes: list[tuple[int, Call]] = []  # that it has yet to see, as a heap by position
         timeouts = []
         for call in recorded:
-            self._recorded_until = max(self._recorded_until, call.position or 0)
+            if call.position is not None and call.position > self._recorded_until:
+                self._recorded_until = call.position
             if call.kind.launch is STOP and call.position:
-                heapq.heappush(self.outcomes, (call.position, call))
+                heappush(self.outcomes, (call.position, call))
             elif call.kind.is_timeout:
                 timeouts.append(call)
                 if call.status == "completed" and call.position:
-                    heapq.heappush(self.outcomes, (call.position, call))
+                    heappush(self.outcomes, (call.position, call))
         self.timeouts = Timeouts(self, timeouts) if timeouts else None  # made on first use
         self.lost_timeout: Call | None = None  # it once fired, and this code has not set it
         self.seen = 0  # the position of the last outcome delivered
@@ -139,6 +147,7 @@ class Body:
         self._fault: Ending | None = None  # no stop gets past it
         self._derived = 0
         self._context = copy_context()
+        self._main: BodyTask | None = None
 
     def start(self) -> None:
         self.flow = flow = self._context.run(self.host.enter, self)
@@ -157,17 +166,14 @@ class Body:
 
     def _begin(self, flow: object) -> None:
         BODY.set(self)
-        self._main = self.loop.create_task(self._run(flow))
-        self._main.has_branch = True
+        self._main = main = self.loop.create_task(self._run(flow))
+        main.has_branch = True
 
     async def _run(self, flow: object) -> None:
         name = self.workflow.name
         try:
             signature = self.workflow.signature(self.codecs)
-            what = f"The input of {name}"
-            (args, kwargs), filled = made_up(signature.decode, self.header.input, what)
-            if filled:
-                self.filled.append((None, signature.encode(args, kwargs, what)))
+            args, kwargs = signature.decode_directly(self.header.input) or self._input(signature)
         except Exception as error:
             self._fault = Ending("stuck", error=error, reason=_bug(error))
             return
@@ -187,6 +193,13 @@ class Body:
             ending = Ending("stuck", error=error)
         self.ending = self.ending or ending
 
+    def _input(self, signature: Signature) -> Arguments:
+        what = f"The input of {self.workflow.name}"
+        (args, kwargs), filled = made_up(signature.decode, self.header.input, what)
+        if filled:
+            self.filled.append((None, signature.encode(args, kwargs, what)))
+        return args, kwargs
+
     def _number_of(self, error: BaseException) -> int | None:
         raised = self._raised.get(id(error))
         return (self.timeouts or Timeouts(self)).behind(error) if raised is None else raised[1]
@@ -205,7 +218,7 @@ class Body:
             raise self._used_outside()
         if request.kind.awaited:
             self._outstanding += 1
-            if asyncio.current_task(self.loop) is not self._main:
+            if current_task(self.loop) is not self._main:
                 request.branch = self.loop.branch()
                 if request.kind.launch is ATTEMPT:
                     request.branch = with_step(request.branch, request.target)
@@ -235,7 +248,7 @@ class Body:
             return timeout
         if running_loop() is not self.loop:
             raise self._used_outside()
-        if asyncio.current_task(self.loop) is not self._main:
+        if current_task(self.loop) is not self._main:
             timeout.branch = self.loop.branch()
         self.timeouts = self.timeouts or Timeouts(self)
         self.timeouts.add(timeout)
@@ -272,20 +285,20 @@ class Body:
         """With `node`, the call goes by that name and is matched by it alone."""
         if (signature := self.host.usable_steps.get(step)) is None:
             signature, self.has_unchecked_steps = step.signature(self.codecs), True
-        unstored = reread = None
-        if step.match is not None:
-            what = f"The call of step {step.name}"
-            unstored = Unstored((args, kwargs), signature, what, shared=step.shares_arguments)
-            arguments = unstored.keep(step.match)
-        elif not kwargs and (written := signature.encode_to_reread(args)):
-            arguments, reread = written
+        request = StepRequest(loop=self.loop)
+        direct = INDIRECT if kwargs or step.match is not None else signature.direct(len(args))
+        if direct.write is not None and (arguments := direct.write(args, kwargs)):
+            request.arguments, request.reread = arguments, direct.reread
+            request.given = args if direct.frozen else None
         else:
-            arguments = signature.encode(args, kwargs, f"The call of step {step.name}")
-        request = Request(
-            self, "step", node or step.name, site, step, arguments,
-            signature if node is None else None, signature.result.decode, priority,
-        )  # fmt: skip
-        request.unstored, request.reread = unstored, reread
+            request.encode(step, signature, args, kwargs)
+        request.body, request.made_after, request.site = self, self.seen, site
+        request.target, request.name, request.signature = step, step.name, signature
+        request.results = signature.result
+        request.call = request.branch = request.written = None
+        request.launched = request.withdrawn = False
+        if node is not None:
+            request.name, request.signature, request.priority = node, None, priority
         return self.submit(request)
 
     def call_child(
@@ -326,7 +339,7 @@ class Body:
     def post(self, call: Call) -> None:
         """`call` has its outcome. If the body has not made it yet, it will find that out itself."""
         if call.position is not None and (call.number in self.waiting or call.kind.launch is STOP):
-            heapq.heappush(self.outcomes, (call.position, call))
+            heappush(self.outcomes, (call.position, call))
 
     def deliver(self) -> bool:
         """Hand over the next outcome and run until at rest. False if there is none."""
@@ -336,12 +349,12 @@ class Body:
         is_stop = call.kind.launch is STOP
         if is_stop and self._owes_one_before(call):
             return False  # the undo actions are not all rebuilt
-        heapq.heappop(self.outcomes)
+        heappop(self.outcomes)
         if position > self.seen:
             self.seen = position
         self.replaying = position <= self._recorded_until
-        if (call.ended or 0.0) > self.loop.now:
-            self.loop.now = call.ended or 0.0
+        if (ended := call.ended) is not None and ended > self.loop.now:
+            self.loop.now = ended
         if is_stop:
             self._run_loop(self._stopped, call)
         elif self.timeouts is not None and call.kind.is_timeout:
@@ -351,7 +364,12 @@ class Body:
             self._run_loop(timeout.fire)
         else:
             self._outstanding -= 1
-            self._run_loop(self._resolve, self.waiting.pop(call.number), call)
+            request = self.waiting.pop(call.number)
+            written = request.written
+            if written is not None and written[0] is call.outcome and not request.withdrawn:
+                self._run_loop(request.set_result, written[1])
+            else:
+                self._run_loop(self._resolve, request, call)
         if self.ending is not None or not self._outstanding or self.loop.misuse or self._forced:
             self._at_rest()
         if self.timeouts is not None:
@@ -362,10 +380,6 @@ class Body:
         return any(missing.number < call.number for missing in self._matcher.missing())
 
     def _resolve(self, request: Request, call: Call) -> None:
-        if (written := request.written) is not None and not request.withdrawn:
-            blob, reread = written
-            if blob is call.outcome and reread is not None:
-                return request.set_result(reread(blob))
         succeeded = call.status in ("completed", "skipped")
         through = request.withdrawn and succeeded and call.kind.has_effect
         if call.status == "cancelled" or (request.withdrawn and not through):
@@ -379,19 +393,24 @@ class Body:
                 request.set_exception(error)
             elif request.decode is None or call.outcome is None:
                 request.set_result(None)
-            elif call.kind.launch is ATTEMPT and call.detail is None and not self.replaying:
-                # This very code has just stored it, so it lacks no field.
-                request.set_result(request.decode(call.outcome, f"The result of {call.name}"))
             else:
-                what = f"The result of {call.name}"
-                value, filled = made_up(request.decode, call.outcome, what)
-                if filled and isinstance(codec := getattr(request.decode, "__self__", None), Codec):
-                    self.filled.append((call, codec.encode(value, what)))
-                request.set_result(value)
+                request.set_result(self._result(request.decode, call, call.outcome))
         except Exception as misfit:
             self._fault = Ending("stuck", error=misfit, reason=_bug(misfit))
         if through and request.cancelled_by is not None:
             self.loop.call_soon(request.cancelled_by.cancel_again)
+
+    def _result(self, decode: Callable[[bytes, str], Any], call: Call, blob: bytes) -> Any:
+        codec = getattr(decode, "__self__", None)
+        if type(codec) is Codec and (read := codec.decode_directly(blob)) is not None:
+            return read[0]
+        what = f"The result of {call.name}"
+        if call.kind.launch is ATTEMPT and call.detail is None and not self.replaying:
+            return decode(blob, what)  # this very code has just stored it, so it lacks no field
+        value, filled = made_up(decode, blob, what)
+        if filled and isinstance(codec, Codec):
+            self.filled.append((call, codec.encode(value, what)))
+        return value
 
     def _stopped(self, call: Call) -> None:
         if self.phase in ("undo", "done") or (call.name == "cancel" and self._stop is not None):
@@ -405,7 +424,7 @@ class Body:
             return
         if self.phase == "body" or call.name == "limit":
             self._stop, self._felt = call, False
-        if self.phase == "body" and self.ending is None:
+        if self.phase == "body" and self.ending is None and self._main is not None:
             self.loop.stopping = True
             self._main.cancel()
         if call.name != "cancel" and self.phase == "drain":
@@ -478,6 +497,15 @@ class Body:
             "and do I/O in a step."
         )
 
+    def asks_for_one_step(self) -> bool:
+        """Whether to launch one step is all that there is to do for it."""
+        return (
+            len(self.fresh) == 1 and self.fresh[0].kind.launch is ATTEMPT
+            and self.ending is None and self._fault is None
+            and not (self.outcomes or self.withdrawn or self.filled or self.has_unchecked_steps)
+            and not self._matcher.owed and (self.writes is None or not self.writes.after)
+        )  # fmt: skip
+
     def stuck(self) -> Ending | None:
         """Why nothing that it asks for may be done. Call it once `deliver` has returned False."""
         ending = self.ending
@@ -508,6 +536,7 @@ class Body:
         self.waiting.clear()
         self.fresh.clear()
         self.undos.clear()
+        self._context, self._main, self.flow = _NO_VARIABLES, None, None  # these lead back to it
         if not errors:
             self._raised.clear()
             return None

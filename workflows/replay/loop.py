@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor
 from contextvars import Context, copy_context
+from sys import get_asyncgen_hooks, set_asyncgen_hooks
 from types import MethodType
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -56,7 +57,6 @@ _CALLBACKS_A_LOOK = 256  # at the clock
 # woken again and again until its tasks end, and those may need the next outcome for that.
 _SCOPE_WAKES = 100
 _WRAP_FUTURE = asyncio.wrap_future.__code__
-_NO_KEYWORDS: dict[str, Any] = {}
 _ONE_CURRENT_TASK = sys.version_info >= (3, 14)  # for a thread, and not one for each of its loops
 
 
@@ -141,9 +141,9 @@ class BodyLoop(asyncio.AbstractEventLoop):
         if _ONE_CURRENT_TASK and host is not None and (carrier := asyncio.current_task(host)):
             leave_task(host, carrier)
         # The collector cannot see into that named tuple, and a traceback may keep this frame.
-        first_iteration, finalizer = sys.get_asyncgen_hooks()
+        first_iteration, finalizer = get_asyncgen_hooks()
         # The host's hooks would run a forgotten generator's `finally` outside the journal.
-        sys.set_asyncgen_hooks(None, _forget)
+        set_asyncgen_hooks(None, _forget)
         set_running_loop(self)
         self._running = True
         if not self._in_actor:
@@ -159,22 +159,25 @@ class BodyLoop(asyncio.AbstractEventLoop):
                 self._wakes.clear()
                 self._polls.clear()
             set_running_loop(host)
-            sys.set_asyncgen_hooks(first_iteration, finalizer)
+            set_asyncgen_hooks(first_iteration, finalizer)
             if carrier is not None and host is not None:
                 enter_task(host, carrier)
 
     def _run_callbacks(self) -> None:
-        ready, count, began = self._ready, 0, None
+        ready, left, began = self._ready, _CALLBACKS_A_LOOK, None
         idle = 0  # polls at the end of the queue that have seen all there is; they wait there
         while (queued := len(ready)) > idle and self.overrun is None:
             handle = ready.popleft()
             try:
-                handle.context.run(enter, handle.callback, handle.args, _NO_KEYWORDS)
+                handle.context.run(enter, handle.callback, handle.args, None)
             except BaseException as error:
                 self._failed(error)
+            if not ready:
+                return
             idle = idle + 1 if handle.polls and len(ready) == queued and ready[-1].polls else 0
             # A spin may pass through no code that can be interrupted, so it is timed here too.
-            if not (count := count + 1) % _CALLBACKS_A_LOOK:
+            if not (left := left - 1):
+                left = _CALLBACKS_A_LOOK
                 if began is None:
                     began = time.thread_time()
                 elif time.thread_time() - began > self._seconds:
@@ -210,9 +213,9 @@ class BodyLoop(asyncio.AbstractEventLoop):
         """
         errors: list[BaseException] = []
         if self.tasks:
-            report, self._report = self._report, errors.append
+            self._report = errors.append
             self._cancel_all(errors)
-            self._report = report
+        self._report, self._timers = _forget, _NO_TIMERS  # so that neither waits for the collector
         self._ready.clear()
         self._closed = True
         return errors
@@ -240,7 +243,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
             forget_task(task)
             if (coroutine := task.get_coro()) is not None:
                 try:
-                    task.variables.run(enter, coroutine.close, (), _NO_KEYWORDS)
+                    task.variables.run(enter, coroutine.close, (), None)
                 except BaseException as error:
                     self._failed(error)
         self.tasks.clear()
@@ -457,4 +460,14 @@ def _task_done(_task: object) -> None:
     """Only a sign to `BodyLoop.call_soon`."""
 
 
+class _NoTimers:
+    """Those of a closed loop, which never fire."""
+
+    def set_sleep(self, *_: object) -> TimerHandle:
+        return _NOTHING
+
+    set_timeout = set_sleep
+
+
 _NOTHING = _Handle(_forget, (None,), Context(), 0)
+_NO_TIMERS: Any = _NoTimers()

@@ -5,7 +5,7 @@ order than they once did, so a call that agrees in more of its traits is preferr
 """
 
 import enum
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Container, Hashable, Iterable
 from functools import cache
 from typing import Literal, TypeAlias
@@ -128,12 +128,14 @@ class Matcher:
             for call in calls
             if call.kind.launch is not STOP and not call.kind.is_timeout
         }
-        self.owed = sum(not call.loose for call in self.unclaimed.values())
+        self.owed = len(self.unclaimed)
         self.undecided: list[tuple[Request, _Equals]] = []
         self.signatures: dict[tuple[Kind, str], Signature | None] = {}  # as the body has used them
-        self._named: dict[tuple[Kind, str], deque[Call]] = {}
+        self._named: defaultdict[tuple[Kind, str], deque[Call]] = defaultdict(deque)
         for call in self.unclaimed.values():
-            self._named.setdefault((call.kind, call.name), deque()).append(call)
+            self._named[call.kind, call.name].append(call)
+            if call.detail is not None and call.loose:
+                self.owed -= 1
         # By the fields that their arguments lack, or by None if a `match` stands for those.
         self._equals: dict[object, dict[Fields | None, dict[Hashable, _Equals]]] = {}
 
@@ -206,6 +208,9 @@ class Matcher:
     def missing(self) -> list[Call]:
         """The calls that the body made once, and has not made again."""
         return [call for call in self.unclaimed.values() if not call.loose]
+
+
+NO_CALLS = Matcher(())  # for all bodies with an empty journal, which never ask it to claim one
 
 
 def _mark(request: Request, lacking: Fields | None) -> Hashable:

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from regrow.actors.compat import is_from_scope
+from regrow.workflows.match import Unstored
 from regrow.workflows.replay.tasks import Withdrawable
 from regrow.workflows.store.kinds import KINDS
 
 if TYPE_CHECKING:
-    from regrow.storage.codec import Signature
+    from regrow.storage.codec import Codec, Signature
     from regrow.storage.codec.compiled.direct import Reread
-    from regrow.workflows.match import Unstored
     from regrow.workflows.replay.body import Body
+    from regrow.workflows.specs import StepSpec
     from regrow.workflows.store.journal import Call
 
 BODY: ContextVar["Body | None"] = ContextVar("regrow_body", default=None)
@@ -41,9 +42,13 @@ class Request(Withdrawable):
 
     __slots__ = (
         "body", "kind", "name", "site", "made_after", "target", "arguments", "signature", "decode",
-        "delay", "until", "priority", "call", "launched", "withdrawn", "branch", "message",
-        "unstored", "reread", "written",
+        "delay", "until", "call", "launched", "withdrawn", "branch",
     )  # fmt: skip
+
+    message: object = None  # of its cancel, by which a cancel scope knows its own
+    unstored: Unstored | None = None  # where `arguments` is what a `match` returned
+    # The blob of a result that a step has just returned, and a copy of that for the body.
+    written: tuple[bytes, Any] | None = None
 
     def __init__(
         self,
@@ -55,7 +60,6 @@ class Request(Withdrawable):
         arguments: bytes | None = None,
         signature: "Signature | None" = None,  # without one, it is matched by name alone
         decode: Callable[[bytes, str], Any] | None = None,
-        priority: float = 0.0,
         delay: float | None = None,
         until: float | None = None,
     ) -> None:
@@ -63,15 +67,11 @@ class Request(Withdrawable):
         self.body, self.made_after, self.kind = body, body.seen, KINDS[kind]
         self.name, self.site, self.target = name, site, target
         self.arguments, self.signature, self.decode = arguments, signature, decode
-        self.delay, self.until, self.priority = delay, until, priority
+        self.delay, self.until = delay, until
         self.call: Call | None = None
-        self.unstored: Unstored | None = None  # where `arguments` is what a `match` returned
-        self.reread: Reread | None = None  # a quick way to read `arguments`
-        self.written: tuple[bytes, Reread | None] | None = None  # an attempt's result, likewise
         self.launched = False
         self.withdrawn = False
         self.branch: int | None = None
-        self.message: object = None  # of its cancel, by which a cancel scope knows its own
 
     def bind(self, call: "Call") -> None:
         self.call = call
@@ -104,3 +104,38 @@ class Request(Withdrawable):
 
     def end_cancelled(self) -> None:
         super().cancel(self.message)
+
+
+class StepRequest(Request):
+    """`Body.call_step` fills it in, since an `__init__` of its own would slow every step."""
+
+    __slots__ = ("given", "reread", "results", "written")
+    __init__ = Withdrawable.__init__
+
+    kind = KINDS["step"]
+    arguments: bytes
+    delay = until = None
+    priority = 0.0
+    # Ways to its `arguments` that are quicker than decoding them.
+    given: tuple[Any, ...] | None  # the very values, if they cannot change
+    reread: "Reread | None"
+    results: "Codec"
+
+    @property
+    def decode(self) -> Callable[[bytes, str], Any]:  # type: ignore[override]
+        return self.results.decode
+
+    def encode(
+        self,
+        step: "StepSpec",
+        signature: "Signature",
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        """Give it its `arguments`, with no quick way back."""
+        what, self.given, self.reread = f"The call of step {step.name}", None, None
+        if step.match is None:
+            self.arguments = signature.encode(args, kwargs, what)
+        else:
+            self.unstored = Unstored((args, kwargs), signature, what, shared=step.shares_arguments)
+            self.arguments = self.unstored.keep(step.match)

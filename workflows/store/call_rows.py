@@ -12,16 +12,18 @@ start and for its result, and have only the columns of `_STARTED` and `_COMPLETE
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 from regrow.storage.codec import unpack
 from regrow.storage.errors import EncodingError
 from regrow.storage.paging import read_all
-from regrow.storage.table import Condition, Key, Query, Row, meets, storable
+from regrow.storage.table import Condition, Key, Query, Row, meets, new_row, storable
 from regrow.storage.tables.runs import CALL_CHANGES, CALLS, CallChangesRow, CallRow
 
 _STARTED = ("number", "name", "arguments", "made_after", "started", "site", "detail")
 _COMPLETED = ("number", "position", "ended", "wall", "cpu", "outcome")
+_NUMBER = attrgetter("number")
 
 
 class Reader(Protocol):
@@ -34,17 +36,18 @@ class Reader(Protocol):
 
 def _changed(run: str, earlier: CallRow | None, change: list[Any]) -> CallRow:
     if len(change) == len(_COMPLETED) and earlier is not None:
-        _, position, ended, wall, cpu, outcome = change
-        return CallRow(
-            *earlier[:5], "completed", earlier.made_after, position, earlier.attempts,
-            earlier.started, ended, None, wall, cpu, None, outcome, earlier.detail,
-        )  # fmt: skip
+        number, position, ended, wall, cpu, outcome = change
+        return new_row(CallRow, (
+            run, number, earlier.kind, earlier.name, earlier.arguments, "completed",
+            earlier.made_after, position, earlier.attempts, earlier.started, ended, None, wall, cpu,
+            None, outcome, earlier.detail,
+        ))  # fmt: skip
     if len(change) == len(_STARTED):
         number, name, arguments, made_after, started, site, detail = change
-        row = CallRow(
+        row = new_row(CallRow, (
             run, number, "step", name, arguments, "running", made_after, None, 1, started, None,
             None, 0.0, None, site, None, detail,
-        )  # fmt: skip
+        ))  # fmt: skip
     elif len(change) == len(CallRow._fields) - 1:
         row = CallRow(run, *change)
         if earlier is not None:
@@ -60,25 +63,23 @@ class RecentCalls(NamedTuple):
     """What one run's rows of `call_changes` come to."""
 
     rows: dict[int, CallRow]  # by number
-    changes: int  # the number of the last
+    changes: int  # the number of the last row
     size: int  # in bytes
 
     @classmethod
     def of(cls, stored: Iterable[CallChangesRow]) -> "RecentCalls":
         rows: dict[int, CallRow] = {}
         last = size = 0
-        for run, first, blob in stored:
-            changes = unpack(blob, f"The journal of run {run!r}")
-            last, size = first + len(changes) - 1, size + len(blob)
-            for change in changes:
+        for run, number, blob in stored:
+            last, size = number, size + len(blob)
+            for change in unpack(blob, f"The journal of run {run!r}"):
                 rows[change[0]] = _changed(run, rows.get(change[0]), change)
         return cls(rows, last, size)
 
     def over(self, older: Iterable[CallRow], where: Sequence[Condition] = ()) -> list[CallRow]:
         """The calls that meet `where`, in order, given the rows of `calls` that do."""
         rows = [row for row in older if row.number not in self.rows]
-        rows += self.meeting(where)
-        return sorted(rows, key=lambda row: row.number)
+        return sorted(rows + self.meeting(where), key=_NUMBER)
 
     def others(self, id: str, where: Sequence[Condition]) -> Query[CallRow]:
         """The rest of the run's calls. One query leaves these out, as they may move at any time."""

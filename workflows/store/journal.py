@@ -16,13 +16,13 @@ from regrow.workflows.store.records import (
     FailedAttempt,
     ResourceUsage,
     add_usage,
-    sum_usage,
 )
 
 Status: TypeAlias = Literal["pending", "running", "completed", "failed", "cancelled", "skipped"]
 StopReason: TypeAlias = Literal["cancel", "deadline", "limit", "force"]
 
 OPEN = ("pending", "running")
+_STEP = KINDS["step"]
 KEPT_FAILURES = 20  # for each call: its first attempt's, and the latest
 _ERROR_TEXT = 1_000
 _AT_REST = ("pending", "waiting", "paused")  # as the `child_status` of a call
@@ -108,12 +108,7 @@ class Call(Struct, eq=False, gc=False):
         return self.detail
 
     def usage(self) -> ResourceUsage:
-        size = len(self.arguments or b"") + len(self.outcome or b"")
-        counted = self.kind.is_work and (self.started is not None or self.status in OPEN)
-        usage = ResourceUsage(int(counted), self.wall, self.cpu, storage=size)
-        if self.detail is not None and self.detail.usage is not None:
-            add_usage(usage, self.detail.usage)
-        return usage
+        return usage_of((self,))
 
     # Its changes, which its journal stores with the next `write` or `close`
 
@@ -201,6 +196,23 @@ class Call(Struct, eq=False, gc=False):
         detail.spared, detail.interruptions, detail.note = self.attempts, 0, None
 
 
+def usage_of(calls: Iterable[Call]) -> ResourceUsage:
+    total = ResourceUsage()
+    steps, size, wall, cpu = 0, 0, 0.0, None
+    for call in calls:
+        if call.kind.is_work and (call.started is not None or call.status in OPEN):
+            steps += 1
+        size += len(call.arguments or b"") + len(call.outcome or b"")
+        wall += call.wall
+        if call.cpu is not None:
+            cpu = (cpu or 0.0) + call.cpu
+        if call.detail is not None and call.detail.usage is not None:
+            add_usage(total, call.detail.usage)
+    if steps or size or wall or cpu is not None:
+        add_usage(total, ResourceUsage(steps, wall, cpu, storage=size))
+    return total
+
+
 class Journal:
     __slots__ = (
         "calls", "open", "astir", "stops", "size", "_run", "_writer", "_number", "_position",
@@ -218,25 +230,28 @@ class Journal:
         self.size = 0  # bytes of the arguments and outcomes that it has been given
         self._number = self._position = 0
         self._recent: dict[int, Call] = {}  # those that `call_changes` has
-        self._changes = self._recent_size = 0
+        self._changes = self._recent_size = 0  # the number of their last row, and their bytes
         self._gathered: list[object] = []  # the changes that the writer has for its next commit
         self._weighed = 0  # of `_recent_size`, what the writer has been told of
 
     def load(self, rows: Iterable[CallRow], changes: Iterable[CallChangesRow]) -> None:
         recent = RecentCalls.of(changes)
         self._changes, self._recent_size, self._weighed = recent.changes, recent.size, recent.size
-        for call in map(Call.of, recent.over(rows)):
-            if call.number in recent.rows:
-                self._recent[call.number] = call
-            self.calls[call.number] = call
+        calls = self.calls = {row.number: Call.of(row) for row in recent.over(rows)}
+        self._recent = {number: calls[number] for number in recent.rows}
+        size = last = 0
+        for call in calls.values():
             if call.status in OPEN:
                 self.open[call.number] = call
                 self._sort(call)
             if call.kind.launch is STOP:
                 self.stops.append(call)
-            self.size += len(call.arguments or b"") + len(call.outcome or b"")
-            self._number = max(self._number, call.number)
-            self._position = max(self._position, call.position or 0, call.made_after)
+            size += len(call.arguments or b"") + len(call.outcome or b"")
+            if call.made_after > last:
+                last = call.made_after
+            if call.position is not None and call.position > last:
+                last = call.position
+        self.size, self._position, self._number = size, last, max(calls, default=0)
 
     def add(
         self, kind: Kind, name: str, arguments: bytes | None, made_after: int, site: str | None
@@ -247,6 +262,27 @@ class Journal:
         self.calls[number] = self.open[number] = self.astir[number] = call
         if arguments is not None:
             self.size += len(arguments)
+        return call
+
+    def add_running(
+        self,
+        name: str,
+        arguments: bytes,
+        made_after: int,
+        site: str | None,
+        branch: int | None,
+        now: float,
+    ) -> Call:
+        """A new call of a step, which is written with its first attempt started."""
+        self._number = number = self._number + 1
+        call = Call(number, _STEP, name, arguments, made_after, site, "running", None, 1, now)
+        self.calls[number] = self.open[number] = self.astir[number] = self._recent[number] = call
+        self.size += (size := len(arguments))
+        detail = None
+        if branch is not None:
+            call.detail = CallDetail(branch=branch)
+            size += len(detail := pack(call.detail))
+        self._store((number, name, arguments, made_after, now, site, detail), size + _CHANGE_BYTES)
         return call
 
     def _sort(self, call: Call) -> None:
@@ -276,21 +312,6 @@ class Journal:
         )  # fmt: skip
         self._store(change, size)
 
-    def start_attempt(self, call: Call, now: float) -> None:
-        number, detail = call.number, call.detail
-        if call.started is not None or number in self._recent or call.arguments is None:
-            call.start_attempt(now)
-            return self.write(call)
-        self._recent[number] = call
-        call.status, call.attempts, call.started = "running", 1, now
-        size, blob = _CHANGE_BYTES + len(call.arguments), None
-        if detail is not None:
-            detail.note = None
-            size += len(blob := pack(detail))
-        self._store(
-            (number, call.name, call.arguments, call.made_after, now, call.site, blob), size
-        )
-
     def complete(
         self, call: Call, result: bytes, now: float, wall: float, cpu: float | None
     ) -> None:
@@ -313,8 +334,8 @@ class Journal:
         self._recent_size = total = self._recent_size + size
         if total > MOST_RECENT_BYTES:
             return self._move_recent()
-        self._changes += 1
         if not self._gathered:
+            self._changes += 1
             self._gathered = self._writer.gather(CALL_CHANGES, self._run, self._changes)
         self._gathered.append(change)
         if total > self._weighed + _UNWEIGHED_BYTES:
@@ -396,7 +417,7 @@ class Journal:
         self._writer.delete(CALLS, self._run, call.number)
 
     def usage(self) -> ResourceUsage:
-        return sum_usage(*map(Call.usage, self.calls.values()))
+        return usage_of(self.calls.values())
 
     def rewind(self, culprits: Iterable[int], *, stops: bool) -> int | None:
         """Give fresh attempts to the calls that a retry is about.

@@ -9,7 +9,7 @@ It reads all of them too but dataclasses and models, which the shapes build. No 
 import itertools
 from abc import ABC
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from textwrap import indent
 from typing import Any, Generic, TypeAlias
 
@@ -73,6 +73,9 @@ class Direct:
     reread: Reread | None = None
     """As `read`, for a blob that has come straight from `write` and so needs no check."""
 
+    frozen: bool = False
+    """Whether what `write` accepts can never change, and so is as good as a copy."""
+
 
 INDIRECT = Direct()
 
@@ -81,7 +84,8 @@ def direct_value(shape: Shape) -> Direct:
     try:
         checks = _Checks()
         write = checks.writer("value", [*checks.of(shape, "value", 0)])
-        return _with_readers(write, lambda types: types.of(shape), lambda: maker(shape))
+        direct = _with_readers(write, lambda types: types.of(shape), lambda: maker(shape))
+        return replace(direct, frozen=_is_frozen(shape))
     except Exception:  # as well as `_Indirect`, whatever examining a class raises
         return INDIRECT
 
@@ -100,7 +104,8 @@ def direct_call(shapes: Mapping[str, Shape]) -> Direct:
         lines = [f"value = {checks.constant(untyped_call)}(*args, **kwargs)"]
         lines += checks.of_parts({f"value.{name}": shape for name, shape in shapes.items()}, 0)
         write = checks.writer("args, kwargs", lines)
-        return _with_readers(write, call, lambda: call_maker(untyped_call, shapes))
+        direct = _with_readers(write, call, lambda: call_maker(untyped_call, shapes))
+        return replace(direct, frozen=all(map(_is_frozen, shapes.values())))
     except Exception:
         return INDIRECT
 
@@ -120,6 +125,14 @@ def _optional(shape: Union) -> Shape:
     _require(len(others) == 1 < len(shape._given))
     _require(not isinstance(others[0].settled(), Untyped | Union))  # those would take None too
     return others[0]
+
+
+def _is_frozen(shape: Shape) -> bool:
+    """Of a shape that has passed `_Checks`: whether they let only scalars through."""
+    shape = shape.settled()
+    if isinstance(shape, Union):
+        return _is_frozen(_optional(shape))
+    return shape.verbatim is not None or isinstance(shape, Untyped)
 
 
 def _is_written_alike(record: Record) -> bool:

@@ -24,6 +24,7 @@ from regrow import EncodingError
 from regrow.storage.codec import MAX_BYTES, Codecs, pack, unpack
 
 T = TypeVar("T")
+UNCHANGING = (type(None), bool, int, float, str, bytes)
 
 
 class Text(str): ...
@@ -256,7 +257,7 @@ def test_compiled_code_gives_the_bytes_values_errors_and_hook_calls_of_the_shape
 
 
 def test_the_quick_reader_of_a_new_blob_gives_what_decoding_it_would():
-    quick = 0
+    quick = frozen = 0
     for seed in range(300):
         rng = random.Random(seed)
         cls, make = record(rng, 2) if seed % 2 else annotation(rng, 2)
@@ -265,15 +266,19 @@ def test_the_quick_reader_of_a_new_blob_gives_what_decoding_it_would():
 
         codec, signature = Codecs().value(cls), Codecs().signature(function)
         for value in (make(faults) for faults in (0, 0, 0.1)):
-            blob, reread = codec.encode_to_reread(value) or (None, None)
-            if reread:
+            if written := codec.encode_with_copy(value):
+                blob, copy = written
                 quick += 1
-                assert described(reread(blob)) == described(codec.decode(blob, "It")), seed
-            blob, reread = signature.encode_to_reread((value, 1.5)) or (None, None)
-            if reread:
-                args = msgspec.structs.astuple(reread(blob))
-                assert described(args) == described(signature.decode(blob, "It")[0]), seed
-    assert quick > 100
+                assert described(copy) == described(codec.decode(blob, "It")), seed
+                assert copy is not value or type(value) in UNCHANGING or value == (), seed
+            direct = signature.direct(2)
+            if direct.write and (blob := direct.write((value, 1.5), {})):
+                decoded = described(signature.decode(blob, "It")[0])
+                assert described(msgspec.structs.astuple(direct.reread(blob))) == decoded, seed
+                if direct.frozen:
+                    frozen += 1
+                    assert type(value) in UNCHANGING and described((value, 1.5)) == decoded, seed
+    assert quick > 100 and frozen > 20
 
 
 class Line(pydantic.BaseModel):
@@ -287,8 +292,7 @@ class Order(pydantic.BaseModel):
 
 def test_a_model_is_reread_with_its_own_lists_and_the_fields_that_were_left_unset():
     order = Order(lines=[Line(sku="a"), Line(sku="b", note="")])
-    blob, reread = Codecs().value(Order).encode_to_reread(order)
-    back = reread(blob)
+    _, back = Codecs().value(Order).encode_with_copy(order)
     assert back == order
     assert back.lines is not order.lines
     assert [line.model_fields_set for line in back.lines] == [{"sku"}, {"sku", "note"}]
