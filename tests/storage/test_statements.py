@@ -4,8 +4,10 @@ import pytest
 
 from regrow.storage.batch import Batch
 from regrow.storage.errors import Fenced
+from regrow.storage.sqlite import statements
 from regrow.storage.table import Query
 from regrow.storage.tables.actors import INBOX, MAIL, STATES
+from regrow.storage.tables.runs import CALL_CHANGES, CallChangesRow
 from tests.storage.helpers import batch_of, inbox, letter, opened, state
 
 WRITES = {
@@ -37,6 +39,12 @@ def batch_with(kinds, count):
     return batch
 
 
+def test_the_changes_of_a_few_hundred_journals_are_one_statement_on_a_new_connection():
+    rows = [CallChangesRow(str(run), 1, b"") for run in range(400)]
+    changes = batch_of(CALL_CHANGES, *rows).changes.values()
+    assert len([*statements.writing(changes, statements.most_values(0))]) == 1
+
+
 @pytest.mark.parametrize(
     "kinds", [*([kind] for kind in WRITES), ["update", "append"]], ids="+".join
 )
@@ -44,7 +52,7 @@ async def test_no_kind_or_number_of_writes_gets_past_the_fence(member, kinds):
     rows = [state(key) for key in sorted(map(str, range(70)))]
     await member.commit(batch_of(STATES, *rows))
     await member.evict([member.epoch])
-    for count in (1, 2, 3, 64, 70):
+    for count in (1, 2, 3, 64, 70, 600):
         with pytest.raises(Fenced):
             await member.commit(batch_with(kinds, count))
     assert await member.select(Query(STATES, order=["key"])) == rows

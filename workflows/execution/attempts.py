@@ -67,7 +67,7 @@ class Attempt:
         self.cell: StepCell | None = None
         self._clearance: Clearance | None = None
         self.over = False
-        self.is_usual = False  # it runs, and so far has nothing to record but its result and times
+        self.is_usual = False  # it has started, and so far used nothing but time
         self._began = 0.0
 
     @property
@@ -215,13 +215,17 @@ class Attempt:
                 host.clock.call_later(_LEASE_POLL, self.start)
                 return
             self._began, system, limits = host.clock.monotonic(), host.system, self.run.limits
+            self.is_usual = step.is_plain and step.cache is None and not limits.metered
+            if host.observers:
+                self.run.observe("step_started", self, "running")
+                if self.over:
+                    return
             if (
                 step.is_plain and self.call.attempts == 1
-                and not (host.observers or host.substitutes or system.tap or system.events.routine)
+                and not (host.substitutes or system.tap or system.events.routine)
                 and (not limits.metered or limits.for_step(step) is step.limits)
             ):  # fmt: skip
                 self.cell = PlainStepCell(self)
-                self.is_usual = step.cache is None and not limits.metered
             else:
                 self._start_cell()
         except BaseException as error:
@@ -229,10 +233,6 @@ class Attempt:
 
     def _start_cell(self) -> None:
         host, step = self.host, self.step
-        if host.observers:
-            self.run.observe("step_started", self, "running")
-            if self.over:
-                return
         work = host.substitutes.get(step.name) if host.substitutes else None
         limits, options = step.limits, step.actor_options
         if self.run.limits.metered and (limits := self.run.limits.for_step(step)) != step.limits:
@@ -395,7 +395,11 @@ class Attempt:
         """It `is_usual`, and its actor has ended. This is all that `_ended` then comes to."""
         run, host, call = self.run, self.host, self.call
         try:
-            wall = host.clock.monotonic() - self._began
+            self.usage.wall = wall = host.clock.monotonic() - self._began
+            if host.observers:
+                run.observe("step_ended", self, "completed")
+                if self.over:
+                    return
             host.durations.add(self.step.name, wall)
             self.over, self.cell = True, None
             del run.attempts[call.number]
@@ -413,7 +417,9 @@ class Attempt:
                 cell.abort()
             if self.over:
                 return
-            if cell.answered:
+            if self.is_usual and cell.result is not None and cell.failure is None:
+                self.returned(cell.result)
+            elif cell.answered:
                 self._ended(cell.result, self._misfit if cell.failure is None else cell.failure)
             else:
                 self._ended(None, Killed(f"{cell.path} was stopped.") if error is None else error)
