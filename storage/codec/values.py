@@ -114,7 +114,9 @@ class Codec:
         direct = self._direct or self._make_direct()
         if direct.write is None or (blob := direct.write(value)) is None:
             return None
-        return blob, value if direct.frozen else direct.reread(blob)  # type: ignore[misc]
+        if direct.frozen and value == value:  # `in` and `==` of tuples tell a NaN from its copy
+            return blob, value
+        return blob, direct.reread(blob)  # type: ignore[misc]
 
     def decode(self, blob: bytes, what: str) -> Any:
         """The stored value. It is an error if the annotation has no place for a part of it."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import time
 from typing import Any
 
@@ -158,6 +159,26 @@ async def test_a_step_and_its_body_share_no_value_that_can_change():
     async with Runtime(store=":memory:", workflows=[body]) as runtime:
         assert await runtime.run(body).execute() == [[], [], []]
     assert returned == [Basket([1]), [1]]
+
+
+@pytest.mark.parametrize("kind", [float, float | None, Any])
+async def test_a_result_of_nan_compares_as_it_will_on_replay(host, kind):
+    found = []
+
+    @step
+    async def measures() -> kind:
+        return math.nan
+
+    @workflow
+    async def body(flow: Flow) -> None:
+        found.append(await measures() in [math.nan])  # true of that very object alone
+        await flow.sleep(3600)
+
+    await host.start(body)
+    await host.reaches("waiting")
+    await host.down_for(3600)
+    await host.run().result()
+    assert found == [False, False]
 
 
 async def test_a_step_is_charged_the_time_that_it_computes_and_not_the_time_that_it_blocks():

@@ -74,7 +74,7 @@ class Direct:
     """As `read`, for a blob that has come straight from `write` and so needs no check."""
 
     frozen: bool = False
-    """Whether what `write` accepts can never change, and so is as good as a copy."""
+    """Whether what `write` accepts can never change, and so may be shared."""
 
 
 INDIRECT = Direct()
