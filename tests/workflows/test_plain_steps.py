@@ -269,6 +269,23 @@ async def test_sleeps_end_on_time_beside_a_chain_of_steps():
         assert (await run.progress()).completed == 11 and now() - began < 12
 
 
+async def test_a_sleep_beside_a_chain_of_steps_ends_when_the_clock_jumps_past_it(host):
+    @step
+    async def ticks(number: int) -> None:
+        if number == 3:
+            host.time.ahead = 3600  # as when a machine wakes from its own sleep
+
+    @workflow
+    async def body(flow: Flow) -> int:
+        sleep, number = asyncio.create_task(flow.sleep(3600)), 0
+        while not sleep.done() and number < 20:
+            await ticks(number := number + 1)
+        return number
+
+    await host.start(body)
+    assert await host.run().result() == 4
+
+
 @simulated
 async def test_a_chain_of_steps_can_be_looked_at_paused_and_resumed():
     async with Runtime(store="app.db", workflows=[until_its_deadline]) as runtime:

@@ -267,9 +267,9 @@ class Execution:
         body, host = self.body, self.host
         if body is None or not body.deliver():
             return False
-        now = host.wall()
+        now = host.wall()  # which may have jumped ahead of its timer
         if (
-            not (body.asks_for_one_step() and self.residency.steady) or self.state.deadline <= now
+            not (body.asks_for_one_step() and self.residency.steady) or self.residency.due <= now
             or self.cell is None or self.cell.fault is not None or self._slots
             or host.writer.crowded or host.router.handover.draining
         ):  # fmt: skip

@@ -17,7 +17,7 @@ _MOST_CALLS_TO_REPLAY = 1_000
 
 class Residency:
     __slots__ = (
-        "evicted", "evicting", "steady", "pins", "_run", "_alarm", "_timer", "_due", "_idle_until",
+        "evicted", "evicting", "steady", "pins", "due", "_run", "_alarm", "_timer", "_idle_until",
     )  # fmt: skip
 
     def __init__(self, run: "Execution") -> None:
@@ -30,7 +30,7 @@ class Residency:
         self.pins = 0  # its child runs that are in memory or on their way there, and need it here
         self._alarm = False  # there may be a stored timer for it
         self._timer: Cancellable | None = None
-        self._due = 0.0
+        self.due = 0.0  # of that timer; while it is `steady`, no wait or deadline ends sooner
         self._idle_until: float | None = None  # while it is among its host's `idle` runs
 
     def move_in(self, *, evicting: bool, from_store: bool) -> None:
@@ -139,10 +139,10 @@ class Residency:
         if due is None or (at_latest is not None and at_latest < due):
             due = at_latest
         # A timer that is too early only costs a look, so it is left alone.
-        if due is not None and (self._timer is None or due < self._due):
+        if due is not None and (self._timer is None or due < self.due):
             self._cancel_timer()
             host, woken = self._run.host, partial(self._run.guarded, self._woken)
-            self._timer, self._due = host.clock.call_later(max(due - host.wall(), 0.0), woken), due
+            self._timer, self.due = host.clock.call_later(max(due - host.wall(), 0.0), woken), due
 
     def _cancel_timer(self) -> None:
         if self._timer is not None:
