@@ -19,7 +19,7 @@ from regrow.storage.batch import Changes
 from regrow.storage.sql import SQLITE, assignments, listed, on_conflict, quoted, same_key
 from regrow.storage.table import Key, Row, Table
 
-MOST_VALUES = 32_765  # a default build takes one more, and that is for the limit
+MOST_VALUES = 32_765  # a default build takes 32,766 variables, and LIMIT needs one
 _FEW_VALUES = 1_600
 _MOST_ROWS = 512  # beyond this, a statement's memory grows and its speed does not
 _NEVER_PADDED = 2  # rows
@@ -121,7 +121,7 @@ def most_values(written: int) -> int:
 
 
 def writing(changed: Iterable[Changes], most: int, epoch: int = 0) -> Iterator[Statement]:
-    """The statements that apply the changes. Each has at `most` so many values, or one row."""
+    """The statements that apply the changes. Each has up to `most` values, or else one row."""
     for changes in changed:
         table = changes.table
         if changes.ranges or changes.deletes:
