@@ -29,7 +29,10 @@ class Fuel:
     Past `limit` it calls `on_empty` and raises `Interrupt`, at every safe place from then on.
     """
 
-    __slots__ = ("limit", "used", "_on_empty", "_previous", "_active", "_tracer", "_trap", "_armed")
+    __slots__ = (
+        *("limit", "used", "_on_empty", "_previous", "_active"),
+        *("_thread_tracer", "_tracer", "_trap", "_armed"),
+    )
 
     def __init__(self, limit: int, on_empty: Callable[[], object] = lambda: None) -> None:
         self.limit = limit
@@ -37,6 +40,7 @@ class Fuel:
         self._on_empty = on_empty
         self._previous: Any = None
         self._active = False
+        self._thread_tracer = self._call  # bound once, since `settrace` needs it to be kept
         self._tracer = self._line
         self._trap: Trap | None = None
         self._armed: set[int] = set()  # the code objects that the trap watches, by id
@@ -49,7 +53,7 @@ class Fuel:
         self._previous = previous = sys.gettrace()
         if not will_stop(previous) and not has_client():
             self._active = True
-            settrace(self._call)
+            settrace(self._thread_tracer)
 
     def __exit__(self, *exc_info: object) -> None:
         if self._active:
@@ -99,4 +103,4 @@ class Fuel:
 
     def _resume(self, frame: FrameType) -> None:
         frame.f_trace = self._tracer
-        settrace(self._call)
+        settrace(self._thread_tracer)

@@ -59,6 +59,10 @@ def debugging_any(threads: list[int]) -> bool:
 
 
 def settrace(tracer: Any) -> None:
-    """`sys.settrace` itself. pydevd puts in its place a function that warns or raises."""
+    """`sys.settrace` itself. pydevd puts in its place a function that warns or raises.
+
+    The caller must keep `tracer` alive. As a call begins, Python 3.11 borrows the tracer, may run
+    the collector, and then calls it. A traced finalizer can have replaced it by then.
+    """
     holder = getattr(sys.modules.get("pydevd_tracing"), "TracingFunctionHolder", None)
     (getattr(holder, "_original_tracing", None) or sys.settrace)(tracer)

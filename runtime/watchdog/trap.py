@@ -172,6 +172,7 @@ else:
             self.trap = trap
             self._previous = previous
             self._replaced: list[tuple[FrameType, Any]] = []
+            self.event = self._event  # a cycle, which keeps it for as long as `settrace` needs
 
         @classmethod
         def install(cls, trap: Trap, top: FrameType, previous: Any) -> None:
@@ -193,7 +194,7 @@ else:
             if sys.gettrace() in (None, self.event):
                 settrace(self._previous)
 
-        def event(self, frame: FrameType, event: str, arg: object) -> Any:
+        def _event(self, frame: FrameType, event: str, arg: object) -> Any:
             if not self.trap.live:
                 self.remove()
             elif event == "call":
