@@ -6,6 +6,7 @@ tries every nesting, and needs no pytest.
 """
 
 import contextlib
+import gc
 import inspect
 import itertools
 import sys
@@ -209,6 +210,16 @@ def trap_at(point, on_interrupt=lambda: None):
         trap.disarm()
 
 
+@contextlib.contextmanager
+def no_collection():
+    """The finalizers of other tests' garbage would add places, and swallow an interrupt there."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def check(nestings, interrupter=trap_at, whole=True):
     """The number of programs, the number of interrupts, and those that left something undone."""
     programs, points, faults = 0, 0, []
@@ -217,7 +228,7 @@ def check(nestings, interrupter=trap_at, whole=True):
         programs += 1
         for point in itertools.count():
             interrupted = []  # noted as it is raised, since the program may swallow it
-            with interrupter(point, partial(interrupted.append, True)):
+            with no_collection(), interrupter(point, partial(interrupted.append, True)):
                 program.run()
             if program.left_undone(whole):
                 faults.append((names, point))

@@ -283,7 +283,7 @@ def test_a_library_in_a_namespace_package_is_let_finish():
         while True:
             library["upload"](parts)
 
-    with pytest.raises(Interrupt), Fuel(20):
+    with pytest.raises(Interrupt), nestings.no_collection(), Fuel(20):
         enter(publish, (), {})
     assert len(parts) == 50
 
@@ -378,7 +378,7 @@ def assert_nothing_leaks(engine, sell, interrupters):
     errors = []
     for interrupter in interrupters:
         try:
-            with interrupter:
+            with nestings.no_collection(), interrupter:
                 enter(sell, (), {})
         except Interrupt as error:
             errors.append(error)
