@@ -1,5 +1,6 @@
 """Supervised actors and durable workflows inside an asyncio service."""
 
+import re
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -113,6 +114,22 @@ else:
 
     def __dir__():
         return __all__
+
+    def _qualify_hints(kind):
+        """Have its methods' annotations name these through the package, for `get_type_hints`."""
+
+        def qualified(word):
+            return f"regrow.{word[0]}" if word[0] in _ON_DEMAND else word[0]
+
+        import_module(kind.__module__).regrow = import_module(__name__)
+        for method in vars(kind).values():
+            hints = getattr(method, "__annotations__", {})
+            for name, hint in hints.items():
+                if isinstance(hint, str):
+                    hints[name] = re.sub(r"[\w.]+", qualified, hint)
+                    method.__annotations__ = hints  # or Python 3.14 may compute them again
+
+    _qualify_hints(Runtime)
 
 
 __all__ = [

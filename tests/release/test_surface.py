@@ -80,3 +80,18 @@ def test_each_public_name_can_be_the_first_that_a_program_imports():
             assert os.wait()[1] == 0, name
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_type_hints_of_a_runtimes_methods_resolve_before_any_workflow_is_imported():
+    script = """if True:
+        import collections.abc, inspect, typing, regrow
+        hints = {
+            name: typing.get_type_hints(method)
+            for name, method in inspect.getmembers(regrow.Runtime, inspect.isfunction)
+            if name == "__init__" or not name.startswith("_")
+        }
+        assert hints["__init__"]["schedules"] == collections.abc.Sequence[regrow.Schedule]
+        assert hints["dry_run"]["return"] == list[regrow.StuckRun]
+        assert typing.get_origin(hints["run"]["return"]) is regrow.Run
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
