@@ -74,7 +74,7 @@ def definitions(module, name):
 
 def code(text):
     """Without the quotes of forward references, and the marks on type variables."""
-    text = re.sub(r"(: |-> )'([A-Z][^']*)'", r"\1\2", text)
+    text = re.sub(r"(: |-> )'([A-Za-z][^']*)'", r"\1\2", text)
     return re.sub(r"\b_([A-Z])(_co)?\b", r"\1", text)
 
 
