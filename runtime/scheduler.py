@@ -172,7 +172,7 @@ class Scheduler:
                 if not ready or self.began > self.deadline:
                     break
             cell = None
-            if ready:
+            if self.began > self.deadline:
                 call = self._let_the_store_in(None)
                 yield  # the host's pass
                 self._let_the_store_in(call)
