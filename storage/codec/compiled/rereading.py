@@ -20,6 +20,8 @@ def maker(shape: Shape) -> Maker:
         return _model_maker(shape)
     if isinstance(shape, Items) and shape.item.verbatim is None:
         cls, make = shape.cls, maker(shape.item)
+        if cls is list:  # a comprehension's calls stay in the interpreter's loop
+            return lambda items: [make(item) for item in items]
         return lambda items: cls(map(make, items))
     return lambda data: shape.unpack(data, UNMARKED)
 
