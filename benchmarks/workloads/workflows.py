@@ -260,6 +260,7 @@ async def replay(n):
     with scratch_file() as store:
         await _leave_waiting(store, 1, n)
         async with Runtime(store=store, workflows=WORKFLOWS) as runtime:
+            gc.collect()  # as in `warmed_up`
             run, watch = runtime.run(sequence, "0"), Stopwatch()
             await run.signal(go, 1)
             check(await run.result(), n + 1)
