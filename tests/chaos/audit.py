@@ -12,8 +12,6 @@ from sqlalchemy import text
 from tests.chaos.shop import ACCOUNTS, RELAYED, Account, count_rows, news
 
 LIVE = ("pending", "running", "waiting", "paused", "undoing", "stuck")
-# A request that was never confirmed, and whose caller SIGTERM has cancelled. Its job repeats it.
-GIVEN_UP = "The runtime is shutting down."
 # These have rows when no work is left and all history is pruned.
 LASTING = {
     *("schedules", "topics", "subscriptions", "limits", "step_durations"),
@@ -58,6 +56,15 @@ async def _until_none(find, patience):
     return found
 
 
+def _was_given_up(letter):
+    """A refused request whose caller SIGTERM has cancelled. Its job repeats it.
+
+    A delete is refused if a life that was killed before it heard the answer has made it already.
+    """
+    repeated = letter.message == "delete" and letter.reason.startswith("There is no run")
+    return repeated or letter.reason == "The runtime is shutting down."
+
+
 async def audit(fleet, folder, patience):
     settings, backup = fleet.settings, folder / "backup.db"
     evidence, shop = Evidence(fleet.jobs, fleet.ledger, bool(settings.key)), settings.shop()
@@ -82,7 +89,7 @@ async def audit(fleet, folder, patience):
             for key in ACCOUNTS:
                 evidence.entries.update(await runtime.entity(Account, key).ask(Account.read))
             letters = await runtime.stored_dead_letters()
-            evidence.dead_letters = [each for each in letters if each.reason != GIVEN_UP]
+            evidence.dead_letters = [each for each in letters if not _was_given_up(each)]
             evidence.damage = list(await runtime.verify())
             await runtime.backup(whole := folder / "before pruning.db")
             evidence.readable = b" heard" in whole.read_bytes()
