@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from regrow.storage.codec import pack
-from regrow.storage.table import Key, Row, Table, storable
-
-_new_row = tuple.__new__  # quicker than the constructor of a named tuple
+from regrow.storage.table import Key, Row, Table, new_row, storable
 
 
 class Changes:
@@ -145,7 +143,7 @@ class Batch:
                 changes = self.changes[table] = Changes(table)
             rows, kind = changes.rows, table.row
             for owner, (number, parts) in owners.items():
-                rows[owner, number] = _new_row(kind, (owner, number, pack(parts)))
+                rows[owner, number] = new_row(kind, (owner, number, pack(parts)))
                 parts.clear()
         self.gathered.clear()
 
