@@ -371,7 +371,7 @@ class Attempt:
 
     def prepare_abort(self) -> None:
         """Do nothing more, even if the slot that it waits for comes free."""
-        self.over, self.is_usual = True, False
+        self.over = True
 
     def abort(self) -> None:
         """End it, and record nothing."""
@@ -381,7 +381,7 @@ class Attempt:
             cell.kill_at_once(Halted(f"Step {self.call.name} lost its runtime."))
 
     def _release(self) -> None:
-        self.over, self.is_usual = True, False
+        self.over = True
         if self._output is not None:
             self._output.abort()
         self.run.attempts.pop(self.call.number, None)

@@ -306,7 +306,7 @@ class PlainStepCell(StepCell):
     def conclude(self, result: Any, error: BaseException | None) -> None:
         attempt, ctx = self.owner, self.ctx
         if (
-            error is not None or result is None or not attempt.is_usual
+            error is not None or result is None or attempt.over or not attempt.is_usual
             or ctx is None or ctx._owned is not None
             or self.first is not None or self.queue is not None
             or (self.attention and (self.pending_stop or self.line or self.lanes))
