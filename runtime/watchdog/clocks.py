@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from regrow.runtime.watchdog.trap import ThreadCall
+from regrow.runtime.watchdog.trap import ThreadCall, debugger_attached
 
 _SLACK = 0.05  # a thread that wakes no later than this has only met the usual delays
 
@@ -53,22 +53,29 @@ class _ReportedClock:
 class Pauses:
     """When the process stood still: a thread overslept with no CPU used, or it was debugged.
 
-    One thread calls `expect` before each sleep. Any thread may call `since`.
+    One thread calls `expect` before each sleep, and `look_for_debugger` after it. Any thread may
+    call `since`. A debugger halts that one thread too, at any line, so all the time since the last
+    look that found no debugger counts as debugged.
     """
 
     def __init__(self) -> None:
+        self.debugged = False  # at the last look
         self._past: deque[tuple[float, float]] = deque(maxlen=256)  # from, to
         self._expected = (float("inf"), 0.0)  # when it should wake, and the CPU time before
-        self._debugged: float | None = None  # since when
-        self._slept = time.monotonic()
+        self._undebugged_at = time.monotonic()
 
-    def expect(self, sleep: float, debugged: bool = False) -> None:
-        if (pause := self._present()) is not None and not (debugged and self._debugged):
+    def expect(self, sleep: float) -> None:
+        if not self.debugged and (pause := self._overslept()) is not None:
             self._past.append(pause)
-        # A debugger came at some moment since the sleep before this one began.
-        self._debugged = (self._debugged or self._slept) if debugged else None
-        self._slept = time.monotonic()
-        self._expected = self._slept + sleep, time.process_time()
+        self._expected = time.monotonic() + sleep, time.process_time()
+
+    def look_for_debugger(self) -> None:
+        before = time.monotonic()
+        if not (debugged := debugger_attached()):
+            if self.debugged:
+                self._past.append((self._undebugged_at, before))
+            self._undebugged_at = before
+        self.debugged = debugged
 
     def since(self, moment: float) -> float:
         """For how many seconds it has stood still since `moment`, by `time.monotonic`."""
@@ -80,10 +87,13 @@ class Pauses:
         return total
 
     def _present(self) -> tuple[float, float] | None:
+        if self.debugged or debugger_attached():
+            return self._undebugged_at, time.monotonic()
+        return self._overslept()
+
+    def _overslept(self) -> tuple[float, float] | None:
         due, cpu = self._expected
         now = time.monotonic()
-        if (debugged := self._debugged) is not None:
-            return debugged, now
         if now - due < _SLACK or now - due - (time.process_time() - cpu) < _SLACK:
             return None
         return due, now

@@ -10,6 +10,7 @@ from regrow.actors.errors import BudgetPart
 from regrow.actors.messages.message import Message, name_of
 from regrow.runtime.fuel import Fuel
 from regrow.runtime.watchdog.safety import exceeded
+from regrow.runtime.watchdog.trap import debugger_attached
 
 
 def describe(cell: Cell, message: Message | None) -> str:
@@ -61,8 +62,11 @@ class Meters:
             finally:
                 over: BudgetPart | None = None
                 if (cpu_over := self.cpu_over()) is not None:
-                    cpu_left, self._runs_out = -cpu_over, None
-                    over = "cpu" if cpu_over > 0 else None
+                    self._runs_out = None
+                    if cpu_over <= 0:
+                        cpu_left = -cpu_over
+                    elif not debugger_attached():  # it may have halted the caller of `exclude`
+                        cpu_left, over = -cpu_over, "cpu"
                 if cell.message is message:
                     if fuel is not None:
                         cell.burnt(fuel.used)

@@ -29,7 +29,7 @@ from regrow.runtime.watchdog.holds import Holder, Holders
 from regrow.runtime.watchdog.hosts import UNPATCHED, check_interpreter, green_threads
 from regrow.runtime.watchdog.meter import Meters, describe
 from regrow.runtime.watchdog.safety import exceeded, place_of
-from regrow.runtime.watchdog.trap import Trap, debugger_attached, enrol, top_frame
+from regrow.runtime.watchdog.trap import Trap, enrol, top_frame
 
 LOG_AFTER = 0.1
 # Seconds between looks. Each takes the GIL from a busy loop, and wakes an idle machine.
@@ -57,11 +57,11 @@ class Watchdog:
         self._hold: Hold | None = None
         self._last: Holder | None = None
         self._bodies = BodyWatch(self.clock)
-        self._debugged = False
         self._told_of_debugger = False
         self._cpu = self.clock.ran()  # the loop's, at the last look
         system.meter = self.meters.run
-        system.stood_still = self.pauses.since
+        if not system.simulated:
+            system.stood_still = self.pauses.since
 
     def start(self) -> None:
         if self.system.simulated:
@@ -97,12 +97,12 @@ class Watchdog:
     def _watch(self) -> None:
         sleep, quiet, asked = _BUSY, 0, self.signals and not signals.installed()
         while not self.system.loop.is_closed():
-            self.pauses.expect(sleep, self._debugged)
+            self.pauses.expect(sleep)
             if self._stopping.wait(sleep):
                 break
             try:
                 self._look_for_debugger()
-                busy = self._debugged or self._look() | self._bodies.look()
+                busy = self.pauses.debugged or self._look() | self._bodies.look()
                 quiet = 0 if busy else quiet + 1
             except Exception:
                 if not self.system.loop.is_closed():
@@ -119,11 +119,12 @@ class Watchdog:
         self._bodies.release()
 
     def _look_for_debugger(self) -> None:
-        was, self._debugged = self._debugged, debugger_attached()
+        was = self.pauses.debugged
+        self.pauses.look_for_debugger()
         cpu, self._cpu = self._cpu, self.clock.ran()
-        if was or self._debugged:
+        if was or self.pauses.debugged:
             self.meters.exclude(self._cpu - cpu)
-        if self._debugged:
+        if self.pauses.debugged:
             self._release()
             self._bodies.release()
             if not self._told_of_debugger:

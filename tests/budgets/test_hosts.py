@@ -121,18 +121,35 @@ def receive(connection, name):
 
 
 @pytest.mark.slow
-def test_debugpy_turns_budgets_off_only_while_a_client_is_attached(tmp_path):
-    text = """
-        import debugpy
+@pytest.mark.parametrize("halted", [None, "stopped", "done"])
+def test_debugpy_turns_budgets_off_only_while_a_client_is_attached(tmp_path, halted):
+    """A debugger halts the watchdog too, which may so learn of it late, or not at all."""
+    text = f"""
+        import debugpy, threading
         _, port = debugpy.listen(("127.0.0.1", 0))
         report()
         print(port, flush=True)
         debugpy.wait_for_client()
+        passed = {{"stopped": threading.Event(), "done": threading.Event()}}
+        def halt(*_):
+            sys.setprofile(None)
+            if {halted!r} and threading.current_thread().name == "regrow-watchdog":
+                passed[{halted!r}].wait(20)
         async def pause():
-            debugpy.breakpoint()
-            burn(0.3)
-            await asyncio.sleep(0.01)
+            try:
+                debugpy.breakpoint()
+                passed["stopped"].set()
+                burn(0.3)
+                await asyncio.sleep(0.01)
+            finally:
+                passed["done"].set()
+            while not said.is_set():
+                await asyncio.sleep(0.01)
+        said = threading.Event()
+        logging.root.handlers[0].addFilter(lambda _: said.set() or True)
+        threading.setprofile(halt)
         print(asyncio.run(outcome(pause, block=0.02, time=0.2, cpu=0.2, fuel=100)), flush=True)
+        threading.setprofile(None)
         while debugpy.is_client_connected():
             time.sleep(0.01)
         report()
