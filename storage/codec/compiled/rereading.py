@@ -52,7 +52,9 @@ def _model_maker(record: ModelRecord) -> Maker:
         for name, make in makers:
             fields[name] = make(fields[name])
         model = _new(cls)
-        set_given(model, names.difference(fields.pop(UNSET_FIELDS, ())))
+        set_given(model, given := names.copy())
+        if UNSET_FIELDS in fields:
+            given.difference_update(fields.pop(UNSET_FIELDS))
         set_fields(model, fields)
         set_extra(model, {} if takes_extras else None)
         set_private(model, None)
