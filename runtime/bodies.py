@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from regrow.actors.interrupt import Interrupt
 from regrow.runtime.watchdog.clocks import Reading, ThreadClock, own_time
-from regrow.runtime.watchdog.trap import Trap, enrol
+from regrow.runtime.watchdog.trap import Trap, debugger_attached, enrol
 from regrow.workflows.replay.loop import Stretch, stretches
 
 _PERIOD = 0.02
@@ -62,7 +62,10 @@ def bodies_watched() -> Iterator[None]:
 
     def keep_watch() -> None:
         while not stopping.wait(_PERIOD):
-            watch.look()
+            if debugger_attached():
+                watch.release()
+            else:
+                watch.look()
         watch.release()
         clock.close()
 

@@ -84,6 +84,9 @@ class Fuel:
 
     def _stop(self, frame: FrameType, event: str) -> None:
         if self._trap is None:
+            if has_client():  # it has attached since `__enter__`
+                self.used = 0
+                return
             self._trap = Trap(threading.get_ident(), self._claim, counted=True)
         if sys.version_info >= (3, 12):
             # There, an error raised for a loop on one line can skip the enclosing `with`'s exit.

@@ -153,15 +153,26 @@ class Threads:
 
     async def _watch(self, attempt: _Attempt, thread: _Thread) -> BudgetPart | None:
         limits = attempt.job.limits
+        charged, read, was_debugged = 0.0, 0.0, False
+
+        def tick() -> bool:
+            """Charge its CPU time since the last, unless a debugger is or was attached."""
+            nonlocal charged, read, was_debugged
+            debugged = debugger_attached()
+            if limits.cpu is not None:
+                before, read = read, thread.cpu_of(attempt)
+                charged += 0.0 if debugged or was_debugged else read - before
+            was_debugged = debugged
+            return debugged
 
         def over() -> BudgetPart | None:
             if attempt.fuel is not None and attempt.fuel.empty:
                 return "fuel"
-            return "cpu" if limits.cpu is not None and thread.cpu_of(attempt) > limits.cpu else None
+            return "cpu" if limits.cpu is not None and charged > limits.cpu else None
 
         every = 0.1 if limits.cpu is None else _REPEAT
         while True:
-            limit = await supervise(attempt.done, limits.time, over, every, debugger_attached)
+            limit = await supervise(attempt.done, limits.time, over, every, tick)
             if limit is None or attempt.finished:
                 await attempt.done
                 return None

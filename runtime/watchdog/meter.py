@@ -27,12 +27,14 @@ class Meters:
         # The reading of `_charged` at which the running handler's `cpu` runs out, if it has one.
         self._runs_out: float | None = None
         self._excluded = 0.0
+        self._debugged = False  # as the last `exclude` left it, so the next may exclude more
         self._cpu_clock = cpu_clock
         self._simulated = simulated  # real CPU time would make a simulation unrepeatable
 
-    def exclude(self, cpu: float) -> None:
+    def exclude(self, cpu: float, *, debugged: bool) -> None:
         """Charge nobody for so many seconds of the loop's CPU time."""
         self._excluded += cpu
+        self._debugged = debugged
 
     def _charged(self) -> float:
         return self._cpu_clock() - self._excluded
@@ -61,12 +63,11 @@ class Meters:
                 return stop.value
             finally:
                 over: BudgetPart | None = None
-                if (cpu_over := self.cpu_over()) is not None:
-                    self._runs_out = None
-                    if cpu_over <= 0:
-                        cpu_left = -cpu_over
-                    elif not debugger_attached():  # it may have halted the caller of `exclude`
-                        cpu_left, over = -cpu_over, "cpu"
+                # A debugger may have halted the watchdog before that could exclude this stretch.
+                free = cpu_left is None or self._debugged or debugger_attached()
+                if not free and (cpu_over := self.cpu_over()) is not None:
+                    cpu_left, over = -cpu_over, "cpu" if cpu_over > 0 else None
+                self._runs_out = None
                 if cell.message is message:
                     if fuel is not None:
                         cell.burnt(fuel.used)

@@ -123,7 +123,7 @@ class Watchdog:
         self.pauses.look_for_debugger()
         cpu, self._cpu = self._cpu, self.clock.ran()
         if was or self.pauses.debugged:
-            self.meters.exclude(self._cpu - cpu)
+            self.meters.exclude(self._cpu - cpu, debugged=self.pauses.debugged)
         if self.pauses.debugged:
             self._release()
             self._bodies.release()

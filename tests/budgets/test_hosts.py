@@ -100,6 +100,54 @@ def test_a_pause_in_a_steps_thread_is_charged_to_nobody(tmp_path):
 
 
 @pytest.mark.slow
+def test_cpu_that_is_used_at_the_prompt_is_not_charged_to_a_steps_thread(tmp_path):
+    text = """
+        import pdb
+        from regrow import Flow, Retry, step, workflow
+
+        @step(budget=Budget(cpu=0.3), retry=Retry(attempts=1))
+        def pause() -> str:
+            breakpoint()
+            time.sleep(0.3)
+            return "finished"
+        @workflow
+        async def job(flow: Flow) -> str:
+            return await pause()
+        async def main():
+            async with Runtime(store=":memory:", workflows=[job]) as runtime:
+                print(await runtime.run(job).execute())
+        asyncio.run(main())
+    """
+    assert output(tmp_path, text, typed="burn(0.6)\ncontinue\n").endswith("finished\n")
+
+
+@pytest.mark.slow
+def test_a_pause_in_a_dry_run_is_not_charged_to_the_body(tmp_path):
+    text = """
+        import pdb
+        from regrow import Flow, Signal, workflow
+        from regrow.workflows.replay import loop
+        dry = False
+
+        @workflow
+        async def job(flow: Flow) -> None:
+            if dry:
+                breakpoint()
+                burn(0.1)
+            await flow.wait(Signal[None]("go"))
+        async def main():
+            global dry
+            async with Runtime(store="store.db", workflows=[job]) as runtime:
+                run = await runtime.run(job).start()
+                assert await run.status() == "waiting"
+            dry, loop.BLOCK = True, 0.8
+            print(await Runtime(store="store.db", workflows=[job]).dry_run())
+        asyncio.run(main())
+    """
+    assert output(tmp_path, text, typed=PAUSE).endswith("[]\n")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", [["pdb", "-c", "continue"], ["cProfile", "-o", "profile"]])
 def test_budgets_hold_under_a_profiler_and_under_a_pdb_with_no_breakpoints(tmp_path, tool):
     assert "block cpu fuel\n" in output(tmp_path, "report()", "-m", *tool, typed="quit\n")
@@ -118,6 +166,18 @@ def receive(connection, name):
         message = json.loads(connection.read(length))
         if name in (message.get("event"), message.get("command")):
             return message
+
+
+@contextmanager
+def attached(program):
+    """A client of the debugpy whose port `program` prints next."""
+    address = "127.0.0.1", int(program.stdout.readline())
+    with socket.create_connection(address, 60) as raw, raw.makefile("rwb") as client:
+        request(client, "initialize", adapterID="test")
+        request(client, "attach", justMyCode=True)
+        receive(client, "initialized")
+        request(client, "configurationDone")
+        yield client
 
 
 @pytest.mark.slow
@@ -156,18 +216,80 @@ def test_debugpy_turns_budgets_off_only_while_a_client_is_attached(tmp_path, hal
     """
     with running(tmp_path, text, "-Xfrozen_modules=off") as program:
         assert program.stdout.readline() == "block cpu fuel\n"
-        address = "127.0.0.1", int(program.stdout.readline())
-        with socket.create_connection(address, 60) as raw, raw.makefile("rwb") as client:
-            request(client, "initialize", adapterID="test")
-            request(client, "attach", justMyCode=True)
-            receive(client, "initialized")
-            request(client, "configurationDone")
+        with attached(program) as client:
             thread = receive(client, "stopped")["body"]["threadId"]
             time.sleep(0.5)
             request(client, "continue", threadId=thread)
             assert [program.stdout.readline() for _ in "12"] == [f"{SAID}\n", "finished\n"]
             request(client, "disconnect")
             assert program.stdout.readline() == "block cpu fuel\n"
+        program.wait(60)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("used", [0.4, 0.6], ids=["most of it", "more than it"])
+def test_cpu_that_is_used_under_debugpy_is_not_charged_once_it_has_let_go(tmp_path, used):
+    text = f"""
+        import debugpy, threading
+        from regrow.runtime.watchdog.watchdog import Watchdog
+        print(debugpy.listen(("127.0.0.1", 0))[1], flush=True)
+        debugpy.wait_for_client()
+        looked, resumed, look = threading.Event(), threading.Event(), Watchdog._look_for_debugger
+        def look_and_halt(watchdog):
+            look(watchdog)
+            looked.set()
+            resumed.wait(20)
+        Watchdog._look_for_debugger = look_and_halt
+        async def work():
+            try:
+                looked.wait()
+                burn({used})
+                print("used", flush=True)
+                while debugpy.is_client_connected():
+                    time.sleep(0.01)
+                time.sleep(0.05)
+                await asyncio.sleep(0)
+            finally:
+                resumed.set()
+            await asyncio.sleep(0.3)
+            burn(0.2)
+        print(asyncio.run(outcome(work, cpu=0.5)), flush=True)
+    """
+    with running(tmp_path, text, "-Xfrozen_modules=off") as program:
+        with attached(program) as client:
+            assert [program.stdout.readline() for _ in "12"] == [f"{SAID}\n", "used\n"]
+            request(client, "disconnect")
+            assert program.stdout.readline() == "finished\n"
+        program.wait(60)
+
+
+@pytest.mark.slow
+def test_fuel_does_not_run_out_under_a_client_that_attaches_in_the_middle_of_a_step(tmp_path):
+    text = """
+        import debugpy
+        from regrow import Flow, Retry, step, workflow
+        _, port = debugpy.listen(("127.0.0.1", 0))
+        logging.disable()
+
+        @step(budget=Budget(fuel=100_000), retry=Retry(attempts=1))
+        def count() -> str:
+            print(port, flush=True)
+            while not debugpy.is_client_connected():
+                time.sleep(0.1)
+            time.sleep(0.1)
+            for _ in range(200_000):
+                pass
+            return "finished"
+        @workflow
+        async def job(flow: Flow) -> str:
+            return await count()
+        async def main():
+            async with Runtime(store=":memory:", workflows=[job]) as runtime:
+                print(await runtime.run(job).execute(), flush=True)
+        asyncio.run(main())
+    """
+    with running(tmp_path, text, "-Xfrozen_modules=off") as program, attached(program):
+        assert program.stdout.readline() == "finished\n"
         program.wait(60)
 
 
