@@ -61,7 +61,10 @@ class LoadedRuns:
         return id
 
     def forget_unused(self) -> None:
-        """Call it before a shard is taken up, as its last owner may have started any of them."""
+        """Call it between the claim of a shard and its first delivery.
+
+        Until the claim, its last owner may have started a run with any of them.
+        """
         self._unused.clear()
 
     def visit(
@@ -103,6 +106,7 @@ class LoadedRuns:
     def _looked_up(
         self, id: str, queue: deque[_Visit], row: asyncio.Future[RunRow | None] | None
     ) -> None:
+        """`row` is None for an unused id, which needed no look."""
         if self.visits.get(id) is not queue:  # it was aborted
             return
         if row is None or (row.exception() is None and row.result() is None):
