@@ -9,12 +9,7 @@ from pathlib import Path
 from regrow.storage.errors import StoreError, StoreMissing
 from regrow.storage.migrations import check_format, current_format
 from regrow.storage.sqlite import schema
-from regrow.storage.sqlite.database import (
-    LOCK_WAIT_SECONDS,
-    WAL_LIMIT_BYTES,
-    WAL_REUSED_BYTES,
-    Database,
-)
+from regrow.storage.sqlite.database import LOCK_WAIT_SECONDS, WAL_LIMIT_BYTES, Database
 from regrow.storage.sqlite.errors import code_of, foreign
 from regrow.storage.sqlite.files import StoreFiles
 from regrow.storage.sqlite.presence import FilePresence, members_folder
@@ -118,7 +113,6 @@ def open_for_writing(
         connection.executescript(
             f"PRAGMA synchronous = {sync}; PRAGMA fullfsync = {sync == 'full'};"
             f"PRAGMA journal_size_limit = {WAL_LIMIT_BYTES}; PRAGMA cache_size = -16384;"
-            f"PRAGMA wal_autocheckpoint = {WAL_REUSED_BYTES // database.value('PRAGMA page_size')};"
             "PRAGMA temp_store = MEMORY; PRAGMA secure_delete = FAST; PRAGMA busy_timeout = 0"
         )
     return database

@@ -21,9 +21,7 @@ from regrow.storage.table import Key, Query, Row, Table
 
 LOCK_WAIT_SECONDS = 1.0  # then the caller hears of it, and may try again or give up
 WAL_LIMIT_BYTES = 16 << 20
-# About here SQLite checkpoints, and writes its log again from the top. A checkpoint delays one
-# commit. A longer log makes them rarer, and a page that was written many times is copied once.
-WAL_REUSED_BYTES = 8 << 20
+WAL_REUSED_BYTES = 4 << 20  # about here SQLite checkpoints, and writes its log again from the top
 FEW_ROWS = 16  # a commit this small costs little more than its fsync
 COMPACT_PAGES = 512  # a few milliseconds of holding the write lock
 HEAVY_ROW_BYTES = 8192

@@ -99,9 +99,9 @@ async def test_a_copy_there_and_back_keeps_rows_epochs_and_serial_numbers(locati
 async def test_the_file_gives_space_back_in_steps(store):
     async with opened(store, sync="normal") as db:
         await db.commit(
-            batch_of(STATES, *(state(str(n), payload=bytes(50_000)) for n in range(199)))
+            batch_of(STATES, *(state(str(n), payload=bytes(50_000)) for n in range(99)))
         )
-        assert store.stat().st_size > 8_000_000
+        assert store.stat().st_size > 4_000_000
         batch = Batch()
         batch.delete(STATES, ("Account",))
         await db.commit(batch)

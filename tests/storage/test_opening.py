@@ -139,13 +139,6 @@ async def test_the_log_shrinks_again_after_a_long_reader(store, monkeypatch):
         assert log.stat().st_size < 200_000
 
 
-async def test_the_log_is_written_again_from_the_top_once_it_has_its_usual_size(store):
-    async with opened(store, sync="normal") as db:
-        for key in range(100):
-            await db.commit(batch_of(STATES, state(str(key), payload=bytes(200_000))))
-        assert 8 << 20 <= Path(f"{store}-wal").stat().st_size < 9 << 20
-
-
 def test_a_store_that_is_never_closed_does_not_hold_up_the_exit(store):
     program = (
         "import asyncio, sys; from regrow.storage.opening import make_store;"
