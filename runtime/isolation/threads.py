@@ -18,7 +18,7 @@ from regrow.runtime.isolation.waiting import settle_from_thread, supervise, wait
 from regrow.runtime.watchdog.clocks import thread_cpu_clock
 from regrow.runtime.watchdog.debuggers import debugging
 from regrow.runtime.watchdog.safety import exceeded, place_of
-from regrow.runtime.watchdog.trap import Trap, debugger_attached, enrol, top_frame
+from regrow.runtime.watchdog.trap import Trap, debugged_since, enrol, top_frame
 from regrow.workflows.execution.isolation import Job
 
 SIZE = 64
@@ -153,16 +153,15 @@ class Threads:
 
     async def _watch(self, attempt: _Attempt, thread: _Thread) -> BudgetPart | None:
         limits = attempt.job.limits
-        charged, read, was_debugged = 0.0, 0.0, False
+        charged, read, read_at = 0.0, 0.0, time.monotonic()
 
-        def tick() -> bool:
-            """Charge its CPU time since the last, unless a debugger is or was attached."""
-            nonlocal charged, read, was_debugged
-            debugged = debugger_attached()
+        def charge_unless_debugged() -> bool:
+            nonlocal charged, read, read_at
+            since, read_at = read_at, time.monotonic()
+            debugged = debugged_since(since)
             if limits.cpu is not None:
                 before, read = read, thread.cpu_of(attempt)
-                charged += 0.0 if debugged or was_debugged else read - before
-            was_debugged = debugged
+                charged += 0.0 if debugged else read - before
             return debugged
 
         def over() -> BudgetPart | None:
@@ -172,7 +171,7 @@ class Threads:
 
         every = 0.1 if limits.cpu is None else _REPEAT
         while True:
-            limit = await supervise(attempt.done, limits.time, over, every, tick)
+            limit = await supervise(attempt.done, limits.time, over, every, charge_unless_debugged)
             if limit is None or attempt.finished:
                 await attempt.done
                 return None

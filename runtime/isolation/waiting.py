@@ -51,7 +51,8 @@ async def supervise(
     """Wait for `done`, or return the limit that ran out first: "time", or what `inspect` finds.
 
     Time is added up in short ticks, and a tick that comes very late counts for little, so a process
-    that was suspended charges that to nobody. Nor does a tick count while `paused`.
+    that was suspended charges that to nobody. Nor does a tick count while `paused`, which is
+    called at each one, before `inspect`.
     """
     left = float("inf") if allowed is None else allowed
     tick = min(every, max(left / 10, 0.005))

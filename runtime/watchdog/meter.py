@@ -27,7 +27,7 @@ class Meters:
         # The reading of `_charged` at which the running handler's `cpu` runs out, if it has one.
         self._runs_out: float | None = None
         self._excluded = 0.0
-        self._debugged = False  # as the last `exclude` left it, so the next may exclude more
+        self._debugged = False  # the watchdog saw a debugger at its last look
         self._cpu_clock = cpu_clock
         self._simulated = simulated  # real CPU time would make a simulation unrepeatable
 
@@ -64,8 +64,8 @@ class Meters:
             finally:
                 over: BudgetPart | None = None
                 # A debugger may have halted the watchdog before that could exclude this stretch.
-                free = cpu_left is None or self._debugged or debugger_attached()
-                if not free and (cpu_over := self.cpu_over()) is not None:
+                counts = cpu_left is not None and not (self._debugged or debugger_attached())
+                if counts and (cpu_over := self.cpu_over()) is not None:
                     cpu_left, over = -cpu_over, "cpu" if cpu_over > 0 else None
                 self._runs_out = None
                 if cell.message is message:

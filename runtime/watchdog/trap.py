@@ -229,7 +229,16 @@ def enrol() -> None:
 
 def debugger_attached() -> bool:
     """Whether one is attached to any thread that runs handlers or steps."""
-    return _attached(time.monotonic() // 0.02)  # every running step asks, so they share an answer
+    global _found_at
+    now = time.monotonic()
+    if attached := _attached(now // 0.02):  # every running step asks, so they share an answer
+        _found_at = now
+    return attached
+
+
+def debugged_since(moment: float) -> bool:
+    """Whether one is attached, or any thread has found one since that `time.monotonic`."""
+    return debugger_attached() or _found_at >= moment
 
 
 @lru_cache(maxsize=1)
@@ -237,6 +246,7 @@ def _attached(moment: float) -> bool:
     return debugging_any(list(_threads))
 
 
+_found_at = float("-inf")
 _threads: dict[int, TraceHook | None] = {}
 _local = threading.local()
 _hooks = _Hooks()

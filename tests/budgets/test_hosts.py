@@ -122,6 +122,38 @@ def test_cpu_that_is_used_at_the_prompt_is_not_charged_to_a_steps_thread(tmp_pat
 
 
 @pytest.mark.slow
+def test_a_steps_thread_is_not_charged_while_the_loop_is_at_the_prompt(tmp_path):
+    text = """
+        import pdb, threading
+        from regrow import Flow, Retry, step, workflow
+        begun, halted, burnt = threading.Event(), threading.Event(), threading.Event()
+
+        @step(budget=Budget(cpu=0.3), retry=Retry(attempts=1))
+        def work() -> None:
+            begun.set()
+            halted.wait()
+            burn(0.5)
+            burnt.set()
+            time.sleep(0.5)
+        @step
+        async def pause() -> None:
+            await asyncio.to_thread(begun.wait)
+            breakpoint()
+            time.sleep(0.1)  # so that the loop's next look finds no debugger
+        @workflow
+        async def job(flow: Flow) -> str:
+            await asyncio.gather(work(), pause())
+            return "finished"
+        async def main():
+            async with Runtime(store=":memory:", workflows=[job]) as runtime:
+                print(await runtime.run(job).execute())
+        asyncio.run(main())
+    """
+    typed = "halted.set(); burnt.wait()\ncontinue\n"
+    assert output(tmp_path, text, typed=typed).endswith("finished\n")
+
+
+@pytest.mark.slow
 def test_a_pause_in_a_dry_run_is_not_charged_to_the_body(tmp_path):
     text = """
         import pdb
