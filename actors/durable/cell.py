@@ -22,7 +22,7 @@ from regrow.actors.events import CallArguments
 from regrow.actors.log import LET_THROUGH, handler_failed, logger
 from regrow.actors.mail.delivery import DELETE, REDELIVERY, STOP, Answer, Delivery, delivery_of
 from regrow.actors.mail.poison import GuardedWork
-from regrow.actors.mail.router import LEASE_POLL, PROCESS
+from regrow.actors.mail.router import PROCESS
 from regrow.actors.mailbox import Blocker, overdue
 from regrow.actors.messages.message import Message, arguments_of, name_of, receipt_of
 from regrow.actors.messages.receipts import TOLD
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 _POISON_LIMIT = 5  # times that the process may die under one message
 _MOST_INTERRUPTIONS = 5  # after that many a message counts as their cause, and is a dead letter
 _MOST_OWN_IDS = 64
+_LEASE_POLL = 0.05
 _DEAD_LETTERS_AT_ONCE = 100
 _COMMANDS = frozenset({STOP, DELETE})
 
@@ -122,7 +123,9 @@ class DurableCell:
                 await self.router.writer.retry.repeating(load, briefly=True)
                 self.loaded = True
         except EncodingError as error:
-            await self.router.until_active()
+            # A new owner may have written between its reads. If so, this wait is cancelled.
+            while not self.router.active():
+                await cell.system.clock.sleep(_LEASE_POLL)
             self._park(error)
         except (*LET_THROUGH, GeneratorExit):
             raise
@@ -269,7 +272,7 @@ class DurableCell:
             case Blocker.NOT_LOADED, delivery:
                 self._pass_on(message, delivery)
             case Blocker.LEASE, _:
-                self._wait(message, partial(cell.system.clock.sleep, LEASE_POLL))
+                self._wait(message, partial(cell.system.clock.sleep, _LEASE_POLL))
             case Blocker.UNCOMMITTED, Delivery(needs=batch):
                 router.writer.after(cell.poke, batch)
             case Blocker.COMMAND, Delivery() as delivery:
@@ -353,7 +356,7 @@ class DurableCell:
 
     async def _read_backlog(self) -> None:
         if self.shard not in self.router.local:  # its rows may be on their way here in memory
-            await self.cell.system.clock.sleep(LEASE_POLL)
+            await self.cell.system.clock.sleep(_LEASE_POLL)
         elif self.backlog is not None and await self.backlog.read():
             self.backlog = None
 

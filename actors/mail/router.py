@@ -34,7 +34,6 @@ from regrow.storage.tables.actors import DEAD_LETTERS, INBOX, MAIL, DeadLetterRo
 from regrow.storage.writer import Writer
 
 PROCESS = "@process"  # the kind of a `reply_to` whose key is an epoch
-LEASE_POLL = 0.05  # seconds between two looks at whether the process is `active` again
 
 
 def inbox_row(row: MailRow, now: float) -> InboxRow:
@@ -91,14 +90,6 @@ class MailRouter:
     def active(self) -> bool:
         """False while another process may be taking over: start nothing."""
         return self.ownership.valid()
-
-    async def until_active(self) -> None:
-        """Await it before making anything of several reads. A new owner may have written between.
-
-        If there is one, this process drops its work, and so cancels the caller.
-        """
-        while not self.active():
-            await self.system.clock.sleep(LEASE_POLL)
 
     def compose(
         self,

@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from regrow import EventSourcedActor, Flow, Runtime, Signal, StoreError, step, workflow
+from regrow import EventSourcedActor, Flow, RunStuck, Runtime, Signal, StoreError, step, workflow
+from regrow.actors.node import Killed
 from regrow.storage.tables.actors import STATES
 from regrow.storage.tables.runs import CALL_CHANGES
 from tests.internals import engine_of, writer_of
@@ -91,8 +92,15 @@ async def overtaken(url, monkeypatch, table, request):
 
 def errors(caplog):
     """But for the crash of an actor that is killed as its process drops its work."""
-    texts = (record.getMessage() for record in caplog.records if record.levelno >= logging.ERROR)
-    return [text for text in texts if not text.startswith("crashed")]
+    return [
+        record.getMessage()
+        for record in caplog.records
+        if record.levelno >= logging.ERROR and not isinstance(cause_of(record), Killed)
+    ]
+
+
+def cause_of(record):
+    return record.exc_info and record.exc_info[1]
 
 
 async def test_an_entity_is_not_parked(postgres_url, monkeypatch, caplog):
@@ -116,6 +124,19 @@ async def test_a_run_is_not_stuck(postgres_url, monkeypatch, caplog):
         await request(other)
         await until(lambda: has_taken(other.run(two_lives, "r"), "late"))
     assert errors(caplog) == []
+
+
+@workflow
+async def broken(flow: Flow) -> None:
+    raise KeyError("a bug")
+
+
+async def test_a_run_that_is_stuck_while_the_lease_has_lapsed_is_logged(store, monkeypatch, caplog):
+    async with Runtime(store=store, workflows=[broken]) as runtime:
+        monkeypatch.setattr(writer_of(runtime).store, "valid", lambda: False)
+        with pytest.raises(RunStuck):
+            await runtime.run(broken, "r").execute()
+    assert [text[:20] for text in errors(caplog)] == ["a run is stuck run=r"]
 
 
 async def says(run, text):

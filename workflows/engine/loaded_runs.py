@@ -215,7 +215,6 @@ class LoadedRuns:
         if state.detail.asked or state.damage is not None:
             query = Query(QUESTIONS, [("run", "=", id)], ("number",))
             run.waits.load_questions(await self.loader.all(query))
-        await engine.router.until_active()
         parent = None if row.parent is None else await self._pin(row.parent)
         self._move_in(run, parent, from_store=True)
         if parent is not None:

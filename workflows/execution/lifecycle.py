@@ -157,12 +157,19 @@ class Lifecycle:
 
     def _log(self, event: str, reason: str, error: BaseException | None, *, news: bool) -> None:
         """Only `news` is an error, so that an error tracker hears of each fault once."""
-        logger = self._run.log()
+        logger, host = self._run.log(), self._run.host
         log = partial(logger.error if news else logger.warning, event, reason=reason)
-        try:
-            log(exc_info=error)
-        except Exception:  # the user's error cannot be formatted
-            log()
+
+        def write() -> None:
+            try:
+                log(exc_info=error)
+            except Exception:  # the user's error cannot be formatted
+                log()
+
+        if host.router.active():
+            write()
+        else:  # a new owner may have written between its reads, and then this never commits
+            host.writer.after(write)
 
     def retry(self, options: CommandOptions) -> None:
         run, state = self._run, self._state
