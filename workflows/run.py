@@ -54,7 +54,7 @@ def new_id(engine: "Engine | None") -> str:
         return body.derive_id()
     if (transaction := current_transaction()) is not None:
         return transaction.derive_id()
-    return uuid.uuid4().hex if engine is None else engine.loaded.new_id()
+    return uuid.uuid4().hex if engine is None else f"{engine.random.getrandbits(128):032x}"
 
 
 class Run(Generic[_P, _R_co]):

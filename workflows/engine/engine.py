@@ -96,7 +96,6 @@ class Engine(RunHost):
             self.deadlocks.consider(gate.holders if gate.line else ())
 
     async def acquire(self, shards: frozenset[int]) -> None:
-        self.loaded.forget_unused()
         await self.recovery.find_runs(shards)
         self._shards |= shards
         if self._held is None:

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from regrow.workflows.engine.engine import Engine
 
 MANY_LOADED = 1_000  # with more runs in memory, a command waits for its run to act
-_MOST_UNUSED = 10_000  # ids that are remembered, since a handle need never be started
 
 
 class _Visit(Struct):
@@ -50,22 +49,7 @@ class LoadedRuns:
         self._settling: dict[str, list[asyncio.Future[None]]] = {}
         self._pinning: dict[str, list[asyncio.Future[Execution | None]]] = {}
         self._unpinned: set[str] = set()
-        self._unused: set[str] = set()  # made here, and known to belong to no run
         self._change: asyncio.Event | None = None
-
-    def new_id(self) -> str:
-        """A random one, whose first start need not look in the store for a run to join."""
-        if len(self._unused) >= _MOST_UNUSED:
-            self.forget_unused()
-        self._unused.add(id := f"{self._engine.random.getrandbits(128):032x}")
-        return id
-
-    def forget_unused(self) -> None:
-        """Call it between the claim of a shard and its first delivery.
-
-        Until the claim, its last owner may have started a run with any of them.
-        """
-        self._unused.clear()
 
     def visit(
         self,
@@ -96,20 +80,13 @@ class LoadedRuns:
         if id in self.visits or id in self.runs:
             return self.visit(id, action)
         queue = self.visits[id] = deque([_Visit(action, False, None)])
-        engine = self._engine
-        if id in self._unused:
-            engine.clock.call_soon(partial(self._looked_up, id, queue, None))
-        else:
-            looked_up = partial(self._looked_up, id, queue)
-            engine.writer.fetch(RUNS, id).add_done_callback(looked_up, context=engine.clock.context)
+        looked_up, context = partial(self._looked_up, id, queue), self._engine.clock.context
+        self._engine.writer.fetch(RUNS, id).add_done_callback(looked_up, context=context)
 
-    def _looked_up(
-        self, id: str, queue: deque[_Visit], row: asyncio.Future[RunRow | None] | None
-    ) -> None:
-        """`row` is None for an unused id, which needed no look."""
+    def _looked_up(self, id: str, queue: deque[_Visit], row: asyncio.Future[RunRow | None]) -> None:
         if self.visits.get(id) is not queue:  # it was aborted
             return
-        if row is None or (row.exception() is None and row.result() is None):
+        if row.exception() is None and row.result() is None:
             try:
                 queue.popleft().action(self.runs.get(id))
             except Exception as error:
@@ -152,7 +129,6 @@ class LoadedRuns:
         self, id: str, start: StartCommand, baggage: bytes | None, parent: Execution | None
     ) -> None:
         engine = self._engine
-        self._unused.discard(id)
         gated = parent is None and start.workflow in engine.gates
         workflow = engine.code_for(start.workflow, start.version)
         pending = gated or workflow is None or bool(workflow.shared_limits)
